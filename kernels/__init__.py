@@ -1,0 +1,1 @@
+"""OpenCL C templates, rendered by `onnxcl.codegen`."""
