@@ -1,0 +1,203 @@
+"""Every kind of source becomes one thing: a concrete function from flat tensors to flat tensors, with their names."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from onnxcl.converters.failures import explained
+from onnxcl.errors import ConversionError
+
+_EXAMPLE = 'input_signature=[tf.TensorSpec((None, 28, 28, 1), tf.float32, name="image")]'
+
+
+@dataclass(frozen=True)
+class Traced:
+    name: str
+    function: Any
+    inputs: dict[str, Any]  # tf.TensorSpec by name, in the function's order
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class _Callee:
+    name: str
+    call: Callable[..., Any]
+    arguments: list[Any]  # a nest of tf.TensorSpec for each positional argument
+    argument_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+
+
+def trace(source: Any, input_signature: Any) -> Traced:
+    arguments = _as_arguments(input_signature)
+    if isinstance(source, keras.Layer):
+        return _trace(_keras_callee(source, arguments))
+    if isinstance(source, tf.types.experimental.ConcreteFunction):
+        return _trace(_concrete_callee(source, arguments))
+    if isinstance(source, tf.types.experimental.PolymorphicFunction):
+        return _trace(_function_callee(source, arguments))
+    if hasattr(source, "signatures"):
+        return _trace(_concrete_callee(_serving_signature(source), arguments))
+    raise ConversionError(
+        f"Cannot convert an object of type {type(source).__name__}. "
+        "Give a Keras model, a tf.function, or the path of a .keras file, a .h5 file or a SavedModel folder."
+    )
+
+
+def _as_arguments(input_signature: Any) -> list[Any] | None:
+    if input_signature is None:
+        return None
+    specs = tf.nest.flatten(input_signature)
+    if not specs or not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+        raise ConversionError(f"input_signature must hold tf.TensorSpec objects, as in {_EXAMPLE}.")
+    return list(input_signature) if isinstance(input_signature, list | tuple) else [input_signature]
+
+
+def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
+    if keras.backend.backend() != "tensorflow":
+        raise ConversionError(f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow to convert.")
+    declared = _declared_inputs(model)
+    if arguments is None:
+        if declared is None:
+            raise ConversionError(f"The model '{model.name}' does not declare its inputs. Pass {_EXAMPLE}.")
+        inputs = declared
+    else:
+        # A Keras model takes all of its inputs as one argument.
+        inputs = _named_like(arguments[0] if len(arguments) == 1 else arguments, declared)
+    output_names = [_layer_name(tensor) for tensor in model.outputs] if declared is not None else []
+    return _Callee(model.name, lambda x: model(x, training=False), [inputs], ["input"], output_names)
+
+
+def _declared_inputs(model: Any) -> Any:
+    if not getattr(model, "inputs", None):
+        return None
+    tensors = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+    def spec(path: tuple[Any, ...], tensor: Any) -> Any:
+        # Callers know a dict's entries by their keys, whatever the Input layers are called.
+        return tf.TensorSpec(tensor.shape, tensor.dtype, None if _is_keyed(path) else _layer_name(tensor))
+
+    return tf.nest.pack_sequence_as(tensors, [spec(path, tensor) for path, tensor in _leaves(tensors)])
+
+
+def _layer_name(tensor: Any) -> str:
+    return str(tensor._keras_history.operation.name)
+
+
+def _named_like(specs: Any, declared: Any) -> Any:
+    """Pinning a size must not cost an input its name."""
+    given, known = tf.nest.flatten(specs), tf.nest.flatten(declared)
+    if declared is None or len(given) != len(known):
+        return specs
+    named = [tf.TensorSpec(a.shape, a.dtype, a.name or b.name) for a, b in zip(given, known, strict=True)]
+    return tf.nest.pack_sequence_as(specs, named)
+
+
+def _function_callee(function: Any, arguments: list[Any] | None) -> _Callee:
+    name = getattr(function, "__name__", "function")
+    arguments = arguments or _as_arguments(function.input_signature)
+    if arguments is None:
+        raise ConversionError(f"The function '{name}' has no input signature. Pass {_EXAMPLE}.")
+    parameters = inspect.signature(function).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return _Callee(name, function, arguments, names)
+
+
+def _serving_signature(saved: Any) -> Any:
+    signatures = dict(saved.signatures)
+    if "serving_default" in signatures:
+        return signatures["serving_default"]
+    if len(signatures) == 1:
+        return next(iter(signatures.values()))
+    if not signatures:
+        raise ConversionError("The SavedModel has no signature. Save it with tf.saved_model.save(…, signatures=…).")
+    raise ConversionError(
+        f"The SavedModel has the signatures {', '.join(sorted(signatures))}, and no default. "
+        "Load it with tf.saved_model.load and pass one of its .signatures to onnxcl.convert."
+    )
+
+
+def _concrete_callee(function: Any, arguments: list[Any] | None) -> _Callee:
+    structure = function.structured_input_signature
+    leaves = tf.nest.flatten(structure)
+    declared = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
+    specs = declared
+    if arguments is not None:
+        specs = tf.nest.flatten(arguments)
+        by_name = {spec.name: spec for spec in specs}
+        if len(specs) != len(declared):
+            wanted = ", ".join(str(spec.name) for spec in declared)
+            raise ConversionError(f"input_signature has {len(specs)} entries. Give one for each of: {wanted}.")
+        if all(spec.name in by_name for spec in declared):
+            specs = [by_name[spec.name] for spec in declared]
+
+    def call(*tensors: Any) -> Any:
+        # The other leaves are Python values, which the function was specialised on.
+        remaining = iter(tensors)
+        values = [next(remaining) if isinstance(leaf, tf.TensorSpec) else leaf for leaf in leaves]
+        positional, keywords = tf.nest.pack_sequence_as(structure, values)
+        return function(*positional, **keywords)
+
+    return _Callee("model", call, _named_like(specs, declared))
+
+
+def _trace(callee: _Callee) -> Traced:
+    results: list[tuple[tuple[Any, ...], Any]] = []
+
+    def flat(*tensors: Any) -> list[Any]:
+        returned = callee.call(*tf.nest.pack_sequence_as(callee.arguments, tensors))
+        results[:] = [(path, value) for path, value in _leaves(returned) if value is not None]
+        return [tf.identity(value) for _, value in results]
+
+    leaves = _leaves(callee.arguments)
+    # TensorFlow restricts and mangles names, so the user's are only applied to the ONNX graph.
+    specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{index}") for index, (_, spec) in enumerate(leaves)]
+    with explained(f"TensorFlow cannot trace '{callee.name}'", "Check that the input signature fits the model."):
+        function = tf.function(flat).get_concrete_function(*specs)
+    if not results:
+        raise ConversionError(f"'{callee.name}' returns no tensor, so there is nothing to export.")
+
+    taken: set[str] = set()
+    inputs = {_unique(spec.name or _input_name(callee, path), taken): spec for path, spec in leaves}
+    for name, spec in inputs.items():
+        if spec.shape.rank is None:
+            raise ConversionError(f"Input '{name}' has an unknown rank. Give it a shape, as in {_EXAMPLE}.")
+    outputs = [_unique(name, taken) for name in _output_names(callee, [path for path, _ in results])]
+    return Traced(callee.name, function, inputs, outputs)
+
+
+def _leaves(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    return list(zip(tf.__internal__.nest.yield_flat_paths(nest), tf.nest.flatten(nest), strict=True))
+
+
+def _is_keyed(path: tuple[Any, ...]) -> bool:
+    return any(isinstance(step, str) for step in path)
+
+
+def _path_name(stem: str, path: tuple[Any, ...]) -> str:
+    return "_".join(str(step) for step in (path if _is_keyed(path) else (stem, *path)))
+
+
+def _input_name(callee: _Callee, path: tuple[Any, ...]) -> str:
+    position = path[0]
+    stem = callee.argument_names[position] if position < len(callee.argument_names) else f"input_{position}"
+    return _path_name(stem, path[1:])
+
+
+def _output_names(callee: _Callee, paths: list[tuple[Any, ...]]) -> list[str]:
+    if len(callee.output_names) == len(paths) and not any(map(_is_keyed, paths)):
+        return list(callee.output_names)
+    return [_path_name("output", path) for path in paths]
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    """ONNX has one namespace for inputs and outputs."""
+    candidate, count = name, 0
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    taken.add(candidate)
+    return candidate

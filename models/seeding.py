@@ -1,0 +1,34 @@
+"""Random weights that keep a deep network alive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Uniform values with this mean and standard deviation. A kernel also names the axis of its output channels."""
+
+    mean: float
+    deviation: float
+    output_axis: int | None = None
+
+    def draw(self, rng: np.random.Generator, shape: Sequence[int]) -> NDArray[np.float32]:
+        # Uniform, and in place, because VGG16 has 138 million weights.
+        values = rng.random(shape, dtype=np.float32)
+        values -= 0.5
+        if self.output_axis is None:
+            values *= self.deviation * math.sqrt(12)
+        else:
+            # Each filter sums to zero, as if a batch norm followed. Otherwise the positive mean that an activation
+            # leaves would grow layer by layer and drown the input. Equal lengths make one scale fit every seed.
+            filters = np.moveaxis(values, self.output_axis, 0).reshape(shape[self.output_axis], -1)
+            filters -= filters.mean(axis=1, keepdims=True)
+            lengths = np.sqrt(np.einsum("ij,ij->i", filters, filters) / filters.shape[1])
+            filters *= (self.deviation / lengths)[:, None]
+        if self.mean:
+            values += self.mean
+        return values
