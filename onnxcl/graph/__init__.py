@@ -1,0 +1,1 @@
+"""The primitive graph that every ONNX operator is lowered to."""

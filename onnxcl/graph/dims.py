@@ -1,0 +1,411 @@
+"""Integer expressions over symbols: the sizes that change between calls, and the indices inside kernels.
+
+An expression is a polynomial whose atoms are symbols and the four operations that do not distribute. Python's
+comparisons, `bool` and `int` work on it: where bounds cannot settle the question, the size seen in this call does, and
+the answer is recorded as a guard. So plain code is always right. `same` and `proven` ask without adding a guard.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import TypeAlias
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Dim, ...]"
+
+LARGEST = 2**48
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "%": operator.mod, "min": min, "max": max}
+
+
+class Atom:
+    """A factor of a term. `key` is its canonical text, which orders and identifies it."""
+
+    key: str
+    low: int
+    high: int
+    names: frozenset[str]
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+
+class Symbol(Atom):
+    """A size, with the value seen while compiling as its `hint`; or an index, which stays below its `limit`."""
+
+    def __init__(self, name: str, low: int, high: int, hint: int | None = None, limit: Dim | None = None) -> None:
+        self.key, self.low, self.high, self.names = name, low, high, frozenset([name])
+        self.hint, self.limit = hint, limit
+
+
+class Call(Atom):
+    """`a // b`, `a % b` (both for a positive `b`), `min(a, b)` or `max(a, b)`."""
+
+    def __init__(self, operation: str, a: Dim, b: Dim) -> None:
+        self.operation, self.a, self.b, self.names = operation, a, b, names(a) | names(b)
+        (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+        if operation in ("min", "max"):
+            self.key = f"{operation}({a}, {b})"
+            self.low, self.high = _OPERATIONS[operation](a_low, b_low), _OPERATIONS[operation](a_high, b_high)
+            return
+        self.key = f"({_bracketed(a)} {operation} {_bracketed(b)})"
+        corners = [x // max(y, 1) for x in (a_low, a_high) for y in (b_low, b_high)]
+        self.low, self.high = (min(corners), max(corners)) if operation == "//" else (0, b_high - 1)
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Expr:
+    """A sum of terms, at least one of them symbolic. Arithmetic gives a plain `int` when the symbols cancel."""
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: _order(term[0]), reverse=True))
+
+    @cached_property
+    def key(self) -> str:
+        return polynomial_text(self, lambda atom: atom.key)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        low = high = 0
+        for monomial, factor in self.terms.items():
+            ends = [factor]
+            for atom in monomial:
+                ends = [end * bound for end in (min(ends), max(ends)) for bound in (atom.low, atom.high)]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    def __repr__(self) -> str:
+        return self.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __add__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        return _collect([*self.terms.items(), *terms(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
+        return _collect(
+            (tuple(sorted(left + right, key=lambda atom: atom.key)), a * b)
+            for left, a in self.terms.items()
+            for right, b in terms(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return divide(self, other)[0] if other > 0 else divide(-self, -other)[0]
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return divide(other, self)[0] if self > 0 else divide(-other, -self)[0]
+
+    def __mod__(self, other: Dim) -> Dim:
+        return divide(self, other)[1] if other > 0 else -divide(-self, -other)[1]
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return divide(other, self)[1] if self > 0 else -divide(-other, -self)[1]
+
+    def __abs__(self) -> Dim:
+        return self if self >= 0 else -self
+
+    def __ge__(self, other: Dim) -> bool:
+        gap = self - other
+        if proven(gap) or proven(-gap - 1):
+            return proven(gap)
+        holds = hint(gap) >= 0
+        _record(Guard(gap if holds else -gap - 1, ">="))
+        return holds
+
+    def __gt__(self, other: Dim) -> bool:
+        return self >= other + 1
+
+    def __le__(self, other: Dim) -> bool:
+        return not self > other
+
+    def __lt__(self, other: Dim) -> bool:
+        return not self >= other
+
+    def __eq__(self, other: object) -> bool:
+        if not _is_dim(other):
+            return NotImplemented
+        gap = self - other  # type: ignore[operator]
+        if isinstance(gap, int):
+            return gap == 0
+        if proven(gap - 1) or proven(-gap - 1):
+            return False
+        holds = hint(gap) == 0
+        _record(Guard(gap, "==" if holds else "!="))
+        return holds
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        """The size seen in this call. The plan then serves that size alone."""
+        _record(Guard(self - hint(self), "=="))
+        return hint(self)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Something that a plan assumed: `value` stands in `relation` to zero."""
+
+    value: Dim
+    relation: str
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        value = evaluate(self.value, sizes)
+        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
+
+
+_guards: ContextVar[dict[Guard, None]] = ContextVar("guards")
+
+
+@contextmanager
+def recording() -> Iterator[dict[Guard, None]]:
+    """Collect guards in the order they arise, which is the order to test them in: one may protect a later division."""
+    guards: dict[Guard, None] = {}
+    token = _guards.set(guards)
+    try:
+        yield guards
+    finally:
+        _guards.reset(token)
+
+
+def _record(guard: Guard) -> None:
+    _guards.get()[guard] = None
+
+
+def size_symbol(name: str, seen: int) -> Expr:
+    """A positive size that is `seen` now and may differ in the next call."""
+    return Expr({(Symbol(name, 1, LARGEST, hint=seen),): 1})
+
+
+def index_symbol(name: str, limit: Dim) -> Dim:
+    """A variable that runs from 0 to `limit - 1`."""
+    return 0 if same(limit, 1) else Expr({(Symbol(name, 0, bounds(limit)[1] - 1, limit=limit),): 1})
+
+
+def terms(value: Dim) -> dict[Monomial, int]:
+    return value.terms if isinstance(value, Expr) else {(): int(value)}
+
+
+def bounds(value: Dim) -> tuple[int, int]:
+    return value.bounds if isinstance(value, Expr) else (value, value)
+
+
+def names(value: Dim) -> frozenset[str]:
+    """The symbols that `value` depends on."""
+    return frozenset().union(*(atom.names for monomial in terms(value) for atom in monomial))
+
+
+def same(a: Dim | Shape, b: Dim | Shape) -> bool:
+    """Whether two sizes, or two shapes, are equal in every call."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, Expr) or isinstance(b, Expr):
+        return str(a) == str(b)
+    return a == b
+
+
+def proven(value: Dim) -> bool:
+    """Whether `value >= 0` in every call."""
+    return bounds(value)[0] >= 0 or (isinstance(value, Expr) and bounds(_ceiling(-value))[1] <= 0)
+
+
+def multiple_of(value: Dim, factor: int) -> bool:
+    """Whether `factor` divides `value` in every call."""
+    return all(coefficient % factor == 0 for coefficient in terms(value).values())
+
+
+def product(values: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for value in values:
+        result = result * value
+    return result
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return divide(a + b - 1, b)[0]
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    """`min` without a guard."""
+    return a if proven(b - a) else b if proven(a - b) else _call("min", a, b)
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    """`max` without a guard."""
+    return b if proven(b - a) else a if proven(a - b) else _call("max", a, b)
+
+
+def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """The floor quotient and the remainder, for a `b` that the caller knows to be positive."""
+    if not isinstance(a, Expr) and not isinstance(b, Expr):
+        return divmod(a, b)
+    quotient, rest = _long_division(a, b)
+    low, high = bounds(rest)
+    if isinstance(b, int) and low // b == high // b:
+        return quotient + low // b, rest - low // b * b
+    if same(rest, 0) or _below(rest, b):
+        return quotient, rest
+    if len(terms(b)) > 1:
+        quotient, rest = 0, a
+    # (16 * v + lane) // 64 is v // 4. This is what shows a kernel that its lanes lie side by side.
+    content = math.gcd(*terms(b).values())
+    for step in sorted({math.gcd(content, factor) for factor in terms(rest).values()} - {1}, reverse=True):
+        coarse, fine = _long_division(rest, step)
+        if _below(fine, step):
+            whole, part = divide(coarse, _long_division(b, step)[0])
+            return quotient + whole, part * step + fine
+    (monomial, factor), *others = terms(rest).items()
+    inner = monomial[0] if len(monomial) == 1 and factor == 1 and not any(m for m, _ in others) else None
+    if isinstance(inner, Call) and inner.operation == "//":
+        whole = divide(inner.a + terms(rest).get((), 0) * inner.b, inner.b * b)[0]
+    else:
+        whole = _call("//", rest, b)
+    return quotient + whole, _call("%", rest, b)
+
+
+def substitute(value: Dim, replace: Callable[[Atom], Dim | None]) -> Dim:
+    """`value` with each atom that `replace` knows put in, simplified."""
+    if isinstance(value, int):
+        return value
+
+    def visit(atom: Atom) -> Dim:
+        if (found := replace(atom)) is not None:
+            return found
+        if not isinstance(atom, Call):
+            return Expr({(atom,): 1})
+        a, b = substitute(atom.a, replace), substitute(atom.b, replace)
+        if atom.operation in ("min", "max"):
+            return smaller(a, b) if atom.operation == "min" else larger(a, b)
+        return divide(a, b)[atom.operation == "%"]
+
+    return sum(product(map(visit, monomial)) * factor for monomial, factor in value.terms.items())
+
+
+def evaluate(value: Dim, sizes: Mapping[str, int] | None) -> int:
+    """The value for the given sizes; for those seen while compiling when `sizes` is None."""
+    if not isinstance(value, Expr):
+        return value
+    total = 0
+    for monomial, term in value.terms.items():
+        for atom in monomial:
+            if isinstance(atom, Call):
+                term *= _OPERATIONS[atom.operation](evaluate(atom.a, sizes), evaluate(atom.b, sizes))
+            elif sizes is not None:
+                term *= sizes[atom.key]
+            else:
+                assert isinstance(atom, Symbol) and atom.hint is not None, f"the index {atom.key} has no single value"
+                term *= atom.hint
+        total += term
+    return total
+
+
+def hint(value: Dim) -> int:
+    """The value seen while compiling, with no guard: for choices that affect speed alone."""
+    return evaluate(value, None)
+
+
+def polynomial_text(value: Dim, name: Callable[[Atom], str]) -> str:
+    text = ""
+    for monomial, factor in terms(value).items():
+        factors = [*map(name, monomial), *([str(abs(factor))] if abs(factor) != 1 or not monomial else [])]
+        text += (" - " if factor < 0 else " + ") + " * ".join(factors)
+    return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def _is_dim(value: object) -> bool:
+    return isinstance(value, int | Expr | Integral)
+
+
+def _bracketed(value: Dim) -> str:
+    return f"({value})" if " " in str(value) else str(value)
+
+
+def _call(operation: str, a: Dim, b: Dim) -> Expr:
+    return Expr({(Call(operation, a, b),): 1})
+
+
+def _order(monomial: Monomial) -> tuple[int, list[str]]:
+    return len(monomial), [atom.key for atom in monomial]
+
+
+def _collect(items: Iterable[tuple[Monomial, int]]) -> Dim:
+    summed: dict[Monomial, int] = {}
+    for monomial, factor in items:
+        summed[monomial] = summed.get(monomial, 0) + factor
+    summed = {monomial: factor for monomial, factor in summed.items() if factor}
+    return Expr(summed) if any(summed) else summed.get((), 0)
+
+
+def _below(value: Dim, limit: Dim) -> bool:
+    return proven(value) and proven(limit - 1 - value)
+
+
+def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Some `(q, r)` with `a == q * b + r`, where no term of `r` is a multiple of the leading term of `b`."""
+    leading, scale = next(iter(terms(b).items()))
+    quotient: Dim = 0
+    rest: Dim = 0
+    while not same(a, 0):
+        monomial, factor = next(iter(terms(a).items()))
+        remaining = list(monomial)
+        for atom in leading:
+            if atom in remaining:
+                remaining.remove(atom)
+        divisible = len(remaining) + len(leading) == len(monomial) and (factor % scale == 0 or not monomial)
+        if divisible and factor // scale:
+            part = _collect([(tuple(remaining), factor // scale)])
+            quotient, a = quotient + part, a - part * b
+        else:
+            part = _collect([(monomial, factor)])
+            rest, a = rest + part, a - part
+    return quotient, rest
+
+
+def _ceiling(value: Dim) -> Dim:
+    """An upper bound in which indices have given way to their limits, so that it can cancel against a size."""
+
+    def top(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol) and atom.limit is not None:
+            return atom.limit - 1
+        if isinstance(atom, Call) and atom.operation == "%":
+            return atom.b - 1
+        if isinstance(atom, Call) and atom.operation == "//" and isinstance(atom.b, int):
+            quotient, rest = _long_division(_ceiling(atom.a), atom.b)
+            if isinstance(rest, int):
+                return quotient
+        return Expr({(atom,): 1})
+
+    return sum(
+        product(map(top, monomial)) * factor
+        if factor > 0 and all(atom.low >= 0 for atom in monomial)
+        else _collect([(monomial, factor)])
+        for monomial, factor in terms(value).items()
+    )

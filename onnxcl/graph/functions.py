@@ -1,0 +1,154 @@
+"""The scalar functions that `Map` applies. A row holds a function's NumPy form and its OpenCL C text.
+
+The C text must suit scalars and vectors alike. `{0}`, `{1}` and `{2}` are the arguments, `{T}` is their type, `{U}` and
+`{S}` are the unsigned and the signed integer type of that size, and `{n}` is the number of lanes. A bool is an `int`
+that holds 0 or 1.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxcl.graph.dims import Dim, larger, smaller
+from onnxcl.graph.dtypes import Data
+
+
+@dataclass(frozen=True)
+class Function:
+    numpy: Callable[..., Any]
+    c: Mapping[str, str]  # by the kind of the arguments; a kind that is missing is a type error
+    sizes: Callable[..., Any] | None = None  # the same function on symbolic sizes
+    predicate: bool = False  # whether the result is a bool
+    cheap: bool = True  # whether computing it again beats storing it
+
+
+def _floats(text: str) -> dict[str, str]:
+    return {"float": text}
+
+
+def _integers(text: str) -> dict[str, str]:
+    return {"signed": text, "unsigned": text}
+
+
+def _exact(text: str) -> dict[str, str]:
+    return _integers(text) | {"bool": text}
+
+
+def _any(text: str) -> dict[str, str]:
+    return _exact(text) | _floats(text)
+
+
+def _arithmetic(symbol: str) -> dict[str, str]:
+    # Signed overflow is undefined in C, and wraps in ONNX.
+    wrapping = f"convert_{{T}}(convert_{{U}}({{0}}) {symbol} convert_{{U}}({{1}}))"
+    return _floats(f"{{0}} {symbol} {{1}}") | _integers(wrapping)
+
+
+def _test(text: str) -> str:
+    return f"convert_int{{n}}({text}) & 1"
+
+
+def _library(name: str, numpy: Callable[..., Any], arguments: str = "{0}") -> Function:
+    return Function(numpy, _floats(f"{name}({arguments})"), cheap=False)
+
+
+def _comparison(symbol: str, rule: Callable[..., Any]) -> Function:
+    return Function(rule, _any(_test(f"{{0}} {symbol} {{1}}")), rule, predicate=True)
+
+
+def _extreme(symbol: str, numpy: Callable[..., Any], sizes: Callable[..., Any]) -> Function:
+    # Not fmax or fmin, which drop NaN.
+    keeps_nan = f"({{0}} {symbol} {{1}}) | ({{0}} != {{0}}) ? {{0}} : {{1}}"
+    return Function(numpy, _exact(f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}") | _floats(keeps_nan), sizes)
+
+
+def _divide(a: Data, b: Data) -> Data:
+    if a.dtype.kind == "f":
+        return np.true_divide(a, b)  # type: ignore[no-any-return]
+    return np.floor_divide(a - np.fmod(a, b), b)  # type: ignore[no-any-return]
+
+
+def _divide_sizes(a: Dim, b: Dim) -> Dim:
+    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a >= 0) == (b > 0) else -1)
+
+
+def _through_math(function: Callable[[float], float]) -> Callable[[Data], Data]:
+    return lambda x: np.asarray(np.frompyfunc(function, 1, 1)(x), x.dtype)
+
+
+_NEGATED = "convert_{T}(-convert_{U}({0}))"
+# Dividing by 0, or the least integer by -1, raises SIGFPE on a CPU. The quotient and the remainder by 0 are 0 here.
+_SIGNED_DIVISOR = "(({1} == ({T})0) | ({1} == ({T})-1) ? ({T})1 : {1})"
+_UNSIGNED_DIVISOR = "({1} == ({T})0 ? ({T})1 : {1})"
+_TOO_FAR = "convert_{U}({1}) >= ({U})(8 * sizeof({T}) / vec_step({T}))"
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(np.add, _arithmetic("+"), operator.add),
+    "sub": Function(np.subtract, _arithmetic("-"), operator.sub),
+    "mul": Function(np.multiply, _arithmetic("*"), operator.mul),
+    "div": Function(  # integers round towards zero
+        _divide,
+        {
+            "float": "{0} / {1}",
+            "signed": f"{{1}} == ({{T}})0 ? ({{T}})0 : {{1}} == ({{T}})-1 ? {_NEGATED} : {{0}} / {_SIGNED_DIVISOR}",
+            "unsigned": f"{{1}} == ({{T}})0 ? ({{T}})0 : {{0}} / {_UNSIGNED_DIVISOR}",
+        },
+        _divide_sizes,
+        cheap=False,
+    ),
+    "rem": Function(  # takes the sign of the dividend
+        np.fmod,
+        {"float": "fmod({0}, {1})", "signed": f"{{0}} % {_SIGNED_DIVISOR}", "unsigned": f"{{0}} % {_UNSIGNED_DIVISOR}"},
+        lambda a, b: 0 if b == 0 else a - _divide_sizes(a, b) * b,
+        cheap=False,
+    ),
+    "neg": Function(np.negative, _floats("-{0}") | _integers(_NEGATED), operator.neg),
+    "abs": Function(np.abs, _floats("fabs({0})") | _integers("convert_{T}(abs({0}))"), abs),
+    "max": _extreme(">", np.maximum, larger),
+    "min": _extreme("<", np.minimum, smaller),
+    "floor": Function(np.floor, _floats("floor({0})")),
+    "ceil": Function(np.ceil, _floats("ceil({0})")),
+    "round": Function(np.rint, _floats("rint({0})")),  # halves go to the even neighbour
+    "equal": _comparison("==", operator.eq),
+    "less": _comparison("<", operator.lt),
+    "less_equal": _comparison("<=", operator.le),
+    "and": Function(np.bitwise_and, _exact("{0} & {1}")),
+    "or": Function(np.bitwise_or, _exact("{0} | {1}")),
+    "xor": Function(np.bitwise_xor, _exact("{0} ^ {1}")),
+    "not": Function(np.invert, _integers("~{0}") | {"bool": "{0} ^ 1"}),
+    # OpenCL takes a shift count modulo the width; NumPy shifts everything out.
+    "shift_left": Function(np.left_shift, _integers(f"{_TOO_FAR} ? ({{T}})0 : {{0}} << {{1}}")),
+    "shift_right": Function(
+        np.right_shift,
+        {
+            "signed": f"{_TOO_FAR} ? ({{0}} < ({{T}})0 ? ({{T}})-1 : ({{T}})0) : {{0}} >> {{1}}",
+            "unsigned": f"{_TOO_FAR} ? ({{T}})0 : {{0}} >> {{1}}",
+        },
+    ),
+    "where": Function(np.where, _any("convert_{S}({0}) != ({S})0 ? {1} : {2}"), lambda c, a, b: a if c else b),
+    "pow": _library("pow", np.power, "{0}, {1}"),
+    "sqrt": _library("sqrt", np.sqrt),
+    "exp": _library("exp", np.exp),
+    "expm1": _library("expm1", np.expm1),
+    "log": _library("log", np.log),
+    "log1p": _library("log1p", np.log1p),
+    "erf": _library("erf", _through_math(math.erf)),
+    "sin": _library("sin", np.sin),
+    "cos": _library("cos", np.cos),
+    "tan": _library("tan", np.tan),
+    "asin": _library("asin", np.arcsin),
+    "acos": _library("acos", np.arccos),
+    "atan": _library("atan", np.arctan),
+    "sinh": _library("sinh", np.sinh),
+    "cosh": _library("cosh", np.cosh),
+    "tanh": _library("tanh", np.tanh),
+    "asinh": _library("asinh", np.arcsinh),
+    "acosh": _library("acosh", np.arccosh),
+    "atanh": _library("atanh", np.arctanh),
+}

@@ -1,0 +1,104 @@
+"""A graph: named outputs, and the nodes that they need, in an order that can be executed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from onnxcl.graph import dims
+from onnxcl.graph.dtypes import Data
+from onnxcl.graph.node import apply, building
+from onnxcl.graph.primitives import Constant, Input, Primitive
+from onnxcl.graph.tensor import Tensor
+
+T = TypeVar("T")
+
+
+class Graph:
+    def __init__(self, outputs: Mapping[str, Tensor]) -> None:
+        self.outputs = dict(outputs)
+        self.nodes = in_order(self.outputs.values(), lambda node: node.inputs)
+        self.inputs = {node.op.name: node for node in self.nodes if isinstance(node.op, Input)}
+
+    def uses(self) -> Counter[Tensor]:
+        """How often each node is read, by another node or by the caller."""
+        return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs.values()])
+
+    def sweep(self, rule: Callable[[Tensor, list[T]], T], finish: Callable[[T], Tensor]) -> Graph:
+        """A new graph. `rule` gets each node in turn, with what it returned for the node's inputs."""
+        results: dict[Tensor, T] = {}
+        with building() as scope:
+            for node in self.nodes:
+                scope.origin = node.origin
+                results[node] = rule(node, [results[x] for x in node.inputs])
+            outputs = {}
+            for name, node in self.outputs.items():
+                scope.origin = node.origin
+                outputs[name] = finish(results[node])
+        return Graph(outputs)
+
+    def rewrite(self, rule: Callable[[Tensor, list[Tensor]], Tensor | None]) -> Graph:
+        """A sweep in which `rule` returns a node's replacement, or None to keep it."""
+        return self.sweep(lambda node, inputs: rule(node, inputs) or Tensor.make(node.op, *inputs), lambda x: x)
+
+    def evaluate(self, feed: Mapping[str, Data], sizes: Mapping[str, int] | None = None) -> dict[str, Data]:
+        """Run the NumPy rules: the oracle that passes and kernels are tested against."""
+        values: dict[Tensor, Data] = {}
+        for node in self.nodes:
+            if isinstance(node.op, Input):
+                values[node] = np.asarray(feed[node.op.name])
+            else:
+                values[node] = apply(_bound(node.op, sizes), [values[x] for x in node.inputs], node.dtype)
+        return {name: values[node] for name, node in self.outputs.items()}
+
+    def __str__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        lines = [
+            f"{names[node]}: {node.dtype}{list(node.shape)} = {type(node.op).__name__}"
+            f"({', '.join([*(names[x] for x in node.inputs), *_attributes(node.op)])})"
+            for node in self.nodes
+        ]
+        return "\n".join([*lines, "return " + ", ".join(f"{name}={names[x]}" for name, x in self.outputs.items())])
+
+
+def in_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
+    """Everything that `roots` need, each after its own needs. Depth first, and without recursion."""
+    order: list[T] = []
+    seen: set[T] = set()
+    pending = [iter(roots)]
+    path: list[T] = []
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(needs(item)))
+                break
+        else:
+            pending.pop()
+            order += path[-1:]
+            del path[-1:]
+    return order
+
+
+def _attributes(op: Primitive) -> list[str]:
+    if isinstance(op, Constant):
+        return [str(op.value.tolist()) if op.value.size <= 8 else "…"]
+    return [f"{item.name}={getattr(op, item.name)}" for item in fields(op) if item.name not in ("shape", "dtype")]
+
+
+def _bound(op: Primitive, sizes: Mapping[str, int] | None) -> Primitive:
+    """`op` with numbers in the place of its symbolic sizes."""
+
+    def bind(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return np.array([bind(size) for size in value.flat]).reshape(value.shape)
+        if type(value) is tuple:
+            return tuple(map(bind, value))
+        return dims.evaluate(value, sizes) if isinstance(value, dims.Expr) else value
+
+    return replace(op, **{name: bind(value) for name, value in vars(op).items()})

@@ -1,0 +1,72 @@
+"""Moving between a position in a row-major tensor and its offset, on symbolic indices."""
+
+from __future__ import annotations
+
+from onnxcl.graph.dims import Call, Dim, Expr, Shape, divide, hint, same, substitute, terms
+
+
+def flatten(index: Shape, shape: Shape) -> Dim:
+    """The offset of `index`. It undoes `unflatten`, so a chain of reshapes costs no division."""
+    offset: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        offset = _recombine(offset * size + position)
+    return offset
+
+
+def unflatten(offset: Dim, shape: Shape) -> Shape:
+    """The index at `offset`, which lies inside the tensor."""
+    index: list[Dim] = []
+    for axis in reversed(range(len(shape))):
+        if all(same(size, 1) for size in shape[:axis]):
+            return (*[0] * axis, offset, *reversed(index))
+        offset, position = divide(offset, shape[axis])
+        index.append(position)
+    return ()
+
+
+def reindex(index: Shape, shape: Shape, new_shape: Shape) -> Shape:
+    """Where the element at `index` stands after a reshape."""
+    result: list[Dim] = [0] * len(new_shape)
+    for old, new in axis_groups(shape, new_shape):
+        offset = flatten(tuple(index[a] for a in old), tuple(shape[a] for a in old))
+        for axis, position in zip(new, unflatten(offset, tuple(new_shape[a] for a in new)), strict=True):
+            result[axis] = position
+    return tuple(result)
+
+
+def axis_groups(a: Shape, b: Shape) -> list[tuple[list[int], list[int]]]:
+    """The smallest runs of axes that a reshape from `a` to `b` maps onto each other, leaving out axes of size 1."""
+    left = [axis for axis, size in enumerate(a) if not same(size, 1)]
+    right = [axis for axis, size in enumerate(b) if not same(size, 1)]
+    groups: list[tuple[list[int], list[int]]] = []
+    size_a: Dim = 1
+    size_b: Dim = 1
+    while left or right:
+        if same(size_a, size_b):
+            groups.append(([], []))
+            size_a = size_b = 1
+        if left and (not right or hint(size_a) <= hint(size_b)):
+            size_a = size_a * a[left[0]]
+            groups[-1][0].append(left.pop(0))
+        else:
+            size_b = size_b * b[right[0]]
+            groups[-1][1].append(right.pop(0))
+    return groups
+
+
+def _recombine(value: Dim) -> Dim:
+    """Turn `x // n * n + x % n` back into `x`."""
+    for remainder in [call for call in _calls(value) if call.operation == "%"]:
+        spelled = remainder.a - divide(remainder.a, remainder.b)[0] * remainder.b
+        candidate = substitute(value, {remainder: spelled}.get)  # type: ignore[arg-type]
+        if _weight(candidate) < _weight(value):
+            return _recombine(candidate)
+    return value
+
+
+def _calls(value: Dim) -> list[Call]:
+    return list(dict.fromkeys(atom for monomial in terms(value) for atom in monomial if isinstance(atom, Call)))
+
+
+def _weight(value: Dim) -> int:
+    return sum(1 + _weight(call.a) for call in _calls(value)) if isinstance(value, Expr) else 0

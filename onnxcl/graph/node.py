@@ -1,0 +1,131 @@
+"""Nodes, and the one constructor that checks, folds and deduplicates them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from onnxcl.graph.dims import Dim, Expr, Shape, product
+from onnxcl.graph.dtypes import Data, DType, element, is_float, widened
+from onnxcl.graph.primitives import Constant, Input, Iota, Map, Primitive, Reduce, Spec
+from onnxcl.graph.views import Broadcast, Window
+
+SMALL = 64  # elements: constants up to this size are compared by value, and may hold symbolic sizes
+_LARGEST_EXPANSION = 4096  # elements: a larger broadcast or range is cheaper to compute in a kernel than to store
+
+
+@dataclass
+class Scope:
+    """The nodes made so far by one pass, and the ONNX nodes that the next ones come from."""
+
+    origin: tuple[int, ...] = ()
+    nodes: dict[tuple[Primitive, tuple[Any, ...]], Any] = field(default_factory=dict)
+
+
+_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+@contextmanager
+def building() -> Iterator[Scope]:
+    scope = Scope()
+    token = _scope.set(scope)
+    try:
+        yield scope
+    finally:
+        _scope.reset(token)
+
+
+class Node:
+    """A primitive applied to other nodes. Immutable, and compared by identity."""
+
+    __slots__ = ("dtype", "inputs", "op", "origin", "shape")
+
+    def __init__(self, op: Primitive, inputs: tuple[Self, ...], spec: Spec, origin: tuple[int, ...]) -> None:
+        self.op, self.inputs, self.origin = op, inputs, origin
+        self.shape: Shape = spec.shape
+        self.dtype: DType = spec.dtype
+
+    @classmethod
+    def make(cls, op: Primitive, *inputs: Self) -> Self:
+        scope = _scope.get() or Scope()
+        node: Self | None = scope.nodes.get((op, inputs))
+        if node is None:
+            spec = op.infer(*(x.spec for x in inputs))
+            element(spec.dtype)
+            node = scope.nodes[op, inputs] = cls._folded(op, inputs, spec) or cls(op, inputs, spec, scope.origin)
+        return node
+
+    @classmethod
+    def of(cls, value: Data, dtype: DType) -> Self:
+        """A constant. `value` may be an object array of sizes."""
+        if value.dtype == object and any(isinstance(size, Expr) for size in value.flat):
+            return cls.make(Constant(value, dtype, (value.shape, repr(value.tolist()))))
+        element(dtype)
+        value = value.astype(dtype, copy=False)
+        return cls.make(Constant(value, dtype, (value.shape, value.tobytes()) if value.size <= SMALL else id(value)))
+
+    @classmethod
+    def _folded(cls, op: Primitive, inputs: tuple[Self, ...], spec: Spec) -> Self | None:
+        if isinstance(op, Constant):
+            return None
+        # These comparisons guard that a symbolic size is not zero, so no kernel ever meets an empty tensor.
+        if 0 in spec.shape or any(0 in x.shape for x in inputs):
+            filler = cls.of(np.full([1] * len(spec.shape), op.from_nothing(spec.dtype), spec.dtype), spec.dtype)
+            if is_static(spec.shape):
+                return cls.of(np.broadcast_to(filler.op.evaluate(), spec.shape), spec.dtype)
+            return cls(Broadcast(spec.shape), (filler,), spec, ())
+        values = [x.op.value for x in inputs if isinstance(x.op, Constant)]
+        if isinstance(op, Input) or len(values) < len(inputs) or not is_static(vars(op).values()):
+            return None
+        size = int(product(spec.shape))
+        if isinstance(op, Broadcast | Iota | Window) and size > _LARGEST_EXPANSION:
+            return None
+        if all(value.dtype != object for value in values):
+            return cls.of(apply(op, values, spec.dtype), spec.dtype)
+        floats = [value for value, x in zip(values, inputs, strict=True) if is_float(x.dtype)]
+        if size > SMALL or (floats and isinstance(op, Map | Reduce)):
+            return None
+        if any(value.dtype != object and (value % 1 != 0).any() for value in floats):
+            return None
+        sizes = op.evaluate_sizes(*(np.asarray(np.frompyfunc(as_dim, 1, 1)(value), object) for value in values))
+        return None if sizes is None else cls.of(np.asarray(sizes, object), spec.dtype)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def value(self) -> Data | None:
+        """The numbers in a constant; None for any other node, and for symbolic sizes."""
+        return self.op.value if isinstance(self.op, Constant) and self.op.value.dtype != object else None
+
+    def __repr__(self) -> str:
+        return f"{type(self.op).__name__}: {self.dtype}{list(self.shape)}"
+
+
+def apply(op: Primitive, values: Iterable[Data], dtype: DType) -> Data:
+    """Run a primitive's NumPy rule."""
+    with np.errstate(all="ignore"):
+        result = op.evaluate(*(value.astype(widened(value.dtype), copy=False) for value in values))
+        return np.asarray(result).astype(dtype, copy=False)
+
+
+def as_dim(value: Any) -> Dim:
+    return value if isinstance(value, Expr) else int(value)
+
+
+def is_static(values: Iterable[object]) -> bool:
+    return not any(isinstance(v, Expr) or (isinstance(v, tuple) and not is_static(v)) for v in values)
