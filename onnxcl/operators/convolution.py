@@ -1,0 +1,113 @@
+"""Convolutions. The primitive is channels-last and unpadded, so each is wrapped in permutes and pads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxcl.errors import ModelError
+from onnxcl.graph.dims import Dim, Shape, larger
+from onnxcl.graph.dtypes import INT32
+from onnxcl.graph.tensor import Tensor, conv
+from onnxcl.operators.axes import along
+from onnxcl.operators.registry import operator
+from onnxcl.operators.windows import Ints, halves, per_axis, sweeps
+
+
+@operator("Conv")
+def convolution(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    axes = sweeps(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
+    x = x.move_axis(1, -1)
+    for axis, sweep in enumerate(axes, 1):
+        x = x.pad(axis, sweep.before, sweep.after)
+    taps = w.permute([*range(2, w.rank), 1, 0])
+    return _finish(conv(x, taps, (s.stride for s in axes), (s.dilation for s in axes), group), bias)
+
+
+@operator("ConvInteger", since=10)
+def integer_convolution(
+    x: Tensor,
+    w: Tensor,
+    x_zero_point: Tensor | None = None,
+    w_zero_point: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    # Padding comes after the shift, and so stands for the zero point.
+    x = x.cast(INT32) - x_zero_point.cast(INT32).reshape([]) if x_zero_point else x.cast(INT32)
+    w = w.cast(INT32) - along(w_zero_point.cast(INT32), 0, w.rank) if w_zero_point else w.cast(INT32)
+    return convolution(
+        x, w, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
+    )
+
+
+@operator("ConvTranspose")
+def transposed_convolution(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    """An ordinary convolution, with mirrored taps, of the input with its elements set a stride apart."""
+    axes = sweeps(x, _kernel(w, kernel_shape), strides, dilations, None if output_shape else pads, auto_pad)
+    extras = per_axis("output_padding", output_padding, len(axes), 0)
+    if group < 1 or x.shape[1] != w.shape[0] or w.shape[0] % group:
+        raise ModelError(f"weights of shape {w.shape} in {group} group(s) do not fit an input of shape {x.shape}")
+    wanted: Sequence[Dim] = [s.length * s.stride for s in axes] if auto_pad.startswith("SAME") else []
+    if output_shape:
+        # Some exporters list the batch and the channels too.
+        wanted = per_axis("output_shape", output_shape[2 * (len(output_shape) == x.rank) :], len(axes), 0)
+    x = x.move_axis(1, -1)
+    for axis, (sweep, extra) in enumerate(zip(axes, extras, strict=True)):
+        before, after = sweep.before, sweep.after
+        if wanted:
+            # An output longer than the taps can reach grows at its end, as with output_padding.
+            surplus = (sweep.length - 1) * sweep.stride + sweep.reach + extra - wanted[axis]
+            before = halves(larger(surplus, 0), auto_pad)[0]
+            after = surplus - before
+        x = x.pad(axis + 1, sweep.reach - 1 - before, sweep.reach - 1 - after + extra, step=sweep.stride)
+    return _finish(conv(x, _mirrored_taps(w, group), [1] * len(axes), (s.dilation for s in axes), group), bias)
+
+
+def _kernel(w: Tensor, kernel_shape: Ints) -> Shape:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ModelError(f"kernel_shape {list(kernel_shape)} does not fit weights of shape {w.shape}")
+    return w.shape[2:]
+
+
+def _mirrored_taps(w: Tensor, groups: int) -> Tensor:
+    """[C, features / groups, *taps] as [*taps, C / groups, features], with the taps in reverse."""
+    channels, features, *kernel = w.shape
+    for axis, size in enumerate(kernel, 2):
+        w = w.slice(axis, size - 1, size, -1)
+    grouped = w.reshape([groups, channels // groups, features, *kernel])
+    return grouped.permute([*range(3, grouped.rank), 1, 0, 2]).reshape([*kernel, channels // groups, groups * features])
+
+
+def _finish(y: Tensor, bias: Tensor | None) -> Tensor:
+    if bias and bias.shape != y.shape[-1:]:
+        raise ModelError(f"a bias of shape {bias.shape} does not fit {y.shape[-1]} features")
+    return (y + bias if bias else y).move_axis(-1, 1)

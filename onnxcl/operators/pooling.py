@@ -1,0 +1,145 @@
+"""Pooling: pad each spatial axis, view it as windows, and reduce over the positions in them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxcl.errors import ModelError
+from onnxcl.graph.dims import Dim, ceil_div, larger, product, same, smaller
+from onnxcl.graph.dtypes import INT64, extremes, is_float
+from onnxcl.graph.tensor import Tensor, constant, iota, where
+from onnxcl.operators.axes import along
+from onnxcl.operators.registry import operator
+from onnxcl.operators.windows import Ints, Sweep, spatial_rank, sweeps
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+    outputs: int,
+) -> list[Tensor]:
+    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = pool.windows(x, extremes(x.dtype)[0])
+    if outputs == 1:
+        return [windows.max(pool.taps)]
+    best = windows.max(pool.taps, keepdims=True)
+    hit = windows.equal(best) | ~windows.equal(windows) if is_float(x.dtype) else windows.equal(best)
+    # The least offset is the first of equal values. Padding gets one that loses to any real element.
+    nowhere = extremes(INT64)[1]
+    offset = where(hit, pool.windows(iota(x.size).reshape(x.shape), nowhere), nowhere).min(pool.taps)
+    index = _column_major(offset, x.shape[2:]) if storage_order else offset
+    return [best.reshape(offset.shape), where(offset.equal(nowhere), -1, index)]
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    total = pool.windows(x.widen(), 0).sum(pool.taps)
+    divisor = constant(1, total.dtype)
+    for axis, sweep in enumerate(pool.sweeps, 2):
+        # What ceil_mode adds beyond the padding never counts.
+        low, high = (-sweep.before, sweep.length + sweep.after) if count_include_pad else (0, sweep.length)
+        if same((low, high), (-sweep.before, sweep.length + pool.after(sweep))):
+            divisor = divisor * sweep.size
+        else:
+            taps = _taps_below(sweep, total.shape[axis], high) - _taps_below(sweep, total.shape[axis], low)
+            divisor = divisor * along(taps.maximum(1).cast(total.dtype), axis, x.rank)
+    return (total / divisor).cast(x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    kernel_shape: Sequence[int],
+    p: int = 2,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return _norm(pool.windows(x, 0), p, pool.taps, keepdims=False)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.max(range(2, x.rank), keepdims=True)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(range(2, x.rank), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return _norm(x, p, range(2, x.rank), keepdims=True)
+
+
+class _Pool:
+    def __init__(
+        self, x: Tensor, kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str, ceil: int
+    ) -> None:
+        self.sweeps = sweeps(x, kernel, strides, dilations, pads, auto_pad)
+        # With auto_pad, the specification's two formulas for the number of windows come to the same.
+        self.ceil = ceil and auto_pad in ("", "NOTSET")
+        self.taps = range(3, 2 + 2 * spatial_rank(x), 2)  # the axes of `windows` that run inside one window
+
+    def after(self, sweep: Sweep) -> Dim:
+        """The padding after an axis. With ceil_mode it completes the last window, but none may start in it."""
+        if not self.ceil:
+            return sweep.after
+        end = sweep.before + sweep.length
+        last = smaller(ceil_div(end + sweep.after - sweep.reach, sweep.stride), (end - 1) // sweep.stride)
+        return larger(last * sweep.stride + sweep.reach - end, 0)
+
+    def windows(self, x: Tensor, fill: float) -> Tensor:
+        """[N, C, windows, taps, windows, taps, …]"""
+        for axis, sweep in enumerate(self.sweeps, 2):
+            x = x.pad(axis, sweep.before, self.after(sweep), fill)
+        for taps, sweep in zip(self.taps, self.sweeps, strict=True):
+            x = x.window(taps - 1, sweep.size, sweep.stride, sweep.dilation)
+        return x
+
+
+def _taps_below(sweep: Sweep, windows: Dim, limit: Dim) -> Tensor:
+    """For each window, how many of its taps lie before position `limit` of the unpadded axis."""
+    room = (limit + sweep.before) - iota(windows) * sweep.stride
+    return (room if sweep.dilation == 1 else (room + (sweep.dilation - 1)) / sweep.dilation).clip(0, sweep.size)
+
+
+def _column_major(offset: Tensor, space: Sequence[Dim]) -> Tensor:
+    """Row-major offsets, renumbered so that the first spatial axis runs fastest. Batch and channels keep their place."""
+    result = offset - offset.map("rem", product(space))
+    for axis, size in enumerate(space):
+        result = result + (offset / product(space[axis + 1 :])).map("rem", size) * product(space[:axis])
+    return result
+
+
+def _norm(x: Tensor, p: int, axes: range, *, keepdims: bool) -> Tensor:
+    if p < 1:
+        raise ModelError(f"p must be positive, not {p}")
+    wide = x.widen()
+    powers = abs(wide) if p == 1 else wide * wide if p == 2 else abs(wide).map("pow", p)
+    total = powers.sum(axes, keepdims=keepdims)
+    return (total if p == 1 else total.map("sqrt") if p == 2 else total.map("pow", 1 / p)).cast(x.dtype)
