@@ -1,5 +1,29 @@
 """ONNX import. Importing this package registers every lowering."""
 
-from onnxcl.operators import activations, convolution, creation, indexing, pooling, shapes
+from onnxcl.operators import (
+    activations,
+    arithmetic,
+    convolution,
+    creation,
+    einsum,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    reductions,
+    shapes,
+)
 
-__all__ = ["activations", "convolution", "creation", "indexing", "pooling", "shapes"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "convolution",
+    "creation",
+    "einsum",
+    "indexing",
+    "linear",
+    "normalization",
+    "pooling",
+    "reductions",
+    "shapes",
+]

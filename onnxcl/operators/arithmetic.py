@@ -1,0 +1,233 @@
+"""Elementwise mathematics, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import ml_dtypes
+
+from onnxcl.errors import ModelError
+from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT64, element, is_float
+from onnxcl.graph.tensor import Tensor, constant, elementwise, full, where
+from onnxcl.operators.checks import dtype_of, scalar
+from onnxcl.operators.registry import operator
+
+# The operators that are one row of `FUNCTIONS`, or that row folded over their inputs.
+_UNARY = {
+    "Abs": "abs",
+    "Acos": "acos",
+    "Acosh": "acosh",
+    "Asin": "asin",
+    "Asinh": "asinh",
+    "Atan": "atan",
+    "Atanh": "atanh",
+    "BitwiseNot": "not",
+    "Ceil": "ceil",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Exp": "exp",
+    "Expm1": "expm1",
+    "Floor": "floor",
+    "Log": "log",
+    "Log1p": "log1p",
+    "Neg": "neg",
+    "Not": "not",
+    "Round": "round",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Sqrt": "sqrt",
+    "Tan": "tan",
+    "Tanh": "tanh",
+}
+_FOLDED = {
+    "Add": "add",
+    "And": "and",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "Div": "div",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Max": "max",
+    "Min": "min",
+    "Mul": "mul",
+    "Or": "or",
+    "Sub": "sub",
+    "Xor": "xor",
+}
+_FLOAT32_MAX = float(ml_dtypes.finfo(FLOAT32).max)
+_MOST_FACTORS = 8  # each multiplication rounds, so a longer product is less exact than `pow`
+
+
+def _register_rows() -> None:
+    def unary(name: str, function: str) -> None:
+        operator(name, since=1)(lambda x: elementwise(function, x))
+
+    def folded(name: str, function: str) -> None:
+        operator(name)(lambda *inputs: reduce(lambda a, b: elementwise(function, a, b), inputs))
+
+    for row in _UNARY.items():
+        unary(*row)
+    for row in _FOLDED.items():
+        folded(*row)
+
+
+_register_rows()
+
+
+@operator("Greater")
+def greater(a: Tensor, b: Tensor) -> Tensor:
+    return a > b
+
+
+@operator("GreaterOrEqual")
+def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
+    return a >= b
+
+
+@operator("Where")
+def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return where(condition, x, y)
+
+
+@operator("Sum")
+def sum_(*inputs: Tensor) -> Tensor:
+    return reduce(Tensor.__add__, map(Tensor.widen, inputs)).cast(inputs[0].dtype)
+
+
+@operator("Mean")
+def mean(*inputs: Tensor) -> Tensor:
+    return (sum_(*map(Tensor.widen, inputs)) / len(inputs)).cast(inputs[0].dtype)
+
+
+@operator("Reciprocal")
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@operator("Erf")
+def erf(x: Tensor) -> Tensor:
+    # Opset 9 allows integers.
+    return (x if is_float(x.dtype) else x.cast(FLOAT64)).map("erf").cast(x.dtype)
+
+
+@operator("Sign")
+def sign(x: Tensor) -> Tensor:
+    if element(x.dtype).kind == "unsigned":
+        return x.minimum(1)
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+@operator("IsNaN")
+def is_nan(x: Tensor) -> Tensor:
+    return ~x.equal(x)
+
+
+@operator("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    if detect_negative and detect_positive:
+        return abs(x).equal(math.inf)
+    if detect_negative or detect_positive:
+        return x.equal(math.inf if detect_positive else -math.inf)
+    return full(x.shape, False, bool)
+
+
+@operator("Clip")
+def clip_by_attributes(x: Tensor, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Tensor:
+    return x.widen().clip(min, max).cast(x.dtype)
+
+
+@operator("Clip", since=11)
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    if is_float(x.dtype):  # a bound that is left out is the largest finite value, not infinity
+        largest = float(ml_dtypes.finfo(x.dtype).max)
+        low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
+    x = x if low is None else x.maximum(scalar(low, "min"))
+    return x if high is None else x.minimum(scalar(high, "max"))
+
+
+@operator("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`saturate` and `round_mode` concern the 8-bit floats alone, which have no kernels."""
+    return x.cast(dtype_of(to))
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.cast(like.dtype)
+
+
+@operator("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"direction must be 'LEFT' or 'RIGHT', not {direction!r}")
+    return x.map(f"shift_{direction.lower()}", count)
+
+
+@operator("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if fmod not in (0, 1):
+        raise ModelError(f"fmod must be 0 or 1, not {fmod}")
+    rest = a.map("rem", b)
+    if fmod or element(a.dtype).kind == "unsigned":
+        return rest
+    # One comparison that a size never meets: a test for zero would guard each plan on a divisibility.
+    rest = where(where(b < 0, -rest, rest) < 0, rest + b, rest)
+    return where(b < 0, -abs(rest), abs(rest)) if is_float(a.dtype) else rest  # a zero takes the sign of `b` too
+
+
+@operator("Pow")
+def pow_(x: Tensor, y: Tensor) -> Tensor:
+    if y.value is not None and y.value.size == 1:
+        exponent = y.value.item()
+        if (power := _constant_power(x.widen(), exponent)) is not None:
+            return power.cast(x.dtype).reshape((*[1] * (y.rank - x.rank), *x.shape))
+    if not is_float(x.dtype):
+        return _integer_to_float_power(x, y) if is_float(y.dtype) else _integer_power(x, y)
+    dtype = FLOAT64 if FLOAT64 in (x.dtype, y.dtype) else FLOAT32
+    power = x.cast(dtype).map("pow", y.cast(dtype))
+    if not is_float(y.dtype):  # a large odd integer becomes an even float
+        power = where((x < 0) & (y & 1).equal(1), -abs(power), power)
+    return power.cast(x.dtype)
+
+
+def _constant_power(x: Tensor, exponent: float) -> Tensor | None:
+    """`x` to a power that has a cheaper form than `pow`, or None."""
+    if is_float(x.dtype) and exponent in (0.5, -0.5):
+        root = where(x.equal(-math.inf), math.inf, abs(x.map("sqrt")))  # where `pow` and `sqrt` differ: -inf and -0
+        return root if exponent > 0 else 1 / root
+    if is_float(x.dtype) and exponent in (-1, -2):
+        return _repeated_product(1 / x, int(-exponent))
+    if 0 <= exponent <= (_MOST_FACTORS if is_float(x.dtype) else 64) and exponent % 1 == 0:
+        return _repeated_product(x, int(exponent))
+    return None
+
+
+def _repeated_product(x: Tensor, count: int) -> Tensor:
+    if count < 2:
+        return x if count else full(x.shape, 1, x.dtype)
+    half = _repeated_product(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """Square and multiply: exact, where a float holds only 53 bits.
+
+    Beyond the 63rd power all but -1, 0 and 1 overflow, and those depend on the exponent's parity alone.
+    """
+    bits = where((y < 0) | (y > 63), (y & 1) + 62, y)
+    power, square = constant(1, x.dtype), x
+    for bit in range(6):
+        power = where((bits & 1 << bit).equal(0), power, power * square)
+        square = square * square
+    return where((y < 0) & ~abs(x).equal(1), 0, power)
+
+
+def _integer_to_float_power(x: Tensor, y: Tensor) -> Tensor:
+    y = y.cast(FLOAT64)
+    # A device's `pow` may fall 16 units in the last place short, which would truncate the root of 9 to 2.
+    rooted = x.cast(FLOAT64).map("pow", y) * (1 + 2**-47)
+    whole = _integer_power(x, y.clip(-(2**62), 2**62).cast(INT64))
+    return where(y.map("floor").equal(y), whole, rooted.cast(x.dtype))

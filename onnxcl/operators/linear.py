@@ -1,0 +1,64 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from onnxcl.errors import ModelError
+from onnxcl.graph.dtypes import FLOAT64, INT32, is_float
+from onnxcl.graph.tensor import Tensor
+from onnxcl.operators.checks import fitting
+from onnxcl.operators.registry import operator
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if 0 in (a.rank, b.rank):
+        raise ModelError(f"shapes {a.shape} and {b.shape} cannot be multiplied: a scalar is not a matrix")
+    y = (a.reshape((1, *a.shape)) if a.rank == 1 else a) @ (b.reshape((*b.shape, 1)) if b.rank == 1 else b)
+    return y.reshape((*y.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    opset: int,
+) -> Tensor:
+    if b.rank != 2 or (a.rank != 2 and opset < 29):
+        raise ModelError(f"shapes {a.shape} and {b.shape} are not both matrices")
+    dtype = a.dtype
+    if alpha != 1:  # a 16-bit product may overflow before a small alpha brings it back
+        a, b = a.widen(), b.widen()
+    y = matmul(a.move_axis(-1, -2) if transA and a.rank > 1 else a, b.permute((1, 0)) if transB else b)
+    if not is_float(dtype) and (alpha % 1 or beta % 1):
+        y = y.cast(FLOAT64)
+    y = _scaled(y, alpha)
+    if c is not None and beta != 0:
+        bias = _scaled(fitting(c, y.shape, "C").cast(y.dtype), beta)
+        y = y.cast(bias.dtype) + bias
+    return y.cast(dtype)
+
+
+@operator("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    a, b = a.cast(INT32), b.cast(INT32)
+    if a_zero is not None:
+        a = a - per_row(a_zero, a, "a_zero_point").cast(INT32)
+    if b_zero is not None:
+        b = b - fitting(b_zero, b.shape, "b_zero_point").cast(INT32)
+    return matmul(a, b)
+
+
+def per_row(values: Tensor, matrix: Tensor, name: str) -> Tensor:
+    """A left operand's scale or zero point, shaped to broadcast: a vector has one value for each row."""
+    column = values.reshape((*values.shape, 1)) if values.rank == 1 and matrix.rank > 1 else values
+    return fitting(column, matrix.shape, name)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.widen() * (factor if is_float(x.dtype) else int(factor))
