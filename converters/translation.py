@@ -5,7 +5,8 @@ from typing import Any
 
 import onnx
 import tensorflow as tf
-from onnx import numpy_helper
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 from tf2onnx import optimizer, tfonnx
 
 from onnxcl.converters.failures import gist
@@ -14,13 +15,14 @@ from onnxcl.converters.handlers import HANDLERS, Handler
 from onnxcl.errors import ConversionError
 
 OPSET = 18  # the highest that tf2onnx writes
+_LARGEST_OPTIMISED_CONSTANT = 16_384  # elements; per-channel vectors stay, since Transposes move through them
 
 
 def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
     failed = _FailedNodes()
     logging.getLogger("tf2onnx").addHandler(failed)
     try:
-        model = _run_tf2onnx(frozen, optimize)
+        return _run_tf2onnx(frozen, optimize)
     except Exception as error:
         culprits = [node for node in all_nodes(frozen.graph) if node.name in failed.names[:1]]
         what = f"the operation {culprits[0].op} at '{culprits[0].name}'" if culprits else "the model"
@@ -29,8 +31,6 @@ def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
         ) from error
     finally:
         logging.getLogger("tf2onnx").removeHandler(failed)
-    _attach_large_weights(model, frozen)
-    return model
 
 
 def _run_tf2onnx(frozen: Frozen, optimize: bool) -> onnx.ModelProto:
@@ -45,21 +45,50 @@ def _run_tf2onnx(frozen: Frozen, optimize: bool) -> onnx.ModelProto:
             tensors_to_rename={tensor: name for name, tensor in (frozen.inputs | frozen.outputs).items()},
             custom_op_handlers={operation: _adapted(handler) for operation, handler in HANDLERS.items()},
         )
+    weights = dict(frozen.large_weights)
     if optimize:
-        graph = optimizer.optimize_graph(graph, catch_errors=False)
+        # Folding comes first, so that kernels are transposed into ONNX's layout while they are still constants.
+        graph = optimizer.ConstFoldOptimizer().optimize(graph, 0)
+        weights |= _detach_weights(graph)
+        graph = _optimize_fully(graph)
     model: onnx.ModelProto = graph.make_model("")
+    _attach_weights(model, weights)
     return model
+
+
+def _optimize_fully(graph: Any) -> Any:
+    """Some of the optimiser's passes do not report their changes, so it stops with work left."""
+    while True:
+        before = len(graph.get_nodes())
+        graph = optimizer.optimize_graph(graph, catch_errors=False)
+        if len(graph.get_nodes()) >= before:
+            return graph
 
 
 def _adapted(handler: Handler) -> tuple[Any, list[str]]:
     return (lambda graph, node, name, arguments: handler(graph, node)), []
 
 
-def _attach_large_weights(model: onnx.ModelProto, frozen: Frozen) -> None:
+def _detach_weights(graph: Any) -> dict[str, NDArray[Any]]:
+    """Turn weights into inputs: each pass of the optimiser leaks a copy of every constant, 2 GB for ResNet50."""
+    weights = {}
+    for node in [node for node in graph.get_nodes() if node.is_const() and node.output[0] not in graph.outputs]:
+        name, value = node.output[0], node.get_tensor_value(as_list=False)
+        if value.dtype.kind == "f" and value.size > _LARGEST_OPTIMISED_CONSTANT:
+            weights[name] = value
+            graph.remove_node(node.name)
+            graph.add_graph_input(name, helper.np_dtype_to_tensor_dtype(value.dtype), list(value.shape))
+    return weights
+
+
+def _attach_weights(model: onnx.ModelProto, weights: dict[str, NDArray[Any]]) -> None:
     for value in list(model.graph.input):
-        if value.name in frozen.large_weights:
+        if (weight := weights.get(value.name)) is not None:
+            # Filled in place, since appending a finished tensor would copy it again.
+            tensor = model.graph.initializer.add(name=value.name, dims=weight.shape)
+            tensor.data_type = value.type.tensor_type.elem_type
+            tensor.raw_data = numpy_helper.tobytes_little_endian(weight)
             model.graph.input.remove(value)
-            model.graph.initializer.append(numpy_helper.from_array(frozen.large_weights[value.name], value.name))
 
 
 class _FailedNodes(logging.Handler):

@@ -22,7 +22,9 @@ def build(name: str) -> Any:
         "convnexttiny": (keras.applications.ConvNeXtTiny, {"include_preprocessing": False}),
     }[name]
     image = keras.Input((224, 224, 3), name="image")
-    return application(weights=None, input_tensor=image, classifier_activation=None, **options)
+    model = application(weights=None, input_tensor=image, classifier_activation=None, **options)
+    # Given input_tensor, an application expects a list of one image.
+    return keras.Model(image, model.output, name=model.name)
 
 
 def randomize(model: Any, seed: int = 0) -> Any:

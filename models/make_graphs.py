@@ -18,6 +18,8 @@ from onnxcl.models.seeding import Recipe
 
 _SCALE = Recipe(mean=1, deviation=0.15)
 _BIAS = Recipe(mean=0, deviation=0.2)
+# A deep stack of centred activations is chaotic: it would amplify rounding errors until correct runtimes disagree.
+_BIAS_BEFORE_ACTIVATION = Recipe(mean=0.5, deviation=0.3)
 
 
 def make_graph(name: str) -> onnx.ModelProto:
@@ -65,12 +67,13 @@ def _calibrate(model: onnx.ModelProto, shapes: dict[str, list[int]]) -> dict[str
     sizes = [dimension.dim_value or 2 for dimension in image.type.tensor_type.shape.dim]
     values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     values[image.name] = rng.standard_normal(sizes, dtype=np.float32)
+    activated = {node.input[0] for node in model.graph.node if node.op_type in ("Relu", "Clip", "Sigmoid")}
     recipes: dict[str, Recipe] = {}
     for node in model.graph.node:
         for position, name in enumerate(node.input):
             if name not in shapes:
                 continue
-            recipe = _uncalibrated(node, position)
+            recipe = _uncalibrated(node, position, node.output[0] in activated)
             values[name] = recipe.draw(rng, shapes[name])
             if recipe.output_axis is not None:
                 no_bias = {bias: np.zeros(shapes[bias], np.float32) for bias in node.input[2:]}
@@ -82,7 +85,7 @@ def _calibrate(model: onnx.ModelProto, shapes: dict[str, list[int]]) -> dict[str
     return recipes
 
 
-def _uncalibrated(node: onnx.NodeProto, position: int) -> Recipe:
+def _uncalibrated(node: onnx.NodeProto, position: int, activated: bool) -> Recipe:
     transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     match node.op_type, position:
         case "Conv", 1:
@@ -90,7 +93,7 @@ def _uncalibrated(node: onnx.NodeProto, position: int) -> Recipe:
         case "MatMul" | "Gemm", 1:
             return Recipe(0, 1, output_axis=0 if transposed else 1)
         case ("Conv" | "Gemm" | "LayerNormalization", 2) | ("Add" | "Sub", _):
-            return _BIAS
+            return _BIAS_BEFORE_ACTIVATION if activated else _BIAS
         case ("LayerNormalization", 1) | ("Mul", _):
             return _SCALE
     raise ValueError(f"No recipe for input {position} of {node.op_type} '{node.name}'.")

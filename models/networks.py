@@ -32,7 +32,9 @@ def load_network(name: str, seed: int = 0) -> onnx.ModelProto:
     for weight in model.graph.input[1:]:
         shape = [dimension.dim_value for dimension in weight.type.tensor_type.shape.dim]
         values = Recipe(**recipes[weight.name]).draw(rng, shape)
-        model.graph.initializer.append(numpy_helper.from_array(values, weight.name))
+        # Filled in place, since appending a finished tensor would copy it again.
+        tensor = model.graph.initializer.add(name=weight.name, dims=shape, data_type=onnx.TensorProto.FLOAT)
+        tensor.raw_data = numpy_helper.tobytes_little_endian(values)
     del model.graph.input[1:]
     del model.metadata_props[:]
     return model
