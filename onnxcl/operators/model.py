@@ -71,7 +71,9 @@ class Model:
                 raise ModelError(f"The model is invalid: {twice[0]!r} is defined twice.")
             defined.update(node.output)
             # onnxruntime has a few operators of its own in the standard domain, and a subgraph cannot be checked alone.
-            if onnx.defs.has(node.op_type, self.opset, node.domain) and not _subgraphs(node):
+            # The checker also refuses deprecated versions, which exporters wrote and onnxruntime runs.
+            key = (node.op_type, self.opset, node.domain)
+            if onnx.defs.has(*key) and not onnx.defs.get_schema(*key).deprecated and not _subgraphs(node):
                 try:
                     onnx.checker.check_node(node, context)
                 except onnx.checker.ValidationError as error:
