@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-import ml_dtypes
+import numpy as np
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT64, element, is_float
+from onnxcl.graph.primitives import common_dtype
 from onnxcl.graph.tensor import Tensor, constant, elementwise, full, where
 from onnxcl.operators.checks import dtype_of, scalar
 from onnxcl.operators.registry import operator
@@ -57,7 +58,7 @@ _FOLDED = {
     "Sub": "sub",
     "Xor": "xor",
 }
-_FLOAT32_MAX = float(ml_dtypes.finfo(FLOAT32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MOST_FACTORS = 8  # each multiplication rounds, so a longer product is less exact than `pow`
 
 
@@ -94,12 +95,12 @@ def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @operator("Sum")
 def sum_(*inputs: Tensor) -> Tensor:
-    return reduce(Tensor.__add__, map(Tensor.widen, inputs)).cast(inputs[0].dtype)
+    return _wide_sum(inputs).cast(inputs[0].dtype)
 
 
 @operator("Mean")
 def mean(*inputs: Tensor) -> Tensor:
-    return (sum_(*map(Tensor.widen, inputs)) / len(inputs)).cast(inputs[0].dtype)
+    return (_wide_sum(inputs) / len(inputs)).cast(inputs[0].dtype)
 
 
 @operator("Reciprocal")
@@ -142,7 +143,7 @@ def clip_by_attributes(x: Tensor, *, min: float = -_FLOAT32_MAX, max: float = _F
 @operator("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     if is_float(x.dtype):  # a bound that is left out is the largest finite value, not infinity
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(np.nextafter(np.array(math.inf, x.dtype), np.array(0, x.dtype)))
         low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
     x = x if low is None else x.maximum(scalar(low, "min"))
     return x if high is None else x.minimum(scalar(high, "max"))
@@ -191,6 +192,11 @@ def pow_(x: Tensor, y: Tensor) -> Tensor:
     if not is_float(y.dtype):  # a large odd integer becomes an even float
         power = where((x < 0) & (y & 1).equal(1), -abs(power), power)
     return power.cast(x.dtype)
+
+
+def _wide_sum(inputs: tuple[Tensor, ...]) -> Tensor:
+    common_dtype(*(x.spec for x in inputs))  # widening would hide a mixture
+    return reduce(Tensor.__add__, map(Tensor.widen, inputs))
 
 
 def _constant_power(x: Tensor, exponent: float) -> Tensor | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from onnxcl.errors import ModelError
+from onnxcl.graph.dims import Shape
 from onnxcl.graph.dtypes import FLOAT64, INT32, is_float
+from onnxcl.graph.primitives import broadcast_shapes
 from onnxcl.graph.tensor import Tensor
 from onnxcl.operators.checks import fitting
 from onnxcl.operators.registry import operator
@@ -11,10 +13,8 @@ from onnxcl.operators.registry import operator
 
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if 0 in (a.rank, b.rank):
-        raise ModelError(f"shapes {a.shape} and {b.shape} cannot be multiplied: a scalar is not a matrix")
-    y = (a.reshape((1, *a.shape)) if a.rank == 1 else a) @ (b.reshape((*b.shape, 1)) if b.rank == 1 else b)
-    return y.reshape((*y.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
+    rows, columns = as_matrices(a, b)
+    return (rows @ columns).reshape(product_shape(a, b))
 
 
 @operator("Gemm")
@@ -52,6 +52,16 @@ def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: T
     if b_zero is not None:
         b = b - fitting(b_zero, b.shape, "b_zero_point").cast(INT32)
     return matmul(a, b)
+
+
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A vector counts as a row on the left, and as a column on the right."""
+    return a.reshape((1, *a.shape)) if a.rank == 1 else a, b.reshape((*b.shape, 1)) if b.rank == 1 else b
+
+
+def product_shape(a: Tensor, b: Tensor) -> Shape:
+    """The shape of `a @ b`, without the axes that `as_matrices` adds."""
+    return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
 
 
 def per_row(values: Tensor, matrix: Tensor, name: str) -> Tensor:

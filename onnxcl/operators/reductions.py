@@ -9,6 +9,7 @@ from typing import TypeAlias
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import FLOAT64, INT32, INT64, is_float
 from onnxcl.graph.tensor import Tensor, iota, where
+from onnxcl.operators.axes import along
 from onnxcl.operators.registry import operator
 
 Fold: TypeAlias = Callable[[Tensor, list[int]], Tensor]
@@ -119,7 +120,7 @@ def position_of(extreme: str, x: Tensor, axis: int, *, last: bool = False) -> Te
 def positions(x: Tensor, axis: int) -> Tensor:
     """0, 1, … along `axis`, shaped to broadcast against `x`. They are int32 where that holds them."""
     size = x.shape[axis]
-    return iota(size, INT32 if size < 2**31 else INT64).reshape((size, *[1] * (x.rank - axis - 1)))
+    return along(iota(size, INT32 if size < 2**31 else INT64), axis, x.rank)
 
 
 def _real(x: Tensor) -> Tensor:
