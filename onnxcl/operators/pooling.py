@@ -129,7 +129,7 @@ def _taps_below(sweep: Sweep, windows: Dim, limit: Dim) -> Tensor:
 
 
 def _column_major(offset: Tensor, space: Sequence[Dim]) -> Tensor:
-    """Row-major offsets, renumbered so that the first spatial axis runs fastest. Batch and channels keep their place."""
+    """Row-major offsets, renumbered so that the first spatial axis runs fastest within each channel."""
     result = offset - offset.map("rem", product(space))
     for axis, size in enumerate(space):
         result = result + (offset / product(space[axis + 1 :])).map("rem", size) * product(space[:axis])

@@ -58,7 +58,9 @@ def squeeze_by_attribute(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
 
 @operator("Squeeze", since=13)
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return squeeze_by_attribute(x, axes=axes.ints() if axes else ())
+    if axes is None:
+        return squeeze_by_attribute(x)
+    return x if axes.size == 0 else squeeze_by_attribute(x, axes=axes.ints())
 
 
 @operator("Unsqueeze")
