@@ -4,11 +4,13 @@ import numpy as np
 import onnx
 import onnxruntime
 
+import onnxcl
 from onnxcl.graph.dims import recording
 from onnxcl.graph.primitives import Spec
 from onnxcl.graph.tensor import constant
 from onnxcl.operators.lower import lower
 from onnxcl.operators.model import Model
+from onnxcl.plan.target import Options
 
 
 def make_model(nodes, feed, outputs=("y",), constants=None, opset=18):
@@ -40,10 +42,13 @@ def lower_whole(model, feed):
     return stage.graph
 
 
-def run_onnxcl(model, feed):
-    """The model's outputs, with the CPU fallback refused."""
-    results = lower_whole(model, feed).evaluate(feed)
-    return [results[value.name] for value in model.graph.output]
+def open_session(model, device=None, **options):
+    """A session that refuses the CPU fallback."""
+    return onnxcl.InferenceSession(model, device=device, fallback="error", _options=Options(**options))
+
+
+def run_onnxcl(model, feed, device=None, **options):
+    return open_session(model, device, **options).run(None, feed)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -1,0 +1,23 @@
+"""The passes, a file each. `compile_graph` is their table of contents."""
+
+from __future__ import annotations
+
+from onnxcl.compiler.emit import emit
+from onnxcl.compiler.fold_scales import fold_scales
+from onnxcl.compiler.fuse import fuse
+from onnxcl.compiler.lay_out import lay_out
+from onnxcl.compiler.schedule import schedule
+from onnxcl.compiler.sink_permutes import sink_permutes
+from onnxcl.graph.graph import Graph
+from onnxcl.plan.plan import Plan
+from onnxcl.plan.target import Target
+
+
+def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> Plan:
+    """`sizes` names the graph's symbols. Call it while `recording`, since the passes add guards too."""
+    if target.options.sink_permutes:
+        graph = sink_permutes(graph)
+    if target.options.fold_scales:
+        graph = fold_scales(graph)
+    graph = lay_out(graph, target)
+    return emit(graph, schedule(graph, fuse(graph, target.options)), target, sizes)

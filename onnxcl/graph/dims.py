@@ -196,6 +196,12 @@ def recording() -> Iterator[dict[Guard, None]]:
         _guards.reset(token)
 
 
+def assume(value: Dim) -> None:
+    """Confine the plan to calls in which `value >= 0`, as it is in this one."""
+    if not proven(value):
+        _record(Guard(value, ">="))
+
+
 def _record(guard: Guard) -> None:
     _guards.get()[guard] = None
 

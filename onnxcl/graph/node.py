@@ -40,6 +40,17 @@ def building() -> Iterator[Scope]:
         _scope.reset(token)
 
 
+@contextmanager
+def coming_from(origin: tuple[int, ...]) -> Iterator[None]:
+    """Credit the nodes made meanwhile to other ONNX nodes than the pass's current ones."""
+    scope = _scope.get() or Scope()
+    previous, scope.origin = scope.origin, origin
+    try:
+        yield
+    finally:
+        scope.origin = previous
+
+
 class Node:
     """A primitive applied to other nodes. Immutable, and compared by identity."""
 

@@ -1,0 +1,1 @@
+"""`InferenceSession`, and the tools that read one."""

@@ -27,6 +27,7 @@ class Stage:
     lowered: tuple[int, ...]  # the ONNX nodes in `graph`
     fallback: dict[int, str]  # the nodes that the host runs after it, in order, each with the reason
     live: frozenset[str]  # the values that outlast the stage
+    is_last: bool
 
 
 def lower(
@@ -111,7 +112,7 @@ def lower(
     exports = [*wanted, *later, *(name for number in fallback for name in model.reads[number])]
     graph = Graph({name: values[name] for name in exports if name in computed})
     live = frozenset(name for name in [*wanted, *later] if name in computed or name in on_host or name in specs)
-    return Stage(graph, tuple(lowered), fallback, live)
+    return Stage(graph, tuple(lowered), fallback, live, is_last=not waiting)
 
 
 def _check_types(results: list[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:

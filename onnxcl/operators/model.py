@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -36,10 +37,21 @@ class Model:
         self.producers = {name: number for number, node in enumerate(self.nodes) for name in node.output if name}
         self._check()
 
+    def name(self, number: int) -> str:
+        """A node's name, or that of its first output."""
+        return self.nodes[number].name or next(iter(self.nodes[number].output), "")
+
     def label(self, number: int) -> str:
         """How messages name a node."""
-        node = self.nodes[number]
-        return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"
+        return f"{repr(self.nodes[number].op_type)[1:-1]} node {self.name(number)!r}"
+
+    @cached_property
+    def inferred_outputs(self) -> list[onnx.ValueInfoProto]:
+        """The outputs, with what shape inference adds to their declarations."""
+        try:
+            return list(onnx.shape_inference.infer_shapes(self.proto).graph.output)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            return self.outputs
 
     def initializer(self, name: str) -> Data:
         try:
@@ -58,7 +70,9 @@ class Model:
 
     def _check(self) -> None:
         if self.proto.graph.sparse_initializer:
-            raise ModelError("The model has sparse initializers, which onnxcl cannot read. Store them as dense tensors.")
+            raise ModelError(
+                "The model has sparse initializers, which onnxcl cannot read. Store them as dense tensors."
+            )
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = self.proto.ir_version, self.opsets
         defined = {*self.initializers, *(value.name for value in self.inputs)}

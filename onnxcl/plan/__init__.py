@@ -1,0 +1,1 @@
+"""What the compiler is told and what it produces, as plain data."""

@@ -1,0 +1,49 @@
+{# What every kernel of a program shares. Each kernel names its own index types, idx and uidx. #}
+// A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
+#pragma OPENCL FP_CONTRACT OFF
+{% if "double" not in target.lacking %}
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+{% endif %}
+
+typedef {{ "int" if "long" in target.lacking else "long" }} widest;
+
+#define QUO(a, b) ((idx)((uidx)(a) / (uidx)(b)))
+#define REM(a, b) ((idx)((uidx)(a) % (uidx)(b)))
+#define FLOOR_QUO(a, b) ((a) / (b) - ((a) % (b) < 0))
+#define FLOOR_REM(a, b) ((a) % (b) + ((a) % (b) < 0 ? (b) : 0))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// Without this, recent LLVM splits the widest vectors in two.
+{% if target.skeleton == "cpu" and target.lanes == 16 %}
+#define WIDE __attribute__((min_vector_width(512)))
+{% else %}
+#define WIDE
+{% endif %}
+#define HELPER static inline __attribute__((always_inline))
+
+{% for n in ["", 4, 8, 16] if (n or 1) <= [target.lanes, 4] | max %}
+HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ n }} c) {
+{% if target.skeleton == "cpu" %}
+    #pragma OPENCL FP_CONTRACT ON
+    return a * b + c;
+{% else %}
+    return mad(a, b, c);
+{% endif %}
+}
+HELPER float{{ n }} from_float16_{{ n }}(ushort{{ n }} bits) {
+    return vload_half{{ n }}(0, (const private half *)&bits);
+}
+HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
+    ushort{{ n }} bits;
+    vstore_half{{ n }}_rte(x, 0, (private half *)&bits);
+    return bits;
+}
+HELPER float{{ n }} from_bfloat16_{{ n }}(ushort{{ n }} bits) {
+    return as_float{{ n }}(convert_uint{{ n }}(bits) << 16);
+}
+HELPER ushort{{ n }} to_bfloat16_{{ n }}(float{{ n }} x) {
+    const uint{{ n }} bits = as_uint{{ n }}(x), nearest_even = bits + 0x7fffu + (bits >> 16 & 1u);
+    return convert_ushort{{ n }}((x != x ? bits | 0x400000u : nearest_even) >> 16);
+}
+{% endfor %}

@@ -1,0 +1,77 @@
+{# One row of a loop kernel: each reduction in turn, then the stores. A team of work-items may share the columns. #}
+
+{% macro place(walk, line, lines) %}
+{% for name, position in walk.place(line, lines) %}
+    const idx {{ name }} = {{ c(position) }};
+{% endfor %}
+{% endmacro %}
+
+{% macro each_column(lanes, team) %}
+{% set count = columns.count(lanes) %}
+{% if team > 1 %}
+    for (idx step = member; step < {{ c(columns.lines * count) }}; step += {{ team }}) {
+        const idx across = QUO(step, {{ c(count) }}), c = step - across * ({{ c(count) }});
+        {{ place(columns, "across", columns.lines) }}
+        {{ caller() }}
+    }
+{% else %}
+    {% for name, size in columns.loops + [("c", count)] %}
+    {{ "#pragma unroll" if columns.is_short }}
+    for (idx {{ name }} = 0; {{ name }} < {{ c(size) }}; {{ name }}++)
+    {% endfor %}
+    {{ caller() }}
+{% endif %}
+{% endmacro %}
+
+{% macro row(lanes, team=1) %}
+{% for i in range(hooks.reductions | length) %}
+    {{ hooks.type(i, lanes) }} total{{ i }} = {{ hooks.start(i) }};
+    {% if columns.lanes > 1 %}
+    {{ hooks.type(i, columns.lanes) }} lanes{{ i }} = {{ hooks.start(i) }};
+    {% endif %}
+    {% for width in columns.widths %}
+    {% call each_column(width, team) %}
+    {{ hooks.accumulate(i, ("lanes" if width > 1 else "total") ~ i, lanes, width) }}
+    {% endcall %}
+    {% endfor %}
+    {% for width in [8, 4, 2, 1] if width < columns.lanes %}
+    {% set whole = "lanes" ~ i ~ ("" if loop.first else "_" ~ 2 * width) %}
+    const {{ hooks.type(i, width) }} lanes{{ i }}_{{ width }} = {{ hooks.combine(i, whole ~ ".lo", whole ~ ".hi", width) }};
+    {% if loop.last %}
+    total{{ i }} = {{ hooks.combine(i, "total" ~ i, "lanes" ~ i ~ "_1", 1) }};
+    {% endif %}
+    {% endfor %}
+    {% if team > 1 %}
+    shared{{ i }}[id] = total{{ i }};
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int reach = {{ team // 2 }}; reach > 0; reach /= 2) {
+        if (member < reach) {
+            const {{ hooks.type(i, lanes) }} mine = shared{{ i }}[id], theirs = shared{{ i }}[id + reach * {{ stride }}];
+            shared{{ i }}[id] = {{ hooks.combine(i, "mine", "theirs", lanes) }};
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    total{{ i }} = shared{{ i }}[id - member * {{ stride }}];
+    {% endif %}
+{% endfor %}
+{% if hooks.kept %}
+    {{ "if (inside && member == 0)" if team > 1 }}
+    {{ hooks.store_kept(lanes) }}
+{% endif %}
+{% for width in columns.widths if hooks.full %}
+    {{ "if (inside)" if team > 1 }}
+    {% call each_column(width, team) %}
+    {{ hooks.store_full(lanes, width) }}
+    {% endcall %}
+{% endfor %}
+{% endmacro %}
+
+{# The rows at the end of a line that fill no vector. #}
+{% macro tail() %}
+{% if rows.widths | length > 1 %}
+    if (chunk == {{ c(chunks - 1) }})
+        for (idx r = 0; r < {{ c(rows.tail) }}; r++) {
+            {{ row(1) }}
+        }
+{% endif %}
+{% endmacro %}

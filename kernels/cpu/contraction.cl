@@ -1,0 +1,48 @@
+{# Each work-item takes an equal, contiguous share of the tiles. A tile is a band of rows by a panel of columns, and its
+   sums stay in vector registers. Tiles are ordered so that a block of panels stays in the cache while the bands pass. #}
+{% import "common/epilogue.cl" as epilogue with context %}
+{% set vectors = tile.columns // lanes %}
+{% set vector = "float" ~ lanes %}
+const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, run = {{ c(run) }};
+const widest tiles = ({{ c(batch) }}) * bands * panels;
+const idx first = tiles * get_global_id(0) / get_global_size(0), last = tiles * (get_global_id(0) + 1) / get_global_size(0);
+for (idx item = first; item < last; item++) {
+    const idx g = QUO(item, bands * panels), rest = item - g * bands * panels;
+    const idx block = QUO(rest, bands * {{ block }}) * {{ block }}, width = MIN({{ block }}, panels - block);
+    const idx band = QUO(rest - block * bands, width), panel = block + REM(rest - block * bands, width);
+    global const {{ vector }} *b = (global const {{ vector }} *){{ hooks.weights() }} + (g * panels + panel) * ({{ c(taps * vectors) }}) * run;
+    {% for i in range(tile.rows) %}
+    {{ vector }} {% for j in range(vectors) %}sum{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor +%}
+    {% endfor %}
+    #pragma unroll 1
+    for (idx tap = 0; tap < {{ c(taps) }}; tap++) {
+        {% for i in range(tile.rows) %}
+        global const float *a{{ i }};
+        {
+            const idx m = MIN(band * {{ tile.rows }} + {{ i }}, {{ c(rows - 1) }});
+            a{{ i }} = {{ hooks.run() }};
+        }
+        {% endfor %}
+        #pragma unroll 1
+        for (size_t k = 0; k < run; k++, b += {{ vectors }}) {
+            const {{ vector }} {% for j in range(vectors) %}b{{ j }} = b[{{ j }}]{{ ";" if loop.last else ", " }}{% endfor +%}
+            {% for i in range(tile.rows) %}
+            {% for j in range(vectors) %}
+            sum{{ i }}_{{ j }} = multiply_add{{ lanes }}(a{{ i }}[k], b{{ j }}, sum{{ i }}_{{ j }});
+            {% endfor %}
+            {% endfor %}
+        }
+    }
+    // A loop over stored sums builds many times faster than a copy of the fused operators for every register.
+    {{ vector }} sums[{{ tile.rows }}][{{ vectors }}];
+    {% for i in range(tile.rows) %}
+    {% for j in range(vectors) %}sums[{{ i }}][{{ j }}] = sum{{ i }}_{{ j }}; {% endfor +%}
+    {% endfor %}
+    const idx height = MIN({{ tile.rows }}, {{ c(rows) }} - band * {{ tile.rows }});
+    #pragma unroll 1
+    for (idx i = 0; i < height; i++)
+        for (idx j = 0; j < {{ vectors }}; j++) {
+            const idx m = band * {{ tile.rows }} + i, column = panel * {{ tile.columns }} + j * {{ lanes }};
+            {{ epilogue.store("sums[i][j]") }}
+        }
+}

@@ -1,0 +1,117 @@
+{# A work-group computes one tile: a band of rows by a panel of columns. Both sides pass through two local buffers, the
+   left one transposed, and the next step is fetched into registers while this one is multiplied. A work-item holds its
+   sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With several slices,
+   each multiplies a part of every step, and the parts are added up in local memory. #}
+{% import "common/epilogue.cl" as epilogue with context %}
+{% set across, down = tile.columns // tile.item_columns, tile.rows // tile.item_rows %}
+{% set pitch = tile.rows // 4 + 1 %}
+{% set quads = tile.depth // 4 %}
+{% set a_count, b_count = tile.rows * quads, tile.columns * quads %}
+{% set a_loads, b_loads = -(-a_count // tile.items), -(-b_count // tile.items) %}
+{% set stage = tile.depth * pitch + b_count %}
+{% set side = [across, 8] | min %}
+local float4 memory[{{ tile.local_floats // 4 }}];
+const int id = get_local_id(0), slice = id / {{ across * down }}, own = id % {{ across * down }};
+// 32 neighbouring work-items cover a patch 8 wide, which keeps what they read from local memory small.
+const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own / {{ side }} % {{ down }};
+const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
+const idx item = get_group_id(0), panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
+const idx steps = ({{ c(taps) }}) * per_tap;
+global const float4 *b = (global const float4 *){{ hooks.weights() }} + (g * panels + panel) * steps * {{ b_count }} + id;
+float4 a_next[{{ a_loads }}], b_next[{{ b_loads }}], sums[{{ tile.item_rows }}][{{ tile.item_columns // 4 }}];
+#pragma unroll
+for (int i = 0; i < {{ tile.item_rows }}; i++)
+    #pragma unroll
+    for (int j = 0; j < {{ tile.item_columns // 4 }}; j++) sums[i][j] = 0;
+
+{% macro each(loads, count) %}
+    #pragma unroll
+    for (int i = 0; i < {{ loads }}; i++) {
+        const int at = id + i * {{ tile.items }};
+        {{ "if (at < " ~ count ~ ")" if count % tile.items }}
+        {
+            {{ caller() }}
+        }
+    }
+{% endmacro %}
+{% macro fetch(step) %}
+    const idx tap = QUO({{ step }}, per_tap), along = {{ step }} - tap * per_tap;
+    {% call each(a_loads, a_count) %}
+        const idx m = MIN(band * {{ tile.rows }} + at / {{ quads }}, {{ c(rows - 1) }}), k = along * {{ quads }} + at % {{ quads }};
+        {{ hooks.load("a_next[i]", 4) }}
+    {% endcall %}
+    {% call each(b_loads, b_count) %}
+        b_next[i] = b[{{ step }} * {{ b_count }} + i * {{ tile.items }}];
+    {% endcall %}
+{% endmacro %}
+{% macro put(buffer) %}
+    {% call each(a_loads, a_count) %}
+        local float *to = (local float *)(memory + {{ buffer }} * {{ stage }}) + at % {{ quads }} * {{ 16 * pitch }} + at / {{ quads }};
+        {% for lane in range(4) %}
+        to[{{ lane * 4 * pitch }}] = a_next[i].s{{ lane }};
+        {% endfor %}
+    {% endcall %}
+    {% call each(b_loads, b_count) %}
+        memory[{{ buffer }} * {{ stage }} + {{ tile.depth * pitch }} + at] = b_next[i];
+    {% endcall %}
+{% endmacro %}
+
+{
+    {{ fetch("0") }}
+    {{ put("0") }}
+}
+barrier(CLK_LOCAL_MEM_FENCE);
+#pragma unroll 1
+for (idx step = 0; step < steps; step++) {
+    if (step + 1 < steps) {
+        {{ fetch("(step + 1)") }}
+    }
+    {% set share = tile.depth // tile.slices %}
+    local const float4 *left = memory + (step & 1) * {{ stage }} + slice * {{ share * pitch }} + y;
+    local const float4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ share * tile.columns // 4 }} + x;
+    #pragma unroll
+    for (int k = 0; k < {{ share }}; k++) {
+        {% for j in range(tile.item_columns // 4) %}
+        const float4 b{{ j }} = right[k * {{ tile.columns // 4 }} + {{ j * across }}];
+        {% endfor %}
+        {% for i in range(tile.item_rows // 4) %}
+        const float4 a{{ i }} = left[k * {{ pitch }} + {{ i * down }}];
+        {% endfor %}
+        {% for i in range(tile.item_rows) %}
+        {% for j in range(tile.item_columns // 4) %}
+        sums[{{ i }}][{{ j }}] = multiply_add4(a{{ i // 4 }}.s{{ i % 4 }}, b{{ j }}, sums[{{ i }}][{{ j }}]);
+        {% endfor %}
+        {% endfor %}
+    }
+    if (step + 1 < steps) {
+        {{ put("(~step & 1)") }}
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+#pragma unroll
+for (int i = 0; i < {{ tile.item_rows }}; i++)
+    #pragma unroll
+    for (int j = 0; j < {{ tile.item_columns // 4 }}; j++) {
+        const int row = (i / 4 * {{ down }} + y) * 4 + i % 4, quad = j * {{ across }} + x;
+        {% if tile.slices > 1 %}
+        memory[(slice * {{ tile.rows }} + row) * {{ tile.columns // 4 }} + quad] = sums[i][j];
+        {% else %}
+        const idx m = band * {{ tile.rows }} + row, column = panel * {{ tile.columns }} + quad * 4;
+        if (m < {{ c(rows) }}) {
+            {{ epilogue.store("sums[i][j]") }}
+        }
+        {% endif %}
+    }
+{% if tile.slices > 1 %}
+{% set count = tile.rows * tile.columns // 4 %}
+barrier(CLK_LOCAL_MEM_FENCE);
+for (int at = id; at < {{ count }}; at += {{ tile.items }}) {
+    float4 sum = memory[at];
+    for (int part = 1; part < {{ tile.slices }}; part++) sum += memory[part * {{ count }} + at];
+    const idx m = band * {{ tile.rows }} + at / {{ tile.columns // 4 }}, column = panel * {{ tile.columns }} + at % {{ tile.columns // 4 }} * 4;
+    if (m < {{ c(rows) }}) {
+        {{ epilogue.store("sum") }}
+    }
+}
+{% endif %}

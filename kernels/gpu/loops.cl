@@ -1,0 +1,24 @@
+{# A work-item, or a team of them `stride` apart, takes one vector of rows. A team combines its sums in local memory. #}
+{% import "common/row.cl" as common with context %}
+{% set items = c(rows.lines * chunks) %}
+{% if team > 1 %}
+{% for i in range(hooks.reductions | length) %}
+local {{ hooks.type(i, rows.lanes) }} shared{{ i }}[{{ size }}];
+{% endfor %}
+const int id = get_local_id(0), member = id / {{ stride }} % {{ team }};
+const idx wanted = (idx)get_group_id(0) * {{ size // team }} + {{ "id / " ~ team if stride == 1 else "id % " ~ stride }};
+// A team past the end repeats the last row, since every work-item must reach the barriers.
+const bool inside = wanted < {{ items }};
+const idx item = inside ? wanted : {{ items }} - 1;
+{% else %}
+const idx item = get_global_id(0);
+if (item >= {{ items }}) return;
+{% endif %}
+const idx line = QUO(item, {{ c(chunks) }}), chunk = item - line * ({{ c(chunks) }});
+{{ common.place(rows, "line", rows.lines) }}
+{{ "if (chunk < " ~ c(rows.vectors) ~ ")" if rows.widths | length > 1 }}
+{
+    const idx r = chunk;
+    {{ common.row(rows.lanes, team) }}
+}
+{{ common.tail() }}

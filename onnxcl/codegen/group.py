@@ -1,0 +1,23 @@
+"""The unit that becomes one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnxcl.graph.primitives import Constant
+from onnxcl.graph.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Group:
+    """An anchor (a contraction, reductions over the same axes, or none) and the nodes fused around it."""
+
+    anchors: list[Tensor] = field(default_factory=list)
+    members: set[Tensor] = field(default_factory=set)  # the anchors, and what follows from them element by element
+    nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
+    outputs: list[Tensor] = field(default_factory=list)
+
+
+def is_literal(node: Tensor) -> bool:
+    """Whether a constant is written into a kernel's text, rather than passed in memory."""
+    return isinstance(node.op, Constant) and (node.value is None or node.value.size == 1)

@@ -1,0 +1,134 @@
+"""One kernel's text in the making: its arguments, its index arithmetic, and the template around them."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import jinja2
+
+from onnxcl.codegen.group import Group
+from onnxcl.errors import UnsupportedError
+from onnxcl.graph.dims import Atom, Call, Dim, Symbol, polynomial_text, product, proven
+from onnxcl.graph.dtypes import element
+from onnxcl.graph.indexing import axis_groups
+from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.views import Reshape, View
+from onnxcl.plan.target import Target
+
+_INT_LIMIT = 2**31 - 2**20  # with room for a tile or a loop step beyond the end
+
+
+class Fault(NamedTuple):
+    """The flag that a Gather sets when an index is out of range."""
+
+    gather: Tensor
+
+
+@dataclass(frozen=True)
+class Rendered:
+    name: str
+    source: str
+    arguments: tuple[Tensor | Fault | None, ...]  # None is the buffer of sizes
+    groups: Dim
+    group_size: int
+    elastic: bool
+
+
+class Kernel:
+    def __init__(self, group: Group, target: Target, sizes: tuple[str, ...]) -> None:
+        self.group, self.target, self.sizes = group, target, sizes
+        self.arguments: dict[Tensor | Fault, str] = {}
+        self.used_sizes: set[str] = set()
+        self.splits = 0  # vector accesses that had to go lane by lane
+        self.divided: set[str] = set()  # the symbols that stand in a division
+
+    def pointer(self, argument: Tensor | Fault) -> str:
+        prefix = "fault" if isinstance(argument, Fault) else "y" if argument in self.group.outputs else "x"
+        return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")
+
+    def text(self, value: Dim, cast: str = "") -> str:
+        """An index or a size in C. `cast` goes before each symbol."""
+
+        def name(atom: Atom) -> str:
+            if isinstance(atom, Symbol):
+                self.used_sizes.update([atom.key] if atom.hint is not None else [])
+                return cast + atom.key
+            assert isinstance(atom, Call)
+            a, b = self.text(atom.a, cast), self.text(atom.b, cast)
+            if atom.operation in ("min", "max"):
+                return f"{atom.operation.upper()}({a}, {b})"
+            self.divided |= atom.names
+            floor = "" if proven(atom.a) and not cast else "FLOOR_"
+            return f"{floor}{'QUO' if atom.operation == '//' else 'REM'}({a}, {b})"
+
+        return polynomial_text(value, name)
+
+    def render(self, template: str, groups: Dim, group_size: int, **context: Any) -> Rendered:
+        """Fill in the skeleton's `template`. Groups that differ only in their arguments get the same name."""
+        skeleton = self.target.skeleton
+        body = _template(f"{skeleton}/{template}.cl").render(c=self.text, **context)
+        arguments = [
+            {"name": name, "type": "int" if isinstance(x, Fault) else element(x.dtype).storage, "const": name[0] == "x"}
+            for x, name in self.arguments.items()
+        ]
+        sizes = [(name, number) for number, name in enumerate(self.sizes) if name in self.used_sizes]
+        if sizes:
+            arguments.append({"name": "sizes", "type": "uint", "const": True})
+        source = _template("common/kernel.cl").render(
+            body=body,
+            arguments=arguments,
+            sizes=sizes,
+            group_size=group_size,
+            index=self._index_type(),
+            target=self.target,
+        )
+        name = f"{template}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+        passed = (*self.arguments, *([None] if sizes else []))
+        return Rendered(name, _indented(source.replace("$name", name)), passed, groups, group_size, skeleton == "cpu")
+
+    def _index_type(self) -> str:
+        stored = [x for x in self.arguments if isinstance(x, Tensor)]
+        reaches = [*(x.size for x in stored), *(reach for x in self.group.nodes for reach in _reaches(x))]
+        if all(reach < _INT_LIMIT for reach in sorted(set(reaches), key=str)):
+            return "int"
+        if "long" in self.target.lacking:
+            raise UnsupportedError("A tensor has over 2³¹ elements, but the device has no 64-bit integers.")
+        return "long"
+
+
+def _reaches(node: Tensor) -> list[Dim]:
+    """The ranges that indices into a node run over. A window over an image is far larger than any of its indices."""
+    if isinstance(node.op, Reshape):
+        return [product(node.shape[a] for a in axes) for _, axes in axis_groups(node.inputs[0].shape, node.shape)]
+    return list(node.shape) if isinstance(node.op, View) else [node.size]
+
+
+def prelude(target: Target) -> str:
+    """What every kernel of a program shares."""
+    return _template("common/prelude.cl").render(target=target)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("onnxcl.kernels", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+
+
+def _template(name: str) -> jinja2.Template:
+    return _environment().get_template(name)
+
+
+def _indented(source: str) -> str:
+    lines, depth = [], 0
+    for line in filter(None, map(str.strip, source.splitlines())):
+        lines.append("    " * (depth - line.startswith("}")) + line)
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,59 @@
+"""C expressions for constants, casts and scalar functions, one lane or several at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from onnxcl.graph.dtypes import BOOL, DType, element
+from onnxcl.graph.functions import FUNCTIONS
+
+_SIGNED = {"char": "char", "short": "short", "int": "int", "long": "long", "float": "int", "double": "long"}
+
+
+class Value(NamedTuple):
+    """A C expression that needs no brackets."""
+
+    text: str
+    lanes: int
+
+
+def suffix(lanes: int) -> str:
+    return str(lanes) if lanes > 1 else ""
+
+
+def c_type(dtype: DType, lanes: int = 1) -> str:
+    return element(dtype).compute + suffix(lanes)
+
+
+def spread(value: Value, dtype: DType, lanes: int) -> str:
+    return value.text if value.lanes == lanes else f"(({c_type(dtype, lanes)}){value.text})"
+
+
+def literal(number: Any, dtype: DType) -> str:
+    compute = c_type(dtype)
+    if element(dtype).kind != "float":
+        number = int(number)
+        return f"(({compute}){number if abs(number) < 2**31 else f'{number % 2**64:#x}'})"
+    number = float(number)
+    if math.isfinite(number):
+        return f"({number!r}{'f' * (compute == 'float')})"
+    return f"(({compute}){'NAN' if math.isnan(number) else 'INFINITY' if number > 0 else '-INFINITY'})"
+
+
+def call(function: str, arguments: list[str], dtype: DType, lanes: int) -> str:
+    """A row of FUNCTIONS, on arguments of `dtype` that all have `lanes` lanes."""
+    signed = _SIGNED[c_type(dtype).removeprefix("u")] + suffix(lanes)
+    text = FUNCTIONS[function].c[element(dtype).kind]
+    return text.format(*arguments, T=c_type(dtype, lanes), S=signed, U="u" + signed, n=suffix(lanes))
+
+
+def cast(value: Value, source: DType, dtype: DType) -> str:
+    text, n = value.text, suffix(value.lanes)
+    if dtype == BOOL:
+        return f"convert_int{n}({text} != ({c_type(source, value.lanes)})0) & 1"
+    row = element(dtype)
+    if element(source).kind == "float" and row.kind != "float" and dtype.itemsize < 4:
+        text = f"convert_int{n}({text})"  # so that a value out of range wraps, as it does on the host
+    # A narrow float is computed in a wider type, but a cast to it must round.
+    return row.decode.format(row.encode.format(f"convert_{row.compute}{n}({text})", n=n), n=n)

@@ -1,0 +1,169 @@
+"""Decide which nodes share a kernel, and so which tensors are ever stored.
+
+Forwards, each elementwise node joins the anchor that produces its input, and runs as that kernel stores. Backwards,
+whatever is left is computed inside the kernels that read it, unless that would repeat real work.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from onnxcl.codegen.contraction import Contract
+from onnxcl.codegen.group import Group, is_literal
+from onnxcl.graph.dims import hint, same
+from onnxcl.graph.functions import FUNCTIONS
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.primitives import Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
+from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.views import Pad, Permute, Reshape, View
+from onnxcl.plan.target import Options
+
+# A device may limit a kernel's arguments to 1,024 bytes, and each tensor takes 16.
+_TENSORS_JOINED, _TENSORS = 32, 60
+_NODES = 100  # in a kernel: build time grows faster than its length
+_REDUCTIONS = 3  # in a kernel: each has its own local memory
+_VIEWS = 10  # between a kernel and its memory: each makes the index arithmetic longer
+_REPEATS = 4  # how often a cheap node may be computed
+
+
+class Use(NamedTuple):
+    """One way in which a kernel reads a node."""
+
+    group: Group
+    path: tuple[Tensor, ...] = ()  # the nodes on the way that change the index
+    repeats: float = 1  # reads of each element
+    addressed: bool = False  # whether the template needs it in memory, behind views at most
+
+
+def fuse(graph: Graph, options: Options) -> list[Group]:
+    homes = _join_anchors(graph, options)
+    groups = list(dict.fromkeys(homes.values()))
+    tensors = defaultdict[Group, int](int, {group: _tensor_count(group) for group in groups})
+    uses = defaultdict[Tensor, dict[Use, None]](dict)
+    results = set(graph.outputs.values())
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Input | Constant) or (node in results and 0 in node.shape):
+            continue
+        readers, home = list(uses.pop(node, ())), homes.get(node)
+        extra = _extra_tensors(node)
+        inlined = [
+            use
+            for use in readers
+            if use.group is home
+            or (use.addressed and isinstance(node.op, View))
+            or (
+                options.fuse
+                and node not in results
+                and _may_inline(node, use, readers, home, tensors[use.group] + extra)
+            )
+        ]
+        if node in results or len(inlined) < len(readers):
+            # Once it is stored anyway, others may as well read it.
+            inlined = [use for use in inlined if use.group is home or (use.addressed and isinstance(node.op, View))]
+            if home is None:
+                groups.append(home := Group())
+                tensors[home] = 2
+            home.outputs.insert(0, node)
+            inlined.append(Use(home))
+        for use in inlined:
+            if node not in use.group.nodes and node not in use.group.members:
+                tensors[use.group] += extra
+            use.group.nodes.add(node)
+            for position, x in enumerate(node.inputs):
+                uses[x][_through(node, position, use)] = None
+    return [group for group in groups if group.outputs]
+
+
+def _may_inline(node: Tensor, use: Use, readers: list[Use], home: Group | None, tensors: int) -> bool:
+    op = node.op
+    if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= _NODES or tensors > _TENSORS)):
+        return False
+    if isinstance(op, View | Iota):
+        return len(use.path) < _VIEWS and len(readers) <= _NODES
+    if home is not None or isinstance(op, Copy):
+        return False
+    repeats = sum(reader.repeats for reader in readers)
+    if isinstance(op, Cast) or (isinstance(op, Map) and FUNCTIONS[op.function].cheap and not _extra_tensors(node)):
+        return repeats <= _REPEATS
+    return repeats <= 1
+
+
+def _through(node: Tensor, position: int, use: Use) -> Use:
+    """How the kernel reads one of a node's inputs, given how it reads the node."""
+    x = node.inputs[position]
+    if isinstance(node.op, Contract):
+        return Use(use.group, addressed=True)
+    if isinstance(node.op, Reduce):
+        return Use(use.group)
+    if node in use.group.members and x in use.group.members:
+        return Use(use.group)
+    if not isinstance(node.op, View | Concat | Gather) and same(x.shape, node.shape):
+        return use
+    growth = 1 if isinstance(node.op, Concat | Pad) else max(1, hint(node.size) / max(hint(x.size), 1))
+    return use._replace(path=(*use.path, node), repeats=use.repeats * growth)
+
+
+def _extra_tensors(node: Tensor) -> int:
+    """How many more arguments a kernel needs when it computes the node rather than reading it."""
+    return max(0, len({x for x in node.inputs if not is_literal(x)}) - 1) + isinstance(node.op, Gather)
+
+
+def _tensor_count(group: Group) -> int:
+    """An upper bound on the arguments for the members: any of them may be stored."""
+    read = {x for node in group.members for x in node.inputs if not is_literal(x)}
+    return len(read | group.members) + 2
+
+
+def _join_anchors(graph: Graph, options: Options) -> dict[Tensor, Group]:
+    """The group of each anchor, and of each node that can run in an anchor's store.
+
+    A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
+    keeps the kernels free of cycles.
+    """
+    homes: dict[Tensor, Group] = {}
+    groups: list[Group] = []
+    latest: dict[Tensor, int] = {}
+    orders: dict[Tensor, Hashable] = {}  # members with equal entries hold an element at the same offset
+    for node in graph.nodes:
+        latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
+        inside = [x for x in node.inputs if latest[x] == number] if number >= 0 else []
+        order = None
+        if options.fuse and inside and all(x in homes for x in inside):
+            if _tensor_count(groups[number]) + len(node.inputs) < _TENSORS_JOINED:
+                order = _order_in(groups[number], node, inside, orders)
+        if order is None and isinstance(node.op, Contract | Reduce):
+            latest[node], order = len(groups), _ANCHOR
+            groups.append(Group())
+        if order is not None:
+            homes[node], orders[node] = groups[latest[node]], order
+            homes[node].members.add(node)
+            if isinstance(node.op, Contract | Reduce):
+                homes[node].anchors.append(node)
+    return homes
+
+
+_ANCHOR, _FULL = "anchor", "full"  # the order of an anchor's result, and that of a reduction's input
+
+
+def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Tensor, Hashable]) -> Hashable | None:
+    """The order of a node's elements if it can join `group`, given its inputs from there."""
+    op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
+    if isinstance(op, Reshape):
+        return first
+    if isinstance(op, Permute) and isinstance(anchor.op, Contract):
+        return first, str(inside[0].shape), op.order
+    is_elementwise = isinstance(op, Map | Cast | Copy)
+    if is_elementwise and all(orders[x] == first and same(x.shape, node.shape) for x in inside):
+        return first
+    if not isinstance(anchor.op, Reduce):
+        return None
+    shapes = {_ANCHOR: anchor.shape, _FULL: anchor.inputs[0].shape}
+    if not all(same(x.shape, shapes[str(orders[x])]) for x in inside):
+        return None
+    if is_elementwise and same(node.shape, shapes[_FULL]):
+        return _FULL
+    if isinstance(op, Reduce) and op.axes == anchor.op.axes and first == _FULL and len(group.anchors) < _REDUCTIONS:
+        return _ANCHOR
+    return None

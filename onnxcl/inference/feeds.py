@@ -1,0 +1,173 @@
+"""Checking a caller's inputs against the model, and making some up when there are none."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxcl.errors import InputError, ModelError
+from onnxcl.graph.dtypes import Data, DType
+from onnxcl.runtime.array import Array, plain
+from onnxcl.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as onnxruntime describes it. A size is a number, a name, or None when it is unknown."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class Port:
+    """What the model declares about one input or output."""
+
+    def __init__(self, value: onnx.ValueInfoProto) -> None:
+        self.name = value.name
+        tensor = value.type.tensor_type
+        self.dtype: DType | None = None  # None for a sequence, a map or an optional
+        if tensor.elem_type:
+            try:
+                self.dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            except KeyError:
+                raise ModelError(f"The model is invalid: {self.name!r} has an unknown element type.") from None
+        self.shape = [_size(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+        self._type = value.type
+
+    def describe(self) -> NodeArg:
+        return NodeArg(self.name, _type_name(self._type), list(self.shape or []))
+
+    def accept(self, value: Any, device: Device) -> Any:
+        """`value` as the runner takes it."""
+        if self.dtype is None:
+            return value
+        if isinstance(value, Array):
+            if value.device is not device:
+                value = value.numpy()
+        else:
+            value = self._as_array(value, self.dtype)
+        if value.dtype != self.dtype:
+            raise InputError(
+                f"Input {self.name!r} has type {value.dtype}, but the model wants {self.dtype}. "
+                f"Convert it with .astype({self.dtype.name!r})."
+            )
+        self.check_shape(value.shape)
+        return value
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if self._fits(shape):
+            return
+        wanted = ", ".join("any" if size is None else str(size) for size in self.shape or [])
+        raise InputError(
+            f"Input {self.name!r} has shape {shape}, but the model wants ({wanted}). {self._advice(shape)}"
+        )
+
+    def _as_array(self, value: Any, dtype: DType) -> Data:
+        try:
+            array = plain(value)
+            if dtype.kind == "O" and array.dtype.kind in "US":
+                return array.astype(str).astype(object)
+            if hasattr(value, "dtype") or array.dtype.kind not in "biuf":
+                return array
+            # Lists and numbers have no type of their own, so they take the model's if they fit it.
+            converted = np.array(value, dtype)
+            return converted if dtype.kind not in "biu" or (converted == array).all() else array
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(f"Input {self.name!r} is not an array of {dtype}: {error}") from None
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            wanted == size or not isinstance(wanted, int) for wanted, size in zip(self.shape, shape, strict=True)
+        )
+
+    def _advice(self, shape: tuple[int, ...]) -> str:
+        if self._fits((1, *shape)):
+            return "It lacks the batch axis: try x[None]."
+        rank = len(shape)
+        for layout, order in (("first", (0, *range(2, rank), 1)), ("last", (0, rank - 1, *range(1, rank - 1)))):
+            if rank > 2 and self._fits(tuple(shape[axis] for axis in order)):
+                return f"It looks channels-{layout}: try x.transpose{order}."
+        return "Resize or reshape it to fit."
+
+
+def check_names(given: Iterable[str], known: Iterable[str], kind: str) -> None:
+    known = list(known)
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"The model has no {kind} {name!r}. Its {kind}s are: {_listed(known)}.{guess}")
+
+
+def accept_feed(feed: Any, ports: Mapping[str, Port], required: Sequence[str], device: Device) -> dict[str, Any]:
+    if not isinstance(feed, Mapping):
+        raise InputError(
+            f"The inputs must be a dict of arrays by name ({_listed(required)}), not {type(feed).__name__}."
+        )
+    check_names(feed, ports, "input")
+    if missing := [name for name in required if name not in feed]:
+        raise InputError(f"No value was given for the input {missing[0]!r}. The model needs: {_listed(required)}.")
+    return {name: ports[name].accept(value, device) for name, value in feed.items()}
+
+
+def random_feed(
+    inputs: Iterable[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]] | None = None, seed: int = 0
+) -> dict[str, Data]:
+    """Seeded inputs: normal floats, any bytes, and integers of 0 or 1, which suit indices and masks.
+
+    An open size that `shapes` does not give is 1 on the first axis and 64 on any other.
+    """
+    ports, shapes = {value.name: Port(value) for value in inputs}, shapes or {}
+    check_names(shapes, ports, "input")
+    named: dict[int | str | None, int] = {}
+    for name, shape in shapes.items():
+        if not isinstance(shape, Sequence) or not all(
+            isinstance(size, int | np.integer) and size >= 0 for size in shape
+        ):
+            raise InputError(f"The shape of {name!r} must be whole numbers that are not negative, not {shape!r}.")
+        ports[name].check_shape(tuple(shape))
+        named.update(pair for pair in zip(ports[name].shape or [], shape, strict=False) if isinstance(pair[0], str))
+    generator, feed = np.random.default_rng(seed), {}
+    for name, port in ports.items():
+        if port.dtype is None or port.dtype.kind == "O" or (port.shape is None and name not in shapes):
+            raise InputError(f"A value for the input {name!r} cannot be made up. Pass one.")
+        sizes = list(shapes.get(name, ()))
+        for axis, size in enumerate(port.shape or [] if name not in shapes else []):
+            default = 64 if axis else 1
+            sizes.append(
+                size if isinstance(size, int) else default if size is None else named.setdefault(size, default)
+            )
+        if port.dtype.kind in "biu":
+            feed[name] = np.asarray(generator.integers(256 if port.dtype == np.uint8 else 2, size=sizes), port.dtype)
+        else:
+            feed[name] = np.asarray(generator.standard_normal(sizes, np.float32), port.dtype)
+    return feed
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+
+
+def _type_name(proto: onnx.TypeProto) -> str:
+    def element(code: int) -> str:
+        return onnx.TensorProto.DataType.Name(code).lower()
+
+    if proto.HasField("sequence_type"):
+        return f"seq({_type_name(proto.sequence_type.elem_type)})"
+    if proto.HasField("optional_type"):
+        return f"optional({_type_name(proto.optional_type.elem_type)})"
+    if proto.HasField("map_type"):
+        return f"map({element(proto.map_type.key_type)},{_type_name(proto.map_type.value_type)})"
+    return f"tensor({element(proto.tensor_type.elem_type)})"

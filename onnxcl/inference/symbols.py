@@ -1,0 +1,32 @@
+"""Noticing which sizes change from call to call, and giving those symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, size_symbol
+
+
+class History:
+    """The first value seen at each place, and the places where another has been seen since."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, int] = {}
+        self._varied: set[Hashable] = set()
+
+    def generalise(self, where: Hashable, sizes: Iterable[int], symbols: dict[tuple[int, int], Expr]) -> Shape:
+        """`sizes`, with a symbol for each that has varied.
+
+        Sizes that have moved together share a symbol, kept in `symbols`. 0 and 1 stay as they are, since they change
+        what operators mean.
+        """
+        result: list[Dim] = []
+        for position, size in enumerate(sizes):
+            first = self._first.setdefault((where, position), size)
+            if size != first:
+                self._varied.add((where, position))
+            if (where, position) in self._varied and 1 < size <= LARGEST:
+                result.append(symbols.setdefault((first, size), size_symbol(f"s{len(symbols)}", size)))
+            else:
+                result.append(size)
+        return tuple(result)

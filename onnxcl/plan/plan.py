@@ -1,0 +1,60 @@
+"""A compiled graph: kernel sources, a flat list of launches, and the memory that they use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from onnxcl.graph.dims import Dim
+from onnxcl.graph.dtypes import Data, DType
+from onnxcl.graph.primitives import Spec
+
+
+class Operand(NamedTuple):
+    """A pair of kernel arguments: a buffer, and an offset into it in elements."""
+
+    space: Literal["input", "output", "weight", "scratch", "fault", "sizes"]
+    number: int  # its place in the plan's field of that name
+    item_bytes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    operands: tuple[Operand, ...]
+    groups: Dim
+    group_size: int
+    elastic: bool  # whether the kernel shares its work among however many work-items there are
+    origin: tuple[int, ...]  # the ONNX nodes that it computes
+    flops: Dim
+
+
+class Scratch(NamedTuple):
+    """An intermediate tensor, alive from one launch to another."""
+
+    size: Dim  # in bytes
+    first: int
+    last: int
+
+
+class Place(NamedTuple):
+    arena: int
+    offset: int  # in bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    prelude: str
+    kernels: dict[str, str]  # source by name
+    launches: tuple[Launch, ...]
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]
+    weights: tuple[Data, ...]
+    scratch: tuple[Scratch, ...]
+    faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame
+    sizes: tuple[str, ...]  # the symbols whose values kernels read
+    size_dtype: DType  # what those are stored as
+
+    @property
+    def source(self) -> str:
+        return "\n".join([self.prelude, *self.kernels.values()])

@@ -1,0 +1,53 @@
+"""The calls that a plan may serve."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from onnxcl.graph.dims import Dim, Expr, Guard
+from onnxcl.graph.dtypes import Data
+from onnxcl.graph.primitives import Spec
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Patterns in which a size is either fixed or a lone symbol, and what the compiler assumed of the symbols."""
+
+    specs: dict[str, Spec | None]  # None for a value that is no tensor
+    contents: dict[str, Data]  # of the values that decide shapes; an object array holds symbols
+    guards: tuple[Guard, ...]
+
+    def match(self, specs: Mapping[str, Spec | None], contents: Mapping[str, Data]) -> dict[str, int] | None:
+        """The value of each symbol, or None if the call does not fit."""
+        sizes: dict[str, int] = {}
+        for name, pattern in self.specs.items():
+            spec = specs[name]
+            if pattern is None or spec is None:
+                if pattern is not spec:
+                    return None
+            elif pattern.dtype != spec.dtype or len(pattern.shape) != len(spec.shape):
+                return None
+            elif not _bind(pattern.shape, map(int, spec.shape), sizes):
+                return None
+        for name, known in self.contents.items():
+            given = contents[name]
+            if given.shape != known.shape:
+                return None
+            if known.dtype != object:
+                if given.tobytes() != known.tobytes():
+                    return None
+            elif not _bind(known.flat, map(int, given.flat), sizes):
+                return None
+        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
+
+
+def _bind(pattern: Iterable[Dim], given: Iterable[int], sizes: dict[str, int]) -> bool:
+    for expected, size in zip(pattern, given, strict=True):
+        if isinstance(expected, Expr):
+            low, high = expected.bounds
+            if not low <= size <= high or sizes.setdefault(expected.key, size) != size:
+                return False
+        elif expected != size:
+            return False
+    return True

@@ -1,0 +1,115 @@
+"""Tensors that live on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from onnxcl.errors import InputError, UnsupportedError
+from onnxcl.graph.dtypes import INT32, Data, DType, element
+from onnxcl.runtime.device import Device, DeviceChoice, Link, as_bytes, check_process, choose_device, link
+from onnxcl.runtime.driver import cl, driver_errors
+
+_UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
+
+
+class Faults:
+    """The flags that one call's kernels set when an index is out of range, and what each one means."""
+
+    def __init__(self, device: Link, messages: Sequence[str]) -> None:
+        self._link, self._messages = device, messages
+        self._flags = np.zeros(len(messages), INT32)
+        self.buffer = device.allocate(self._flags.nbytes, self._flags)
+        self.is_read = False
+
+    def check(self) -> None:
+        if not self.is_read:
+            cl.enqueue_copy(self._link.queue, self._flags, self.buffer)
+            self.is_read = True
+        if self._flags.any():
+            raise InputError(self._messages[int(self._flags.argmax())])
+
+    @property
+    def is_clear(self) -> bool:
+        return self.is_read and not self._flags.any()
+
+
+class Array:
+    """A tensor on a device, made by `to_device` or by `InferenceSession.execute`. It may still be being computed."""
+
+    def __init__(
+        self, device: Link, buffer: cl.Buffer, shape: tuple[int, ...], dtype: DType, faults: Sequence[Faults] = ()
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.device: Device = device.device
+        self._link, self._faults = device, faults
+        self._memory: cl.Buffer | None = buffer
+
+    def numpy(self) -> Data:
+        """A copy on the host, once the array is ready."""
+        buffer, result = buffer_of(self), np.empty(self.shape, self.dtype)
+        with driver_errors("reading a result"):
+            if result.size:
+                cl.enqueue_copy(self._link.queue, as_bytes(result), buffer)
+            self._check()
+        return result
+
+    def wait(self) -> Array:
+        """Return when the array is ready. An index that was out of range on the way to it is reported here."""
+        buffer_of(self)
+        with driver_errors("waiting for a result"):
+            self._link.queue.finish()
+            self._check()
+        return self
+
+    def free(self) -> None:
+        """Give the memory back now. Work that is already queued still completes."""
+        self._memory = None
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Data:
+        if copy is False:
+            raise ValueError("An onnxcl.Array is on a device, so it cannot become a NumPy array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+    def _check(self) -> None:
+        for faults in self._faults:
+            faults.check()
+
+
+def buffer_of(array: Array) -> cl.Buffer:
+    check_process()
+    if array._memory is None:
+        raise InputError("This array was freed. Keep it until its last use, or make it again with to_device.")
+    return array._memory
+
+
+def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
+    """The flags that must be clear for whatever is computed from `arrays` to be right."""
+    found = dict.fromkeys(faults for x in arrays if isinstance(x, Array) for faults in x._faults if not faults.is_clear)
+    if len(found) < _UNREAD_FAULTS:
+        return list(found)
+    for faults in found:
+        faults.check()
+    return []
+
+
+def plain(array: ArrayLike) -> Data:
+    """In row-major order and the host's byte order, as a kernel expects."""
+    array = np.asarray(array)
+    return np.asarray(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, order="C")
+
+
+def to_device(array: ArrayLike, device: DeviceChoice = None) -> Array:
+    """Copy an array to a device."""
+    target, data = link(choose_device(device)), plain(array)
+    try:
+        element(data.dtype)
+    except UnsupportedError as error:
+        raise InputError(f"This array cannot go to a device: {error}. Pass it to the session as it is.") from None
+    return Array(target, target.allocate(data.nbytes, data), data.shape, data.dtype)

@@ -1,0 +1,48 @@
+"""The cache on disk. Whatever is wrong with it costs time, and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+_HEADER = b"onnxcl cache 1\n"
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("ONNXCL_CACHE_DIR") or platformdirs.user_cache_dir("onnxcl", appauthor=False))
+
+
+def load(kind: str, key: str) -> bytes | None:
+    """What was stored under `key`. A damaged binary can crash a driver, so each entry carries a checksum."""
+    try:
+        entry = _path(kind, key).read_bytes()
+    except OSError:
+        return None
+    contents = entry[len(_HEADER) + 32 :]
+    return contents if entry.startswith(_seal(key, contents)) else None
+
+
+def store(kind: str, key: str, contents: bytes) -> None:
+    """Readers see the whole entry or none of it."""
+    path = _path(kind, key)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(_seal(key, contents) + contents)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _path(kind: str, key: str) -> Path:
+    return cache_directory() / kind / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _seal(key: str, contents: bytes) -> bytes:
+    return _HEADER + hashlib.sha256(key.encode() + contents).digest()

@@ -1,0 +1,59 @@
+"""Loading pyopencl, with the embedded driver made visible and the drivers' own habits tamed."""
+
+from __future__ import annotations
+
+import os
+import platform
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnxcl.errors import DeviceError
+
+
+def embedded_driver() -> Path | None:
+    """The CPU driver of the `cpu` extra. Its wheel registers a path that does not exist, so we look for it ourselves."""
+    library = "Library/bin/intelocl64.dll" if sys.platform == "win32" else "lib/libintelocl.so"
+    candidates = (Path(prefix, library) for prefix in (sys.prefix, site.getuserbase()))
+    return next((path for path in candidates if path.exists()), None)
+
+
+def install_advice() -> str:
+    vendor = "For a GPU, install its maker's OpenCL driver."
+    if sys.platform == "darwin":
+        return "macOS includes OpenCL: check that Python runs natively, outside a virtual machine."
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return f"{vendor} For the CPU, run: pip install intel-opencl-rt intel-cmplr-lib-rt"
+    return f"{vendor} For the CPU, install PoCL; on Debian or Ubuntu: sudo apt install pocl-opencl-icd"
+
+
+def _prepare_environment() -> None:
+    # pyopencl's cache breaks when it is damaged or unwritable, and we keep our own.
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+    # PoCL would otherwise compile each kernel again at its first launch, even one loaded from a binary.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    # Whoever lists drivers explicitly gets just those.
+    if (library := embedded_driver()) is not None:
+        os.environ.setdefault("OCL_ICD_FILENAMES", str(library))
+
+
+_prepare_environment()
+try:
+    import pyopencl as cl
+except ImportError as error:
+    raise DeviceError(f"The OpenCL library cannot be loaded ({error}). {install_advice()}") from None
+
+__all__ = ["cl", "driver_errors", "embedded_driver", "install_advice"]
+
+
+@contextmanager
+def driver_errors(doing: str) -> Iterator[None]:
+    """Report the driver's failures as our own."""
+    try:
+        yield
+    except cl.MemoryError as error:
+        raise DeviceError(f"The device ran out of memory while {doing} ({error}). Try a smaller batch.") from error
+    except cl.Error as error:
+        raise DeviceError(f"The OpenCL driver failed while {doing}: {error}") from error

@@ -1,0 +1,92 @@
+"""Running the nodes that have no lowering on the host: in onnxruntime, or in ONNX's reference where that lacks them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxcl.errors import InputError, UnsupportedError
+from onnxcl.operators.model import Model
+
+_NEWEST_IR = 10  # onnxruntime lags behind ONNX, and later versions only add types
+
+
+class Region:
+    """Nodes that the host runs together. It is made for the types of the first values that it is given."""
+
+    def __init__(self, model: Model, numbers: Sequence[int], live: frozenset[str]) -> None:
+        self._model, self._numbers = model, numbers
+        made = {name: None for number in numbers for name in model.nodes[number].output if name}
+        self.reads = list({name: None for number in numbers for name in model.reads[number] if name not in made})
+        self._outputs = [name for name in made if name in live]
+        self._runner: Any = None
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """`feed` holds what the region reads, initializers aside."""
+        if self._runner is None:
+            self._runner = self._open(self._extract(feed))
+        try:
+            results = self._runner.run(self._outputs, dict(feed))
+        except Exception as error:  # neither runtime has a base class for its errors
+            raise InputError(f"{self._labels()} failed on the CPU fallback: {error}") from error
+        return {name: _as_value(x) for name, x in zip(self._outputs, results, strict=True)}
+
+    def _extract(self, feed: Mapping[str, Any]) -> onnx.ModelProto:
+        model = self._model
+        graph = onnx.helper.make_graph(
+            [model.nodes[number] for number in self._numbers],
+            "fallback",
+            [onnx.helper.make_value_info(name, self._type_of(name, value)) for name, value in feed.items()],
+            [onnx.helper.make_empty_tensor_value_info(name) for name in self._outputs],
+            [model.initializers[name] for name in self.reads if name not in feed],
+        )
+        version = min(max(model.proto.ir_version, 4), _NEWEST_IR)
+        return onnx.helper.make_model(graph, opset_imports=model.proto.opset_import, ir_version=version)
+
+    def _type_of(self, name: str, value: Any) -> onnx.TypeProto:
+        declared = next((x.type for x in self._model.inputs if x.name == name), None)
+        if declared is not None and not declared.HasField("tensor_type"):
+            return declared
+        if isinstance(value, np.ndarray):
+            return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None)
+        inferred = onnx.shape_inference.infer_shapes(self._model.proto).graph
+        for known in (*inferred.value_info, *inferred.output):
+            if known.name == name and known.type.WhichOneof("value"):
+                return known.type
+        raise UnsupportedError(
+            f"The type of {name!r}, which {self._labels()} reads, is unknown. Declare it in the model."
+        )
+
+    def _open(self, proto: onnx.ModelProto) -> Any:
+        try:
+            return onnxruntime_session(proto)
+        except Exception as error:
+            from onnx.reference import ReferenceEvaluator
+
+            try:
+                return ReferenceEvaluator(proto)
+            except Exception:
+                raise UnsupportedError(
+                    f"{self._labels()} cannot run on the device or on the CPU fallback. "
+                    f"Export the model with standard operators. onnxruntime says: {error}"
+                ) from error
+
+    def _labels(self) -> str:
+        return ", ".join(map(self._model.label, self._numbers[:3])) + ", …" * (len(self._numbers) > 3)
+
+
+def onnxruntime_session(model: onnx.ModelProto) -> Any:
+    """A quiet session on the CPU, whose threads do not spin and so leave the cores to a CPU device."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _as_value(result: Any) -> Any:
+    return np.asarray(result, order="C") if isinstance(result, np.ndarray | np.generic) else result
