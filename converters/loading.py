@@ -1,6 +1,7 @@
 """Reading saved models into TensorFlow."""
 
 import contextlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -39,8 +40,11 @@ def _cause_and_fix(error: Exception) -> str:
         )
     if "No model config" in text:
         return "it holds no model, perhaps only weights. Save the whole model with model.save()."
-    if "Could not locate" in text or "Unknown layer" in text:
-        return f"{gist(error)}\nFor a model with classes of its own, {_LOAD_IT_YOURSELF.format('custom_objects=…')}"
+    if unknown := re.search(r"(?:Could not locate \w+|Unknown \w+:) '([^']+)'", text):
+        return (
+            f"it uses '{unknown[1]}', which is not part of Keras.\n"
+            f"Import that, {_LOAD_IT_YOURSELF.format('custom_objects=…')}"
+        )
     return f"{gist(error)}\nSave it again with model.save()."
 
 

@@ -123,7 +123,12 @@ def _serving_signature(saved: Any) -> Any:
 def _concrete_callee(function: Any, arguments: list[Any] | None) -> _Callee:
     structure = function.structured_input_signature
     leaves = tf.nest.flatten(structure)
-    declared = [leaf for leaf in leaves if isinstance(leaf, tf.TensorSpec)]
+    # A loaded signature has the user's spelling only in its keywords: the specs' own names are in lower case.
+    declared = [
+        tf.TensorSpec(leaf.shape, leaf.dtype, path[1] if len(path) == 2 and _is_keyed(path) else leaf.name)
+        for path, leaf in _leaves(structure)
+        if isinstance(leaf, tf.TensorSpec)
+    ]
     specs = declared
     if arguments is not None:
         specs = tf.nest.flatten(arguments)

@@ -1,6 +1,7 @@
 """A frozen graph becomes an ONNX model, through tf2onnx and the handlers."""
 
 import logging
+import math
 from typing import Any
 
 import onnx
@@ -47,8 +48,7 @@ def _run_tf2onnx(frozen: Frozen, optimize: bool) -> onnx.ModelProto:
         )
     weights = dict(frozen.large_weights)
     if optimize:
-        # Folding comes first, so that kernels are transposed into ONNX's layout while they are still constants.
-        graph = optimizer.ConstFoldOptimizer().optimize(graph, 0)
+        graph = _WeightFolder().optimize(graph, 0)
         weights |= _detach_weights(graph)
         graph = _optimize_fully(graph)
     model: onnx.ModelProto = graph.make_model("")
@@ -69,12 +69,26 @@ def _adapted(handler: Handler) -> tuple[Any, list[str]]:
     return (lambda graph, node, name, arguments: handler(graph, node)), []
 
 
+def _is_weight(node: Any) -> bool:
+    return bool(node and node.is_const() and math.prod(node.get_attr("value").t.dims) > _LARGEST_OPTIMISED_CONSTANT)
+
+
+class _WeightFolder(optimizer.ConstFoldOptimizer):  # type: ignore[misc]
+    """Brings kernels into ONNX's layout while they are still constants.
+
+    It folds nothing else, since doing so this early keeps the optimiser from simplifying Reshapes.
+    """
+
+    def _should_skip(self, node: Any) -> bool:
+        return super()._should_skip(node) or not any(map(_is_weight, node.inputs))
+
+
 def _detach_weights(graph: Any) -> dict[str, NDArray[Any]]:
     """Turn weights into inputs: each pass of the optimiser leaks a copy of every constant, 2 GB for ResNet50."""
     weights = {}
-    for node in [node for node in graph.get_nodes() if node.is_const() and node.output[0] not in graph.outputs]:
+    for node in [node for node in graph.get_nodes() if _is_weight(node) and node.output[0] not in graph.outputs]:
         name, value = node.output[0], node.get_tensor_value(as_list=False)
-        if value.dtype.kind == "f" and value.size > _LARGEST_OPTIMISED_CONSTANT:
+        if value.dtype.kind == "f":
             weights[name] = value
             graph.remove_node(node.name)
             graph.add_graph_input(name, helper.np_dtype_to_tensor_dtype(value.dtype), list(value.shape))

@@ -16,7 +16,7 @@ from onnxcl.converters.samples import Sample
 from onnxcl.converters.translation import OPSET, translate
 from onnxcl.errors import ConversionError
 
-# The largest error over the largest value. Rounding through a deep network stays well below; a wrong graph is far above.
+# The largest error over the largest value. A deep network's rounding stays well below; a wrong graph is far above.
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 2e-2  # where any of the work is done in 16 bits
 
