@@ -1,0 +1,49 @@
+"""The command line. A command imports the library inside its function, so that `--help` starts at once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import onnxcl
+from onnxcl.cli.devices import devices
+from onnxcl.cli.terminal import reporting
+
+app = typer.Typer(
+    help="Run ONNX, Keras and TensorFlow models on any OpenCL device.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (devices,):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"onnxcl {onnxcl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Add the traceback to an error. It may go anywhere.")] = False,
+) -> None:
+    pass
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 when a cross-check finds a mismatch, or with 2 after a failure."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # People add --debug to the end of the line that has just failed. What follows "--" is not ours.
+    end = words.index("--") if "--" in words else len(words)
+    with reporting(debug="--debug" in words[:end]):
+        app([word for word in words[:end] if word != "--debug"] + words[end:], prog_name="onnxcl")
