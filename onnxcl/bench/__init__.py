@@ -1,0 +1,1 @@
+"""Measuring onnxcl beside other runtimes, in one run."""

@@ -1,0 +1,34 @@
+"""Whether a contestant computed the right answer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+# For the largest error over the largest value. tf32 and fp16 both keep 10 bits, but fp16 also stores that way.
+TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 5e-2}
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest error over the largest value, in the worst output. Infinite if shapes, NaNs or integers differ."""
+    if isinstance(expected, Mapping):
+        is_alike = isinstance(actual, Mapping) and actual.keys() == expected.keys()
+        return relative_error([actual[key] for key in expected], list(expected.values())) if is_alike else math.inf
+    if isinstance(expected, list | tuple):
+        if not isinstance(actual, Sequence) or len(actual) != len(expected):
+            return math.inf
+        return max(map(relative_error, actual, expected), default=0.0)
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if actual.shape != expected.shape:
+        return math.inf
+    if expected.dtype.kind in "biuOSU":
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.isfinite(actual[finite]).all() or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    error = np.abs(actual[finite] - expected[finite]).max(initial=0)
+    return float(error / (np.abs(expected[finite]).max(initial=0) or 1))

@@ -1,0 +1,37 @@
+"""What a runtime must offer to be measured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxcl.bench.workload import Workload
+from onnxcl.runtime.device import Device
+
+OURS = "onnxcl"
+OURS_FROM_HOST = "onnxcl.run"  # beside a GPU's time: the same with the transfers, from NumPy to NumPy
+
+
+class Unavailable(Exception):
+    """A peer cannot take part, for a reason that is nobody's bug. The message says which."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    device: Device
+    precision: str
+    threads: int | None  # None for every core of the device
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    device: str  # as the runtime itself reports it
+    setup: str  # how it runs, in a few words
+    call: Callable[[], object]  # what is timed: it returns only once the result is complete
+    outputs: Callable[[], Sequence[Any]]  # the same call, with its results brought to NumPy
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+
+Entrant = Callable[[Workload, Conditions], Sequence[Contestant]]

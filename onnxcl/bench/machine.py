@@ -1,0 +1,60 @@
+"""The hardware and the libraries that a result was measured with."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import onnxcl
+from onnxcl.runtime.device import Device, link
+
+
+def cpu_threads(device: Device) -> int:
+    """As many threads as a CPU device's driver uses, or else as this process may."""
+    if device.kind == "cpu":
+        return int(link(device).handle.max_compute_units)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware(device: Device) -> dict[str, Any]:
+    handle = link(device).handle
+    return {
+        "device": device.name,
+        "kind": device.kind,
+        "platform": device.platform,
+        "driver": handle.driver_version.strip(),
+        "compute_units": handle.max_compute_units,
+        "memory_bytes": device.memory,
+        "processor": _processor(),
+        "logical_cores": os.cpu_count(),
+        "system": platform.platform(),
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "onnxcl": onnxcl.__version__}
+    # The modules' own word, since a distribution may go by another name, such as onnxruntime-gpu.
+    found |= {
+        name: str(sys.modules[name].__version__) for name in ("numpy", "onnx", "onnxruntime") if name in sys.modules
+    }
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found["pyopencl"] = importlib.metadata.version("pyopencl")
+    if (torch := sys.modules.get("torch")) is not None:
+        found["torch"] = str(torch.__version__)
+        if torch.cuda.is_initialized():
+            found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    return found
+
+
+def _processor() -> str:
+    # On Linux, platform.processor() gives only the architecture.
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,39 @@
+"""onnxruntime on the CPU: a peer, and the source of the answer that everybody is held to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnxruntime
+
+from onnxcl.bench.contestant import Conditions, Contestant
+from onnxcl.bench.machine import cpu_threads
+from onnxcl.bench.workload import Workload
+
+
+def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
+    threads = conditions.threads or cpu_threads(conditions.device)
+    session = _open(workload, threads, spinning=True)
+    feed = dict(workload.feed)
+
+    def run() -> Any:
+        return session.run(None, feed)
+
+    # Its CPU kernels have no tf32, and are slower in fp16 than in fp32.
+    setup = f"NumPy to NumPy, {threads} spinning thread{'s' * (threads > 1)}, the model's own precision"
+    return [Contestant("onnxruntime", ", ".join(session.get_providers()), setup, run, run)]
+
+
+def expected_outputs(workload: Workload, threads: int) -> list[Any]:
+    return list(_open(workload, threads, spinning=False).run(None, dict(workload.feed)))
+
+
+def _open(workload: Workload, threads: int, *, spinning: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    # Not `session.force_spinning_stop`, with which every call begins by waking the threads. The timer lets them spin
+    # from call to call, and waits for them to sleep before the next contestant's turn.
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spinning)))
+    return onnxruntime.InferenceSession(workload.model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,95 @@
+"""What a run found, as plain data, and its file format."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from onnxcl.bench.contestant import OURS, OURS_FROM_HOST
+from onnxcl.bench.timing import Timing
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How one contestant fared in one case. Only those that are "ok" have a timing."""
+
+    status: Literal["ok", "mismatch", "failed", "missing"]
+    reason: str = ""
+    device: str = ""
+    setup: str = ""
+    error: float | None = None  # against onnxruntime; None if there is no finite one
+    timing: Timing | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int | None
+    precision: str
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    failure: str = ""  # why nobody could start
+
+    @property
+    def label(self) -> str:
+        return ", ".join([self.model, *([f"batch {self.batch}"] if self.batch else []), self.precision])
+
+    @property
+    def ok(self) -> bool:
+        return not self.failure and all(entry.status in ("ok", "missing") for entry in self.entries.values())
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        """Each peer's time over ours: above 1, onnxcl is faster."""
+        medians = {name: entry.timing.median for name, entry in self.entries.items() if entry.timing}
+        ours = medians.pop(OURS, None)
+        return {name: median / ours for name, median in medians.items() if ours and name != OURS_FROM_HOST}
+
+
+@dataclass(frozen=True)
+class Summary:
+    peer: str
+    precision: str
+    geometric_mean: float
+    worst: float
+    cases: int  # that have a ratio
+
+
+@dataclass(frozen=True)
+class Results:
+    started: str
+    hardware: Mapping[str, Any]
+    versions: Mapping[str, str]
+    settings: Mapping[str, Any]
+    cases: tuple[Case, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(case.ok for case in self.cases)
+
+    @property
+    def summaries(self) -> list[Summary]:
+        groups: dict[tuple[str, str], list[float]] = {}
+        for case in self.cases:
+            for peer, ratio in case.ratios.items():
+                groups.setdefault((peer, case.precision), []).append(ratio)
+        return [Summary(*key, statistics.geometric_mean(r), min(r), len(r)) for key, r in groups.items()]
+
+    def to_json(self) -> str:
+        """Times are in seconds."""
+        document = {"format_version": FORMAT_VERSION, "ok": self.ok, **asdict(self)}
+        document["cases"] = [asdict(case) | {"ratios": case.ratios} for case in self.cases]
+        document["summaries"] = [asdict(summary) for summary in self.summaries]
+        return json.dumps(document, indent=2, allow_nan=False)
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None

@@ -1,0 +1,113 @@
+"""Timing several contestants fairly on one machine.
+
+They take turns, in rounds, so that a machine that slows down slows all of them. A turn is a block of calls, because a
+runtime at its best keeps its threads spinning and its weights cached from one call to the next.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+ROUNDS = 9
+FEWEST_ROUNDS = 3  # taken even if they overrun the budget
+_WARMING = 0.1  # the share of a turn that is not timed
+_GLANCE = 0.02  # seconds: longer than the tick at which any system counts a process's CPU time
+_MOST_GLANCES = 25  # a thread that never rests must not hang the run
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call."""
+
+    median: float
+    lower_quartile: float
+    upper_quartile: float
+    fastest: float
+    calls: int
+    round_medians: tuple[float, ...]
+
+    @classmethod
+    def of(cls, rounds: Sequence[Sequence[float]]) -> Timing:
+        samples = np.concatenate(rounds)
+        fastest, lower, median, upper = map(float, np.percentile(samples, [0, 25, 50, 75]))
+        return cls(median, lower, upper, fastest, len(samples), tuple(float(np.median(turn)) for turn in rounds))
+
+    @property
+    def spread(self) -> float:
+        """Half the distance between the quartiles, as a share of the median."""
+        return (self.upper_quartile - self.lower_quartile) / 2 / self.median
+
+
+class CallFailed(Exception):
+    """The contestant called `name` raised this exception's cause."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+
+def settle(cpu_time: Callable[[], float] = time.process_time, sleep: Callable[[float], None] = time.sleep) -> None:
+    """Return once this process's threads have stopped spinning, whichever runtime or driver they belong to."""
+    for _ in range(_MOST_GLANCES):
+        before = cpu_time()
+        sleep(_GLANCE)
+        if cpu_time() - before < _GLANCE / 10:
+            return
+
+
+def interleave(
+    calls: Mapping[str, Callable[[], object]],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+    pause: Callable[[], None] = settle,
+) -> dict[str, Timing]:
+    """Time each call by the host's clock, with about `seconds` of calls shared equally among them."""
+    names = list(calls)
+    rounds: dict[str, list[list[float]]] = {name: [] for name in names}
+    spent = 0.0
+    with _without_collection():
+        for number in range(ROUNDS):
+            if not names or (number >= FEWEST_ROUNDS and spent >= seconds):
+                break
+            # Reversed every other round, so that a steady drift favours nobody.
+            for name in names[:: -1 if number % 2 else 1]:
+                pause()
+                start, turn = clock(), seconds / ROUNDS / len(names)
+                try:
+                    # Untimed calls wake the threads, refill the caches and switch the GPU to this context.
+                    _repeat(calls[name], turn * _WARMING, clock)
+                    rounds[name].append(_repeat(calls[name], turn * (1 - _WARMING), clock))
+                except Exception as error:
+                    raise CallFailed(name) from error
+                spent += clock() - start
+    return {name: Timing.of(turns) for name, turns in rounds.items()}
+
+
+def _repeat(call: Callable[[], object], seconds: float, clock: Callable[[], float]) -> list[float]:
+    """The times of as many calls as fill `seconds`, and of at least one."""
+    samples, deadline = [], clock() + seconds
+    while True:
+        start = clock()
+        call()
+        end = clock()
+        samples.append(end - start)
+        if end >= deadline:
+            return samples
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A collection would charge one contestant for walking the others' objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
