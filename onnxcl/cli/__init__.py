@@ -9,7 +9,12 @@ from typing import Annotated
 import typer
 
 import onnxcl
+from onnxcl.cli.check import check
+from onnxcl.cli.convert import convert
+from onnxcl.cli.demo import demo
 from onnxcl.cli.devices import devices
+from onnxcl.cli.explain import explain
+from onnxcl.cli.run import run
 from onnxcl.cli.terminal import reporting
 
 app = typer.Typer(
@@ -20,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (devices,):
+for command in (demo, devices, convert, run, check, explain):
     app.command()(command)
 
 

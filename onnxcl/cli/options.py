@@ -18,6 +18,14 @@ class Policy(StrEnum):
     error = "error"
 
 
+class Preprocessing(StrEnum):
+    raw = "raw"
+    unit = "unit"
+    tf = "tf"
+    caffe = "caffe"
+    torch = "torch"
+
+
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An .onnx, .keras or .h5 file, or a SavedModel folder.")
 ]
@@ -30,6 +38,19 @@ Threads = Annotated[int | None, typer.Option("--threads", min=1, metavar="N", he
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1,2,3", help="The shape of an input whose sizes are open. Repeatable."),
+]
+Sources = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="A .npy, .npz or .pb file, an image, or a folder of images. Repeatable. Without it, seeded random data.",
+    ),
+]
+Preprocess = Annotated[
+    Preprocessing | None,
+    typer.Option("--preprocess", help="How to scale images. Without it, as the model's metadata says, or else raw."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

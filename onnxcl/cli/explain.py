@@ -1,0 +1,29 @@
+"""`onnxcl explain`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from onnxcl.cli import options
+from onnxcl.cli.terminal import show, show_json
+
+
+def explain(
+    model: options.ModelPath,
+    sources: options.Sources = None,
+    shapes: options.Shapes = None,
+    preprocess: options.Preprocess = None,
+    device: options.Device = None,
+    fallback: options.Fallback = options.Policy.warn,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each node's kernel, the memory and the FLOPs."""
+    from onnxcl.cli.job import Job
+
+    job = Job(model, sources, shapes, preprocess, device, fallback, threads)
+    explanation = job.session.explain(next(job.inputs.batches()).feed)
+    if as_json:
+        show_json({**asdict(explanation), "flops": explanation.flops})
+    else:
+        show(explanation)

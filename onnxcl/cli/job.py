@@ -1,0 +1,56 @@
+"""What `run`, `check` and `explain` begin with: a model on a device, and its inputs."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onnxcl.cli import options
+from onnxcl.cli.terminal import notify
+from onnxcl.inference.check import Checker, Report
+from onnxcl.inference.inputs import read_inputs
+from onnxcl.inference.session import InferenceSession
+from onnxcl.operators.model import Model
+from onnxcl.runtime.device import choose_device
+
+
+class Job:
+    def __init__(
+        self,
+        model: Path,
+        sources: list[str] | None,
+        shapes: list[str] | None,
+        preprocess: options.Preprocessing | None,
+        device: str | None,
+        fallback: options.Policy,
+        threads: int | None,
+    ) -> None:
+        # What fails at once comes before a conversion, which may take a minute.
+        sizes = options.parse_shapes(shapes)
+        self._options: dict[str, Any] = {
+            "device": choose_device(device),
+            "fallback": fallback.value,
+            "threads": threads,
+        }
+        self._path = options.onnx_path(model)
+        self._model = Model(self._path)
+        self.inputs = read_inputs(self._model, sources or [], sizes, preprocess.value if preprocess else None)
+        for notice in self.inputs.notices:
+            notify(notice)
+        self.session = InferenceSession(self._model.proto, **self._options)
+
+    def check(self) -> Report:
+        """The report on the first batch that differs, or else on the one with the largest error."""
+        checker, reports = Checker(self._model, self.session, self._path, **self._options), []
+        for batch in self.inputs.batches():
+            reports.append(report := checker.check(batch.feed))
+            if not report.ok:
+                if batch.paths:
+                    notify(f"The mismatch is on {', '.join(map(str, batch.paths))}.")
+                return report
+        return max(reports, key=lambda report: max(report.errors.values()))
+
+
+def report_fields(report: Report) -> dict[str, Any]:
+    return {"ok": report.ok, **asdict(report)}

@@ -1,0 +1,55 @@
+"""`onnxcl run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxcl.cli import options
+from onnxcl.cli.terminal import MISMATCH, notify, show, show_json
+
+
+def run(
+    model: options.ModelPath,
+    sources: options.Sources = None,
+    shapes: options.Shapes = None,
+    preprocess: options.Preprocess = None,
+    labels: Annotated[
+        Path | None, typer.Option("--labels", metavar="FILE", help="The names of the classes, one a line.")
+    ] = None,
+    top: Annotated[int | None, typer.Option("--top", min=1, metavar="N", help="Show the N best classes.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the outputs as .npz, or one as .npy.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Compare with onnxruntime; exit 1 on a mismatch.")] = False,
+    device: options.Device = None,
+    fallback: options.Fallback = options.Policy.warn,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model, converting it first if need be."""
+    from onnxcl.cli.job import Job, report_fields
+    from onnxcl.cli.results import rank, result_fields, show_results
+    from onnxcl.inference.batches import run_batches
+    from onnxcl.inference.files import check_destination, write_tensors
+
+    job = Job(model, sources, shapes, preprocess, device, fallback, threads)
+    if output is not None:
+        check_destination(output, len(job.session.get_outputs()))
+    results = run_batches(job.session, job.inputs.batches())
+    if output is not None:
+        write_tensors(output, results.outputs)
+        notify(f"Wrote {output}.")
+    answers = rank(results, labels, top)
+    if not as_json:
+        show_results(results, answers, job.session.device.name)
+    report = job.check() if check else None
+    if as_json:
+        fields = result_fields(results, answers, job.session.device.name)
+        show_json({**fields, "check": None if report is None else report_fields(report)})
+    elif report is not None:
+        show(report)
+    if report is not None and not report.ok:
+        raise typer.Exit(MISMATCH)

@@ -1,0 +1,89 @@
+"""Tensors in files: NumPy's .npy and .npz, and ONNX's .pb. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxcl.converters.files import write_atomically
+from onnxcl.errors import InputError
+from onnxcl.graph.dtypes import Data
+
+TENSOR_SUFFIXES = (".npy", ".npz", ".pb")
+
+
+def read_tensors(path: Path) -> dict[str, Data]:
+    """A file's arrays by name. One that has no name is under ""."""
+    try:
+        if path.suffix.lower() == ".pb":
+            return _read_proto(path)
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            arrays = {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except OSError as error:
+        raise InputError(f"'{path}' cannot be read: {error.strerror or error}. Check the path.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "holds Python objects, which are unsafe to load" if "Object arr" in str(error) else "is no NumPy file"
+        raise InputError(f"'{path}' {cause}, or is cut short. Save plain arrays with numpy.save.") from error
+    # Zipping a folder adds strays, such as macOS's "._x.npy".
+    arrays = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
+    if not arrays:
+        raise InputError(f"'{path}' holds no arrays. Save some with numpy.savez.")
+    return arrays
+
+
+def _read_proto(path: Path) -> dict[str, Data]:
+    try:
+        tensor = onnx.load_tensor_from_string(path.read_bytes())
+        return {tensor.name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+    except (DecodeError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
+        raise InputError(f"'{path}' is no ONNX tensor, or is cut short. Save one with onnx.save_tensor.") from error
+
+
+def check_destination(path: Path, outputs: int) -> None:
+    """Refuse a hopeless destination before the model runs."""
+    if path.suffix.lower() not in (".npz", ".npy") or path.is_dir():
+        raise InputError(f"Cannot write '{path}'. Name a .npz file, or a .npy file for a single output.")
+    if path.suffix.lower() == ".npy" and outputs != 1:
+        raise InputError(f"A .npy file holds one array, but there are {outputs}. Write to '{path.stem}.npz'.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write '{path}': the folder '{path.parent}' does not exist. Create it first.")
+
+
+def write_tensors(path: Path, values: Mapping[str, Any]) -> None:
+    """Write the whole file or none of it. The items of a sequence `s` become "s.0", "s.1" and so on."""
+    arrays = [pair for name, value in values.items() for pair in _flatten(name, value)]
+    check_destination(path, len(arrays))
+    content = io.BytesIO()
+    if path.suffix.lower() == ".npy":
+        np.save(content, arrays[0][1], allow_pickle=False)
+    else:
+        # Not numpy.savez, which takes an output named "file" for its own argument.
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, array in arrays:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+    write_atomically(path, content.getvalue())
+
+
+def portable(array: Data) -> Data:
+    """In a type that NumPy alone can read back: text for objects, and float32 for bfloat16 and narrower types."""
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Data]]:
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(f"{name}.{key}", item)
+    elif value is not None:
+        yield name, portable(np.asarray(value))
