@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+ifeq ($(OS),Windows_NT)
+RUN := $(VENV)/Scripts/python
+else
+RUN := $(VENV)/bin/python
+endif
+
+.PHONY: demo test test-slow lint
+
+demo: $(VENV)/.installed-demo
+	$(RUN) -m onnxcl demo
+
+test: $(VENV)/.installed-dev
+	$(RUN) -m pytest -n $(WORKERS)
+
+# One at a time: these tests install TensorFlow, export full-size networks and take timings.
+test-slow: $(VENV)/.installed-dev
+	$(RUN) -m pytest -m slow
+
+# mypy and import-linter cannot follow setuptools' package-dir, so they read the package from a folder of links.
+lint: $(VENV)/.installed-dev
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	rm -rf build/links
+	mkdir -p build/links/onnxcl
+	cd build/links/onnxcl && ln -s ../../../onnxcl/* ../../../converters ../../../kernels ../../../models .
+	cd build/links && "$(abspath $(RUN))" -m mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p onnxcl
+	cd build/links && "$(abspath $(dir $(RUN)))/lint-imports" --config ../../pyproject.toml --no-cache
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'onnxcl needs Python 3.11 or later: try make PYTHON=python3.12')"
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/.installed-demo: pyproject.toml $(VENV)/pyvenv.cfg
+	$(RUN) -m pip install --editable ".[cpu,tf]"
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml $(VENV)/pyvenv.cfg
+	$(RUN) -m pip install --editable ".[cpu,tf,dev]"
+	touch $@ $(VENV)/.installed-demo
