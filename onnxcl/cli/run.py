@@ -17,7 +17,7 @@ def run(
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
     labels: Annotated[
-        Path | None, typer.Option("--labels", metavar="FILE", help="The names of the classes, one a line.")
+        Path | None, typer.Option("--labels", exists=True, metavar="FILE", help="The names of the classes, one a line.")
     ] = None,
     top: Annotated[int | None, typer.Option("--top", min=1, metavar="N", help="Show the N best classes.")] = None,
     output: Annotated[
