@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from onnxcl.converters import convert
 from onnxcl.models import keras_network
-from onnxcl.models.networks import GRAPHS, NETWORKS, RECIPES_KEY
+from onnxcl.models.networks import GRAPHS, KERAS_NETWORKS, RECIPES_KEY
 from onnxcl.models.seeding import Recipe
 
 _SCALE = Recipe(mean=1, deviation=0.15)
@@ -111,7 +111,7 @@ def _run(model: onnx.ModelProto, node: onnx.NodeProto, values: dict[str, NDArray
 
 
 def main(names: list[str]) -> None:
-    for name in names or NETWORKS:
+    for name in names or KERAS_NETWORKS:
         model = make_graph(name)
         onnx.save(model, GRAPHS / f"{name}.onnx")
         print(f"{name}: {len(model.graph.node)} nodes, {model.ByteSize() / 1000:.0f} kB")

@@ -11,21 +11,25 @@ import onnx
 from onnx import numpy_helper
 
 from onnxcl.errors import ModelError
+from onnxcl.models.bert import BERT, bert
 from onnxcl.models.seeding import Recipe
 
-NETWORKS = ("resnet50", "vgg16", "mobilenetv2", "efficientnetb0", "convnexttiny", "vgg16-32", "resnet18-32")
+KERAS_NETWORKS = ("resnet50", "vgg16", "mobilenetv2", "efficientnetb0", "convnexttiny", "vgg16-32", "resnet18-32")
+NETWORKS = (*KERAS_NETWORKS, BERT)
 GRAPHS = Path(__file__).parent / "graphs"
 RECIPES_KEY = "onnxcl.recipes"
 
 
-def check_name(name: str) -> None:
-    if name not in NETWORKS:
-        raise ModelError(f"There is no network called '{name}'. Choose one of: {', '.join(NETWORKS)}.")
+def check_name(name: str, known: tuple[str, ...] = NETWORKS) -> None:
+    if name not in known:
+        raise ModelError(f"There is no network called '{name}'. Choose one of: {', '.join(known)}.")
 
 
 def load_network(name: str, seed: int = 0) -> onnx.ModelProto:
-    """A network from "image" (batch, height, width, 3) to "logits", with weights fit for standard-normal inputs."""
+    """BERT, or a network from "image" (batch, height, width, 3) to "logits" that suits standard-normal inputs."""
     check_name(name)
+    if name == BERT:
+        return bert(seed)
     model = onnx.load(GRAPHS / f"{name}.onnx")
     recipes = json.loads(next(entry.value for entry in model.metadata_props if entry.key == RECIPES_KEY))
     rng = np.random.default_rng(seed)

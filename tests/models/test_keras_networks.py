@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from onnxcl.converters import convert
-from onnxcl.models import NETWORKS, cifar, keras_network
+from onnxcl.models import KERAS_NETWORKS, cifar, keras_network
 from tests.converters.support import assert_close, normal, run
 
 
@@ -20,7 +20,7 @@ def test_resnet18_has_the_usual_parameter_count():
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "resnet18-32" else pytest.param(name, marks=pytest.mark.slow) for name in NETWORKS]
+    "name", [name if name == "resnet18-32" else pytest.param(name, marks=pytest.mark.slow) for name in KERAS_NETWORKS]
 )
 def test_a_keras_network_gives_telling_logits_and_exports_faithfully(name):
     source = keras_network(name)

@@ -9,12 +9,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxcl.errors import ModelError
-from onnxcl.models import NETWORKS, keras_network, load_network
+from onnxcl.models import KERAS_NETWORKS, keras_network, load_network
 from onnxcl.models.networks import GRAPHS
 from tests.converters.support import normal, python
 
 SLOW = ("vgg16", "convnexttiny", "resnet50")
-ALL = [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in NETWORKS]
+ALL = [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in KERAS_NETWORKS]
 
 # Published sizes, in millions of parameters. Folding batch norm removes a few of them.
 MILLIONS = {
@@ -47,7 +47,7 @@ def error(actual, expected):
     return np.abs(actual - expected).max() / np.abs(expected).max()
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", KERAS_NETWORKS)
 def test_a_stored_graph_is_small_valid_and_has_the_published_size(name):
     model = onnx.load(GRAPHS / f"{name}.onnx")
     onnx.checker.check_model(model, full_check=True)
@@ -76,7 +76,7 @@ def test_activations_stay_near_one_and_logits_follow_the_input(name, seed):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "resnet18-32" else pytest.param(name, marks=pytest.mark.slow) for name in NETWORKS]
+    "name", [name if name == "resnet18-32" else pytest.param(name, marks=pytest.mark.slow) for name in KERAS_NETWORKS]
 )
 def test_zeroing_any_weight_changes_the_logits(name):
     model = load_network(name)
