@@ -20,6 +20,7 @@ from onnxcl.bench.peers import PEERS, default_peers
 from onnxcl.bench.results import Case, Results
 from onnxcl.bench.workload import check_source, load_model, make_workload
 from onnxcl.errors import InputError
+from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device
 
 
@@ -73,7 +74,7 @@ def _batch_cases(
     source: str, model: onnx.ModelProto, batch: int | None, settings: Settings, device: Device
 ) -> Iterator[Case]:
     try:
-        workload = make_workload(model, batch)
+        workload = make_workload(source, model, batch)
         expected = expected_outputs(workload, settings.threads or machine.cpu_threads(device))
     except Exception as error:
         yield from (Case(source, batch, precision, failure=describe(error)) for precision in settings.precisions)
@@ -81,9 +82,10 @@ def _batch_cases(
     shapes = {name: x.shape for name, x in workload.feed.items()}
     batch = batch or next((shape[0] for shape in shapes.values() if shape), None)
     entrants: dict[str, Entrant] = {OURS: ours.enter, **{name: PEERS[name] for name in settings.peers or ()}}
+    model_tolerance = choose_tolerance(model).value  # looser for one that is quantised, or stored in 16 bits
     for precision in settings.precisions:
         conditions = Conditions(device, precision, settings.threads)
         ready = {name: partial(enter, workload, conditions) for name, enter in entrants.items()}
-        entries = contest(ready, expected, TOLERANCES[precision], settings.seconds)
+        entries = contest(ready, expected, max(TOLERANCES[precision], model_tolerance), settings.seconds)
         gc.collect()  # the next case needs this one's device memory
         yield Case(source, batch, precision, shapes, entries)

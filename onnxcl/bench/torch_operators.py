@@ -27,7 +27,7 @@ STATIC_INPUTS = {
     "Slice": ("starts", "ends", "axes", "steps"),
     "Unsqueeze": ("axes",),
 }
-_TYPES = {
+_TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.BOOL: torch.bool,
     onnx.TensorProto.FLOAT: torch.float32,
     onnx.TensorProto.INT32: torch.int32,

@@ -104,7 +104,7 @@ def as_tensor(array: Any) -> Tensor:
 
 def _add_node(program: Program, node: onnx.NodeProto) -> None:
     values = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
-    attributes = {key: value.decode() if isinstance(value, bytes) else value for key, value in values.items()}
+    attributes: dict[str, Any] = {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}
     lacking = Unavailable(f"the translation to PyTorch lacks the form of {node.op_type} in node {node.name!r}")
     result, inputs = node.output[0], list(node.input)
     if any(node.output[1:]) or (node.op_type == "Constant" and "value" not in attributes):

@@ -14,6 +14,7 @@ from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.feeds import Port, random_feed
 from onnxcl.models import NETWORKS, load_network
+from onnxcl.models.bert import BERT, bert_feed
 from onnxcl.operators.model import read_proto
 from onnxcl.runtime.cache import cache_directory
 
@@ -37,8 +38,10 @@ def load_model(source: str) -> onnx.ModelProto:
     return read_proto(cached_export(source, cache_directory() / "exports") if needs_conversion(source) else source)
 
 
-def make_workload(model: onnx.ModelProto, batch: int | None) -> Workload:
+def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     """Seeded inputs, with `batch` on each first axis that is open. None takes the model's own size, or else 1."""
+    if source == BERT:
+        return Workload(model, bert_feed(batch or 1))
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
     feed = random_feed(inputs)

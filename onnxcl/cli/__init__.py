@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import onnxcl
+from onnxcl.cli.bench import bench
 from onnxcl.cli.check import check
 from onnxcl.cli.convert import convert
 from onnxcl.cli.demo import demo
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, convert, run, check, explain):
+for command in (demo, devices, convert, run, check, explain, bench):
     app.command()(command)
 
 

@@ -1,0 +1,101 @@
+"""`onnxcl bench` on a tiny real model."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import onnxcl
+from onnxcl.bench import ours
+from onnxcl.bench.contestant import Conditions
+from onnxcl.bench.workload import make_workload
+from onnxcl.cli import main
+from tests.support import make_model
+
+WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+def tiny_model(batch=None):
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["p"]), helper.make_node("Relu", ["p"], ["y"])]
+    model = make_model(nodes, {}, constants={"w": WEIGHTS})
+    model.graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [batch, 4]))
+    return model
+
+
+@pytest.fixture
+def bench(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(tiny_model(), "tiny.onnx")
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(["bench", "--device", "cpu", "--seconds", "1e-9", *line.split()])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_each_batch_is_measured_beside_onnxruntime(bench, tmp_path):
+    status, out, _ = bench("tiny.onnx --batch 1 --batch 5 --threads 1 --json -o results.json")
+    document = json.loads(out)
+    assert status == 0
+    assert document == json.loads((tmp_path / "results.json").read_text())
+    assert document["hardware"]["kind"] == "cpu"
+    assert document["versions"]["onnx"] == onnx.__version__
+    assert [case["shapes"] for case in document["cases"]] == [{"x": [1, 4]}, {"x": [5, 4]}]
+    for case in document["cases"]:
+        assert list(case["ratios"]) == ["onnxruntime"]
+        assert case["entries"]["onnxcl"]["counts"]["launches"] >= 1
+        assert "1 spinning thread," in case["entries"]["onnxruntime"]["setup"]
+
+
+def test_failing_cases_do_not_lose_the_others(bench, tmp_path):
+    (tmp_path / "broken.onnx").write_text("not a model")
+    onnx.save(tiny_model(batch=3), "fixed.onnx")
+    status, out, _ = bench("broken.onnx fixed.onnx tiny.onnx --batch 2")
+    assert status == 2
+    assert "not an ONNX model" in out
+    assert "batch size is fixed" in out
+    assert "over 1 of 3 cases" in out
+
+
+def test_a_mismatch_fails_the_command(bench, monkeypatch):
+    enter = ours.enter
+    wrong = [np.full((1, 3), 1e3, np.float32)]
+    monkeypatch.setattr(ours, "enter", lambda *given: [replace(one, outputs=lambda: wrong) for one in enter(*given)])
+    status, out, _ = bench("tiny.onnx")
+    assert status == 1
+    assert "onnxcl was not timed" in out
+    assert "geometric mean" not in out
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("tiny.onnx resnet5", "Did you mean 'resnet50'?"),
+        ("tiny.onnx --peer torch", "onnxruntime, pytorch"),
+        ("tiny.onnx --precision int8", "fp32, tf32, fp16"),
+        ("tiny.onnx --batch 0", "at least 1"),
+        ("tiny.onnx --seconds nan", "positive number"),
+        ("tiny.onnx -o nowhere/results.json", "does not exist"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_anything_runs(bench, line, advice):
+    status, out, err = bench(line)
+    assert (status, out) == (2, "")
+    assert err.startswith("error:")
+    assert advice in err
+
+
+def test_on_a_gpu_we_run_both_with_and_without_transfers(monkeypatch):
+    device = next(device for device in onnxcl.devices() if device.kind == "cpu")
+    monkeypatch.setattr(device, "kind", "gpu")
+    workload = make_workload("tiny", tiny_model(), 2)
+    resident, from_host = ours.enter(workload, Conditions(device, "fp32", None))
+    assert isinstance(resident.call()[0], onnxcl.Array)
+    assert isinstance(from_host.call()[0], np.ndarray)
+    for contestant in (resident, from_host):
+        np.testing.assert_allclose(contestant.outputs()[0], np.maximum(workload.feed["x"] @ WEIGHTS, 0), atol=1e-5)
