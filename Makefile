@@ -28,7 +28,7 @@ lint: $(VENV)/.installed-dev
 	mkdir -p build/links/onnxcl
 	cd build/links/onnxcl && ln -s ../../../onnxcl/* ../../../converters ../../../kernels ../../../models .
 	cd build/links && "$(abspath $(RUN))" -m mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p onnxcl
-	cd build/links && "$(abspath $(dir $(RUN)))/lint-imports" --config ../../pyproject.toml --no-cache
+	cd build/links && "$(abspath $(dir $(RUN)))/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'onnxcl needs Python 3.11 or later: try make PYTHON=python3.12')"

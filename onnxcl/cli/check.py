@@ -14,6 +14,7 @@ def check(
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
     device: options.Device = None,
+    precision: options.Precision = options.Arithmetic.fp32,
     fallback: options.Fallback = options.Policy.warn,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -21,7 +22,7 @@ def check(
     """Compare with onnxruntime; exit 1 on a mismatch."""
     from onnxcl.cli.job import Job, report_fields
 
-    report = Job(model, sources, shapes, preprocess, device, fallback, threads).check()
+    report = Job(model, sources, shapes, preprocess, device, precision, fallback, threads).check()
     if as_json:
         show_json(report_fields(report))
     else:

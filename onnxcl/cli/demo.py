@@ -12,7 +12,7 @@ _SHOWN = 10
 
 
 def demo(device: options.Device = None) -> None:
-    """Convert a bundled Keras model, classify real images, and cross-check."""
+    """Convert, run and cross-check a bundled Keras classifier."""
     from onnxcl.inference.batches import run_batches
     from onnxcl.inference.inputs import Batch
     from onnxcl.models.demo import CLASS_NAMES, MODEL_PATH, load_images

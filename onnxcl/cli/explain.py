@@ -14,6 +14,7 @@ def explain(
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
     device: options.Device = None,
+    precision: options.Precision = options.Arithmetic.fp32,
     fallback: options.Fallback = options.Policy.warn,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -21,7 +22,7 @@ def explain(
     """Show each node's kernel, the memory and the FLOPs."""
     from onnxcl.cli.job import Job
 
-    job = Job(model, sources, shapes, preprocess, device, fallback, threads)
+    job = Job(model, sources, shapes, preprocess, device, precision, fallback, threads)
     explanation = job.session.explain(next(job.inputs.batches()).feed)
     if as_json:
         show_json({**asdict(explanation), "flops": explanation.flops})

@@ -23,6 +23,7 @@ class Job:
         shapes: list[str] | None,
         preprocess: options.Preprocessing | None,
         device: str | None,
+        precision: options.Arithmetic,
         fallback: options.Policy,
         threads: int | None,
     ) -> None:
@@ -30,6 +31,7 @@ class Job:
         sizes = options.parse_shapes(shapes)
         self._options: dict[str, Any] = {
             "device": choose_device(device),
+            "precision": precision.value,
             "fallback": fallback.value,
             "threads": threads,
         }

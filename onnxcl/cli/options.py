@@ -18,6 +18,12 @@ class Policy(StrEnum):
     error = "error"
 
 
+class Arithmetic(StrEnum):
+    fp32 = "fp32"
+    tf32 = "tf32"
+    fp16 = "fp16"
+
+
 class Preprocessing(StrEnum):
     raw = "raw"
     unit = "unit"
@@ -33,6 +39,7 @@ Device = Annotated[
     str | None,
     typer.Option("--device", metavar="DEVICE", help="A number from `onnxcl devices`, gpu, cpu, or part of a name."),
 ]
+Precision = Annotated[Arithmetic, typer.Option("--precision", help="tf32 and fp16 trade accuracy for speed on a GPU.")]
 Fallback = Annotated[Policy, typer.Option("--fallback", help="What to do about operators that must run on the CPU.")]
 Threads = Annotated[int | None, typer.Option("--threads", min=1, metavar="N", help="Cores that a CPU device may use.")]
 Shapes = Annotated[

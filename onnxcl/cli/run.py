@@ -25,6 +25,7 @@ def run(
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Compare with onnxruntime; exit 1 on a mismatch.")] = False,
     device: options.Device = None,
+    precision: options.Precision = options.Arithmetic.fp32,
     fallback: options.Fallback = options.Policy.warn,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -35,7 +36,7 @@ def run(
     from onnxcl.inference.batches import run_batches
     from onnxcl.inference.files import check_destination, write_tensors
 
-    job = Job(model, sources, shapes, preprocess, device, fallback, threads)
+    job = Job(model, sources, shapes, preprocess, device, precision, fallback, threads)
     if output is not None:
         check_destination(output, len(job.session.get_outputs()))
     results = run_batches(job.session, job.inputs.batches())

@@ -8,6 +8,7 @@ import math
 import re
 import sys
 import traceback
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ def notify(text: str) -> None:
 
 def one_line(name: str) -> str:
     """A name from a model or a file, with the characters that would steer a terminal spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+    return "".join(c if _is_text(c) else c.encode("unicode_escape").decode() for c in name)
 
 
 @contextmanager
@@ -73,6 +74,11 @@ def _describe(error: Exception) -> str:
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     notify(f"warning: {' '.join(str(message).split())}")
+
+
+def _is_text(character: str) -> bool:
+    """Python calls wide spaces and the joiners of Persian and of emoji unprintable, but they steer nothing."""
+    return character.isprintable() or unicodedata.category(character) == "Zs" or character in "\u200c\u200d"
 
 
 def _harmless(text: str) -> str:

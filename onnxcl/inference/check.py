@@ -72,7 +72,7 @@ class Checker:
         self._model, self._session = model, session
         self._options: dict[str, Any] = {**options, "device": session.device, "fallback": "allow"}
         self._reference = Reference(model.proto, path)
-        self._tolerance = choose_tolerance(model.proto)
+        self._tolerance = choose_tolerance(model.proto, options.get("precision", "fp32"))
 
     def check(self, feed: Mapping[str, Any]) -> Report:
         model, session = self._model, self._session

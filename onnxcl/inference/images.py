@@ -21,6 +21,9 @@ PREPROCESSING = {
     "caffe": "BGR, less ImageNet's mean",
     "torch": "0 to 1, then ImageNet's mean and deviation",
 }
+_CAFFE_MEAN: Data = np.array([103.939, 116.779, 123.68], np.float32)
+_TORCH_MEAN: Data = np.array([0.485, 0.456, 0.406], np.float32)
+_TORCH_DEVIATION: Data = np.array([0.229, 0.224, 0.225], np.float32)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -138,11 +141,11 @@ def _eight_bits(image: Image.Image, path: Path) -> Image.Image:
 def _scale(pixels: Data, preprocess: str) -> Data:
     match preprocess:
         case "unit":
-            return pixels / 255
+            pixels = pixels / 255
         case "tf":
-            return pixels / 127.5 - 1
+            pixels = pixels / 127.5 - 1
         case "caffe":
-            return pixels[..., ::-1] - np.array([103.939, 116.779, 123.68])
+            pixels = pixels[..., ::-1] - _CAFFE_MEAN
         case "torch":
-            return (pixels / 255 - np.array([0.485, 0.456, 0.406])) / np.array([0.229, 0.224, 0.225])
+            pixels = (pixels / 255 - _TORCH_MEAN) / _TORCH_DEVIATION
     return pixels

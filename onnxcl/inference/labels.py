@@ -50,7 +50,8 @@ def read_labels(path: Path, classes: int) -> list[str]:
     except OSError as error:
         raise InputError(f"The labels '{path}' cannot be read: {error.strerror}. Check the path.") from error
     # Not splitlines, which also breaks at characters that a label may hold. Old editors end a file with Ctrl-Z.
-    lines = [line.strip() for line in re.split(r"\r*\n|\r", text.replace("\ufeff", "").rstrip("\x1a").rstrip())]
+    text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a").rstrip()
+    lines = [" ".join(line.split()) for line in re.split(r"\r*\n|\r", text)]
     filled = [line for line in lines if line]
     # A blank line within the list may stand for a class that has no name.
     for labels in (filled, lines if lines[0] else []):
@@ -67,7 +68,7 @@ def _decode(content: bytes) -> str:
         return content.decode("utf-32", "replace")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace")
-    if b"\0" in content:  # UTF-16 without its mark: the zeros are the high bytes
+    if content.count(0) > len(content) // 4:  # UTF-16 without its mark: the zeros are the high bytes
         return content.decode("utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be", "replace")
     try:
         return content.decode()

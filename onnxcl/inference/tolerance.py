@@ -22,10 +22,14 @@ _NARROW: dict[int, Tolerance] = {
     TensorProto.FLOAT16: Tolerance(1e-2, "the model computes in float16, which runtimes round in different places"),
     TensorProto.BFLOAT16: Tolerance(5e-2, "the model computes in bfloat16, which runtimes round in different places"),
 }
+_PRECISIONS = {
+    "tf32": Tolerance(1e-2, "precision tf32 rounds the factors of products to 11 bits"),
+    "fp16": Tolerance(1e-2, "precision fp16 rounds values to 11 bits"),
+}
 _ROUNDING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
 
 
-def choose_tolerance(model: onnx.ModelProto) -> Tolerance:
+def choose_tolerance(model: onnx.ModelProto, precision: str) -> Tolerance:
     """Narrow weights that are only widened are exact, so they loosen nothing."""
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
@@ -36,7 +40,8 @@ def choose_tolerance(model: onnx.ModelProto) -> Tolerance:
     stored |= {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     types = {stored.get(name) for node in nodes if node.op_type != "Cast" for name in node.input}
     types |= {a.i for node in nodes for a in node.attribute if a.name in ("to", "dtype")}
-    return max((t for code, t in _NARROW.items() if code in types), key=lambda t: t.value, default=_FULL)
+    candidates = [*(t for code, t in _NARROW.items() if code in types), _PRECISIONS.get(precision, _FULL)]
+    return max(candidates, key=lambda tolerance: tolerance.value)
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

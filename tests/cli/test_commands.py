@@ -120,6 +120,12 @@ def test_check_exits_with_0_on_agreement(cli):
     assert status == 0 and json.loads(out)["errors"] == {"y": 0}
 
 
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_a_lower_precision_loosens_the_tolerance_and_says_so(cli, precision):
+    report = json.loads(cli("check", "relu.onnx", "--json", "--precision", precision).out)
+    assert report["ok"] and report["tolerance"] == 1e-2 and precision in report["tolerance_reason"]
+
+
 @pytest.mark.parametrize("command", [["check"], ["run", "--check"]])
 def test_a_mismatch_exits_with_1(cli, command):
     save("noise.onnx", [make_node("RandomUniformLike", ["x"], ["r"], "noise"), make_node("Relu", ["r"], ["y"])])

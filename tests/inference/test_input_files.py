@@ -169,6 +169,11 @@ def test_labels_read_alike_however_they_were_saved(text, encoding, tmp_path):
     assert read_labels(tmp_path / "labels", 2) == ["cat", "café"]
 
 
+def test_spaces_in_a_label_are_plain_ones(tmp_path):
+    (tmp_path / "labels").write_bytes("sea\xa0lion\nn01\ttench\0\n".encode())
+    assert read_labels(tmp_path / "labels", 2) == ["sea lion", "n01 tench"]
+
+
 def test_labels_that_would_shift_the_answers_are_refused(tmp_path):
     (tmp_path / "labels").write_text("background\ncat\ndog\n")
     with pytest.raises(InputError, match="3 labels, but the model has 2"):
