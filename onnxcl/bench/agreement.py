@@ -8,9 +8,6 @@ from typing import Any
 
 import numpy as np
 
-# For the largest error over the largest value. tf32 and fp16 both keep 10 bits, but fp16 also stores that way.
-TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 2e-2}
-
 
 def relative_error(actual: Any, expected: Any) -> float:
     """The largest error over the largest value, in the worst output. Infinite if shapes, NaNs or integers differ."""

@@ -9,6 +9,7 @@ from typing import Any
 from onnxcl.bench.workload import Workload
 from onnxcl.runtime.device import Device
 
+PRECISIONS = ("fp32", "tf32", "fp16")
 OURS = "onnxcl"
 OURS_FROM_HOST = "onnxcl.run"  # beside a GPU's time: the same with the transfers, from NumPy to NumPy
 

@@ -12,9 +12,8 @@ from functools import partial
 import onnx
 
 from onnxcl.bench import machine, ours
-from onnxcl.bench.agreement import TOLERANCES
 from onnxcl.bench.contest import contest, describe
-from onnxcl.bench.contestant import OURS, Conditions, Entrant
+from onnxcl.bench.contestant import OURS, PRECISIONS, Conditions, Entrant
 from onnxcl.bench.onnxruntime_peer import expected_outputs
 from onnxcl.bench.peers import PEERS, default_peers
 from onnxcl.bench.results import Case, Results
@@ -36,7 +35,7 @@ class Settings:
     def __post_init__(self) -> None:
         for source in self.models:
             check_source(source)
-        for kind, given, known in (("precision", self.precisions, TOLERANCES), ("peer", self.peers or (), PEERS)):
+        for kind, given, known in (("precision", self.precisions, PRECISIONS), ("peer", self.peers or (), PEERS)):
             if unknown := [name for name in given if name not in known]:
                 raise InputError(f"There is no {kind} {unknown[0]!r}. Choose from: {', '.join(known)}.")
         for kind, counts in (("batch size", self.batches), ("number of threads", [self.threads])):
@@ -82,10 +81,9 @@ def _batch_cases(
     shapes = {name: x.shape for name, x in workload.feed.items()}
     batch = batch or next((shape[0] for shape in shapes.values() if shape), None)
     entrants: dict[str, Entrant] = {OURS: ours.enter, **{name: PEERS[name] for name in settings.peers or ()}}
-    model_tolerance = choose_tolerance(model).value  # looser for one that is quantised, or stored in 16 bits
     for precision in settings.precisions:
         conditions = Conditions(device, precision, settings.threads)
         ready = {name: partial(enter, workload, conditions) for name, enter in entrants.items()}
-        entries = contest(ready, expected, max(TOLERANCES[precision], model_tolerance), settings.seconds)
+        entries = contest(ready, expected, choose_tolerance(model, precision).value, settings.seconds)
         gc.collect()  # the next case needs this one's device memory
         yield Case(source, batch, precision, shapes, entries)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from onnxcl.bench.agreement import TOLERANCES, relative_error
-from onnxcl.bench.contestant import Conditions, Unavailable
+from onnxcl.bench.agreement import relative_error
+from onnxcl.bench.contestant import PRECISIONS, Conditions, Unavailable
 from onnxcl.bench.peers import PEERS
 from onnxcl.bench.workload import Workload, load_model, make_workload
 from onnxcl.models.bert import Sizes, bert, bert_feed
@@ -96,7 +96,7 @@ def test_an_operator_that_the_translation_lacks_is_named():
         checked_networks(small([make_node("Sin", ["x"], ["y"])], normal(3)))
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_peer_works_in_the_precision_that_was_asked_for(precision):
     import torch
 
@@ -104,5 +104,5 @@ def test_the_peer_works_in_the_precision_that_was_asked_for(precision):
     workload = Workload(bert(sizes=sizes), bert_feed(2, 12, sizes))
     (peer,) = PEERS["pytorch"](workload, Conditions(choose_device("cpu"), precision, 1))
     assert peer.outputs()[0].dtype == (np.float16 if precision == "fp16" else np.float32)
-    assert relative_error(peer.outputs(), run_onnxruntime(workload.model, workload.feed)) < TOLERANCES[precision]
+    assert relative_error(peer.outputs(), run_onnxruntime(workload.model, workload.feed)) < 1e-2
     assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == (precision != "fp32")
