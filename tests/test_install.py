@@ -43,4 +43,5 @@ def test_the_demo_works_from_a_built_wheel(folder):
 
 
 def test_the_demo_works_from_a_git_url(folder):
-    assert_demo_works(f"onnxcl[cpu,tf] @ git+{ROOT.as_uri()}", folder)
+    url = ROOT.as_uri().replace("file:///", "file://localhost/")  # older versions of pip insist on a host
+    assert_demo_works(f"onnxcl[cpu,tf] @ git+{url}", folder)
