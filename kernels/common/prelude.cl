@@ -1,4 +1,5 @@
 {# What every kernel of a program shares. Each kernel names its own index types, idx and uidx. #}
+{% import "gpu/ptx.cl" as ptx %}
 // A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
 #pragma OPENCL FP_CONTRACT OFF
 {% if "double" not in target.lacking %}
@@ -22,7 +23,7 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 {% endif %}
 #define HELPER static inline __attribute__((always_inline))
 
-{% for n in ["", 4, 8, 16] if (n or 1) <= [target.lanes, 4] | max %}
+{% for n in ["", 4, 8, 16] if (n or 1) <= [target.lanes, 8] | max %}
 HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ n }} c) {
 {% if target.skeleton == "cpu" %}
     #pragma OPENCL FP_CONTRACT ON
@@ -31,6 +32,9 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
     return mad(a, b, c);
 {% endif %}
 }
+{% if "mma" in target.units %}
+{{ ptx.half_conversions(n) }}
+{% else %}
 HELPER float{{ n }} from_float16_{{ n }}(ushort{{ n }} bits) {
     return vload_half{{ n }}(0, (const private half *)&bits);
 }
@@ -38,6 +42,10 @@ HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
     ushort{{ n }} bits;
     vstore_half{{ n }}_rte(x, 0, (private half *)&bits);
     return bits;
+}
+{% endif %}
+HELPER float{{ n }} to_tfloat32_{{ n }}(float{{ n }} x) {
+    return x != x ? x : as_float{{ n }}((as_uint{{ n }}(x) + 0x1000u) & 0xffffe000u);
 }
 HELPER float{{ n }} from_bfloat16_{{ n }}(ushort{{ n }} bits) {
     return as_float{{ n }}(convert_uint{{ n }}(bits) << 16);

@@ -10,7 +10,7 @@ for (idx item = first; item < last; item++) {
     const idx g = QUO(item, bands * panels), rest = item - g * bands * panels;
     const idx block = QUO(rest, bands * {{ block }}) * {{ block }}, width = MIN({{ block }}, panels - block);
     const idx band = QUO(rest - block * bands, width), panel = block + REM(rest - block * bands, width);
-    global const {{ vector }} *b = (global const {{ vector }} *){{ hooks.weights() }} + (g * panels + panel) * ({{ c(taps * vectors) }}) * run;
+    global const {{ hooks.weight_type(lanes) }} *b = {{ hooks.weights(lanes) }} + (g * panels + panel) * ({{ c(taps * vectors) }}) * run;
     {% for i in range(tile.rows) %}
     {{ vector }} {% for j in range(vectors) %}sum{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor +%}
     {% endfor %}
@@ -25,7 +25,7 @@ for (idx item = first; item < last; item++) {
         {% endfor %}
         #pragma unroll 1
         for (size_t k = 0; k < run; k++, b += {{ vectors }}) {
-            const {{ vector }} {% for j in range(vectors) %}b{{ j }} = b[{{ j }}]{{ ";" if loop.last else ", " }}{% endfor +%}
+            const {{ vector }} {% for j in range(vectors) %}b{{ j }} = {{ hooks.weight("b[" ~ j ~ "]", lanes) }}{{ ";" if loop.last else ", " }}{% endfor +%}
             {% for i in range(tile.rows) %}
             {% for j in range(vectors) %}
             sum{{ i }}_{{ j }} = multiply_add{{ lanes }}(a{{ i }}[k], b{{ j }}, sum{{ i }}_{{ j }});

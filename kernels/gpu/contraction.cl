@@ -3,26 +3,26 @@
    sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With several slices,
    each multiplies a part of every step, and the parts are added up in local memory. #}
 {% import "common/epilogue.cl" as epilogue with context %}
-{% set across, down = tile.columns // tile.item_columns, tile.rows // tile.item_rows %}
+{% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
 {% set pitch = tile.rows // 4 + 1 %}
 {% set quads = tile.depth // 4 %}
 {% set a_count, b_count = tile.rows * quads, tile.columns * quads %}
 {% set a_loads, b_loads = -(-a_count // tile.items), -(-b_count // tile.items) %}
 {% set stage = tile.depth * pitch + b_count %}
 {% set side = [across, 8] | min %}
-local float4 memory[{{ tile.local_floats // 4 }}];
+local float4 memory[{{ tile.local_bytes // 16 }}];
 const int id = get_local_id(0), slice = id / {{ across * down }}, own = id % {{ across * down }};
 // 32 neighbouring work-items cover a patch 8 wide, which keeps what they read from local memory small.
 const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own / {{ side }} % {{ down }};
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = get_group_id(0), panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
-global const float4 *b = (global const float4 *){{ hooks.weights() }} + (g * panels + panel) * steps * {{ b_count }} + id;
-float4 a_next[{{ a_loads }}], b_next[{{ b_loads }}], sums[{{ tile.item_rows }}][{{ tile.item_columns // 4 }}];
+global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
+float4 a_next[{{ a_loads }}], b_next[{{ b_loads }}], sums[{{ tile.part_rows }}][{{ tile.part_columns // 4 }}];
 #pragma unroll
-for (int i = 0; i < {{ tile.item_rows }}; i++)
+for (int i = 0; i < {{ tile.part_rows }}; i++)
     #pragma unroll
-    for (int j = 0; j < {{ tile.item_columns // 4 }}; j++) sums[i][j] = 0;
+    for (int j = 0; j < {{ tile.part_columns // 4 }}; j++) sums[i][j] = 0;
 
 {% macro each(loads, count) %}
     #pragma unroll
@@ -41,7 +41,7 @@ for (int i = 0; i < {{ tile.item_rows }}; i++)
         {{ hooks.load("a_next[i]", 4) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
-        b_next[i] = b[{{ step }} * {{ b_count }} + i * {{ tile.items }}];
+        b_next[i] = {{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, tile.items), 4) }};
     {% endcall %}
 {% endmacro %}
 {% macro put(buffer) %}
@@ -71,14 +71,14 @@ for (idx step = 0; step < steps; step++) {
     local const float4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ share * tile.columns // 4 }} + x;
     #pragma unroll
     for (int k = 0; k < {{ share }}; k++) {
-        {% for j in range(tile.item_columns // 4) %}
+        {% for j in range(tile.part_columns // 4) %}
         const float4 b{{ j }} = right[k * {{ tile.columns // 4 }} + {{ j * across }}];
         {% endfor %}
-        {% for i in range(tile.item_rows // 4) %}
+        {% for i in range(tile.part_rows // 4) %}
         const float4 a{{ i }} = left[k * {{ pitch }} + {{ i * down }}];
         {% endfor %}
-        {% for i in range(tile.item_rows) %}
-        {% for j in range(tile.item_columns // 4) %}
+        {% for i in range(tile.part_rows) %}
+        {% for j in range(tile.part_columns // 4) %}
         sums[{{ i }}][{{ j }}] = multiply_add4(a{{ i // 4 }}.s{{ i % 4 }}, b{{ j }}, sums[{{ i }}][{{ j }}]);
         {% endfor %}
         {% endfor %}
@@ -90,9 +90,9 @@ for (idx step = 0; step < steps; step++) {
 }
 
 #pragma unroll
-for (int i = 0; i < {{ tile.item_rows }}; i++)
+for (int i = 0; i < {{ tile.part_rows }}; i++)
     #pragma unroll
-    for (int j = 0; j < {{ tile.item_columns // 4 }}; j++) {
+    for (int j = 0; j < {{ tile.part_columns // 4 }}; j++) {
         const int row = (i / 4 * {{ down }} + y) * 4 + i % 4, quad = j * {{ across }} + x;
         {% if tile.slices > 1 %}
         memory[(slice * {{ tile.rows }} + row) * {{ tile.columns // 4 }} + quad] = sums[i][j];

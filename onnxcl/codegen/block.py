@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from onnxcl.codegen.group import is_literal
 from onnxcl.codegen.kernel import Fault, Kernel
@@ -22,6 +23,7 @@ from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Permute, View, broadcast_index
 
 LANE = "lane"
+Choice: TypeAlias = tuple[list[Dim], Tensor, Shape]  # conditions, and the node and index to read if they all hold
 
 
 def lane(lanes: int) -> Dim:
@@ -55,7 +57,9 @@ class Block:
         """Store `outputs` where the group's own index `start` leads. All loads come first, so they can overlap."""
         placed = [(node, self._follow(node, start)) for node in outputs]
         for node, index, text in [(node, index, self._vector(node, index, self.lanes)) for node, index in placed]:
-            self._write(node, flatten(index, node.shape), element(node.dtype).encode.format(text, n=suffix(self.lanes)))
+            self._write(
+                node, flatten(index, node.shape), self.kernel.storage(node).encode.format(text, n=suffix(self.lanes))
+            )
         return self
 
     def _follow(self, node: Tensor, start: Shape) -> Shape:
@@ -96,7 +100,7 @@ class Block:
         if isinstance(op, View):
             return self._value(node.inputs[0], op.source(index, node.inputs[0].shape))
         if isinstance(op, Concat):
-            choices, position = [], index[op.axis]
+            choices, position = list[Choice](), index[op.axis]
             for x in node.inputs:
                 inside = [x.shape[op.axis] - 1 - position] if len(choices) < len(node.inputs) - 1 else []
                 choices.append((inside, x, replaced(index, op.axis, position)))
@@ -125,7 +129,7 @@ class Block:
         return self._define(node.dtype, 1, cast(Value(f"({text})", 1), INT64, node.dtype))
 
     def _read(self, node: Tensor, index: Shape) -> Value:
-        row, pointer, offset = element(node.dtype), self.kernel.pointer(node), flatten(index, node.shape)
+        row, pointer, offset = self.kernel.storage(node), self.kernel.pointer(node), flatten(index, node.shape)
         if LANE not in names(offset):
             return self._define(node.dtype, 1, row.decode.format(f"{pointer}[{self.kernel.text(offset)}]", n=""))
         first = offset - lane(self.lanes)
@@ -139,7 +143,7 @@ class Block:
 
     def _write(self, node: Tensor, offset: Dim, text: str) -> None:
         pointer, first = self.kernel.pointer(node), offset - lane(self.lanes)
-        storage = element(node.dtype).storage + suffix(self.lanes)
+        storage = self.kernel.storage(node).storage + suffix(self.lanes)
         if self.lanes == 1:
             self._lines.append(f"{pointer}[{self.kernel.text(offset)}] = {text};")
         elif LANE in names(first):
@@ -153,9 +157,9 @@ class Block:
         else:
             self._lines.append(f"vstore{self.lanes}({text}, 0, {pointer} + ({self.kernel.text(first)}));")
 
-    def _choose(self, node: Tensor, index: Shape, choices: list[tuple[list[Dim], Tensor, Shape]], fill: float) -> Value:
+    def _choose(self, node: Tensor, index: Shape, choices: list[Choice], fill: float) -> Value:
         """The first choice whose conditions hold. The others are not computed: their addresses are out of range."""
-        live: list[tuple[list[Dim], Tensor, Shape]] = []
+        live: list[Choice] = []
         for conditions, x, source in choices:
             if not any(proven(-condition - 1) for condition in conditions):
                 # Dividing keeps the sign, and drops the lane from a condition that a whole vector shares.

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcl.codegen.block import Block, lane
-from onnxcl.codegen.group import Group
+from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
-from onnxcl.codegen.scalars import Value
-from onnxcl.codegen.tiles import CPU_CACHE_BYTES, Tile
-from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, hint, index_symbol, names, product, proven, same
+from onnxcl.codegen.scalars import Value, suffix
+from onnxcl.codegen.tile_rules import CPU_CACHE_BYTES
+from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, hint, index_symbol, names, product, proven, same, substitute
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.indexing import flatten
 from onnxcl.graph.primitives import Primitive, Spec
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Pad, View
-from onnxcl.plan.target import Target
+from onnxcl.plan.tiles import Problem, Tile
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,11 @@ class Contract(Primitive):
     """[batch, rows, taps, run] by packed [batch, panels, taps, run, tile.columns], giving [batch, rows, columns].
 
     The left side is a view of memory in which each run is contiguous. For a convolution that view is the image's
-    windows, so addresses and padding are worked out once per row and tap, never per element.
+    windows, so addresses and padding are worked out once per row and tap, never per element. For tensor cores,
+    taps and runs are merged and cut into steps, and the right side is [batch, panels, steps, tile.columns, tile.depth].
     """
 
+    problem: Problem
     tile: Tile
     columns: Dim
 
@@ -38,10 +40,13 @@ class Contract(Primitive):
 
     def evaluate(self, *inputs: Data) -> Data:
         a, b = inputs
-        return np.einsum("gmtk,gptkn->gmpn", a, b, optimize=True).reshape(*a.shape[:2], -1)[..., : self.columns]  # type: ignore[no-any-return]
+        b = b if self.tile.unit == "fma" else b.swapaxes(3, 4)
+        a = a.reshape(*a.shape[:2], -1)
+        b = np.moveaxis(b, 1, 3).reshape(len(b), b.shape[2] * b.shape[3], -1)
+        return a @ b[:, : a.shape[2], : self.columns]
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:
-        return 2 * product(inputs[0].shape) * self.columns
+        return 2 * product(result.shape) * self.problem.taps * self.problem.run
 
 
 class Run(NamedTuple):
@@ -80,18 +85,38 @@ class Hooks:
         (self.anchor,) = kernel.group.anchors
         self.left, self.right = self.anchor.inputs
 
-    def weights(self) -> str:
-        return self.kernel.pointer(self.right)
+    @property
+    def is_padded(self) -> bool:
+        return bool(self._run.conditions)
+
+    def image(self) -> str:
+        return self.kernel.pointer(self._run.memory)
+
+    def weights(self, lanes: int) -> str:
+        """The right side, as a pointer to vectors."""
+        return f"((global const {self.weight_type(lanes)} *){self.kernel.pointer(self.right)})"
+
+    def weight_type(self, lanes: int) -> str:
+        return self.kernel.storage(self.right).storage + suffix(lanes)
+
+    def weight(self, stored: str, lanes: int) -> str:
+        return self.kernel.storage(self.right).decode.format(stored, n=lanes)
+
+    def row_offset(self) -> str:
+        """The part of a run's offset that all taps share."""
+        return self.kernel.text(self._first_offset)
+
+    def tap_offset(self) -> str:
+        return self.kernel.text(self._run.offset - self._first_offset)
+
+    def inside(self) -> str:
+        """Whether row `m` reads the image at `tap`, rather than its padding."""
+        return " & ".join(f"({self.kernel.text(condition)} >= 0)" for condition in self._run.conditions) or "1"
 
     def run(self) -> str:
         """A pointer to the run of row `m` at `tap`."""
-        run = find_run(self.left)
-        assert run is not None
-        address = f"{self.kernel.pointer(run.memory)} + ({self.kernel.text(run.offset)})"
-        if not run.conditions:
-            return address
-        test = " & ".join(f"({self.kernel.text(condition)} >= 0)" for condition in run.conditions)
-        return f"{test} ? {address} : {self.kernel.pointer(self._zeros)}"
+        address = f"{self.image()} + ({self.kernel.text(self._run.offset)})"
+        return f"{self.inside()} ? {address} : {self.kernel.pointer(self._zeros)}" if self.is_padded else address
 
     def load(self, variable: str, lanes: int) -> str:
         """Vector `k` of the run of row `m` at `tap`."""
@@ -105,25 +130,37 @@ class Hooks:
         return str(block.store(self.kernel.group.outputs, (*_position(self.left)[:2], column)))
 
     @cached_property
+    def _run(self) -> Run:
+        run = find_run(self.left)
+        assert run is not None
+        return run
+
+    @cached_property
+    def _first_offset(self) -> Dim:
+        return substitute(self._run.offset, lambda atom: 0 if atom.key == "tap" else None)
+
+    @cached_property
     def _zeros(self) -> Tensor:
         return constant(np.zeros(int(self.left.shape[3]), FLOAT32))
 
 
-def render_contraction(group: Group, target: Target, sizes: tuple[str, ...]) -> Rendered:
-    kernel = Kernel(group, target, sizes)
+def render_contraction(group: Group, setting: Setting) -> Rendered:
+    kernel, target = Kernel(group, setting), setting.target
     hooks = Hooks(kernel)
     op = hooks.anchor.op
     assert isinstance(op, Contract)
     (batch, rows, taps, run), panels = hooks.left.shape, hooks.right.shape[1]
     bands = ceil_div(rows, op.tile.rows)
-    lanes = target.lanes if target.skeleton == "cpu" else 4
+    lanes = target.lanes if target.skeleton == "cpu" else 8 if op.problem.operands == "fp16" else 4
     return kernel.render(
-        "contraction",
+        "contraction" if op.tile.unit == "fma" else "tensor_cores",
         batch * bands * panels,
         1 if target.skeleton == "cpu" else op.tile.items,
         hooks=hooks,
         tile=op.tile,
         lanes=lanes,
+        operands=op.problem.operands,
+        steps=hooks.right.shape[2],
         batch=batch,
         rows=rows,
         columns=op.columns,

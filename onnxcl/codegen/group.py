@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onnxcl.graph.dtypes import Element, element
 from onnxcl.graph.primitives import Constant
 from onnxcl.graph.tensor import Tensor
+from onnxcl.plan.target import Target
 
 
 @dataclass(eq=False)
@@ -16,6 +19,18 @@ class Group:
     members: set[Tensor] = field(default_factory=set)  # the anchors, and what follows from them element by element
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all of a plan's kernels have in common."""
+
+    target: Target
+    sizes: tuple[str, ...]  # the symbols, in the order of the buffer that holds their values
+    narrowed: Mapping[Tensor, Element]
+
+    def storage(self, node: Tensor) -> Element:
+        return self.narrowed.get(node) or element(node.dtype)
 
 
 def is_literal(node: Tensor) -> bool:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from onnxcl.codegen.group import Group
+from onnxcl.codegen.group import Group, Setting
 from onnxcl.errors import UnsupportedError
 from onnxcl.graph.dims import Atom, Call, Dim, Symbol, polynomial_text, product, proven
-from onnxcl.graph.dtypes import element
 from onnxcl.graph.indexing import axis_groups
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Reshape, View
@@ -38,8 +37,8 @@ class Rendered:
 
 
 class Kernel:
-    def __init__(self, group: Group, target: Target, sizes: tuple[str, ...]) -> None:
-        self.group, self.target, self.sizes = group, target, sizes
+    def __init__(self, group: Group, setting: Setting) -> None:
+        self.group, self.target, self.sizes, self.storage = group, setting.target, setting.sizes, setting.storage
         self.arguments: dict[Tensor | Fault, str] = {}
         self.used_sizes: set[str] = set()
         self.splits = 0  # vector accesses that had to go lane by lane
@@ -71,7 +70,7 @@ class Kernel:
         skeleton = self.target.skeleton
         body = _template(f"{skeleton}/{template}.cl").render(c=self.text, **context)
         arguments = [
-            {"name": name, "type": "int" if isinstance(x, Fault) else element(x.dtype).storage, "const": name[0] == "x"}
+            {"name": name, "type": "int" if isinstance(x, Fault) else self.storage(x).storage, "const": name[0] == "x"}
             for x, name in self.arguments.items()
         ]
         sizes = [(name, number) for number, name in enumerate(self.sizes) if name in self.used_sizes]

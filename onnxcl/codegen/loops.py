@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxcl.codegen.block import Block, lane
-from onnxcl.codegen.group import Group
+from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value, c_type, call, literal
 from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, hint, index_symbol, multiple_of, product, same, smaller
@@ -24,7 +24,7 @@ _GPU_THREADS = 512  # work-items that keep one of a GPU's cores busy
 
 @dataclass(frozen=True)
 class Walk:
-    """A way through a shape: a loop for each of the first `lead` axes, and the rest as one run of vectors and a tail."""
+    """A way through a shape: a loop for each of the first `lead` axes, and the rest as a run of vectors and a tail."""
 
     prefix: str
     shape: Shape
@@ -120,9 +120,9 @@ class Hooks:
         return Block(self.kernel, max(row, column), known)
 
 
-def render_loops(group: Group, target: Target, sizes: tuple[str, ...]) -> Rendered:
-    rows, columns = _choose_walks(group, target, sizes)
-    kernel = Kernel(group, target, sizes)
+def render_loops(group: Group, setting: Setting) -> Rendered:
+    rows, columns = _choose_walks(group, setting)
+    kernel, target = Kernel(group, setting), setting.target
     context = {"hooks": Hooks(kernel, rows, columns), "rows": rows, "columns": columns}
     folded = product(columns.shape)
     if target.skeleton == "cpu":
@@ -160,18 +160,21 @@ def _team(rows: Walk, columns: Walk, size: int, target: Target) -> int:
     return team
 
 
-def _choose_walks(group: Group, target: Target, sizes: tuple[str, ...]) -> tuple[Walk, Walk]:
+def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     """The widest vectors, along the longest runs, that the kernel's loads and stores all suit."""
     rows = (group.anchors or group.outputs)[0].shape
     full = group.anchors[0].inputs[0].shape if group.anchors else rows
     columns = tuple(1 if same(kept, size) else size for kept, size in zip(rows, full, strict=True))
     plain_rows, plain_columns = (_scalar_walk(prefix, shape) for prefix, shape in (("r", rows), ("c", columns)))
+    # A GPU's widest load is 16 bytes, which is 8 halves.
+    halves = all(setting.storage(x).item_bytes <= 2 for x in group.outputs)
+    widest = 8 if setting.target.skeleton == "gpu" and halves else setting.target.lanes
     candidates = [
-        *((walk, plain_columns) for walk in _vector_walks(plain_rows, target.lanes)),
-        *((plain_rows, walk) for walk in _vector_walks(plain_columns, target.lanes)),
+        *((walk, plain_columns) for walk in _vector_walks(plain_rows, widest)),
+        *((plain_rows, walk) for walk in _vector_walks(plain_columns, widest)),
     ]
     for row_walk, column_walk in candidates:
-        trial = Kernel(group, target, sizes)
+        trial = Kernel(group, setting)
         hooks, lanes = Hooks(trial, row_walk, column_walk), (row_walk.lanes, column_walk.lanes)
         for number in range(len(group.anchors)):
             hooks.accumulate(number, "", *lanes)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from onnxcl.codegen.group import Setting
 from onnxcl.compiler.emit import emit
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.fuse import fuse
 from onnxcl.compiler.lay_out import lay_out
+from onnxcl.compiler.narrow import narrow
 from onnxcl.compiler.schedule import schedule
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.graph.graph import Graph
@@ -20,4 +22,5 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
     if target.options.fold_scales:
         graph = fold_scales(graph)
     graph = lay_out(graph, target)
-    return emit(graph, schedule(graph, fuse(graph, target.options)), target, sizes)
+    groups = schedule(graph, fuse(graph, target.options))
+    return emit(graph, groups, Setting(target, sizes, narrow(graph, groups, target)))

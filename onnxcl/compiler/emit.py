@@ -5,17 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcl.codegen.contraction import Contract, render_contraction
-from onnxcl.codegen.group import Group
+from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Fault, prelude
 from onnxcl.codegen.loops import render_loops
-from onnxcl.graph.dtypes import INT32, INT64, Data
+from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
-from onnxcl.plan.target import Target
 
 
-def emit(graph: Graph, groups: list[Group], target: Target, sizes: tuple[str, ...]) -> Plan:
+def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
+    target = setting.target
     kernels: dict[str, str] = {}
     launches: list[Launch] = []
     weights: list[Data] = []
@@ -29,15 +29,17 @@ def emit(graph: Graph, groups: list[Group], target: Target, sizes: tuple[str, ..
         if isinstance(x, Fault):
             faults.append(x.gather.origin)
             return Operand("fault", len(faults) - 1, 4)
+        item_bytes = setting.storage(x).item_bytes
         if x.value is not None:
-            weights.append(np.ascontiguousarray(x.value))
-            return Operand("weight", len(weights) - 1, x.dtype.itemsize)
-        scratch.append(Scratch(x.size * x.dtype.itemsize, len(launches) if target.options.reuse_memory else 0, 0))
-        return Operand("scratch", len(scratch) - 1, x.dtype.itemsize)
+            narrower = setting.narrowed.get(x)
+            weights.append(np.ascontiguousarray(stored_as(x.value, narrower) if narrower else x.value))
+            return Operand("weight", len(weights) - 1, item_bytes)
+        scratch.append(Scratch(x.size * item_bytes, len(launches) if target.options.reuse_memory else 0, 0))
+        return Operand("scratch", len(scratch) - 1, item_bytes)
 
     for group in groups:
-        is_product = any(isinstance(x.op, Contract) for x in group.anchors)
-        kernel = (render_contraction if is_product else render_loops)(group, target, sizes)
+        product = next((x.op for x in group.anchors if isinstance(x.op, Contract)), None)
+        kernel = (render_contraction if product else render_loops)(group, setting)
         kernels[kernel.name] = kernel.source
         for x in kernel.arguments:
             if x is not None and x not in operands:
@@ -52,8 +54,10 @@ def emit(graph: Graph, groups: list[Group], target: Target, sizes: tuple[str, ..
                 kernel.groups,
                 kernel.group_size,
                 kernel.elastic,
-                origin=tuple(sorted({number for x in group.nodes for number in x.origin})),
+                origin=_origin(group),
                 flops=sum(x.op.flops(x.spec, *(source.spec for source in x.inputs)) for x in group.nodes),
+                traffic=sum(x.size * setting.storage(x).item_bytes for x in kernel.arguments if isinstance(x, Tensor)),
+                tiling=(product.problem, product.tile) if product else None,
             )
         )
     return Plan(
@@ -65,6 +69,12 @@ def emit(graph: Graph, groups: list[Group], target: Target, sizes: tuple[str, ..
         weights=tuple(weights),
         scratch=tuple(scratch),
         faults=tuple(faults),
-        sizes=sizes,
+        sizes=setting.sizes,
         size_dtype=INT32 if "long" in target.lacking else INT64,
     )
+
+
+def _origin(group: Group) -> tuple[int, ...]:
+    """The ONNX nodes that a kernel computes. Reading a node's result through that node's own views does not count."""
+    computed = (x for x in group.nodes if x.base is x or x.origin != x.base.origin)
+    return tuple(sorted({number for x in computed for number in x.origin}))

@@ -130,9 +130,9 @@ def _join_anchors(graph: Graph, options: Options) -> dict[Tensor, Group]:
         latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
         inside = [x for x in node.inputs if latest[x] == number] if number >= 0 else []
         order = None
-        if options.fuse and inside and all(x in homes for x in inside):
-            if _tensor_count(groups[number]) + len(node.inputs) < _TENSORS_JOINED:
-                order = _order_in(groups[number], node, inside, orders)
+        through_members = options.fuse and inside and all(x in homes for x in inside)
+        if through_members and _tensor_count(groups[number]) + len(node.inputs) < _TENSORS_JOINED:
+            order = _order_in(groups[number], node, inside, orders)
         if order is None and isinstance(node.op, Contract | Reduce):
             latest[node], order = len(groups), _ANCHOR
             groups.append(Group())

@@ -27,6 +27,10 @@ class Element:
     decode: str = "{0}"
     encode: str = "{0}"
 
+    @property
+    def item_bytes(self) -> int:
+        return {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}[self.storage.removeprefix("u")]
+
 
 ELEMENTS = {
     "bool": Element("bool", "uchar", "int", "(convert_int{n}({0} != (uchar)0) & 1)", "convert_uchar{n}({0})"),
@@ -43,6 +47,9 @@ ELEMENTS = {
     "float32": Element("float", "float", "float"),
     "float64": Element("float", "double", "double"),
 }
+# Narrower ways to keep a float32 tensor. Tensor cores cut a tf32 operand short, so it is rounded when it is stored.
+AS_FLOAT16 = ELEMENTS["float16"]
+AS_TFLOAT32 = Element("float", "float", "float", encode="to_tfloat32_{n}({0})")
 _by_dtype: dict[DType, Element] = {}  # NumPy is slow to spell out a type's name
 
 
@@ -65,6 +72,19 @@ def is_integer(dtype: DType) -> bool:
 def widened(dtype: DType) -> DType:
     """The type whose arithmetic stands in for that of `dtype`: float32 for the 16-bit floats."""
     return FLOAT32 if element(dtype).compute == "float" else dtype
+
+
+def fits_float16(values: Data) -> bool:
+    """Whether the largest value neither overflows a half nor sinks to where halves lose their precision."""
+    return bool(2**-10 <= max(values.max(), -values.min()) <= np.finfo(FLOAT16).max)
+
+
+def stored_as(values: Data, row: Element) -> Data:
+    """Float32 `values` in one of the narrower forms."""
+    if row is AS_FLOAT16:
+        return values.astype(FLOAT16, order="C")
+    rounded = ((np.ascontiguousarray(values).view(np.uint32) + 0x1000) & 0xFFFFE000).view(FLOAT32)
+    return np.where(np.isnan(values), values, rounded)
 
 
 def extremes(dtype: DType) -> tuple[float, float]:

@@ -70,8 +70,8 @@ def _extreme(symbol: str, numpy: Callable[..., Any], sizes: Callable[..., Any]) 
 
 def _divide(a: Data, b: Data) -> Data:
     if a.dtype.kind == "f":
-        return np.true_divide(a, b)  # type: ignore[no-any-return]
-    return np.floor_divide(a - np.fmod(a, b), b)  # type: ignore[no-any-return]
+        return np.asarray(a / b)
+    return np.asarray((a - np.fmod(a, b)) // b)
 
 
 def _divide_sizes(a: Dim, b: Dim) -> Dim:

@@ -88,7 +88,7 @@ class Node:
         if 0 in spec.shape or any(0 in x.shape for x in inputs):
             filler = cls.of(np.full([1] * len(spec.shape), op.from_nothing(spec.dtype), spec.dtype), spec.dtype)
             if is_static(spec.shape):
-                return cls.of(np.broadcast_to(filler.op.evaluate(), spec.shape), spec.dtype)
+                return cls.of(np.broadcast_to(filler.op.evaluate(), tuple(map(int, spec.shape))), spec.dtype)
             return cls(Broadcast(spec.shape), (filler,), spec, ())
         values = [x.op.value for x in inputs if isinstance(x.op, Constant)]
         if isinstance(op, Input) or len(values) < len(inputs) or not is_static(vars(op).values()):

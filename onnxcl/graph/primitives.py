@@ -185,8 +185,9 @@ class Gather(Primitive):
 
     def evaluate(self, *inputs: Data) -> Data:
         x, *indices = inputs
+        key: Any = (*[slice(None)] * self.axis, *(index.astype(INT64) for index in indices), ...)
         try:
-            return x[(*[slice(None)] * self.axis, *(index.astype(INT64) for index in indices), ...)]
+            return np.asarray(x[key])
         except IndexError as error:
             raise InputError(f"an index is out of range: {error}") from None
 
@@ -235,7 +236,7 @@ class MatMul(Primitive):
         return Spec((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), common_dtype(a, b))
 
     def evaluate(self, *inputs: Data) -> Data:
-        return np.matmul(*inputs)  # type: ignore[no-any-return]
+        return inputs[0] @ inputs[1]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dims import Dim, Expr, Shape, product, same
+from onnxcl.graph.dims import Dim, Expr, Shape, ceil_div, product, same
 from onnxcl.graph.dtypes import INT64, Data, is_float, widened
 from onnxcl.graph.node import Node, as_dim
 from onnxcl.graph.primitives import (
@@ -24,7 +24,7 @@ from onnxcl.graph.primitives import (
     Reduce,
     broadcast_shapes,
 )
-from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, Window
+from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, View, Window
 
 Operand: TypeAlias = "Tensor | float | Expr"  # a number takes the type of the tensor beside it
 Axes: TypeAlias = int | Iterable[int] | None
@@ -101,6 +101,14 @@ class Tensor(Node):
         batch = broadcast_shapes(self.shape[:-2], other.shape[:-2])
         return Tensor.make(MatMul(), *(x._aligned((*batch, *x.shape[-2:])) for x in (self, other)))
 
+    @property
+    def base(self) -> Tensor:
+        """The tensor that this one is a view of, or itself."""
+        x = self
+        while isinstance(x.op, View):
+            x = x.inputs[0]
+        return x
+
     def equal(self, other: Operand) -> Tensor:
         return elementwise("equal", self, other)
 
@@ -171,6 +179,11 @@ class Tensor(Node):
             x = Tensor.make(Pad(axis, *grown, int(step), np.asarray(fill).astype(self.dtype).item()), self)
         front, back = grown[0] - before, grown[1] - after
         return x.slice(axis, front, x.shape[axis] - front - back)
+
+    def pad_to_multiple(self, axis: int, multiple: int, fill: float = 0) -> Tensor:
+        size = self.shape[self.axis(axis)]
+        missing = ceil_div(size, multiple) * multiple - size
+        return self if same(missing, 0) else Tensor.make(Pad(self.axis(axis), 0, missing, 1, fill), self)
 
     def window(self, axis: int, size: Dim, stride: int = 1, dilation: int = 1) -> Tensor:
         """Replace `axis` by two: each whole window, and the positions in it."""

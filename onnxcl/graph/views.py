@@ -72,7 +72,7 @@ class Broadcast(View):
         return self.shape
 
     def evaluate(self, *inputs: Data) -> Data:
-        return np.broadcast_to(inputs[0], self.shape)
+        return np.broadcast_to(inputs[0], tuple(map(int, self.shape)))
 
     def source(self, index: Shape, shape: Shape) -> Shape:
         return broadcast_index(index, shape)

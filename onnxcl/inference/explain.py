@@ -39,7 +39,7 @@ class Explanation:
     def __str__(self) -> str:
         rows = [
             ("node", "operator", "runs in"),
-            *((_shown(n.name), _shown(n.op_type), self._where(n)) for n in self.nodes),
+            *((shown(n.name), shown(n.op_type), self._where(n)) for n in self.nodes),
         ]
         widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
         fallen = sum(node.fallback is not None for node in self.nodes)
@@ -47,7 +47,8 @@ class Explanation:
             [
                 *(f"{name:{widths[0]}}  {op_type:{widths[1]}}  {where}" for name, op_type, where in rows),
                 "",
-                f"{len(self.nodes)} nodes in {len(self.launches)} launches on {self.device}; {fallen} on the CPU fallback",
+                f"{len(self.nodes)} nodes in {len(self.launches)} launches on {self.device}; "
+                f"{fallen} on the CPU fallback",
                 f"arena {self.arena_bytes / 1e6:.2f} MB, weights {self.weight_bytes / 1e6:.2f} MB, "
                 f"{self.flops / 1e9:.3f} GFLOP",
             ]
@@ -63,7 +64,7 @@ def explain(model: Model, device: str, calls: Sequence[Call]) -> Explanation:
     launches: list[LaunchReport] = []
     homes: dict[int, list[int]] = {}
     reasons: dict[int, str] = {}
-    for variant, sizes, _ in calls:
+    for variant, sizes, *_ in calls:
         reasons |= variant.fallback
         for launch in variant.executable.plan.launches:
             for number in launch.origin:
@@ -79,7 +80,7 @@ def explain(model: Model, device: str, calls: Sequence[Call]) -> Explanation:
     return Explanation(device, tuple(nodes), tuple(launches), arena_bytes, sum(weights.values()))
 
 
-def _shown(name: str) -> str:
+def shown(name: str) -> str:
     """Short enough for a column, and without control characters."""
     name = repr(name)[1:-1]
     return name if len(name) <= 56 else "…" + name[-55:]

@@ -162,7 +162,7 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 def _type_name(proto: onnx.TypeProto) -> str:
     def element(code: int) -> str:
-        return onnx.TensorProto.DataType.Name(code).lower()
+        return str(onnx.TensorProto.DataType.Name(code)).lower()
 
     if proto.HasField("sequence_type"):
         return f"seq({_type_name(proto.sequence_type.elem_type)})"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxcl.compiler import compile_graph
 from onnxcl.graph.dims import Expr, assume, hint, product, recording
-from onnxcl.graph.dtypes import Data, is_integer
+from onnxcl.graph.dtypes import FLOAT16, Data, is_integer
 from onnxcl.graph.node import SMALL
 from onnxcl.graph.primitives import Spec
 from onnxcl.graph.tensor import Tensor
@@ -24,6 +24,7 @@ from onnxcl.runtime.array import Array
 from onnxcl.runtime.device import Link
 from onnxcl.runtime.executable import Executable, Frame, GroupTooLarge, Weights
 from onnxcl.runtime.fallback import Region
+from onnxcl.runtime.probe import with_tensor_cores
 
 _PLANS = 8  # for each stage; the one unused for longest makes room
 _CALLS = 1024  # remembered combinations of sizes, for each stage
@@ -48,6 +49,7 @@ class Call(NamedTuple):
     variant: Variant
     sizes: dict[str, int]
     frame: Frame
+    seconds: Sequence[float] = ()  # of each launch, when the run was timed
 
 
 @dataclass
@@ -77,11 +79,17 @@ class Runner:
         self._lock = threading.Lock()
         self._clock = 0
 
-    def run(self, feed: Mapping[str, Any], *, to_host: bool) -> tuple[dict[str, Any], list[Call]]:
-        """The model's outputs, and the calls that made them. Only outputs of the last stage surely heed `to_host`."""
+    def run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
+        """The model's outputs, and the calls that made them. Only outputs of the last stage surely heed `to_host`.
+
+        With `repeats`, each stage is also timed that often.
+        """
         values, calls = dict(feed), list[Call]()
         while not calls or not calls[-1].variant.is_last:
-            calls.append(call := self.select(values))
+            call = self.select(values)
+            if repeats:
+                call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
+            calls.append(call)
             variant = call.variant
             method = variant.executable.run if to_host and variant.is_last else variant.executable.execute
             values.update(method(call.frame, values))
@@ -149,7 +157,10 @@ class Runner:
 
     def _build(self, stage: Stage, sizes: tuple[str, ...]) -> Executable:
         while True:
-            plan = compile_graph(stage.graph, self._target, sizes)
+            target = self._target
+            if target.options.precision != "fp32" or any(x.dtype == FLOAT16 for x in stage.graph.nodes):
+                target = with_tensor_cores(self.link, target)
+            plan = compile_graph(stage.graph, target, sizes)
             try:
                 return Executable(plan, self.link, self._threads, self._weights, self._blame)
             except GroupTooLarge as refused:

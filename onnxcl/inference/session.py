@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 
@@ -13,13 +13,16 @@ from onnxcl.errors import FallbackWarning, InputError, UnsupportedError
 from onnxcl.graph.dtypes import ELEMENTS
 from onnxcl.inference.explain import Explanation, explain
 from onnxcl.inference.feeds import NodeArg, Port, accept_feed, check_names, random_feed
+from onnxcl.inference.profile import Profile, profile
 from onnxcl.inference.runner import Call, Runner, on_host
 from onnxcl.operators.lower import NO_LOWERING
 from onnxcl.operators.model import Model, ModelSource
 from onnxcl.operators.registry import find
 from onnxcl.plan.target import Options
+from onnxcl.plan.tiles import Precision
 from onnxcl.runtime.array import to_device
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
+from onnxcl.runtime.tuning import load_tiles
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,8 @@ class InferenceSession:
         _options: Options | None = None,
     ) -> None:
         """`sess_options`, `providers` and `provider_options` are accepted as onnxruntime's are, and have no effect."""
-        if precision != "fp32":
-            raise UnsupportedError(f'precision={precision!r} is not available. Use "fp32".')
+        if precision not in get_args(Precision):
+            raise InputError(f'precision must be "fp32", "tf32" or "fp16", not {precision!r}.')
         if fallback not in ("allow", "warn", "error"):
             raise InputError(f'fallback must be "allow", "warn" or "error", not {fallback!r}.')
         if threads is not None and (not isinstance(threads, int) or threads < 1):
@@ -90,10 +93,9 @@ class InferenceSession:
         self._outputs = [value.name for value in parsed.outputs]
         policy = FallbackPolicy(parsed, fallback)
         policy({n: NO_LOWERING for n in parsed.needed(self._outputs) if find(parsed.nodes[n], parsed.opset) is None})
-        connection = link(self.device)
-        self._runner: Runner | None = Runner(
-            parsed, connection, connection.target(_options or Options()), threads, policy
-        )
+        options = replace(_options or Options(), precision=cast(Precision, precision))
+        target = replace(link(self.device).target(options), tuned=load_tiles(self.device) if options.tuned else {})
+        self._runner: Runner | None = Runner(parsed, link(self.device), target, threads, policy)
         self._stats = Stats(0, 0, 0)
         self._shapes = shapes
         if shapes is not None:
@@ -107,7 +109,7 @@ class InferenceSession:
             raise InputError(f"Output names come in a list: pass [{output_names!r}], or None for all of them.")
         if output_names:
             check_names(output_names, self._outputs, "output")
-        results = self._run(input_feed, to_host=True)
+        results, _ = self._run(input_feed, to_host=True)
         return [self._own(name, on_host(results[name])) for name in output_names or self._outputs]
 
     def execute(self, feed: Mapping[str, Any], donate: Iterable[str] = ()) -> dict[str, Any]:
@@ -116,7 +118,7 @@ class InferenceSession:
         Strings, sequences and other values that no device can hold come back as they do from `run`.
         """
         check_names(donate, self._ports, "input")
-        results = self._run(feed, to_host=False)
+        results, _ = self._run(feed, to_host=False)
         for name, x in results.items():
             if isinstance(x, np.ndarray) and x.dtype.name in ELEMENTS:
                 results[name] = to_device(x, self.device)
@@ -124,11 +126,11 @@ class InferenceSession:
 
     def explain(self, feed: Mapping[str, Any] | None = None) -> Explanation:
         """Run once, on made-up inputs if there is no `feed`, and say where each node ran."""
-        given = random_feed(self._model.inputs, self._shapes) if feed is None else feed
-        runner = self._open()
-        _, calls = runner.run(accept_feed(given, self._ports, self._required, self.device), to_host=True)
-        self._count(runner, calls)
-        return explain(self._model, self.device.name, calls)
+        return explain(self._model, self.device.name, self._run(self._or_made_up(feed), to_host=True)[1])
+
+    def profile(self, feed: Mapping[str, Any] | None = None) -> Profile:
+        """The device's time in each kernel: the median of a few runs, on made-up inputs if there is no `feed`."""
+        return profile(self._model, self.device.name, self._run(self._or_made_up(feed), to_host=True, repeats=9)[1])
 
     def stats(self) -> Stats:
         return self._stats
@@ -166,15 +168,15 @@ class InferenceSession:
             raise InputError("This session is closed. Make a new one.")
         return self._runner
 
-    def _run(self, feed: Mapping[str, Any], *, to_host: bool) -> dict[str, Any]:
-        runner = self._open()
-        results, calls = runner.run(accept_feed(feed, self._ports, self._required, self.device), to_host=to_host)
-        self._count(runner, calls)
-        return results
+    def _or_made_up(self, feed: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        return random_feed(self._model.inputs, self._shapes) if feed is None else feed
 
-    def _count(self, runner: Runner, calls: Sequence[Call]) -> None:
+    def _run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
+        runner, feed = self._open(), accept_feed(feed, self._ports, self._required, self.device)
+        results, calls = runner.run(feed, to_host=to_host, repeats=repeats)
         launches = sum(len(call.frame.launches) for call in calls)
         self._stats = Stats(runner.kernels_built, launches, sum(call.variant.executable.arena_bytes for call in calls))
+        return results, calls
 
     def _own(self, name: str, value: Any) -> Any:
         """A result is the caller's to keep, even when it is just an input or a weight."""

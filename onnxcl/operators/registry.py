@@ -46,8 +46,8 @@ def operator(name: str, *, since: int = OLDEST_OPSET) -> Callable[[Function], Fu
     """Register a lowering, which holds from opset `since` up to the operator's next one.
 
     Inputs are positional, and None where the node leaves one out. Attributes are keywords with ONNX's defaults: strings
-    arrive as `str` and tensors as arrays. A keyword `opset` or `outputs` receives the model's opset or the node's number
-    of outputs. Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
+    arrive as `str` and tensors as arrays. A keyword `opset` or `outputs` receives the model's opset or the node's
+    number of outputs. Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
     """
 
     def register(function: Function) -> Function:

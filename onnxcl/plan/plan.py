@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import Data, DType
 from onnxcl.graph.primitives import Spec
+from onnxcl.plan.tiles import Problem, Tile
 
 
 class Operand(NamedTuple):
@@ -27,6 +28,8 @@ class Launch:
     elastic: bool  # whether the kernel shares its work among however many work-items there are
     origin: tuple[int, ...]  # the ONNX nodes that it computes
     flops: Dim
+    traffic: Dim  # bytes, counting each tensor that it touches once
+    tiling: tuple[Problem, Tile] | None
 
 
 class Scratch(NamedTuple):

@@ -26,9 +26,11 @@ class Signature:
             if pattern is None or spec is None:
                 if pattern is not spec:
                     return None
-            elif pattern.dtype != spec.dtype or len(pattern.shape) != len(spec.shape):
-                return None
-            elif not _bind(pattern.shape, map(int, spec.shape), sizes):
+            elif (
+                pattern.dtype != spec.dtype
+                or len(pattern.shape) != len(spec.shape)
+                or not _bind(pattern.shape, map(int, spec.shape), sizes)
+            ):
                 return None
         for name, known in self.contents.items():
             given = contents[name]

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+from onnxcl.plan.tiles import Precision, Problem, Tile, Unit
 
 Skeleton: TypeAlias = Literal["cpu", "gpu"]
 
 
 @dataclass(frozen=True)
 class Options:
-    """A switch for each optimisation. None of them changes a result by more than rounding."""
+    """The precision, and a switch for each optimisation. No switch changes a result by more than rounding."""
 
+    precision: Precision = "fp32"
     sink_permutes: bool = True
     fold_scales: bool = True
     fuse: bool = True
     reuse_memory: bool = True
+    tuned: bool = True
     skeleton: Skeleton | None = None  # the family of kernels; None picks the device's own
+    units: frozenset[Unit] | None = None  # the tensor-core instructions to use; None picks those that the device has
 
 
 @dataclass(frozen=True)
@@ -28,4 +34,6 @@ class Target:
     group_size: int  # the most work-items in a work-group
     local_bytes: int
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
-    options: Options = Options()
+    units: frozenset[Unit] = frozenset()  # tensor-core instructions
+    tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device
+    options: Options = field(default_factory=Options)

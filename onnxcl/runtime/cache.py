@@ -28,16 +28,19 @@ def load(kind: str, key: str) -> bytes | None:
 
 
 def store(kind: str, key: str, contents: bytes) -> None:
-    """Readers see the whole entry or none of it."""
-    path = _path(kind, key)
+    with contextlib.suppress(OSError):
+        write_atomically(_path(kind, key), _seal(key, contents) + contents)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    """Readers see the whole file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_seal(key, contents) + contents)
+        draft.write_bytes(contents)
         draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _path(kind: str, key: str) -> Path:

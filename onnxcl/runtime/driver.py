@@ -14,7 +14,7 @@ from onnxcl.errors import DeviceError
 
 
 def embedded_driver() -> Path | None:
-    """The CPU driver of the `cpu` extra. Its wheel registers a path that does not exist, so we look for it ourselves."""
+    """The CPU driver of the `cpu` extra. Its wheel registers a path that does not exist, so we look for it."""
     library = "Library/bin/intelocl64.dll" if sys.platform == "win32" else "lib/libintelocl.so"
     candidates = (Path(prefix, library) for prefix in (sys.prefix, site.getuserbase()))
     return next((path for path in candidates if path.exists()), None)

@@ -54,7 +54,7 @@ class Executable:
         self.link, self.kernels_built, self.arena_bytes = device, 0, 0
         self._shares = threads or device.handle.max_compute_units * _SHARES_PER_CORE
         self._messages = [blame(origin) for origin in plan.faults]
-        self._lock = threading.Lock()  # setting a kernel's arguments is not thread-safe
+        self._lock = threading.RLock()  # setting a kernel's arguments is not thread-safe
         self._kernels: list[cl.Kernel] = []
         self._readers: dict[tuple[str, int], list[tuple[cl.Kernel, int, int]]] = {}
         self._staging: dict[tuple[str, int], cl.Buffer] = {}
@@ -85,10 +85,15 @@ class Executable:
             self.link.allocate(values.nbytes, values) if plan.sizes else None,
         )
 
-    def reserve(self, frame: Frame) -> None:
-        """Allocate what a call with `frame` needs, ahead of the call."""
-        with self._lock, driver_errors("allocating memory"):
-            self._enter(frame)
+    def time(self, frame: Frame, feed: Mapping[str, Data | Array], repeats: int) -> list[float]:
+        """The median seconds that each launch takes on the device, when the whole plan runs."""
+        with self._lock, driver_errors("profiling the model"):
+            queue = cl.CommandQueue(self.link.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+            self.run(frame, feed)  # which leaves everything bound and uploaded
+            rounds = [[cl.enqueue_nd_range_kernel(queue, *launch) for launch in frame.launches] for _ in range(repeats)]
+            queue.finish()
+            seconds = [[(event.profile.end - event.profile.start) * 1e-9 for event in events] for events in rounds]
+        return [float(median) for median in np.median(seconds, axis=0)]
 
     def run(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         """Results on the host."""

@@ -47,15 +47,15 @@ class Region:
         return onnx.helper.make_model(graph, opset_imports=model.proto.opset_import, ir_version=version)
 
     def _type_of(self, name: str, value: Any) -> onnx.TypeProto:
-        declared = next((x.type for x in self._model.inputs if x.name == name), None)
+        declared: onnx.TypeProto | None = next((x.type for x in self._model.inputs if x.name == name), None)
         if declared is not None and not declared.HasField("tensor_type"):
             return declared
         if isinstance(value, np.ndarray):
             return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None)
         inferred = onnx.shape_inference.infer_shapes(self._model.proto).graph
-        for known in (*inferred.value_info, *inferred.output):
-            if known.name == name and known.type.WhichOneof("value"):
-                return known.type
+        types: dict[str, onnx.TypeProto] = {x.name: x.type for x in (*inferred.value_info, *inferred.output)}
+        if name in types and types[name].WhichOneof("value"):
+            return types[name]
         raise UnsupportedError(
             f"The type of {name!r}, which {self._labels()} reads, is unknown. Declare it in the model."
         )

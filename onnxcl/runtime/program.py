@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import platform
+import re
 import warnings
 from typing import NamedTuple
 
 from onnxcl.runtime import cache
 from onnxcl.runtime.device import Link
 from onnxcl.runtime.driver import cl, driver_errors
+
+_HOPPER = "// sm_90a: "  # hides an instruction from the first of two builds
 
 
 class Built(NamedTuple):
@@ -31,6 +34,13 @@ def build(device: Link, source: str) -> Built:
                 return Built(cl.Program(device.context, [handle], [binary]).build(flags), from_source=False)
         with driver_errors("building kernels"):
             program = cl.Program(device.context, source).build(flags)
+            if _HOPPER in source:
+                program = cl.Program(device.context, [handle], [_for_hopper(bytes(program.binaries[0]))]).build(flags)
     with contextlib.suppress(cl.Error):
         cache.store("programs", key, bytes(program.binaries[0]))
     return Built(program, from_source=True)
+
+
+def _for_hopper(ptx: bytes) -> bytes:
+    """NVIDIA's binaries are PTX text. Its front end cannot target sm_90a, but its back end accepts that."""
+    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(_HOPPER.encode(), b"")

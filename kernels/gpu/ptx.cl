@@ -1,0 +1,64 @@
+{# NVIDIA's instructions. Its compiler takes inline PTX, and a local pointer cast to uint is a shared address. #}
+
+{% macro half_conversions(n) %}
+HELPER float{{ n }} from_float16_{{ n }}(ushort{{ n }} bits) {
+    float{{ n }} x;
+    {% for i in range(n or 1) %}
+    { float part; asm("cvt.f32.f16 %0, %1;" : "=f"(part) : "h"(bits{{ ".s%d" % i if n }})); x{{ ".s%d" % i if n }} = part; }
+    {% endfor %}
+    return x;
+}
+HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
+    {% if n %}
+    uint{{ n // 2 }} pairs;
+    {% for i in range(n // 2) %}
+    { uint pair; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x.s{{ 2 * i + 1 }}), "f"(x.s{{ 2 * i }})); pairs.s{{ i }} = pair; }
+    {% endfor %}
+    return as_ushort{{ n }}(pairs);
+    {% else %}
+    ushort bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+    {% endif %}
+}
+{% endmacro %}
+
+{% macro registers(first, count) %}{ {% for i in range(first, first + count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }{% endmacro %}
+{% macro sums(i, blocks) %}{% for j in blocks %}{% for k in range(4) %}"+f"(sums[{{ i }}][{{ j }}][{{ k }}]){{ ", " if not loop.last }}{% endfor %}{{ ", " if not loop.last }}{% endfor %}{% endmacro %}
+
+{# Start copying 16 bytes into local memory, or zeros if `valid` is false. #}
+{% macro copy(to, source, valid) %}
+asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"({{ to }}), "l"({{ source }}), "r"({{ valid }} ? 16 : 0));
+{% endmacro %}
+{% macro end_copies() %}asm volatile("cp.async.commit_group;");{% endmacro %}
+{% macro await_copies(left) %}asm volatile("cp.async.wait_group {{ left }};" ::: "memory");{% endmacro %}
+
+{# Four blocks of 8 rows by 16 bytes, spread over a warp. Each work-item gives the address of one row. #}
+{% macro load_blocks(to, address) %}
+asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{ registers(0, 4) }}, [%4];"
+    : {% for k in range(4) %}"=r"({{ to }}[{{ k }}]){{ ", " if not loop.last }}{% endfor %} : "r"({{ address }}));
+{% endmacro %}
+
+{# A warp adds 16 rows by 8 columns, over 32 bytes of depth, to sums[i][j]. #}
+{% macro mma(operands, i, j) %}
+asm volatile("mma.sync.aligned.{{ "m16n8k16.row.col.f32.f16.f16" if operands == "fp16" else "m16n8k8.row.col.f32.tf32.tf32" }}.f32 "
+    "{{ registers(0, 4) }}, {{ registers(4, 4) }}, {{ registers(8, 2) }}, {{ registers(0, 4) }};" : {{ sums(i, [j]) }}
+    : {% for k in range(4) %}"r"(a[{{ i }}][{{ k }}]), {% endfor %}"r"(b[{{ j // 2 }}][{{ j % 2 * 2 }}]), "r"(b[{{ j // 2 }}][{{ j % 2 * 2 + 1 }}]));
+{% endmacro %}
+
+{# The driver's front end cannot target sm_90a, so these are written as comments, which the runtime then uncovers. #}
+{% macro hopper(instruction) %}asm volatile("// sm_90a: {{ instruction }};" ::: "memory");{% endmacro %}
+
+{# Rows of 128 bytes with the 128-byte swizzle, 1,024 bytes from one group of 8 rows to the next. #}
+{% macro descriptor(address) %}(0x4000004000010000ul | ({{ address }}) >> 4){% endmacro %}
+
+{# Four warps add 64 rows by all the columns, over 32 bytes of depth, to sums[i]. #}
+{% macro wgmma(operands, i, columns, a, b) %}
+{% set count = columns // 2 %}
+asm volatile("// sm_90a: wgmma.mma_async.sync.aligned.m64n{{ columns }}{{ "k16.f32.f16.f16" if operands == "fp16" else "k8.f32.tf32.tf32" }} "
+    "{{ registers(0, count) }}, %{{ count }}, %{{ count + 1 }}, 1, 1, 1{{ ", 0, 0" if operands == "fp16" }};"
+    : {{ sums(i, range(columns // 8)) }} : "l"({{ a }}), "l"({{ b }}));
+{% endmacro %}
+
+{# Keeps the compiler from reading sums[i] before the instructions that write it have been awaited. #}
+{% macro hold(i, columns) %}asm volatile("" : {{ sums(i, range(columns // 8)) }} :: "memory");{% endmacro %}

@@ -1,0 +1,153 @@
+{# A work-group computes one tile, and each of its warps a part, held as blocks of 16 × 8 sums. A step stages 128 bytes
+   of every row and column in local memory, as eight chunks at `chunk ^ (row & 7)`, a few steps ahead of the products.
+   The columns are staged out of order, so that the sums which one work-item ends up with lie side by side. #}
+{% import "common/epilogue.cl" as epilogue with context %}
+{% import "gpu/ptx.cl" as ptx %}
+{% set unit = tile.unit %}
+{% set down, blocks = tile.part_rows // 16, tile.part_columns // 8 %}
+{% set sweep = tile.items // 8 %}
+{% set stage = (tile.rows + tile.columns) * 128 %}
+{% set overlap = unit == "wgmma" and tile.stages > 3 %}
+{% set ahead = tile.stages - 1 - overlap %}
+{% set masked = hooks.is_padded and taps is integer and taps < 32 %}
+local uint4 memory[{{ tile.local_bytes // 16 }}];
+{% if unit == "twin" %}
+const uint start = 0;
+{% else %}
+const uint start = {{ "((uint)(size_t)memory + 1023) & ~1023u" if unit == "wgmma" else "(uint)(size_t)memory" }};
+{% endif %}
+const int id = get_local_id(0), warp = id / 32, member = id % 32;
+{% if unit == "wgmma" %}
+const int top = warp / 4 * {{ 64 * down }} + warp % 4 * 16, edge = 0, spacing = 64;
+{% else %}
+{% set across = tile.columns // tile.part_columns %}
+const int top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }}, spacing = 16;
+{% endif %}
+const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) }}, chunks = QUO({{ c(run) }}, {{ lanes }});
+const idx item = get_group_id(0), panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
+global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} + (g * panels + panel) * steps * {{ tile.columns * 8 }} + id;
+
+{% macro each_row() %}
+    #pragma unroll
+    for (int i = 0; i < {{ tile.rows // sweep }}; i++) {
+        const int row = id / 8 + i * {{ sweep }};
+        const idx m = MIN(band * {{ tile.rows }} + row, {{ c(rows - 1) }});
+        {{ caller() }}
+    }
+{% endmacro %}
+{% macro place(row, chunk) %}({{ row }}) * 128 + (({{ chunk }}) ^ (({{ row }}) & 7)) * 16{% endmacro %}
+{% macro copy(to, source, valid) %}
+{% if unit == "twin" %}
+    memory[({{ to }}) / 16] = {{ valid }} ? *(global const uint4 *)({{ source }}) : (uint4)0;
+{% else %}
+    {{ ptx.copy(to, source, valid) }}
+{% endif %}
+{% endmacro %}
+{% macro fetch(step) %}
+    if ({{ step }} < steps) {
+        const uint to = start + (uint)({{ step }}) % {{ tile.stages }} * {{ stage }};
+        const idx chunk = ({{ step }}) * 8 + id % 8, tap = QUO(chunk, chunks), along = (chunk - tap * chunks) * {{ lanes }};
+        {% call each_row() %}
+            const bool valid = {{ "masks[i] >> MIN(tap, 31) & 1" if masked else "(tap < %s) & %s" % (c(taps), hooks.inside()) }};
+            const idx offset = valid ? offsets[i] + ({{ hooks.tap_offset() }}) + along : 0;
+            {{ copy("to + " ~ place("row", "id % 8"), hooks.image() ~ " + offset", "valid") }}
+        {% endcall %}
+        #pragma unroll
+        for (int i = 0; i < {{ -(-tile.columns // sweep) }}; i++) {
+            const int column = id / 8 + i * {{ sweep }}, own = column % {{ 4 * lanes }};
+            const int row = column - own + own % {{ lanes }} / 2 * 8 + own / {{ lanes }} * 2 + own % 2;
+            {{ "if (column < %d)" % tile.columns if tile.columns % sweep }}
+            {
+                {{ copy("to + %d + %s" % (tile.rows * 128, place("row", "id % 8")), "weights + (%s) * %d + i * %d" % (step, tile.columns * 8, tile.items), "true") }}
+            }
+        }
+    }
+    {{ ptx.end_copies() if unit != "twin" }}
+{% endmacro %}
+
+idx offsets[{{ tile.rows // sweep }}];
+{% if masked %}
+uint masks[{{ tile.rows // sweep }}];
+{% endif %}
+{% call each_row() %}
+    offsets[i] = {{ hooks.row_offset() }};
+    {% if masked %}
+    masks[i] = 0;
+    #pragma unroll
+    for (idx tap = 0; tap < {{ taps }}; tap++) masks[i] |= (uint)({{ hooks.inside() }}) << tap;
+    {% endif %}
+{% endcall %}
+float sums[{{ down }}][{{ blocks }}][4] = {0};
+#pragma unroll
+for (int step = 0; step < {{ ahead }}; step++) {
+    {{ fetch("step") }}
+}
+
+#pragma unroll 1
+for (idx step = 0; step < steps; step++) {
+    {{ ptx.await_copies(ahead - 1) if unit != "twin" }}
+    {{ ptx.hopper("fence.proxy.async.shared::cta") if unit == "wgmma" }}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const uint left = start + (uint)step % {{ tile.stages }} * {{ stage }}, right = left + {{ tile.rows * 128 }};
+{% if unit == "wgmma" %}
+    const ulong a = {{ ptx.descriptor("left + warp / 4 * %d" % (64 * 128 * down)) }}, b = {{ ptx.descriptor("right") }};
+    {{ ptx.hopper("wgmma.fence.sync.aligned") }}
+    {% for k in range(4) %}
+    {% for i in range(down) %}
+    {{ ptx.wgmma(operands, i, tile.columns, "a + %d" % (2 * k + 512 * i), "b + %d" % (2 * k)) }}
+    {% endfor %}
+    {% endfor %}
+    {{ ptx.hopper("wgmma.commit_group.sync.aligned") }}
+    {{ fetch("step + %d" % ahead) }}
+    {{ ptx.hopper("wgmma.wait_group.sync.aligned %d" % overlap) }}
+{% elif unit == "mma" %}
+    {{ fetch("step + %d" % ahead) }}
+    #pragma unroll
+    for (int k = 0; k < 8; k += 2) {
+        uint a[{{ down }}][4], b[{{ blocks // 2 }}][4];
+        {% for i in range(down) %}
+        {{ ptx.load_blocks("a[%d]" % i, "left + %d + " % (i * 2048) ~ place("top + member % 16", "k + member / 16")) }}
+        {% endfor %}
+        {% for j in range(blocks // 2) %}
+        {{ ptx.load_blocks("b[%d]" % j, "right + %d + " % (j * 2048) ~ place("edge + member / 16 * 8 + member % 8", "k + member / 8 % 2")) }}
+        {% endfor %}
+        {% for i in range(down) %}
+        {% for j in range(blocks) %}
+        {{ ptx.mma(operands, i, j) }}
+        {% endfor %}
+        {% endfor %}
+    }
+{% else %}
+    {{ fetch("step + %d" % ahead) }}
+    for (int at = 0; at < {{ down * blocks * 4 * 8 }}; at++) {
+        const int k = at % 8, sum = at / 8 % 4, j = at / 32 % {{ blocks }}, i = at / {{ 32 * blocks }};
+        const int row = top + i * spacing + member / 4 + sum / 2 * 8, column = edge + j * 8 + member % 4 * 2 + sum % 2;
+        const uint4 a = memory[(left + {{ place("row", "k") }}) / 16], b = memory[(right + {{ place("column", "k") }}) / 16];
+        {% if operands == "fp16" %}
+        const float8 products = from_float16_8(as_ushort8(a)) * from_float16_8(as_ushort8(b));
+        sums[i][j][sum] += dot(products.lo + products.hi, (float4)1);
+        {% else %}
+        sums[i][j][sum] += dot(as_float4(a & 0xffffe000u), as_float4(b & 0xffffe000u));
+        {% endif %}
+    }
+{% endif %}
+}
+{% if unit == "wgmma" %}
+{{ ptx.hopper("wgmma.wait_group.sync.aligned 0") }}
+{% for i in range(down) %}
+{{ ptx.hold(i, tile.columns) }}
+{% endfor %}
+{% endif %}
+
+#pragma unroll
+for (int i = 0; i < {{ 2 * down }}; i++) {
+    const idx m = band * {{ tile.rows }} + top + i / 2 * spacing + i % 2 * 8 + member / 4;
+    if (m < {{ c(rows) }}) {
+        #pragma unroll
+        for (int j = 0; j < {{ blocks }}; j += {{ lanes // 2 }}) {
+            const idx column = panel * {{ tile.columns }} + edge + j * 8 + member % 4 * {{ lanes }};
+            const float{{ lanes }} sum = (float{{ lanes }})({% for k in range(lanes) %}sums[i / 2][j + {{ k // 2 }}][i % 2 * 2 + {{ k % 2 }}]{{ ", " if not loop.last }}{% endfor %});
+            {{ epilogue.store("sum") }}
+        }
+    }
+}

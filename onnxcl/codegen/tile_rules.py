@@ -1,0 +1,111 @@
+"""The tiles that a device can run, ranked by a model of what each costs. Measured results override the ranking."""
+
+from __future__ import annotations
+
+from onnxcl.plan.target import Target
+from onnxcl.plan.tiles import Problem, Tile
+
+CPU_CACHE_BYTES = 512 * 1024  # what may be expected to stay in a core's second-level cache
+_REGISTERS = 65536  # of a GPU's core
+
+
+def choose_tile(problem: Problem, target: Target) -> Tile:
+    ranked, measured = rank_tiles(problem, target), target.tuned.get(problem)
+    return measured if measured is not None and measured in ranked else ranked[0]
+
+
+def rank_tiles(problem: Problem, target: Target) -> list[Tile]:
+    """The most promising first."""
+    if target.skeleton == "cpu":
+        return sorted(_cpu_tiles(problem, target), key=lambda tile: _cpu_cost(tile, problem, target))
+    tiles = _gpu_tiles() if problem.operands == "fp32" else _tensor_tiles(problem, target)
+    fitting = (tile for tile in tiles if tile.items <= target.group_size and tile.local_bytes <= target.local_bytes)
+    return sorted(fitting, key=lambda tile: _gpu_cost(tile, problem, target))
+
+
+def _cpu_tiles(problem: Problem, target: Target) -> list[Tile]:
+    """Every tile whose sums, one row of weights and one broadcast value fit the vector registers."""
+    return [
+        Tile(rows, vectors * target.lanes)
+        for vectors in (4, 3, 2, 1)
+        for rows in range(1, min((target.registers - vectors - 1) // vectors, 12, problem.rows) + 1)
+    ]
+
+
+def _cpu_cost(tile: Tile, problem: Problem, target: Target) -> float:
+    vectors = tile.columns // target.lanes
+    # A step is bound by its multiplications or by their latency, and slowed a little by each load.
+    step = max(tile.rows * vectors, 8) + 0.5 * (tile.rows + vectors)
+    if problem.taps * problem.run * tile.columns * 4 > CPU_CACHE_BYTES:
+        step += vectors
+    return _tile_count(tile, problem) * step
+
+
+def _gpu_tiles() -> list[Tile]:
+    whole = [(128, 128, 8, 8), (128, 64, 8, 8), (64, 128, 8, 8), (64, 64, 8, 8), (128, 32, 8, 4), (64, 64, 8, 4)]
+    whole += [(128, 16, 4, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 16, 4, 4)]
+    return [
+        *(Tile(rows, columns, depth, down, across) for rows, columns, down, across in whole for depth in (8, 16)),
+        Tile(64, 64, 32, 8, 4, slices=2),
+        Tile(64, 32, 32, 8, 4, slices=4),
+        Tile(64, 32, 32, 4, 4, slices=2),
+        Tile(32, 32, 32, 4, 4, slices=4),
+        Tile(32, 32, 64, 4, 4, slices=4),
+        Tile(32, 32, 64, 8, 4, slices=8),
+        Tile(16, 32, 64, 4, 4, slices=8),
+        Tile(16, 16, 64, 4, 4, slices=16),
+        Tile(16, 16, 128, 4, 4, slices=16),
+        Tile(4, 4, 4, 4, 4),
+    ]
+
+
+def _tensor_tiles(problem: Problem, target: Target) -> list[Tile]:
+    unit = max(target.units, key=("twin", "mma", "wgmma").index)
+    if unit == "wgmma":
+        sizes = [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (128, 32), (64, 128), (64, 64), (64, 32)]
+        shapes = [(rows, columns, max(rows // 8, 16), columns) for rows, columns in sizes]
+    else:
+        shapes = [(128, 128, 64, 64), (128, 64, 64, 32), (128, 32, 32, 32), (64, 64, 32, 32), (64, 32, 16, 32)]
+        shapes += [(32, 32, 16, 32)]
+    depth = 64 if problem.operands == "fp16" else 32  # a row of 128 bytes
+    steps = _count(problem.taps * problem.run, depth)
+    tiles = (
+        Tile(rows, columns, depth, down, across, 1, max(min(stages, steps), 2), unit)
+        for rows, columns, down, across in shapes
+        for stages in ((2, 3, 4) if rows + columns > 128 else (2, 4, 8))
+    )
+    return list(dict.fromkeys(tiles))
+
+
+def _gpu_cost(tile: Tile, problem: Problem, target: Target) -> float:
+    """A step takes its work or its wait for memory, which the groups that are resident on a core hide from each other.
+
+    The constants are fitted to kernel times of ResNet50, VGG16, MobileNetV2 and BERT on an H100.
+    """
+    area, part = tile.rows * tile.columns, tile.part_rows * tile.part_columns
+    per_core = _count(_tile_count(tile, problem), target.cores)
+    if tile.unit == "fma":
+        steps = problem.taps * _count(problem.run, tile.depth)
+        work = area * tile.depth / 128 * (1 + 2.6 * (tile.part_rows + tile.part_columns) / part)
+        work += 0.51 * (tile.rows + tile.columns) * tile.depth + 2.8 * tile.items
+        resident = min(per_core, max(_REGISTERS // (tile.items * (part + 66)), 1))
+        wait = (700 + 4.3 * part * tile.depth / tile.slices) / resident + 0.53 * work
+        ends = 0.49 * area + (6900 + 0.59 * area) / resident
+    else:
+        steps = _count(problem.taps * problem.run, tile.depth)
+        work = area / 32 + 3.7 * tile.rows + 0.046 * tile.columns
+        room = min(
+            max(target.local_bytes + 24_000, 100_000) // tile.local_bytes, _REGISTERS // (area + 32 * tile.items)
+        )
+        resident = min(per_core, max(room, 1))
+        wait = (2100 / (tile.stages - 1) + 0.35 * work) / resident + 0.88 * work
+        ends = 0.029 * area + (5200 + 0.26 * area) / resident
+    return per_core * (steps * max(work, wait) + ends)
+
+
+def _tile_count(tile: Tile, problem: Problem) -> int:
+    return problem.batch * _count(problem.rows, tile.rows) * _count(problem.columns, tile.columns)
+
+
+def _count(size: int, step: int) -> int:
+    return -(-size // step)

@@ -1,0 +1,49 @@
+"""Choose the float32 tensors that are kept in memory with less precision. Arithmetic on them stays float32."""
+
+from __future__ import annotations
+
+from onnxcl.codegen.contraction import Contract
+from onnxcl.codegen.group import Group
+from onnxcl.graph.dtypes import AS_FLOAT16, AS_TFLOAT32, FLOAT32, Element, fits_float16
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.primitives import Map, Reduce
+from onnxcl.graph.tensor import Tensor
+from onnxcl.plan.target import Target
+
+_LARGE = 65536  # elements: a smaller constant costs no bandwidth, and may be a coordinate or a statistic
+_MILD = (Map("add"), Map("sub"), Map("mul"), Map("max"), Map("min"))
+
+
+def narrow(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
+    contractions = [(x.op, x.inputs[0].base, x.inputs[1].base) for x in graph.nodes if isinstance(x.op, Contract)]
+    chosen: dict[Tensor, Element] = {}
+    if target.options.precision == "fp16":
+        weights = [right for _, _, right in contractions]
+        weights += [x for x in graph.nodes if x.value is not None and x.value.size >= _LARGE]
+        chosen |= {
+            x: AS_FLOAT16 for x in weights if x.value is not None and x.dtype == FLOAT32 and fits_float16(x.value)
+        }
+        chosen |= {x: AS_FLOAT16 for group in groups if _is_layer(group) for x in group.outputs if _is_activation(x)}
+        # A CPU's template reads the left side one scalar at a time, which is far slower from halves.
+        for x in (*graph.outputs.values(), *(left for _, left, _ in contractions if target.skeleton == "cpu")):
+            chosen.pop(x, None)
+    for op, *sides in contractions:
+        if op.problem.operands != "fp32":
+            chosen |= dict.fromkeys(sides, AS_FLOAT16 if op.problem.operands == "fp16" else AS_TFLOAT32)
+    return {x: row for x, row in chosen.items() if x.dtype == FLOAT32}
+
+
+def _is_layer(group: Group) -> bool:
+    """Whether the group applies weights. Other products, such as attention scores, may meet huge masks."""
+    if len(group.anchors) != 1:
+        return False
+    (anchor,) = group.anchors
+    if isinstance(anchor.op, Reduce):
+        anchor = anchor.inputs[0]
+        return anchor.op == Map("mul") and any(x.value is not None and x.value.size > 1 for x in anchor.inputs)
+    return anchor.inputs[1].value is not None
+
+
+def _is_activation(node: Tensor) -> bool:
+    """Whether a layer's result is still of the size of activations: not a square, an exponential or a quotient."""
+    return isinstance(node.op, Contract | Reduce) or (node.op in _MILD and len(set(node.inputs)) > 1)
