@@ -20,9 +20,14 @@ class RandomGraph:
         moves = [move for name, move in vars(RandomGraph).items() if name.startswith("add_")]
         while len(names) <= steps:
             x = names[-1] if self.random.random() < 0.7 else self.pick(names)
+            count = len(self.nodes)
             y = self.pick(moves)(self, x, self.values[x].shape)
-            if y is not None and self.values[y].size < 60_000:
+            # A result that has cancelled to nothing holds only rounding errors, on which no two runtimes agree.
+            if y is not None and self.values[y].size < 60_000 and np.abs(self.values[y]).max() > 0.01:
                 names.append(y)
+            else:
+                del self.nodes[count:]
+                self.values = {name: self.values[name] for name in ("x", *(node.output[0] for node in self.nodes))}
         read = {name for node in self.nodes for name in node.input}
         outputs = [name for name in names[1:] if name not in read or self.random.random() < 0.1]
         self.model = make_model(self.nodes, {"x": self.values["x"]}, outputs, self.constants)

@@ -42,13 +42,15 @@ def lower_whole(model, feed):
     return stage.graph
 
 
-def open_session(model, device=None, **options):
+def open_session(model, device=None, precision="fp32", **options):
     """A session that refuses the CPU fallback."""
-    return onnxcl.InferenceSession(model, device=device, fallback="error", _options=Options(**options))
+    return onnxcl.InferenceSession(
+        model, device=device, precision=precision, fallback="error", _options=Options(**options)
+    )
 
 
-def run_onnxcl(model, feed, device=None, **options):
-    return open_session(model, device, **options).run(None, feed)
+def run_onnxcl(model, feed, device=None, precision="fp32", **options):
+    return open_session(model, device, precision, **options).run(None, feed)
 
 
 def assert_close(actual, expected, tolerance=1e-5):
