@@ -13,5 +13,8 @@ void $name(
 {% for name, number in sizes %}
     const idx {{ name }} = ((global const widest *)sizes)[{{ number }}];
 {% endfor %}
+{% if in_loop %}
+    const idx turn = get_global_id(1);  // the launch's offset, so that a turn binds no argument
+{% endif %}
     {{ body }}
 }

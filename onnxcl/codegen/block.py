@@ -11,14 +11,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from onnxcl.codegen.group import is_literal
-from onnxcl.codegen.kernel import Fault, Kernel
-from onnxcl.codegen.scalars import Value, c_type, call, cast, literal, spread, suffix
+from onnxcl.codegen import lookups
+from onnxcl.codegen.group import is_literal, offset_in_buffer
+from onnxcl.codegen.kernel import Kernel
+from onnxcl.codegen.scalars import Value, bitcast, c_type, call, cast, literal, spread, suffix
 from onnxcl.graph.dims import Dim, Shape, divide, index_symbol, multiple_of, names, proven, same, substitute
 from onnxcl.graph.dtypes import INT64, DType, element
 from onnxcl.graph.indexing import flatten, reindex
 from onnxcl.graph.node import as_dim
-from onnxcl.graph.primitives import Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
+from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
+from onnxcl.graph.recurrence import TURN, Turn
+from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Permute, View, broadcast_index
 
@@ -40,25 +43,31 @@ class Block:
     def __str__(self) -> str:
         return "\n".join(["{", *self._lines, "}"])
 
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def lanes_at(self, index: Shape) -> int:
+        return self.lanes if has_lane(index) else 1
+
     def assign(self, variable: str, node: Tensor, index: Shape) -> Block:
-        self._lines.append(f"{variable} = {self._vector(node, index, self.lanes)};")
+        self.write(f"{variable} = {self.vector(node, index, self.lanes)};")
         return self
 
     def accumulate(self, variable: str, function: str, node: Tensor, index: Shape) -> Block:
         if function == "add" and node.op == Map("mul") and node in self.kernel.group.nodes and _is_real(node):
-            a, b = (self._vector(x, broadcast_index(index, x.shape), self.lanes) for x in node.inputs)
-            self._lines.append(f"{variable} = multiply_add{suffix(self.lanes)}({a}, {b}, {variable});")
+            a, b = (self.vector(x, broadcast_index(index, x.shape), self.lanes) for x in node.inputs)
+            self.write(f"{variable} = multiply_add{suffix(self.lanes)}({a}, {b}, {variable});")
         else:
-            arguments = [variable, self._vector(node, index, self.lanes)]
-            self._lines.append(f"{variable} = {call(function, arguments, node.dtype, self.lanes)};")
+            arguments = [variable, self.vector(node, index, self.lanes)]
+            self.write(f"{variable} = {call(function, arguments, node.dtype, self.lanes)};")
         return self
 
     def store(self, outputs: Iterable[Tensor], start: Shape) -> Block:
         """Store `outputs` where the group's own index `start` leads. All loads come first, so they can overlap."""
         placed = [(node, self._follow(node, start)) for node in outputs]
-        for node, index, text in [(node, index, self._vector(node, index, self.lanes)) for node, index in placed]:
-            self._write(
-                node, flatten(index, node.shape), self.kernel.storage(node).encode.format(text, n=suffix(self.lanes))
+        for node, index, text in [(node, index, self.vector(node, index, self.lanes)) for node, index in placed]:
+            self._store(
+                node, offset_in_buffer(node, index), self.kernel.storage(node).encode.format(text, n=suffix(self.lanes))
             )
         return self
 
@@ -74,10 +83,10 @@ class Block:
         carrier = next((x for x in node.inputs if x in members and same(x.shape, node.shape)), None)
         return start if carrier is None else self._follow(carrier, start)
 
-    def _vector(self, node: Tensor, index: Shape, lanes: int) -> str:
-        return spread(self._value(node, index), node.dtype, lanes)
+    def vector(self, node: Tensor, index: Shape, lanes: int) -> str:
+        return spread(self.value(node, index), node.dtype, lanes)
 
-    def _value(self, node: Tensor, index: Shape) -> Value:
+    def value(self, node: Tensor, index: Shape) -> Value:
         if node in self.known:
             return self.known[node]
         key = node, str(index)
@@ -98,7 +107,7 @@ class Block:
             choice = op.conditions(index, x.shape), x, op.source(index, x.shape)
             return self._choose(node, index, [choice], op.fill)
         if isinstance(op, View):
-            return self._value(node.inputs[0], op.source(index, node.inputs[0].shape))
+            return self.value(node.inputs[0], op.source(index, node.inputs[0].shape))
         if isinstance(op, Concat):
             choices, position = list[Choice](), index[op.axis]
             for x in node.inputs:
@@ -106,56 +115,61 @@ class Block:
                 choices.append((inside, x, replaced(index, op.axis, position)))
                 position = position - x.shape[op.axis]
             return self._choose(node, index, choices, 0)
-        if isinstance(op, Gather):
-            return self._gather(node, op, index)
-        values = [self._value(x, broadcast_index(index, x.shape)) for x in node.inputs]
+        if isinstance(op, Gather | Merge | Scatter):
+            axes = lookups.looked_up_axes(node)
+            return self.each_lane(node, index) if has_lane(index[axes]) else lookups.look_up(self, node, index)
+        if isinstance(op, Turn):
+            return Value(f"((int){self.kernel.text(index_symbol(TURN, op.turns))})", 1)
+        values = [self.value(x, broadcast_index(index, x.shape)) for x in node.inputs]
         if isinstance(op, Copy):
             return values[0]
         if isinstance(op, Cast):
-            return self._define(node.dtype, values[0].lanes, cast(values[0], node.inputs[0].dtype, node.dtype))
+            return self.define(node.dtype, values[0].lanes, cast(values[0], node.inputs[0].dtype, node.dtype))
+        if isinstance(op, Bitcast):
+            return self.define(node.dtype, values[0].lanes, bitcast(values[0], node.inputs[0].dtype, node.dtype))
         assert isinstance(op, Map), f"{node} cannot be computed inside another node's kernel"
         lanes = max(value.lanes for value in values)
         arguments = [spread(value, x.dtype, lanes) for value, x in zip(values, node.inputs, strict=True)]
-        return self._define(node.dtype, lanes, call(op.function, arguments, node.inputs[-1].dtype, lanes))
+        return self.define(node.dtype, lanes, call(op.function, arguments, node.inputs[-1].dtype, lanes))
 
     def _counted(self, node: Tensor, index: Shape) -> Value:
         """An iota, or symbolic sizes: values that come from index arithmetic."""
-        if _has_lane(index):
-            return self._each_lane(node, index, split=False)
+        if has_lane(index):
+            return self.each_lane(node, index, split=False)
         text = self.kernel.text(flatten(index, node.shape))
         if isinstance(node.op, Constant):
             *first, last = (self.kernel.text(as_dim(size), "(widest)") for size in node.op.value.flat)
             text = "".join(f"{text} == {number} ? {size} : " for number, size in enumerate(first)) + last
-        return self._define(node.dtype, 1, cast(Value(f"({text})", 1), INT64, node.dtype))
+        return self.define(node.dtype, 1, cast(Value(f"({text})", 1), INT64, node.dtype))
 
     def _read(self, node: Tensor, index: Shape) -> Value:
-        row, pointer, offset = self.kernel.storage(node), self.kernel.pointer(node), flatten(index, node.shape)
+        row, pointer, offset = self.kernel.storage(node), self.kernel.pointer(node), offset_in_buffer(node, index)
         if LANE not in names(offset):
-            return self._define(node.dtype, 1, row.decode.format(f"{pointer}[{self.kernel.text(offset)}]", n=""))
+            return self.define(node.dtype, 1, row.decode.format(f"{pointer}[{self.kernel.text(offset)}]", n=""))
         first = offset - lane(self.lanes)
         if LANE in names(first):
-            return self._each_lane(node, index)
+            return self.each_lane(node, index)
         address = f"{pointer} + ({self.kernel.text(first)})"
         # Only a cast tells a GPU's compiler that the address is aligned, and earns one wide load.
         aligned = f"(*(global const {row.storage}{self.lanes} *)({address}))"
         text = aligned if multiple_of(first, self.lanes) else f"vload{self.lanes}(0, {address})"
-        return self._define(node.dtype, self.lanes, row.decode.format(text, n=self.lanes))
+        return self.define(node.dtype, self.lanes, row.decode.format(text, n=self.lanes))
 
-    def _write(self, node: Tensor, offset: Dim, text: str) -> None:
+    def _store(self, node: Tensor, offset: Dim, text: str) -> None:
         pointer, first = self.kernel.pointer(node), offset - lane(self.lanes)
         storage = self.kernel.storage(node).storage + suffix(self.lanes)
         if self.lanes == 1:
-            self._lines.append(f"{pointer}[{self.kernel.text(offset)}] = {text};")
+            self.write(f"{pointer}[{self.kernel.text(offset)}] = {text};")
         elif LANE in names(first):
             self.kernel.splits += 1
-            name = self._name()
-            self._lines.append(f"const {storage} {name} = {text};")
+            name = self.name()
+            self.write(f"const {storage} {name} = {text};")
             for i in range(self.lanes):
-                self._lines.append(f"{pointer}[{self.kernel.text(_at_lane(offset, i))}] = {name}.s{i:x};")
+                self.write(f"{pointer}[{self.kernel.text(_at_lane(offset, i))}] = {name}.s{i:x};")
         elif multiple_of(first, self.lanes):
-            self._lines.append(f"*(global {storage} *)({pointer} + ({self.kernel.text(first)})) = {text};")
+            self.write(f"*(global {storage} *)({pointer} + ({self.kernel.text(first)})) = {text};")
         else:
-            self._lines.append(f"vstore{self.lanes}({text}, 0, {pointer} + ({self.kernel.text(first)}));")
+            self.write(f"vstore{self.lanes}({text}, 0, {pointer} + ({self.kernel.text(first)}));")
 
     def _choose(self, node: Tensor, index: Shape, choices: list[Choice], fill: float) -> Value:
         """The first choice whose conditions hold. The others are not computed: their addresses are out of range."""
@@ -168,61 +182,45 @@ class Block:
                 if not open_:
                     break
         if live and not live[0][0]:
-            return self._value(*live[0][1:])
+            return self.value(*live[0][1:])
         if any(LANE in names(condition) for conditions, _, _ in live for condition in conditions):
-            return self._each_lane(node, index)
-        lanes, name = self.lanes if _has_lane(index) else 1, self._name()
-        self._lines.append(f"{c_type(node.dtype, lanes)} {name} = {literal(fill, node.dtype)};")
+            return self.each_lane(node, index)
+        lanes, name = self.lanes_at(index), self.name()
+        self.write(f"{c_type(node.dtype, lanes)} {name} = {literal(fill, node.dtype)};")
         for number, (conditions, x, source) in enumerate(live):
             test = " && ".join(f"{self.kernel.text(condition)} >= 0" for condition in conditions)
-            with self._nested("else " * bool(number) + f"if ({test}) " * bool(test)):
-                self._lines.append(f"{name} = {self._vector(x, source, lanes)};")
+            with self.nested("else " * bool(number) + f"if ({test}) " * bool(test)):
+                self.write(f"{name} = {self.vector(x, source, lanes)};")
         return Value(name, lanes)
 
-    def _gather(self, node: Tensor, op: Gather, index: Shape) -> Value:
-        x, *indices = node.inputs
-        end = op.axis + indices[0].rank
-        if _has_lane(index[op.axis : end]):
-            return self._each_lane(node, index)
-        picked = []
-        for positions, size in zip(indices, x.shape[op.axis :], strict=False):
-            given = self._value(positions, broadcast_index(index[op.axis : end], positions.shape)).text
-            name, limit = self._name(), f"({self.kernel.text(size)})"
-            too_low = f" || {given} < -{limit}" * (element(positions.dtype).kind == "signed")
-            self._lines.append(f"idx {name} = 0;")
-            self._lines.append(f"if ({given} >= {limit}{too_low}) *{self.kernel.pointer(Fault(node))} = 1;")
-            self._lines.append(f"else {name} = (idx){given} + ((idx){given} < 0 ? {limit} : 0);")
-            picked.append(index_symbol(name, size))
-        return self._value(x, (*index[: op.axis], *picked, *index[end:]))
-
-    def _each_lane(self, node: Tensor, index: Shape, *, split: bool = True) -> Value:
+    def each_lane(self, node: Tensor, index: Shape, *, split: bool = True) -> Value:
         self.kernel.splits += split
-        parts = [self._value(node, tuple(_at_lane(i, number) for i in index)).text for number in range(self.lanes)]
-        return self._define(node.dtype, self.lanes, f"({c_type(node.dtype, self.lanes)})({', '.join(parts)})")
+        parts = [self.value(node, tuple(_at_lane(i, number) for i in index)).text for number in range(self.lanes)]
+        return self.define(node.dtype, self.lanes, f"({c_type(node.dtype, self.lanes)})({', '.join(parts)})")
 
-    def _define(self, dtype: DType, lanes: int, text: str) -> Value:
-        name = self._name()
-        self._lines.append(f"const {c_type(dtype, lanes)} {name} = {text};")
+    def define(self, dtype: DType, lanes: int, text: str) -> Value:
+        name = self.name()
+        self.write(f"const {c_type(dtype, lanes)} {name} = {text};")
         return Value(name, lanes)
 
-    def _name(self) -> str:
+    def name(self) -> str:
         """A fresh name. Each is declared on the next line that is written, so the line's number will do."""
         return f"t{len(self._lines)}"
 
     @contextmanager
-    def _nested(self, opening: str) -> Iterator[None]:
-        self._lines.append(opening + "{")
+    def nested(self, opening: str) -> Iterator[None]:
+        self.write(opening + "{")
         self._values = self._values.new_child()
         yield
         self._values = self._values.parents
-        self._lines.append("}")
+        self.write("}")
 
 
 def _is_real(node: Tensor) -> bool:
     return element(node.dtype).compute == "float"
 
 
-def _has_lane(index: Shape) -> bool:
+def has_lane(index: Shape) -> bool:
     return any(LANE in names(position) for position in index)
 
 

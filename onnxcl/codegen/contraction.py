@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxcl.codegen.block import Block, lane
-from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.group import Group, Setting, offset_in_buffer
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value, suffix
 from onnxcl.codegen.tile_rules import CPU_CACHE_BYTES
 from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, hint, index_symbol, names, product, proven, same, substitute
 from onnxcl.graph.dtypes import FLOAT32, Data
-from onnxcl.graph.indexing import flatten
 from onnxcl.graph.primitives import Primitive, Spec
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Pad, View
@@ -67,7 +66,7 @@ def find_run(left: Tensor) -> Run | None:
             return None
         conditions += [c for c in node.op.conditions(index, source.shape) if not proven(c)]
         index, node = node.op.source(index, source.shape), source
-    offset = flatten(index, node.shape) - step
+    offset = offset_in_buffer(node, index) - step
     if any("k" in names(value) for value in (offset, *conditions)) or (conditions and names(left.shape[3])):
         return None
     return Run(node, offset, conditions)

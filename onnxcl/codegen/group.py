@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onnxcl.graph.dims import Dim, Shape
 from onnxcl.graph.dtypes import Element, element
+from onnxcl.graph.indexing import flatten
 from onnxcl.graph.primitives import Constant
+from onnxcl.graph.recurrence import Outcome, Slot, Turn
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
@@ -19,6 +22,7 @@ class Group:
     members: set[Tensor] = field(default_factory=set)  # the anchors, and what follows from them element by element
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
+    loop: Turn | None = None  # the loop in whose every turn it runs
 
 
 @dataclass(frozen=True)
@@ -36,3 +40,14 @@ class Setting:
 def is_literal(node: Tensor) -> bool:
     """Whether a constant is written into a kernel's text, rather than passed in memory."""
     return isinstance(node.op, Constant) and (node.value is None or node.value.size == 1)
+
+
+def offset_in_buffer(node: Tensor, index: Shape) -> Dim:
+    return flatten(index, node.shape) + (node.op.offset(node.spec) if isinstance(node.op, Slot) else 0)
+
+
+def buffer_size(node: Tensor) -> Dim:
+    """In elements. The values that a loop carries share a buffer."""
+    if not isinstance(node.op, Slot):
+        return node.size
+    return (node.inputs[node.op.number] if isinstance(node.op, Outcome) else node).size * node.op.slots

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.errors import UnsupportedError
 from onnxcl.graph.dims import Atom, Call, Dim, Symbol, polynomial_text, product, proven
 from onnxcl.graph.indexing import axis_groups
@@ -80,6 +80,7 @@ class Kernel:
             body=body,
             arguments=arguments,
             sizes=sizes,
+            in_loop=self.group.loop is not None,
             group_size=group_size,
             index=self._index_type(),
             target=self.target,
@@ -90,7 +91,7 @@ class Kernel:
 
     def _index_type(self) -> str:
         stored = [x for x in self.arguments if isinstance(x, Tensor)]
-        reaches = [*(x.size for x in stored), *(reach for x in self.group.nodes for reach in _reaches(x))]
+        reaches = [*(buffer_size(x) for x in stored), *(reach for x in self.group.nodes for reach in _reaches(x))]
         if all(reach < _INT_LIMIT for reach in sorted(set(reaches), key=str)):
             return "int"
         if "long" in self.target.lacking:

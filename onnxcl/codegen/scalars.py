@@ -57,3 +57,8 @@ def cast(value: Value, source: DType, dtype: DType) -> str:
         text = f"convert_int{n}({text})"  # so that a value out of range wraps, as it does on the host
     # A narrow float is computed in a wider type, but a cast to it must round.
     return row.decode.format(row.encode.format(f"convert_{row.compute}{n}({text})", n=n), n=n)
+
+
+def bitcast(value: Value, source: DType, dtype: DType) -> str:
+    n, row = suffix(value.lanes), element(dtype)
+    return row.decode.format(f"as_{row.storage}{n}({element(source).encode.format(value.text, n=n)})", n=n)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxcl.codegen.contraction import Contract, render_contraction
-from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.codegen.kernel import Fault, prelude
 from onnxcl.codegen.loops import render_loops
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
+from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
 
@@ -24,6 +25,8 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
     operands: dict[Tensor | Fault | None, Operand] = {None: Operand("sizes", 0, 4)}
     operands |= {x: Operand("input", n, x.dtype.itemsize) for n, x in enumerate(graph.inputs.values())}
     operands |= {x: Operand("output", n, x.dtype.itemsize) for n, x in enumerate(graph.outputs.values())}
+    carried: dict[tuple[int, int], int] = {}  # the scratch of each value that a loop carries
+    loop_ends = {group.loop.loop: number for number, group in enumerate(groups) if group.loop}
 
     def declare(x: Tensor | Fault) -> Operand:
         if isinstance(x, Fault):
@@ -34,7 +37,11 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             narrower = setting.narrowed.get(x)
             weights.append(np.ascontiguousarray(stored_as(x.value, narrower) if narrower else x.value))
             return Operand("weight", len(weights) - 1, item_bytes)
-        scratch.append(Scratch(x.size * item_bytes, len(launches) if target.options.reuse_memory else 0, 0))
+        if isinstance(x.op, Slot) and (number := carried.setdefault((x.op.loop, x.op.number), len(scratch))) < len(
+            scratch
+        ):
+            return Operand("scratch", number, item_bytes)
+        scratch.append(Scratch(buffer_size(x) * item_bytes, len(launches) if target.options.reuse_memory else 0, 0))
         return Operand("scratch", len(scratch) - 1, item_bytes)
 
     for group in groups:
@@ -45,8 +52,12 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             if x is not None and x not in operands:
                 operands[x] = declare(x)
             if (operand := operands[x]).space == "scratch":
+                tensor = scratch[operand.number]
                 last = len(launches) if target.options.reuse_memory else len(groups)
-                scratch[operand.number] = scratch[operand.number]._replace(last=last)
+                if group.loop and groups[tensor.first].loop != group.loop:
+                    last = max(last, loop_ends[group.loop.loop])  # the next turn needs it again
+                scratch[operand.number] = tensor._replace(last=last)
+        turns = group.loop.turns if group.loop else 1
         launches.append(
             Launch(
                 kernel.name,
@@ -54,9 +65,11 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 kernel.groups,
                 kernel.group_size,
                 kernel.elastic,
+                loop=(group.loop.loop, turns) if group.loop else None,
                 origin=_origin(group),
-                flops=sum(x.op.flops(x.spec, *(source.spec for source in x.inputs)) for x in group.nodes),
-                traffic=sum(x.size * setting.storage(x).item_bytes for x in kernel.arguments if isinstance(x, Tensor)),
+                flops=turns * sum(x.op.flops(x.spec, *(source.spec for source in x.inputs)) for x in group.nodes),
+                traffic=turns
+                * sum(x.size * setting.storage(x).item_bytes for x in kernel.arguments if isinstance(x, Tensor)),
                 tiling=(product.problem, product.tile) if product else None,
             )
         )

@@ -6,6 +6,7 @@ whatever is left is computed inside the kernels that read it, unless that would 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from onnxcl.codegen.group import Group, is_literal
 from onnxcl.graph.dims import hint, same
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.graph import Graph
-from onnxcl.graph.primitives import Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
+from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
+from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
+from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Permute, Reshape, View
 from onnxcl.plan.target import Options
@@ -38,15 +41,18 @@ class Use(NamedTuple):
 
 
 def fuse(graph: Graph, options: Options) -> list[Group]:
-    homes = _join_anchors(graph, options)
+    loops = loops_of(graph.nodes)
+    homes = _join_anchors(graph, loops, options)
     groups = list(dict.fromkeys(homes.values()))
     tensors = defaultdict[Group, int](int, {group: _tensor_count(group) for group in groups})
     uses = defaultdict[Tensor, dict[Use, None]](dict)
-    results = set(graph.outputs.values())
+    results = set(graph.outputs.values()) | {x for x in graph.nodes if isinstance(x.op, Start | Next)}
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Input | Constant) or (node in results and 0 in node.shape):
+        if isinstance(node.op, Input | Constant | Carried | Outcome) or (node in results and 0 in node.shape):
             continue
         readers, home = list(uses.pop(node, ())), homes.get(node)
+        if node not in loops:
+            readers = [use._replace(repeats=math.inf) if use.group.loop else use for use in readers]
         extra = _extra_tensors(node)
         inlined = [
             use
@@ -63,7 +69,7 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
             # Once it is stored anyway, others may as well read it.
             inlined = [use for use in inlined if use.group is home or (use.addressed and isinstance(node.op, View))]
             if home is None:
-                groups.append(home := Group())
+                groups.append(home := Group(loop=loops.get(node)))
                 tensors[home] = 2
             home.outputs.insert(0, node)
             inlined.append(Use(home))
@@ -80,12 +86,14 @@ def _may_inline(node: Tensor, use: Use, readers: list[Use], home: Group | None, 
     op = node.op
     if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= _NODES or tensors > _TENSORS)):
         return False
-    if isinstance(op, View | Iota):
+    if isinstance(op, View | Iota | Turn):
         return len(use.path) < _VIEWS and len(readers) <= _NODES
     if home is not None or isinstance(op, Copy):
         return False
     repeats = sum(reader.repeats for reader in readers)
-    if isinstance(op, Cast) or (isinstance(op, Map) and FUNCTIONS[op.function].cheap and not _extra_tensors(node)):
+    if isinstance(op, Cast | Bitcast) or (
+        isinstance(op, Map) and FUNCTIONS[op.function].cheap and not _extra_tensors(node)
+    ):
         return repeats <= _REPEATS
     return repeats <= 1
 
@@ -97,9 +105,11 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
         return Use(use.group, addressed=True)
     if isinstance(node.op, Reduce):
         return Use(use.group)
+    if (isinstance(node.op, Merge) and position == 0) or (isinstance(node.op, Scatter) and position == 1):
+        return use._replace(path=(*use.path, node), repeats=math.inf)  # keys are searched
     if node in use.group.members and x in use.group.members:
         return Use(use.group)
-    if not isinstance(node.op, View | Concat | Gather) and same(x.shape, node.shape):
+    if not isinstance(node.op, View | Concat | Gather | Scatter) and same(x.shape, node.shape):
         return use
     growth = 1 if isinstance(node.op, Concat | Pad) else max(1, hint(node.size) / max(hint(x.size), 1))
     return use._replace(path=(*use.path, node), repeats=use.repeats * growth)
@@ -116,7 +126,7 @@ def _tensor_count(group: Group) -> int:
     return len(read | group.members) + 2
 
 
-def _join_anchors(graph: Graph, options: Options) -> dict[Tensor, Group]:
+def _join_anchors(graph: Graph, loops: dict[Tensor, Turn], options: Options) -> dict[Tensor, Group]:
     """The group of each anchor, and of each node that can run in an anchor's store.
 
     A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
@@ -130,12 +140,14 @@ def _join_anchors(graph: Graph, options: Options) -> dict[Tensor, Group]:
         latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
         inside = [x for x in node.inputs if latest[x] == number] if number >= 0 else []
         order = None
-        through_members = options.fuse and inside and all(x in homes for x in inside)
+        through_members = (
+            options.fuse and inside and all(x in homes and (x in loops) == (node in loops) for x in inside)
+        )
         if through_members and _tensor_count(groups[number]) + len(node.inputs) < _TENSORS_JOINED:
             order = _order_in(groups[number], node, inside, orders)
         if order is None and isinstance(node.op, Contract | Reduce):
             latest[node], order = len(groups), _ANCHOR
-            groups.append(Group())
+            groups.append(Group(loop=loops.get(node)))
         if order is not None:
             homes[node], orders[node] = groups[latest[node]], order
             homes[node].members.add(node)
@@ -154,7 +166,7 @@ def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Ten
         return first
     if isinstance(op, Permute) and isinstance(anchor.op, Contract):
         return first, str(inside[0].shape), op.order
-    is_elementwise = isinstance(op, Map | Cast | Copy)
+    is_elementwise = isinstance(op, Map | Cast | Bitcast | Copy)
     if is_elementwise and all(orders[x] == first and same(x.shape, node.shape) for x in inside):
         return first
     if not isinstance(anchor.op, Reduce):

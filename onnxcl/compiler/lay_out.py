@@ -9,6 +9,7 @@ from onnxcl.compiler.products import convolution, matmul
 from onnxcl.graph.dims import hint, product
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Concat, Constant, Conv, Copy, Input, MatMul, Reduce
+from onnxcl.graph.recurrence import Outcome
 from onnxcl.graph.tensor import Tensor, concat
 from onnxcl.plan.target import Target
 
@@ -55,7 +56,7 @@ def _own_outputs(graph: Graph) -> Graph:
     taken = {x.base for node in contractions for x in node.inputs}
     outputs: dict[str, Tensor] = {}
     for name, x in graph.outputs.items():
-        if x in taken or isinstance(x.op, Input | Constant):
+        if x in taken or isinstance(x.op, Input | Constant | Outcome):
             x = Tensor(Copy(name), (x,), x.spec, x.origin)
         taken.add(x)
         outputs[name] = x

@@ -9,6 +9,7 @@ from onnxcl.codegen.tile_rules import choose_tile
 from onnxcl.graph.dims import Dim, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
 from onnxcl.graph.primitives import Constant, Conv, Copy, Input, broadcast_shapes
+from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import View
 from onnxcl.plan.target import Target
@@ -102,8 +103,8 @@ def _is_addressable(left: Tensor, operands: Precision) -> bool:
         node, depth = node.inputs[0], depth + 1
     if depth > _VIEW_DEPTH or (isinstance(node.op, Constant) and node.value is None):
         return False
-    if operands != "fp32" and isinstance(node.op, Input) and node.dtype == FLOAT32:
-        return False  # the caller's array is not ours to narrow
+    if operands != "fp32" and isinstance(node.op, Input | Slot) and node.dtype == FLOAT32:
+        return False  # the caller's array, or a loop's, is not ours to narrow
     run = find_run(left)
     return run is not None and multiple_of(run.offset, _CHUNK[operands])
 

@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from onnxcl.codegen.group import Group
 from onnxcl.graph.graph import Graph, in_order
+from onnxcl.graph.recurrence import Carried, Next, Outcome, Start
 
 
 def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
     """Depth first from the outputs, so that a tensor is made shortly before it is read, and dies soon after."""
     position = {node: number for number, node in enumerate(graph.nodes)}
     writers = {node: group for group in groups for node in group.outputs}
+    ends = defaultdict[int, list[Group]](list)  # of each loop
+    for node in graph.nodes:
+        if isinstance(node.op, Start | Next):
+            ends[node.op.loop].append(writers[node])
+
+    def unit(group: Group) -> Group | int:
+        """A loop is scheduled as one."""
+        return group.loop.loop if group.loop else group
 
     def needs(group: Group) -> list[Group]:
-        read = {x for node in group.nodes for x in node.inputs if x not in group.nodes and x in writers}
+        read = {x for node in group.nodes for x in node.inputs if x not in group.nodes}
+        read = {y for x in read for y in (x.inputs if isinstance(x.op, Carried | Outcome) else [x]) if y in writers}
         return [writers[x] for x in sorted(read, key=position.__getitem__)]
 
-    return in_order((writers[x] for x in graph.outputs.values() if x in writers), needs)
+    def parts(whole: Group | int) -> list[Group]:
+        """A unit's groups, and those that they read from."""
+        if isinstance(whole, Group):
+            return [*needs(whole), whole]
+        return in_order(ends[whole], lambda group: needs(group) if unit(group) == whole else [])
+
+    roots = (unit(writers[x]) for x in graph.outputs.values() if x in writers)
+    units = in_order(roots, lambda whole: map(unit, parts(whole)))
+    return [group for whole in units for group in parts(whole) if unit(group) == whole]

@@ -13,6 +13,7 @@ from onnxcl.graph import dims
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.node import apply, building
 from onnxcl.graph.primitives import Constant, Input, Primitive
+from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
 from onnxcl.graph.tensor import Tensor
 
 T = TypeVar("T")
@@ -48,11 +49,31 @@ class Graph:
     def evaluate(self, feed: Mapping[str, Data], sizes: Mapping[str, int] | None = None) -> dict[str, Data]:
         """Run the NumPy rules: the oracle that passes and kernels are tested against."""
         values: dict[Tensor, Data] = {}
-        for node in self.nodes:
-            if isinstance(node.op, Input):
-                values[node] = np.asarray(feed[node.op.name])
+        loops = loops_of(self.nodes)
+        histories: dict[tuple[int, int], list[Data]] = {}
+
+        def run(node: Tensor, turn: int) -> None:
+            op = _bound(node.op, sizes)
+            if isinstance(op, Input):
+                values[node] = np.asarray(feed[op.name])
+            elif isinstance(op, Turn):
+                values[node] = np.array(turn, node.dtype)
+            elif isinstance(op, Carried):
+                values[node] = histories[op.loop, op.number][turn]
+            elif isinstance(op, Outcome):
+                history = histories[op.loop, op.number]
+                for later in range(len(history) - 1, int(op.turns)):
+                    for inner in (x for x, loop in loops.items() if loop.loop == op.loop):
+                        run(inner, later)
+                values[node] = np.stack(history[1:]) if op.kept else history[-1]
             else:
-                values[node] = apply(_bound(node.op, sizes), [values[x] for x in node.inputs], node.dtype)
+                values[node] = apply(op, [values[x] for x in node.inputs], node.dtype)
+                if isinstance(op, Start | Next):
+                    histories.setdefault((op.loop, op.number), []).append(values[node])
+
+        for node in self.nodes:
+            if node not in loops:
+                run(node, 0)
         return {name: values[node] for name, node in self.outputs.items()}
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxcl.graph.dims import Dim, Expr, Shape, product
 from onnxcl.graph.dtypes import Data, DType, element, is_float, widened
-from onnxcl.graph.primitives import Constant, Input, Iota, Map, Primitive, Reduce, Spec
+from onnxcl.graph.primitives import Bitcast, Constant, Iota, Map, Primitive, Reduce, Spec
 from onnxcl.graph.views import Broadcast, Window
 
 SMALL = 64  # elements: constants up to this size are compared by value, and may hold symbolic sizes
@@ -24,10 +24,16 @@ class Scope:
     """The nodes made so far by one pass, and the ONNX nodes that the next ones come from."""
 
     origin: tuple[int, ...] = ()
+    # Gives a constant for a tensor whose contents a lowering asks for; symbolic sizes will do if the flag is true.
+    read: Callable[[Any, bool], Any] | None = None
     nodes: dict[tuple[Primitive, tuple[Any, ...]], Any] = field(default_factory=dict)
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def current_scope() -> Scope:
+    return _scope.get() or Scope()
 
 
 @contextmanager
@@ -43,7 +49,7 @@ def building() -> Iterator[Scope]:
 @contextmanager
 def coming_from(origin: tuple[int, ...]) -> Iterator[None]:
     """Credit the nodes made meanwhile to other ONNX nodes than the pass's current ones."""
-    scope = _scope.get() or Scope()
+    scope = current_scope()
     previous, scope.origin = scope.origin, origin
     try:
         yield
@@ -63,7 +69,7 @@ class Node:
 
     @classmethod
     def make(cls, op: Primitive, *inputs: Self) -> Self:
-        scope = _scope.get() or Scope()
+        scope = current_scope()
         node: Self | None = scope.nodes.get((op, inputs))
         if node is None:
             spec = op.infer(*(x.spec for x in inputs))
@@ -91,7 +97,7 @@ class Node:
                 return cls.of(np.broadcast_to(filler.op.evaluate(), tuple(map(int, spec.shape))), spec.dtype)
             return cls(Broadcast(spec.shape), (filler,), spec, ())
         values = [x.op.value for x in inputs if isinstance(x.op, Constant)]
-        if isinstance(op, Input) or len(values) < len(inputs) or not is_static(vars(op).values()):
+        if not op.folds or len(values) < len(inputs) or not is_static(vars(op).values()):
             return None
         size = int(product(spec.shape))
         if isinstance(op, Broadcast | Iota | Window) and size > _LARGEST_EXPANSION:
@@ -130,7 +136,9 @@ class Node:
 def apply(op: Primitive, values: Iterable[Data], dtype: DType) -> Data:
     """Run a primitive's NumPy rule."""
     with np.errstate(all="ignore"):
-        result = op.evaluate(*(value.astype(widened(value.dtype), copy=False) for value in values))
+        result = op.evaluate(
+            *(x if isinstance(op, Bitcast) else x.astype(widened(x.dtype), copy=False) for x in values)
+        )
         return np.asarray(result).astype(dtype, copy=False)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Spec(NamedTuple):
 
 @dataclass(frozen=True)
 class Primitive:
+    folds: ClassVar[bool] = True  # whether known inputs make the result known
+
     def infer(self, *inputs: Spec) -> Spec:
         """The result's shape and type. Raises ModelError when the inputs do not fit."""
         raise NotImplementedError
@@ -53,6 +55,7 @@ class Rearrangement(Primitive):
 
 @dataclass(frozen=True)
 class Input(Primitive):
+    folds: ClassVar[bool] = False
     name: str
     shape: Shape
     dtype: DType
@@ -133,6 +136,21 @@ class Cast(Primitive):
         # Exporters pass shapes through int32 and float32. That is harmless while the sizes are exact there.
         exact = {"int32": 2**31 - 1, "int64": 2**63 - 1, "float32": 2**24, "float64": 2**53}.get(self.dtype.name)
         return inputs[0] if exact and all(-exact <= size <= exact for size in inputs[0].flat) else None
+
+
+@dataclass(frozen=True)
+class Bitcast(Primitive):
+    """The same bits, read as another type of the same size."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Spec) -> Spec:
+        if inputs[0].dtype.itemsize != self.dtype.itemsize:
+            raise ModelError(f"{inputs[0].dtype} and {self.dtype} differ in size")
+        return Spec(inputs[0].shape, self.dtype)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        return inputs[0].view(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim, Expr, Shape, ceil_div, product, same
 from onnxcl.graph.dtypes import INT64, Data, is_float, widened
-from onnxcl.graph.node import Node, as_dim
+from onnxcl.graph.node import Node, as_dim, current_scope
 from onnxcl.graph.primitives import (
+    Bitcast,
     Cast,
     Concat,
     Constant,
@@ -28,13 +29,6 @@ from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, View, Wi
 
 Operand: TypeAlias = "Tensor | float | Expr"  # a number takes the type of the tensor beside it
 Axes: TypeAlias = int | Iterable[int] | None
-
-
-class ValueNeeded(Exception):
-    """A lowering needs the contents of a tensor that is only computed at run time. `lower` gets them and retries."""
-
-    def __init__(self, tensor: Tensor, *, sizes: bool) -> None:
-        self.tensor, self.sizes = tensor, sizes
 
 
 class Tensor(Node):
@@ -128,6 +122,9 @@ class Tensor(Node):
     def cast(self, dtype: DTypeLike) -> Tensor:
         return self if self.dtype == np.dtype(dtype) else Tensor.make(Cast(np.dtype(dtype)), self)
 
+    def bitcast(self, dtype: DTypeLike) -> Tensor:
+        return self if self.dtype == np.dtype(dtype) else Tensor.make(Bitcast(np.dtype(dtype)), self)
+
     def widen(self) -> Tensor:
         """A 16-bit float as float32, so that constants and stored intermediates keep their precision."""
         return self.cast(widened(self.dtype))
@@ -216,21 +213,24 @@ class Tensor(Node):
         return (total / product(self.shape[axis] for axis in chosen)).cast(self.dtype)
 
     def dims(self) -> list[Dim]:
-        """The elements as sizes, which may be symbolic. Call it on an operator's input itself."""
-        if not isinstance(self.op, Constant):
-            raise ValueNeeded(self, sizes=True)
-        return [as_dim(size) for size in self.op.value.flat]
+        """The elements as sizes, which may be symbolic. If the device must compute them, the stage ends here."""
+        return [as_dim(size) for size in self._known(as_sizes=True).flat]
 
     def numpy(self) -> Data:
-        """The elements as numbers, for which the plan is then specialised. Call it on an operator's input itself."""
-        if not isinstance(self.op, Constant):
-            raise ValueNeeded(self, sizes=False)
-        if self.value is None:
-            return np.array([int(size) for size in self.dims()], self.dtype).reshape(self.op.value.shape)
-        return self.value
+        """The elements as numbers, for which the plan is then specialised."""
+        value = self._known(as_sizes=False)
+        return (
+            np.array([int(x) for x in value.flat], self.dtype).reshape(value.shape) if value.dtype == object else value
+        )
 
     def ints(self) -> list[int]:
         return [int(value) for value in self.numpy().flat]
+
+    def _known(self, *, as_sizes: bool) -> Data:
+        read = current_scope().read
+        op = self.op if isinstance(self.op, Constant) or read is None else read(self, as_sizes).op
+        assert isinstance(op, Constant), "only a lowering can ask for contents"
+        return op.value
 
     def _axes(self, axes: Axes) -> list[int]:
         listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes

@@ -8,17 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import count
 
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.dtypes import element
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.node import building
 from onnxcl.graph.primitives import Input, Spec
-from onnxcl.graph.tensor import Tensor, ValueNeeded, constant
+from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.operators.model import Model
 from onnxcl.operators.registry import find
 
 NO_LOWERING = "it has no lowering"
+
+
+class _Waiting(Exception):
+    """A lowering needs the contents of a tensor that the device has yet to compute."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ def lower(
     waiting: list[int] = []
     on_host: set[str] = set()
     fixed = set(model.initializers) - set(specs)  # values that depend on no input: a later stage lowers them afresh
-    asked: set[str] = set()  # values whose contents a waiting node needs
+    asked: dict[str, Tensor] = {}  # tensors whose contents a waiting node needs
+    carried: list[str] = []  # and those that it has had already
     supported: set[Tensor] = set()
 
     def value(name: str) -> Tensor:
@@ -65,35 +71,35 @@ def lower(
     def at_hand(name: str) -> bool:
         return name in values or name in specs or name in model.initializers
 
-    def lower_node(number: int) -> bool:
+    def contents(x: Tensor, as_sizes: bool) -> Tensor:
+        """A later stage lowers the waiting node again, and knows the tensor by the order in which it was asked for."""
+        name = x.op.name if isinstance(x.op, Input) else f"\0{scope.origin[0]}.{next(questions)}"
+        if name not in specs:
+            asked[name] = x
+            raise _Waiting
+        answered.append(name)
+        return read(name, as_sizes)
+
+    def lower_node(number: int) -> None:
         node = model.nodes[number]
         if (lowering := find(node, model.opset)) is None:
             raise UnsupportedError(NO_LOWERING)
-        inputs = [value(name) if name else None for name in node.input]
-        while True:
-            try:
-                results = lowering(node, inputs, model.opset)
-                break
-            except ValueNeeded as need:
-                assert need.tensor in inputs, f"{node.op_type} asked for the value of something other than its input"
-                name = node.input[inputs.index(need.tensor)]
-                if name not in specs:
-                    asked.add(name)
-                    return False
-                known = read(name, need.sizes)
-                inputs = [known if x is need.tensor else x for x in inputs]
+        results = lowering(node, [value(name) if name else None for name in node.input], model.opset)
         if lacking:
             _check_types(list(results), supported, lacking)
         values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
-        return True
 
     with building() as scope:
         for number in model.needed(wanted, specs):
-            scope.origin = (number,)
+            scope.origin, scope.read, questions, answered = (number,), contents, count(), list[str]()
             node, reads = model.nodes[number], model.reads[number]
             if all(map(at_hand, reads)):
                 try:
-                    (lowered if lower_node(number) else waiting).append(number)
+                    lower_node(number)
+                    lowered.append(number)
+                except _Waiting:
+                    waiting.append(number)
+                    carried += answered
                 except UnsupportedError as error:
                     fallback[number] = str(error)
                 except (ModelError, InputError) as error:
@@ -107,12 +113,12 @@ def lower(
             elif lowered[-1:] == [number] and all(name in fixed for name in reads):
                 fixed.update(node.output)
 
-    later = [name for number in waiting for name in model.reads[number] if name not in fixed or name in asked]
+    later = [name for number in waiting for name in model.reads[number] if name not in fixed] + carried
     computed = {name for number in lowered for name in model.nodes[number].output if name and name not in specs}
     exports = [*wanted, *later, *(name for number in fallback for name in model.reads[number])]
-    graph = Graph({name: values[name] for name in exports if name in computed})
+    graph = Graph({name: values[name] for name in exports if name in computed} | asked)
     live = frozenset(name for name in [*wanted, *later] if name in computed or name in on_host or name in specs)
-    return Stage(graph, tuple(lowered), fallback, live, is_last=not waiting)
+    return Stage(graph, tuple(lowered), fallback, live.union(asked), is_last=not waiting)
 
 
 def _check_types(results: list[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:

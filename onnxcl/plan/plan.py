@@ -26,6 +26,7 @@ class Launch:
     groups: Dim
     group_size: int
     elastic: bool  # whether the kernel shares its work among however many work-items there are
+    loop: tuple[int, Dim] | None  # which loop repeats it, along with its neighbours in that loop, and how often
     origin: tuple[int, ...]  # the ONNX nodes that it computes
     flops: Dim
     traffic: Dim  # bytes, counting each tensor that it touches once

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from onnxcl.compiler.plan_memory import plan_memory
 from onnxcl.graph.dims import evaluate
 from onnxcl.graph.dtypes import Data
-from onnxcl.plan.plan import Plan
+from onnxcl.plan.plan import Launch, Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.device import Link, as_bytes, check_process
 from onnxcl.runtime.driver import cl, driver_errors
@@ -34,6 +35,7 @@ class Weight:
     buffer: cl.Buffer
 
 
+Enqueued = tuple[cl.Kernel, tuple[int, int], tuple[int, int], tuple[int, int] | None]  # sizes and offset
 Weights = WeakValueDictionary[tuple[str, bytes], Weight]  # by contents, so that a session's plans share them
 
 
@@ -41,7 +43,8 @@ Weights = WeakValueDictionary[tuple[str, bytes], Weight]  # by contents, so that
 class Frame:
     """Everything about a call that follows from its sizes."""
 
-    launches: list[tuple[cl.Kernel, tuple[int], tuple[int]]]
+    launches: list[Enqueued]  # with the loops unrolled
+    places: list[int]  # of each of those among the plan's launches
     shapes: list[tuple[int, ...]]  # of the outputs
     scratch: list[int]  # bytes
     sizes: cl.Buffer | None
@@ -71,15 +74,17 @@ class Executable:
         self.plan = replace(plan, weights=tuple(weight.data for weight in self._weights))
 
     def frame(self, sizes: Mapping[str, int]) -> Frame:
-        plan, launches = self.plan, []
-        for launch, kernel in zip(plan.launches, self._kernels, strict=True):
-            groups = evaluate(launch.groups, sizes)
-            assert groups > 0, "OpenCL 1.2 has no empty launches"
-            groups = min(groups, self._shares) if launch.elastic else groups
-            launches.append((kernel, (groups * launch.group_size,), (launch.group_size,)))
+        plan, launches, places = self.plan, list[Enqueued](), list[int]()
+        for loop, body in groupby(enumerate(plan.launches), lambda pair: pair[1].loop):
+            ranges = [(place, self._items(launch, sizes), launch.group_size) for place, launch in body]
+            for turn in range(evaluate(loop[1], sizes) if loop else 1):
+                for place, items, size in ranges:
+                    launches.append((self._kernels[place], (items, 1), (size, 1), (0, turn) if loop else None))
+                    places.append(place)
         values = np.array([sizes[name] for name in plan.sizes], plan.size_dtype)
         return Frame(
             launches,
+            places,
             [tuple(evaluate(size, sizes) for size in spec.shape) for spec in plan.outputs.values()],
             [evaluate(tensor.size, sizes) for tensor in plan.scratch],
             self.link.allocate(values.nbytes, values) if plan.sizes else None,
@@ -93,7 +98,9 @@ class Executable:
             rounds = [[cl.enqueue_nd_range_kernel(queue, *launch) for launch in frame.launches] for _ in range(repeats)]
             queue.finish()
             seconds = [[(event.profile.end - event.profile.start) * 1e-9 for event in events] for events in rounds]
-        return [float(median) for median in np.median(seconds, axis=0)]
+        return (
+            np.bincount(frame.places, np.median(seconds, axis=0), len(self._kernels)).tolist() if frame.places else []
+        )
 
     def run(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         """Results on the host."""
@@ -136,6 +143,11 @@ class Executable:
         arrays = (Array(self.link, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))
         return dict(zip(self.plan.outputs, arrays, strict=True))
 
+    def _items(self, launch: Launch, sizes: Mapping[str, int]) -> int:
+        groups = evaluate(launch.groups, sizes)
+        assert groups > 0, "OpenCL 1.2 has no empty launches"
+        return (min(groups, self._shares) if launch.elastic else groups) * launch.group_size
+
     def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> list[Faults]:
         faults = inherited_faults(feed.values())
         if self._messages:
@@ -143,8 +155,8 @@ class Executable:
             for number in range(len(self._messages)):
                 self._bind(("fault", number), faults[-1].buffer, 4 * number)
         queue, enqueue = self.link.queue, cl.enqueue_nd_range_kernel
-        for kernel, global_size, local_size in frame.launches:
-            enqueue(queue, kernel, global_size, local_size)
+        for launch in frame.launches:
+            enqueue(queue, *launch)
         return faults
 
     def _enter(self, frame: Frame) -> None:

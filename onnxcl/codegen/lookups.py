@@ -1,0 +1,90 @@
+"""The nodes whose addresses depend on data. Every index that they come up with is in range, whatever the data."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from onnxcl.codegen.kernel import Fault
+from onnxcl.codegen.scalars import Value, c_type, call
+from onnxcl.graph.dims import Shape, index_symbol
+from onnxcl.graph.dtypes import element, is_float
+from onnxcl.graph.primitives import Gather
+from onnxcl.graph.searches import Merge, Scatter
+from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.views import broadcast_index
+
+if TYPE_CHECKING:
+    from onnxcl.codegen.block import Block
+
+
+def looked_up_axes(node: Tensor) -> slice:
+    """The axes along which each element has a search of its own. Lanes can share one only along the others."""
+    if isinstance(node.op, Gather):
+        return slice(node.op.axis, node.op.axis + node.inputs[1].rank)
+    return slice(1 if isinstance(node.op, Scatter) else 2)
+
+
+def look_up(block: Block, node: Tensor, index: Shape) -> Value:
+    op = node.op
+    if isinstance(op, Merge):
+        return _merge(block, node, op, index)
+    return _scatter(block, node, op, index) if isinstance(op, Scatter) else _gather(block, node, index)
+
+
+def _gather(block: Block, node: Tensor, index: Shape) -> Value:
+    (x, *indices), axes, picked = node.inputs, looked_up_axes(node), []
+    for positions, size in zip(indices, x.shape[axes.start :], strict=False):
+        given = block.value(positions, broadcast_index(index[axes], positions.shape)).text
+        name, limit = block.name(), f"({block.kernel.text(size)})"
+        too_low = f" || {given} < -{limit}" * (element(positions.dtype).kind == "signed")
+        block.write(f"idx {name} = 0;")
+        block.write(f"if ({given} >= {limit}{too_low}) *{block.kernel.pointer(Fault(node))} = 1;")
+        block.write(f"else {name} = (idx){given} + ((idx){given} < 0 ? {limit} : 0);")
+        picked.append(index_symbol(name, size))
+    return block.value(x, (*index[: axes.start], *picked, *index[axes.stop :]))
+
+
+def _merge(block: Block, node: Tensor, op: Merge, index: Shape) -> Value:
+    """A binary search for how many of the elements before this one come from the left run."""
+    (keys, width), text = node.inputs, block.kernel.text
+    length, run = keys.shape[1], block.value(width, ()).text
+    n = block.name()
+
+    def right_goes_first() -> str:
+        left, right = (block.value(keys, (index[0], index_symbol(f"{n}_{side}", length))).text for side in ("l", "r"))
+        a, b = (left, right) if op.descending else (right, left)
+        return f"({a} < {b} || ({b} != {b} && {a} == {a}))" if is_float(keys.dtype) else f"({a} < {b})"
+
+    block.write(f"const idx {n}_at = REM({text(index[1])}, 2 * {run}), {n}_start = {text(index[1])} - {n}_at;")
+    block.write(f"const idx {n}_middle = MIN({n}_start + {run}, {text(length)});")
+    block.write(f"const idx {n}_end = MIN({n}_middle + {run}, {text(length)});")
+    block.write(
+        f"idx {n}_low = MAX({n}_at - ({n}_end - {n}_middle), 0), {n}_high = MIN({n}_at, {n}_middle - {n}_start);"
+    )
+    with block.nested(f"while ({n}_low < {n}_high) "):
+        block.write(f"const idx {n}_try = ({n}_low + {n}_high) / 2;")
+        block.write(f"const idx {n}_l = {n}_start + {n}_try, {n}_r = {n}_middle + {n}_at - 1 - {n}_try;")
+        block.write(f"if {right_goes_first()} {n}_high = {n}_try; else {n}_low = {n}_try + 1;")
+    block.write(f"const idx {n}_l = {n}_start + {n}_low, {n}_r = {n}_middle + {n}_at - {n}_low;")
+    block.write(f"int {n} = {n}_l < {n}_middle ? {n}_l : {n}_r;")
+    with block.nested(f"if ({n}_l < {n}_middle && {n}_r < {n}_end) "):
+        block.write(f"if {right_goes_first()} {n} = {n}_r;")
+    return Value(n, 1)
+
+
+def _scatter(block: Block, node: Tensor, op: Scatter, index: Shape) -> Value:
+    (x, rows, updates), text, lanes = node.inputs, block.kernel.text, block.lanes_at(index)
+    start, count = block.vector(x, index, lanes), rows.shape[0]
+    n = block.name()
+    block.write(f"{c_type(node.dtype, lanes)} {n} = {start};")
+    block.write(f"idx {n}_low = 0, {n}_high = {text(count)};")
+    place = index_symbol(f"{n}_try", count)
+    with block.nested(f"while ({n}_low < {n}_high) "):
+        block.write(f"const idx {n}_try = ({n}_low + {n}_high) / 2;")
+        row = block.value(rows, (place,)).text
+        block.write(f"if ({row} < {text(index[0])}) {n}_low = {n}_try + 1; else {n}_high = {n}_try;")
+    with block.nested(f"for (idx {n}_try = {n}_low; {n}_try < {text(count)}; {n}_try++) "):
+        block.write(f"if ({block.value(rows, (place,)).text} != {text(index[0])}) break;")
+        update = block.vector(updates, (place, index[1]), lanes)
+        block.write(f"{n} = {call(op.function, [n, update], node.dtype, lanes) if op.function else update};")
+    return Value(n, lanes)

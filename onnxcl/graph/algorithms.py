@@ -1,0 +1,99 @@
+"""Loops, running sums, sorting and scattering, built from the primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from onnxcl.errors import ModelError, UnsupportedError
+from onnxcl.graph.dims import Dim, product, smaller
+from onnxcl.graph.dtypes import INT32, INT64
+from onnxcl.graph.node import current_scope
+from onnxcl.graph.primitives import Reduce
+from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn
+from onnxcl.graph.searches import Merge, Scatter
+from onnxcl.graph.tensor import Tensor, constant, full, iota, where
+
+_BLOCK = 32  # elements of a running sum that are added up directly
+
+
+def scan(
+    step: Callable[[Tensor, list[Tensor]], Sequence[Tensor]],
+    initial: Sequence[Tensor],
+    turns: Dim,
+    keep: Container[int] = (),
+) -> list[Tensor]:
+    """Apply `step(turn, values)`, which keeps the values' shapes and types, `turns` times. Loops do not nest.
+
+    Returns the last values, but for the places in `keep` the value after each turn, stacked. `turn` is an int32 scalar.
+    """
+    results = [full((turns, *x.shape), 0, x.dtype) if n in keep else x for n, x in enumerate(initial)]
+    moving = [n for n, x in enumerate(initial) if 0 not in x.shape]
+    if turns == 0 or not moving:
+        return results
+    loop: dict[str, Any] = {"loop": len(current_scope().nodes), "turns": turns}
+    slots = {n: {**loop, "number": number, "kept": n in keep} for number, n in enumerate(moving)}
+    starts = {n: Tensor.make(Start(**slot), initial[n]) for n, slot in slots.items()}
+    values = [Tensor.make(Carried(**slots[n]), starts[n]) if n in slots else x for n, x in enumerate(initial)]
+    after = step(Tensor.make(Turn(**loop)), values)
+    if [x.spec for x in after] != [x.spec for x in initial]:
+        raise ModelError(f"a loop turns {list(initial)} into {list(after)}")
+    nexts = [Tensor.make(Next(**slot), after[n].reshape(initial[n].shape)) for n, slot in slots.items()]
+    for n, slot in slots.items():
+        results[n] = Tensor.make(Outcome(**slot), *nexts, *starts.values())
+    return results
+
+
+def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
+    """The running "add", "mul", "max" or "min" along an axis: directly within blocks, then over the blocks' totals."""
+    neutral = Reduce(function, ()).from_nothing(x.dtype)
+    line = x.widen().move_axis(axis, -1)
+    *rows, length = line.shape
+    if length <= _BLOCK:
+        position = iota(length, INT32)
+        before = position < position.reshape((length, 1)) if exclusive else position <= position.reshape((length, 1))
+        result = where(before, line.reshape((*rows, 1, length)), neutral).reduce(function, -1)
+    else:
+        padded = line.pad_to_multiple(-1, _BLOCK, neutral)
+        blocks = padded.reshape((*rows, padded.shape[-1] // _BLOCK, _BLOCK))
+        earlier = cumulative(function, blocks.reduce(function, -1, keepdims=True), -2, exclusive=True)
+        result = earlier.map(function, cumulative(function, blocks, -1, exclusive=exclusive))
+        result = result.reshape(padded.shape).slice(-1, 0, length)
+    return result.move_axis(-1, axis).cast(x.dtype)
+
+
+def sort(x: Tensor, axis: int, *, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The values in order, and their int64 places in `x`. A stable merge sort; NaN is greater than any number."""
+    line = x.move_axis(axis, -1)
+    if 0 in x.shape:
+        return x, full(x.shape, 0, INT64)
+    length = line.shape[-1]
+    keys = line.reshape((product(line.shape[:-1]), length))
+    row = iota(keys.shape[0], INT32).reshape((keys.shape[0], 1))
+
+    def merge(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
+        source = Tensor.make(Merge(descending), values[0], constant(1, INT32).map("shift_left", turn))
+        return [value.gather(0, row, source) for value in values]
+
+    if length > 2**30:
+        raise UnsupportedError("it sorts more than 2³⁰ values")
+    turns = sum(smaller((length - 1) // 2**bit, 1) for bit in range(30))  # the powers of two below the length
+    keys, order = scan(merge, [keys, iota(length, INT32).broadcast_to(keys.shape)], turns)
+    return keys.reshape(line.shape).move_axis(-1, axis), order.cast(INT64).reshape(line.shape).move_axis(-1, axis)
+
+
+def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str | None = None) -> Tensor:
+    """`x[i, j, …] = updates`, or those folded in with "add", "mul", "max" or "min", in the order of the updates.
+
+    The indices broadcast together and stand for the first axes. They count and fail as a gather's do.
+    """
+    if updates.size == 0:
+        return x
+    table = iota(product(x.shape[: len(indices)])).reshape(x.shape[: len(indices)])
+    places = table.gather(0, *indices)
+    if updates.shape != (*places.shape, *x.shape[len(indices) :]):
+        raise ModelError(f"updates of shape {updates.shape} do not fit {places.shape} places in shape {x.shape}")
+    rows, order = sort(places.reshape([places.size]), 0)
+    width = product(x.shape[len(indices) :])
+    ordered = updates.reshape((places.size, width)).gather(0, order)
+    return Tensor.make(Scatter(function), x.reshape((table.size, width)), rows, ordered).reshape(x.shape)

@@ -1,0 +1,106 @@
+"""Loops whose number of turns is known on entry. A loop's body is ordinary nodes, so every pass handles it as it is.
+
+A node runs in each turn if it depends on a `Turn` or a `Carried`; all else is hoisted by that alone. Each carried value
+has one buffer of slots: `Start` writes the first, a turn reads one and writes the `Next`, and `Outcome` reads the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+from onnxcl.errors import UnsupportedError
+from onnxcl.graph.dims import Dim, divide, index_symbol, product
+from onnxcl.graph.dtypes import INT32
+from onnxcl.graph.primitives import Copy, Primitive, Spec
+
+if TYPE_CHECKING:
+    from onnxcl.graph.node import Node
+
+TURN = "turn"  # the symbol that counts a loop's turns
+N = TypeVar("N", bound="Node")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InLoop(Primitive):
+    loop: int
+    turns: Dim
+    folds: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn(InLoop):
+    """The number of the current turn."""
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec((), INT32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot(InLoop):
+    """A tensor that lives in the buffer of the loop's carried value `number`."""
+
+    number: int
+    kept: bool  # whether every turn's value stays; otherwise two slots take turns
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return inputs[0]
+
+    @property
+    def slots(self) -> Dim:
+        return self.turns + 1 if self.kept else 2
+
+    def offset(self, spec: Spec) -> Dim:
+        """Where in the buffer the tensor starts, in elements."""
+        return 0
+
+    def _after(self, turns: Dim, spec: Spec) -> Dim:
+        return (turns if self.kept else divide(turns, 2)[1]) * product(spec.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start(Slot, Copy):
+    """The value before the first turn."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carried(Slot):
+    """The value as this turn finds it. Its input is the `Start`."""
+
+    def offset(self, spec: Spec) -> Dim:
+        return self._after(index_symbol(TURN, self.turns), spec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Next(Slot, Copy):
+    """The value as this turn leaves it."""
+
+    def offset(self, spec: Spec) -> Dim:
+        return self._after(index_symbol(TURN, self.turns) + 1, spec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Slot):
+    """The value after the last turn or, if kept, after each turn. Its inputs are each `Next`, then each `Start`."""
+
+    def infer(self, *inputs: Spec) -> Spec:
+        shape, dtype = inputs[self.number]
+        return Spec((self.turns, *shape) if self.kept else shape, dtype)
+
+    def offset(self, spec: Spec) -> Dim:
+        return product(spec.shape[1:]) if self.kept else self._after(self.turns, spec)
+
+
+def loops_of(nodes: Iterable[N]) -> dict[N, Turn]:
+    """For each node that runs in every turn of a loop, that loop. `nodes` come after their inputs."""
+    loops: dict[N, Turn] = {}
+    for node in nodes:
+        op, inside = node.op, [loops[x] for x in node.inputs if x in loops]
+        if isinstance(op, Turn | Carried | Next):
+            inside.append(Turn(loop=op.loop, turns=op.turns))
+        if any(loop.loop != inside[0].loop for loop in inside) or (inside and isinstance(op, Start)):
+            raise UnsupportedError("it needs a loop inside a loop")
+        if inside and not isinstance(op, Outcome):
+            loops[node] = inside[0]
+    return loops

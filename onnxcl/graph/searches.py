@@ -1,0 +1,54 @@
+"""The primitives that search sorted keys. Like a gather they compute each element on its own, so they fuse."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxcl.graph.dtypes import INT32, Data
+from onnxcl.graph.functions import FUNCTIONS
+from onnxcl.graph.primitives import Primitive, Spec, common_dtype
+
+
+@dataclass(frozen=True)
+class Merge(Primitive):
+    """Keys [rows, n] are sorted in runs of a scalar width: where each element comes from when pairs of runs merge.
+
+    Equal keys keep their order. NaN is greater than any number.
+    """
+
+    descending: bool
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec(inputs[0].shape, INT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        keys, width = inputs[0], 2 * int(inputs[1])
+        ranks = np.unique(keys, return_inverse=True)[1].reshape(keys.shape) * (-1 if self.descending else 1)
+        runs = range(0, keys.shape[1], width)
+        return np.concatenate([start + np.argsort(ranks[:, start : start + width], stable=True) for start in runs], 1)
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """x [rows, width], ascending rows [n], and updates [n, width] that are folded into those rows one after another.
+
+    Without a function the last update wins. Each element looks for its own updates, so there are no atomics.
+    """
+
+    function: str | None
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec(inputs[0].shape, common_dtype(inputs[0], inputs[2]))
+
+    def evaluate(self, *inputs: Data) -> Data:
+        x, rows, updates = inputs
+        result = x.copy()
+        if self.function is None:
+            result[rows] = updates
+        else:
+            ufunc: Any = FUNCTIONS[self.function].numpy
+            ufunc.at(result, rows, updates)
+        return result

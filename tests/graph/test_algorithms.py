@@ -1,0 +1,97 @@
+"""Each algorithm against NumPy: by its NumPy rules, and by kernels compiled once for symbolic sizes."""
+
+import numpy as np
+import pytest
+
+from onnxcl.compiler import compile_graph
+from onnxcl.graph.algorithms import cumulative, scan, scatter, sort
+from onnxcl.graph.dims import recording, size_symbol
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.node import building
+from onnxcl.graph.primitives import Input
+from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.plan.target import Options
+from onnxcl.runtime.device import choose_device, link
+from onnxcl.runtime.executable import Executable, Weights
+from tests.support import assert_close
+
+RANDOM = np.random.default_rng(0)
+pytestmark = pytest.mark.parametrize("skeleton", ["cpu", "gpu"])
+
+
+def compare(skeleton, function, make_inputs, expected, lengths):
+    """The first axis of every input has the symbolic length."""
+    device, n = link(choose_device()), size_symbol("n", lengths[0])
+    with recording() as guards:
+        with building():
+            inputs = [Tensor.make(Input(f"x{i}", (n, *x.shape[1:]), x.dtype)) for i, x in enumerate(make_inputs(2))]
+            graph = Graph({f"y{i}": y for i, y in enumerate(function(*inputs))})
+        plan = compile_graph(graph, device.target(Options(skeleton=skeleton)), ("n",))
+    executable = Executable(plan, device, None, Weights(), str)
+    for length in lengths:
+        assert all(guard.holds({"n": length}) for guard in guards)
+        feed = {f"x{i}": x for i, x in enumerate(make_inputs(length))}
+        assert_close(graph.evaluate(feed, {"n": length}).values(), expected(*feed.values()))
+        assert_close(executable.run(executable.frame({"n": length}), feed).values(), expected(*feed.values()))
+
+
+def test_a_scan_carries_values_and_keeps_those_asked_for(skeleton):
+    w = RANDOM.standard_normal((6, 6), np.float32) / 3
+
+    def function(x):
+        inputs = x @ constant(w)
+
+        def step(turn, values):
+            return [(values[0] @ constant(w) + inputs.gather(0, turn)).map("tanh"), values[2], values[1] + values[0]]
+
+        first = x.gather(0, constant(0))
+        return scan(step, [first, first, first * 2], x.shape[0], keep=[0])
+
+    def expected(x):
+        h, a, b, history = x[0], x[0], x[0] * 2, []
+        for row in x:
+            h, a, b = np.tanh(h @ w + row @ w), b, a + h
+            history.append(h)
+        return [np.stack(history), a, b]
+
+    compare(skeleton, function, lambda n: [RANDOM.standard_normal((n, 5, 6), np.float32)], expected, (4, 7, 2))
+
+
+def test_a_running_sum_spans_blocks(skeleton):
+    def function(x):
+        return [cumulative("add", x, 0), cumulative("max", x, 1), cumulative("add", x, 0, exclusive=True)]
+
+    def expected(x):
+        return [x.cumsum(0), np.maximum.accumulate(x, 1), x.cumsum(0) - x]
+
+    compare(skeleton, function, lambda n: [RANDOM.integers(-9, 9, (n, 3))], expected, (100, 33, 1024))
+
+
+def test_sorting_is_stable_and_puts_nan_last(skeleton):
+    def expected(x):
+        down = np.argsort(-np.nan_to_num(x, nan=99), 0, stable=True)
+        return [np.sort(x, 0), np.argsort(x, 0, stable=True), np.take_along_axis(x, down, 0), down]
+
+    def inputs(n):
+        return [RANDOM.choice(np.float32([np.nan, -2, 0, 1, 2.5, 7]), (n, 3))]
+
+    compare(skeleton, lambda x: [*sort(x, 0), *sort(x, 0, descending=True)], inputs, expected, (10, 2, 64, 333))
+
+
+def test_a_scatter_applies_repeated_indices_in_order(skeleton):
+    table = np.arange(96, dtype=np.float32).reshape(3, 2, 16)
+
+    def function(i, j, updates):
+        return [scatter(constant(table), [i, j], updates, fold) for fold in (None, "add")]
+
+    def expected(i, j, updates):
+        last, total = table.copy(), table.copy()
+        for place in range(len(i)):
+            last[i[place], j[place]] = updates[place]
+            total[i[place], j[place]] += updates[place]
+        return [last, total]
+
+    def inputs(n):
+        return [RANDOM.integers(-3, 3, n), RANDOM.integers(0, 2, n), RANDOM.standard_normal((n, 16), np.float32)]
+
+    compare(skeleton, function, inputs, expected, (4, 50))
