@@ -1,19 +1,22 @@
-"""Loops, running sums, sorting and scattering, built from the primitives."""
+"""Loops, running sums, sorting, scattering and random numbers, built from the primitives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.graph.dims import Dim, product, smaller
-from onnxcl.graph.dtypes import INT32, INT64
+from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
 from onnxcl.graph.node import current_scope
-from onnxcl.graph.primitives import Reduce
+from onnxcl.graph.primitives import ENTROPY, Input, Reduce
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn
 from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 
+UINT32 = np.dtype("uint32")
 _BLOCK = 32  # elements of a running sum that are added up directly
 
 
@@ -97,3 +100,26 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
     width = product(x.shape[len(indices) :])
     ordered = updates.reshape((places.size, width)).gather(0, order)
     return Tensor.make(Scatter(function), x.reshape((table.size, width)), rows, ordered).reshape(x.shape)
+
+
+def random_bits(shape: Iterable[Dim], seed: float | None = None) -> Tensor:
+    """uint32 values that are fresh in every call. With a seed, a new session's calls give the same values again.
+
+    The generator is Threefry-2x32 with 13 rounds (Salmon et al., 2011), on each element's number.
+    """
+    shape = tuple(shape)
+    if product(shape) > 2**32:
+        raise UnsupportedError("it draws more than 2³² random numbers")
+    entropy = Tensor.make(Input(ENTROPY, (3,), UINT32))
+    calls, *fresh = (entropy.slice(0, n, 1).reshape(()) for n in range(3))
+    keys = fresh if seed is None else [constant(seed, FLOAT32).bitcast(UINT32), calls]
+    keys.append(keys[0].map("xor", keys[1]).map("xor", 0x1BD11BDA))
+    stream = len(current_scope().nodes)  # so that two draws differ
+    a, b = iota(product(shape), UINT32) + keys[0], keys[1] + stream
+    for number in range(13):
+        a = a + b
+        b = b.map("rotate", (13, 15, 26, 6, 17, 29, 16, 24)[number % 8]).map("xor", a)
+        if number % 4 == 3:
+            step = number // 4 + 1
+            a, b = a + keys[step % 3], b + keys[(step + 1) % 3] + step
+    return b.reshape(shape)

@@ -131,6 +131,7 @@ FUNCTIONS: dict[str, Function] = {
             "unsigned": f"{_TOO_FAR} ? ({{T}})0 : {{0}} >> {{1}}",
         },
     ),
+    "rotate": Function(lambda x, n: x << n | x >> (8 * x.itemsize - n), {"unsigned": "rotate({0}, {1})"}),
     "where": Function(np.where, _any("convert_{S}({0}) != ({S})0 ? {1} : {2}"), lambda c, a, b: a if c else b),
     "pow": _library("pow", np.power, "{0}, {1}"),
     "sqrt": _library("sqrt", np.sqrt),

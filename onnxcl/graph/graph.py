@@ -12,7 +12,7 @@ import numpy as np
 from onnxcl.graph import dims
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.node import apply, building
-from onnxcl.graph.primitives import Constant, Input, Primitive
+from onnxcl.graph.primitives import ENTROPY, Constant, Input, Primitive
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
 from onnxcl.graph.tensor import Tensor
 
@@ -55,7 +55,9 @@ class Graph:
         def run(node: Tensor, turn: int) -> None:
             op = _bound(node.op, sizes)
             if isinstance(op, Input):
-                values[node] = np.asarray(feed[op.name])
+                values[node] = np.asarray(
+                    feed[op.name] if op.name != ENTROPY else feed.get(ENTROPY, np.arange(3, dtype=node.dtype))
+                )
             elif isinstance(op, Turn):
                 values[node] = np.array(turn, node.dtype)
             elif isinstance(op, Carried):

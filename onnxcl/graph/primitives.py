@@ -17,6 +17,9 @@ from onnxcl.graph.dtypes import BOOL, INT64, Data, DType, element, extremes, is_
 from onnxcl.graph.functions import FUNCTIONS
 
 
+ENTROPY = "\0entropy"  # the input that the runtime supplies itself: the call's number, and two random words
+
+
 class Spec(NamedTuple):
     shape: Shape
     dtype: DType

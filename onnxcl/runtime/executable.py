@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import math
+import secrets
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import count, groupby
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from onnxcl.compiler.plan_memory import plan_memory
 from onnxcl.graph.dims import evaluate
 from onnxcl.graph.dtypes import Data
+from onnxcl.graph.primitives import ENTROPY
 from onnxcl.plan.plan import Launch, Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.device import Link, as_bytes, check_process
@@ -64,6 +66,7 @@ class Executable:
         self._bound: dict[tuple[str, int], cl.Buffer | None] = {}  # setting an argument does not keep its buffer alive
         self._capacities: list[int] | None = None
         self._frame: Frame | None = None
+        self._draws = count()
         with driver_errors("preparing kernels"):
             self._create_kernels(plan)
             self._weights = [self._upload(data, weights) for data in plan.weights]
@@ -110,7 +113,7 @@ class Executable:
             self._enter(frame)
             transfers = []  # dropping a transfer's event would wait for it
             for number, name in enumerate(self.plan.inputs):
-                if isinstance(x := feed[name], Array):
+                if isinstance(x := self._given(feed, name), Array):
                     self._lend(("input", number), buffer_of(x))
                 else:
                     staging = self._stage(("input", number), x.nbytes)
@@ -129,7 +132,7 @@ class Executable:
     def execute(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Array]:
         """Results on the device, without waiting for them."""
         allocate = self.link.allocate
-        given = [feed[name] for name in self.plan.inputs]
+        given = [self._given(feed, name) for name in self.plan.inputs]
         inputs = [buffer_of(x) if isinstance(x, Array) else allocate(x.nbytes, x) for x in given]
         specs = list(zip(frame.shapes, (spec.dtype for spec in self.plan.outputs.values()), strict=True))
         outputs = [allocate(math.prod(shape) * dtype.itemsize) for shape, dtype in specs]
@@ -142,6 +145,11 @@ class Executable:
             self.link.queue.flush()
         arrays = (Array(self.link, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))
         return dict(zip(self.plan.outputs, arrays, strict=True))
+
+    def _given(self, feed: Mapping[str, Data | Array], name: str) -> Data | Array:
+        if name != ENTROPY:
+            return feed[name]
+        return np.array([next(self._draws) % 2**32, secrets.randbits(32), secrets.randbits(32)], np.uint32)
 
     def _items(self, launch: Launch, sizes: Mapping[str, int]) -> int:
         groups = evaluate(launch.groups, sizes)

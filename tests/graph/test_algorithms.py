@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxcl.compiler import compile_graph
-from onnxcl.graph.algorithms import cumulative, scan, scatter, sort
+from onnxcl.graph.algorithms import cumulative, random_bits, scan, scatter, sort
 from onnxcl.graph.dims import recording, size_symbol
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import building
@@ -95,3 +95,16 @@ def test_a_scatter_applies_repeated_indices_in_order(skeleton):
         return [RANDOM.integers(-3, 3, n), RANDOM.integers(0, 2, n), RANDOM.standard_normal((n, 16), np.float32)]
 
     compare(skeleton, function, inputs, expected, (4, 50))
+
+
+def test_random_bits_are_even_and_fresh_and_a_seed_repeats_them(skeleton):
+    with building():
+        graph = Graph({"a": random_bits([4096]), "b": random_bits([4096], 7), "c": random_bits([4096], 7)})
+    device = link(choose_device())
+    plan = compile_graph(graph, device.target(Options(skeleton=skeleton)))
+    sessions = [Executable(plan, device, None, Weights(), str) for _ in range(2)]
+    first, second, other = (x.run(x.frame({}), {}) for x in (sessions[0], *sessions))
+    assert_close([first["b"]], [other["b"]])
+    draws = np.stack([*first.values(), *second.values(), other["a"]])
+    assert len(np.unique(draws)) > draws.size - 5
+    assert np.abs((draws.reshape(-1, 1) >> np.arange(32) & 1).mean(0) - 0.5).max() < 0.02  # nearly 7 deviations
