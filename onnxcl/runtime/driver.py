@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 import site
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxcl.errors import DeviceError
@@ -25,7 +26,8 @@ def install_advice() -> str:
     if sys.platform == "darwin":
         return "macOS includes OpenCL: check that Python runs natively, outside a virtual machine."
     if platform.machine().lower() in ("x86_64", "amd64"):
-        return f"{vendor} For the CPU, run: pip install intel-opencl-rt intel-cmplr-lib-rt"
+        shell = " (an Administrator's shell does not find it)" * (sys.platform == "win32")
+        return f"{vendor} For the CPU, run: pip install intel-opencl-rt intel-cmplr-lib-rt{shell}"
     return f"{vendor} For the CPU, install PoCL; on Debian or Ubuntu: sudo apt install pocl-opencl-icd"
 
 
@@ -37,6 +39,12 @@ def _prepare_environment() -> None:
     # Whoever lists drivers explicitly gets just those.
     if (library := embedded_driver()) is not None:
         os.environ.setdefault("OCL_ICD_FILENAMES", str(library))
+        if (
+            sys.platform == "win32"
+        ):  # the driver loads its thread pool by name, from a folder that a venv leaves off PATH
+            os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(library.parent)])
+            with suppress(OSError):
+                ctypes.CDLL(str(library.with_name("tbb12.dll")))
 
 
 _prepare_environment()
