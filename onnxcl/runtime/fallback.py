@@ -85,7 +85,9 @@ def onnxruntime_session(model: onnx.ModelProto) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
+    session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
+    return session(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def _as_value(result: Any) -> Any:
