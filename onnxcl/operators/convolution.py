@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim, Shape, larger
-from onnxcl.graph.dtypes import INT32
 from onnxcl.graph.tensor import Tensor, conv
-from onnxcl.operators.axes import along
 from onnxcl.operators.registry import operator
 from onnxcl.operators.windows import Ints, halves, per_axis, sweeps
 
@@ -32,28 +30,6 @@ def convolution(
         x = x.pad(axis, sweep.before, sweep.after)
     taps = w.permute([*range(2, w.rank), 1, 0])
     return _finish(conv(x, taps, (s.stride for s in axes), (s.dilation for s in axes), group), bias)
-
-
-@operator("ConvInteger", since=10)
-def integer_convolution(
-    x: Tensor,
-    w: Tensor,
-    x_zero_point: Tensor | None = None,
-    w_zero_point: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    # Padding comes after the shift, and so stands for the zero point.
-    x = x.cast(INT32) - x_zero_point.cast(INT32).reshape([]) if x_zero_point else x.cast(INT32)
-    w = w.cast(INT32) - along(w_zero_point.cast(INT32), 0, w.rank) if w_zero_point else w.cast(INT32)
-    return convolution(
-        x, w, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
-    )
 
 
 @operator("ConvTranspose")

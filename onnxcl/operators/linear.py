@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Shape
-from onnxcl.graph.dtypes import FLOAT64, INT32, is_float
+from onnxcl.graph.dtypes import FLOAT64, is_float
 from onnxcl.graph.primitives import broadcast_shapes
 from onnxcl.graph.tensor import Tensor
 from onnxcl.operators.checks import fitting
@@ -44,16 +44,6 @@ def gemm(
     return y.cast(dtype)
 
 
-@operator("MatMulInteger")
-def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    a, b = a.cast(INT32), b.cast(INT32)
-    if a_zero is not None:
-        a = a - per_row(a_zero, a, "a_zero_point").cast(INT32)
-    if b_zero is not None:
-        b = b - fitting(b_zero, b.shape, "b_zero_point").cast(INT32)
-    return matmul(a, b)
-
-
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """A vector counts as a row on the left, and as a column on the right."""
     return a.reshape((1, *a.shape)) if a.rank == 1 else a, b.reshape((*b.shape, 1)) if b.rank == 1 else b
@@ -62,12 +52,6 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def product_shape(a: Tensor, b: Tensor) -> Shape:
     """The shape of `a @ b`, without the axes that `as_matrices` adds."""
     return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
-
-
-def per_row(values: Tensor, matrix: Tensor, name: str) -> Tensor:
-    """A left operand's scale or zero point, shaped to broadcast: a vector has one value for each row."""
-    column = values.reshape((*values.shape, 1)) if values.rank == 1 and matrix.rank > 1 else values
-    return fitting(column, matrix.shape, name)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

@@ -8,8 +8,7 @@ from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT32, DType, extremes, is_flo
 from onnxcl.graph.primitives import replaced
 from onnxcl.graph.tensor import Tensor, constant, where
 from onnxcl.operators.axes import along, repeat
-from onnxcl.operators.checks import dtype_of, fitting, scalar
-from onnxcl.operators.linear import as_matrices, matmul_integer, per_row, product_shape
+from onnxcl.operators.checks import dtype_of
 from onnxcl.operators.registry import operator
 
 
@@ -50,25 +49,6 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     scale = where(high.equal(low), 1, (high - low) / 255)
     zero = quantized(-low / scale, constant(0, "uint8"))
     return [quantized(x / scale, zero), scale, zero]
-
-
-@operator("QLinearMatMul")
-def qlinear_matmul(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-) -> Tensor:
-    # As matrices throughout, so that the scales of rows and columns meet the axes that they belong to.
-    rows, columns = as_matrices(a, b)
-    total = matmul_integer(rows, columns, a_zero, b_zero)
-    scale = per_row(a_scale, rows, "a_scale").widen() * fitting(b_scale, columns.shape, "b_scale").widen()
-    y = quantized(total.cast(FLOAT32) * (scale / scalar(y_scale, "y_scale").widen()), scalar(y_zero, "y_zero_point"))
-    return y.reshape(product_shape(a, b))
 
 
 def quantized(steps: Tensor, zero: Tensor) -> Tensor:
