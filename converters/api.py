@@ -7,8 +7,9 @@ from typing import Any
 import onnx
 
 from onnxcl.converters.files import check_destination, write_atomically
-from onnxcl.converters.formats import identify
+from onnxcl.converters.formats import identify, needs_conversion
 from onnxcl.converters.startup import quiet_tensorflow
+from onnxcl.errors import ConversionError
 
 
 def convert(source: Any, output: str | os.PathLike[str] | None = None, input_signature: Any = None) -> onnx.ModelProto:
@@ -24,6 +25,8 @@ def convert(source: Any, output: str | os.PathLike[str] | None = None, input_sig
         source = identify(Path(source))
     if output is not None:
         check_destination(Path(output))
+        if needs_conversion(output):  # such a name could be the source's, and nothing would take the file for ONNX
+            raise ConversionError(f"Cannot write ONNX to '{output}'. Name an .onnx file.")
     with quiet_tensorflow():
         from onnxcl.converters.export import export
 
