@@ -24,6 +24,10 @@
 {% endmacro %}
 
 {% macro row(lanes, team=1) %}
+{{ hooks.strip(lanes) if rows.strip > 1 else reduce_and_store(lanes, team) }}
+{% endmacro %}
+
+{% macro reduce_and_store(lanes, team) %}
 {% for i in range(hooks.reductions | length) %}
     {{ hooks.type(i, lanes) }} total{{ i }} = {{ hooks.start(i) }};
     {% if columns.lanes > 1 %}

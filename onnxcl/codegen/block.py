@@ -161,7 +161,7 @@ class Block:
         if self.lanes == 1:
             self.write(f"{pointer}[{self.kernel.text(offset)}] = {text};")
         elif LANE in names(first):
-            self.kernel.splits += 1
+            self.kernel.split_stores += 1
             name = self.name()
             self.write(f"const {storage} {name} = {text};")
             for i in range(self.lanes):
@@ -194,7 +194,7 @@ class Block:
         return Value(name, lanes)
 
     def each_lane(self, node: Tensor, index: Shape, *, split: bool = True) -> Value:
-        self.kernel.splits += split
+        self.kernel.split_loads += split
         parts = [self.value(node, tuple(_at_lane(i, number) for i in index)).text for number in range(self.lanes)]
         return self.define(node.dtype, self.lanes, f"({c_type(node.dtype, self.lanes)})({', '.join(parts)})")
 

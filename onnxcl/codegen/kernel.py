@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jinja2
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.errors import UnsupportedError
 from onnxcl.graph.dims import Atom, Call, Dim, Symbol, polynomial_text, product, proven
+from onnxcl.graph.dtypes import DType, byte_float
 from onnxcl.graph.indexing import axis_groups
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Reshape, View
@@ -41,7 +43,7 @@ class Kernel:
         self.group, self.target, self.sizes, self.storage = group, setting.target, setting.sizes, setting.storage
         self.arguments: dict[Tensor | Fault, str] = {}
         self.used_sizes: set[str] = set()
-        self.splits = 0  # vector accesses that had to go lane by lane
+        self.split_loads = self.split_stores = 0  # vector accesses that had to go lane by lane
         self.divided: set[str] = set()  # the symbols that stand in a division
 
     def pointer(self, argument: Tensor | Fault) -> str:
@@ -106,9 +108,10 @@ def _reaches(node: Tensor) -> list[Dim]:
     return list(node.shape) if isinstance(node.op, View) else [node.size]
 
 
-def prelude(target: Target) -> str:
-    """What every kernel of a program shares."""
-    return _template("common/prelude.cl").render(target=target)
+def prelude(target: Target, dtypes: Iterable[DType] = ()) -> str:
+    """What every kernel of a program shares. It converts only those of the rare types that are among `dtypes`."""
+    byte_floats = {dtype.name: form for dtype in dtypes if (form := byte_float(dtype))}
+    return _template("common/prelude.cl").render(target=target, byte_floats=byte_floats)
 
 
 @cache

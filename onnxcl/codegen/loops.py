@@ -5,75 +5,23 @@ The axes that a reduction keeps are rows, and those that it folds are columns. E
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
-from onnxcl.codegen.block import Block, lane
+import numpy as np
+
+from onnxcl.codegen.block import Block
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value, c_type, call, literal
-from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, hint, index_symbol, multiple_of, product, same, smaller
-from onnxcl.graph.indexing import unflatten
+from onnxcl.codegen.walk import Walk, scalar_walk, vector_walks
+from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same, smaller
 from onnxcl.graph.primitives import Reduce
+from onnxcl.graph.views import Window
 from onnxcl.plan.target import Target
 
 _CPU_CHUNK = 2048  # elements that a CPU takes at a time, to pay for working out where they are
 _CPU_SHARE = 16384  # elements that are worth waking another core for
 _GPU_THREADS = 512  # work-items that keep one of a GPU's cores busy
-
-
-@dataclass(frozen=True)
-class Walk:
-    """A way through a shape: a loop for each of the first `lead` axes, and the rest as a run of vectors and a tail."""
-
-    prefix: str
-    shape: Shape
-    lead: int
-    lanes: int
-
-    @property
-    def loops(self) -> list[tuple[str, Dim]]:
-        return [
-            (f"{self.prefix}{axis}", size) for axis, size in enumerate(self.shape[: self.lead]) if not same(size, 1)
-        ]
-
-    @property
-    def lines(self) -> Dim:
-        return product(self.shape[: self.lead])
-
-    @property
-    def vectors(self) -> Dim:
-        return divide(product(self.shape[self.lead :]), self.lanes)[0]
-
-    @property
-    def tail(self) -> Dim:
-        return divide(product(self.shape[self.lead :]), self.lanes)[1]
-
-    @property
-    def widths(self) -> list[int]:
-        """The lanes of the body and, where there is one, of the tail."""
-        return [self.lanes] if same(self.tail, 0) else [self.lanes, 1]
-
-    @property
-    def is_short(self) -> bool:
-        """Whether the loops are worth unrolling, as those over a pooling window are."""
-        size = product(self.shape)
-        return isinstance(size, int) and size <= 9
-
-    def count(self, lanes: int) -> Dim:
-        return self.vectors if lanes == self.lanes else self.tail
-
-    def index(self, lanes: int) -> Shape:
-        """The position that the loop variables stand for, in the body or in the tail."""
-        step = index_symbol(self.prefix, self.count(lanes))
-        offset = step * lanes + lane(lanes) if lanes == self.lanes else self.vectors * self.lanes + step
-        leading = (index_symbol(f"{self.prefix}{axis}", size) for axis, size in enumerate(self.shape[: self.lead]))
-        return (*leading, *unflatten(offset, self.shape[self.lead :]))
-
-    def place(self, line: str, lines: Dim) -> list[tuple[str, Dim]]:
-        """The leading loops' variables, given the variable `line` that counts through them all."""
-        index = unflatten(index_symbol(line, lines), tuple(size for _, size in self.loops))
-        return [(name, position) for (name, _), position in zip(self.loops, index, strict=True)]
 
 
 class Hooks:
@@ -107,6 +55,21 @@ class Hooks:
     def store_full(self, row: int, column: int) -> str:
         return str(self._block(row, column, len(self.reductions)).store(self.full, self._index(row, column)))
 
+    def strip(self, row: int) -> str:
+        """Whole rows of a strip, with their windows spelled out in one block, so that they share their loads."""
+        (reduction,), neighbours = self.reductions, range(self.rows.strip)
+        block = Block(self.kernel, row)
+        for n in neighbours:
+            block.write(f"{self.type(0, row)} total{n} = {self.start(0)};")
+        for tap in np.ndindex(tuple(map(int, self.columns.shape))):
+            for n in neighbours:
+                index = tuple(a + b for a, b in zip(self.rows.index(row, n), tap, strict=True))
+                block.accumulate(f"total{n}", self._op(0).function, reduction.inputs[0], index)
+        for n in neighbours:
+            total = {reduction: Value(f"total{n}", row)}
+            block.write(str(Block(self.kernel, row, total).store(self.kept, self.rows.index(row, n))))
+        return str(block)
+
     def _op(self, number: int) -> Reduce:
         op = self.reductions[number].op
         assert isinstance(op, Reduce)
@@ -123,10 +86,11 @@ class Hooks:
 def render_loops(group: Group, setting: Setting) -> Rendered:
     rows, columns = _choose_walks(group, setting)
     kernel, target = Kernel(group, setting), setting.target
+    rows = replace(rows, strip=_strip(Hooks(kernel, rows, columns), target))
     context = {"hooks": Hooks(kernel, rows, columns), "rows": rows, "columns": columns}
     folded = product(columns.shape)
     if target.skeleton == "cpu":
-        chunk = max(1, _CPU_CHUNK // (hint(folded) * rows.lanes))
+        chunk = max(1, _CPU_CHUNK // (hint(folded) * rows.lanes * rows.strip))
         chunks = ceil_div(rows.vectors + len(rows.widths) - 1, chunk)
         shares = smaller(rows.lines * chunks, ceil_div(product(rows.shape) * folded, _CPU_SHARE))
         return kernel.render("loops", shares, 1, chunk=chunk, chunks=chunks, **context)
@@ -140,6 +104,18 @@ def render_loops(group: Group, setting: Setting) -> Rendered:
     )
 
 
+def _strip(hooks: Hooks, target: Target) -> int:
+    """How many neighbours to take together, where small windows overlap: depthwise convolutions and pooling."""
+    rows, taps = hooks.rows, product(hooks.columns.shape)
+    overlaps = any(isinstance(x.op, Window) and hint(x.op.size) > x.op.stride for x in hooks.kernel.group.nodes)
+    if not (overlaps and isinstance(taps, int) and taps <= 49 and len(hooks.reductions) == 1 and not hooks.full):
+        return 1
+    if rows.lanes == 1 or len(rows.widths) > 1 or not rows.loops:
+        return 1
+    room = 7 if target.skeleton == "cpu" else min(7, hint(rows.lines * rows.vectors) // (target.cores * _GPU_THREADS))
+    return next((strip for strip in (4, 7, 5, 3, 2) if strip <= room and multiple_of(rows.loops[-1][1], strip)), 1)
+
+
 def _rows_are_innermost(rows: Walk, columns: Walk) -> bool:
     if rows.lanes != columns.lanes:
         return rows.lanes > 1
@@ -149,7 +125,7 @@ def _rows_are_innermost(rows: Walk, columns: Walk) -> bool:
 def _team(rows: Walk, columns: Walk, size: int, target: Target) -> int:
     """How many work-items share a row. They meet at barriers, so the rows cannot have a tail."""
     steps, items = hint(columns.lines * columns.vectors), hint(rows.lines * rows.vectors)
-    if len(rows.widths) > 1 or steps < 16:
+    if len(rows.widths) > 1 or rows.strip > 1 or steps < 16:
         return 1
     along = not _rows_are_innermost(rows, columns)
     team, most = 1, size if along else max(size // min(8, 1 << (items - 1).bit_length()), 1)
@@ -165,14 +141,15 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     rows = (group.anchors or group.outputs)[0].shape
     full = group.anchors[0].inputs[0].shape if group.anchors else rows
     columns = tuple(1 if same(kept, size) else size for kept, size in zip(rows, full, strict=True))
-    plain_rows, plain_columns = (_scalar_walk(prefix, shape) for prefix, shape in (("r", rows), ("c", columns)))
+    plain_rows, plain_columns = (scalar_walk(prefix, shape) for prefix, shape in (("r", rows), ("c", columns)))
     # A GPU's widest load is 16 bytes, which is 8 halves.
     halves = all(setting.storage(x).item_bytes <= 2 for x in group.outputs)
     widest = 8 if setting.target.skeleton == "gpu" and halves else setting.target.lanes
     candidates = [
-        *((walk, plain_columns) for walk in _vector_walks(plain_rows, widest)),
-        *((plain_rows, walk) for walk in _vector_walks(plain_columns, widest)),
+        *((walk, plain_columns) for walk in vector_walks(plain_rows, widest)),
+        *((plain_rows, walk) for walk in vector_walks(plain_columns, widest)),
     ]
+    second_best = None
     for row_walk, column_walk in candidates:
         trial = Kernel(group, setting)
         hooks, lanes = Hooks(trial, row_walk, column_walk), (row_walk.lanes, column_walk.lanes)
@@ -181,21 +158,10 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
         hooks.store_kept(lanes[0])
         hooks.store_full(*lanes)
         walk, plain = (row_walk, plain_rows) if row_walk.lanes > 1 else (column_walk, plain_columns)
-        if not trial.splits and (walk.prefix not in trial.divided or walk.lead == plain.lead):
-            return row_walk, column_walk
-    return plain_rows, plain_columns
-
-
-def _scalar_walk(prefix: str, shape: Shape) -> Walk:
-    return Walk(prefix, shape, max((axis for axis, size in enumerate(shape) if not same(size, 1)), default=0), 1)
-
-
-def _vector_walks(plain: Walk, widest: int) -> Iterator[Walk]:
-    for lead in range(plain.lead + 1):
-        if same(plain.shape[lead : lead + 1], (1,)):
+        if trial.split_stores or (walk.prefix in trial.divided and walk.lead != plain.lead):
             continue
-        run = product(plain.shape[lead:])
-        fitting = [lanes for lanes in (16, 8, 4) if lanes <= min(widest, hint(run))]
-        # On a short run, a narrower vector that leaves no tail beats a wide one that does.
-        for lanes in sorted(fitting, key=lambda lanes: hint(run) < 8 * lanes and not multiple_of(run, lanes)):
-            yield Walk(plain.prefix, plain.shape, lead, lanes)
+        if not trial.split_loads:
+            return row_walk, column_walk
+        if setting.target.skeleton == "gpu" and not group.anchors and len(walk.widths) == 1:
+            second_best = second_best or (row_walk, column_walk)  # wide stores still pay there
+    return second_best or (plain_rows, plain_columns)

@@ -16,7 +16,6 @@ from onnxcl.graph.dims import Dim, Shape, product, same
 from onnxcl.graph.dtypes import BOOL, INT64, Data, DType, element, extremes, is_integer, widened
 from onnxcl.graph.functions import FUNCTIONS
 
-
 ENTROPY = "\0entropy"  # the input that the runtime supplies itself: the call's number, and two random words
 
 
