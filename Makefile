@@ -8,7 +8,7 @@ else
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: demo test test-slow lint
+.PHONY: conformance demo test test-slow lint
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
@@ -16,9 +16,13 @@ demo: $(VENV)/.installed-demo
 test: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n $(WORKERS)
 
-# One at a time: these tests install TensorFlow, export full-size networks and take timings.
-test-slow: $(VENV)/.installed-dev
+# One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.
+test-slow: $(VENV)/.installed-slow
 	$(RUN) -m pytest -m slow
+
+# The onnx package's node tests. `make conformance ONLY=resize` runs those whose names match.
+conformance: $(VENV)/.installed-dev
+	$(RUN) -m tests.conformance --workers $(WORKERS) "$(ONLY)"
 
 # mypy and import-linter cannot follow setuptools' package-dir, so they read the package from a folder of links.
 lint: $(VENV)/.installed-dev
@@ -41,3 +45,7 @@ $(VENV)/.installed-demo: pyproject.toml $(VENV)/pyvenv.cfg
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/pyvenv.cfg
 	$(RUN) -m pip install --editable ".[cpu,tf,dev]"
 	touch $@ $(VENV)/.installed-demo
+
+$(VENV)/.installed-slow: pyproject.toml $(VENV)/pyvenv.cfg
+	$(RUN) -m pip install --editable ".[cpu,tf,dev,bench,slow]"
+	touch $@ $(VENV)/.installed-dev $(VENV)/.installed-demo

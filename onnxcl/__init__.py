@@ -16,8 +16,10 @@ from onnxcl.errors import (
 )
 
 if TYPE_CHECKING:
+    from onnxcl import backend
     from onnxcl.converters import convert
     from onnxcl.inference.check import check
+    from onnxcl.inference.patch import patch_onnxruntime
     from onnxcl.inference.session import InferenceSession
     from onnxcl.runtime.array import Array, to_device
     from onnxcl.runtime.device import Device, devices
@@ -34,9 +36,11 @@ __all__ = [
     "InputError",
     "ModelError",
     "UnsupportedError",
+    "backend",
     "check",
     "convert",
     "devices",
+    "patch_onnxruntime",
     "to_device",
 ]
 
@@ -48,11 +52,14 @@ _HOMES = {
     "check": "inference.check",
     "convert": "converters",
     "devices": "runtime.device",
+    "patch_onnxruntime": "inference.patch",
     "to_device": "runtime.array",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("onnxcl.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'onnxcl' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"onnxcl.{_HOMES[name]}"), name)

@@ -14,9 +14,12 @@ from onnxcl.cli.check import check
 from onnxcl.cli.convert import convert
 from onnxcl.cli.demo import demo
 from onnxcl.cli.devices import devices
+from onnxcl.cli.execute import execute
 from onnxcl.cli.explain import explain
+from onnxcl.cli.profile import profile
 from onnxcl.cli.run import run
 from onnxcl.cli.terminal import reporting
+from onnxcl.cli.tune import tune
 
 app = typer.Typer(
     help="Run ONNX, Keras and TensorFlow models on any OpenCL device.",
@@ -26,8 +29,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, convert, run, check, explain, bench):
+for command in (demo, devices, convert, run, check, explain, profile, tune, bench):
     app.command()(command)
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,7 +1,8 @@
-"""What `run`, `check` and `explain` begin with: a model on a device, and its inputs."""
+"""What the commands that run a model begin with: a model on a device, and its inputs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 from onnxcl.cli import options
 from onnxcl.cli.terminal import notify
 from onnxcl.inference.check import Checker, Report
+from onnxcl.inference.feeds import Port, accept_feed
 from onnxcl.inference.inputs import read_inputs
 from onnxcl.inference.session import InferenceSession
+from onnxcl.inference.tune import Tuning, tune
 from onnxcl.operators.model import Model
-from onnxcl.runtime.device import choose_device
+from onnxcl.plan.target import Options
+from onnxcl.runtime.device import choose_device, link
 
 
 class Job:
@@ -52,6 +56,14 @@ class Job:
                     notify(f"The mismatch is on {', '.join(map(str, batch.paths))}.")
                 return report
         return max(reports, key=lambda report: max(report.errors.values()))
+
+    def tune(self, seconds: float, progress: Callable[[float], None]) -> Tuning:
+        ports = {value.name: Port(value) for value in self._model.proto.graph.input}
+        required = [value.name for value in self._model.inputs]
+        feed = accept_feed(next(self.inputs.batches()).feed, ports, required, self.session.device)
+        device = link(self.session.device)
+        target = device.target(Options(precision=self._options["precision"]))
+        return tune(self._model, feed, device, target, seconds, progress)
 
 
 def report_fields(report: Report) -> dict[str, Any]:

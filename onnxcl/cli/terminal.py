@@ -10,7 +10,7 @@ import sys
 import traceback
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,6 +37,18 @@ def show_table(rows: Sequence[Sequence[object]]) -> None:
 
 def notify(text: str) -> None:
     print(_harmless(text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the fraction done. Where stderr is no terminal, only the finished bar is printed."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), redirect_stdout=False, refresh_per_second=1) as bar:
+        task = bar.add_task(label, total=1)
+        yield lambda fraction: bar.update(task, completed=fraction, refresh=True)
+        bar.update(task, completed=1)
 
 
 def one_line(name: str) -> str:

@@ -230,3 +230,32 @@ def test_convert_writes_a_valid_model(cli):
     status, out, _ = cli("convert", MODEL_PATH, "-o", "out.onnx", "--json")
     assert status == 0 and json.loads(out)["inputs"][0]["shape"] == ["batch", 28, 28, 1]
     onnx.checker.check_model("out.onnx")
+
+
+def test_profile_names_the_nodes_and_writes_a_trace(cli):
+    status, out, err = cli("profile", "relu.onnx", "-i", "x.npy", "--trace", "trace.json")
+    assert (status, err) == (0, "Wrote trace.json.\n") and "rectify" in out
+    (event,) = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert event["args"]["nodes"] == ["rectify"] and event["dur"] > 0
+    result = json.loads(cli("profile", "relu.onnx", "-i", "x.npy", "--json").out)
+    (kernel,) = result["kernels"]
+    assert (kernel["bytes"], kernel["seconds"]) == (2 * X.nbytes, result["seconds"])
+    assert "does not exist" in cli("profile", "relu.onnx", "--trace", "absent/trace.json").err
+
+
+def test_tune_stores_its_results_and_says_where(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path / "cache"))
+    x = np.ones((48, 64), np.float32)
+    onnx.save(make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": x}, constants={"w": x.T}), "product.onnx")
+    status, out, err = cli("tune", "product.onnx", "--shape", "x=48,64", "--seconds", 0.001)
+    (stored,) = (tmp_path / "cache" / "tuning").iterdir()
+    assert status == 0 and str(stored) in out and "Tuning" in err and "100%" in err
+    assert len(json.loads(stored.read_text())["results"]) == 1
+    result = json.loads(cli("tune", "product.onnx", "--shape", "x=48,64", "--seconds", 1, "--json").out)
+    assert result["path"] == str(stored) and result["rounds"] > 1 and 0 < result["after"] <= result["before"]
+    assert cli("check", "product.onnx", "--shape", "x=48,64").status == 0
+
+
+def test_tune_says_when_there_is_nothing_to_tune_or_no_time(cli):
+    assert "no matrix product" in cli("tune", "relu.onnx", "-i", "x.npy").out
+    assert cli("tune", "relu.onnx", "--seconds", 0) == (2, "", "error: --seconds must be more than 0, not 0.\n")

@@ -1,0 +1,71 @@
+"""`onnxcl exec`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxcl.cli import options
+from onnxcl.cli.startup import sitecustomize
+from onnxcl.errors import InputError
+
+Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option("--only", metavar="GLOB", help="Move only the models whose path or file name matches. Repeatable."),
+]
+
+
+def execute(
+    command: Command,
+    only: Only = None,
+    device: options.Device = None,
+    precision: options.Precision = options.Arithmetic.fp32,
+    fallback: options.Fallback = options.Policy.warn,
+    threads: options.Threads = None,
+) -> None:
+    """Run a Python program written for onnxruntime on OpenCL."""
+    settings = {
+        "only": only or [],
+        "device": device,
+        "precision": precision.value,
+        "fallback": fallback.value,
+        "threads": threads,
+    }
+    folders = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {
+        sitecustomize.SETTINGS: json.dumps(settings),
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+    }
+    program = shutil.which(command[0])
+    if program is None:
+        advice = (
+            f"Try: onnxcl exec -- python {command[0]}" if command[0].endswith(".py") else "Check its name and PATH."
+        )
+        raise InputError(f"There is no program {command[0]!r} that can be run. {advice}")
+    if os.name != "posix":
+        raise typer.Exit(wait_for([program, *command[1:]], environment))
+    # Becoming the program gives it our signals and exit status. It must not inherit that Python ignores these two.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(program, command, environment)
+
+
+def wait_for(command: list[str], environment: dict[str, str]) -> int:
+    """The exit status of a child, where a process cannot be replaced. The console sends Ctrl-C to the child too."""
+    with subprocess.Popen(command, env=environment) as child:
+        interrupts = [getattr(signal, name) for name in ("SIGINT", "SIGBREAK") if hasattr(signal, name)]
+        previous = {number: signal.signal(number, signal.SIG_IGN) for number in interrupts}
+        previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, lambda number, frame: child.terminate())
+        try:
+            return child.wait()
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
