@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxcl.errors import ModelError, UnsupportedError
+from onnxcl.errors import ModelError
 from onnxcl.graph.dims import product
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, is_float
 from onnxcl.graph.tensor import Tensor, full, where
@@ -138,13 +138,6 @@ def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
 def dropout_before_training(x: Tensor, *, ratio: float = 0.5, opset: int) -> list[Tensor]:
     """These versions have no training mode, so nothing is dropped at any `ratio`."""
     return [x, full(x.shape, 1, bool if opset >= 10 else x.dtype)]
-
-
-@operator("Dropout", since=12)
-def dropout(x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int = 0) -> list[Tensor]:
-    if training is not None and training.numpy().any() and (ratio is None or ratio.numpy().any()):
-        raise UnsupportedError("dropping elements at random has no lowering")
-    return [x, full(x.shape, True, bool)]
 
 
 def softmax_over(x: Tensor, axes: list[int]) -> Tensor:

@@ -29,3 +29,8 @@ def repeat(x: Tensor, axis: int, count: Dim, *, each: bool) -> Tensor:
     single, many = ((size, 1), (size, count)) if each else ((1, size), (count, size))
     copies = x.reshape(replaced(x.shape, axis, *single)).broadcast_to(replaced(x.shape, axis, *many))
     return copies.reshape(replaced(x.shape, axis, size * count))
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    length = x.shape[axis]
+    return x if length == 0 else x.slice(axis, length - 1, length, -1)

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dims import Shape
-from onnxcl.graph.dtypes import DType, element
-from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.dims import Dim, Shape
+from onnxcl.graph.dtypes import INT64, DType, element
+from onnxcl.graph.tensor import Tensor, iota, where
 
 
 def dtype_of(code: int) -> DType:
@@ -34,3 +34,21 @@ def scalar(x: Tensor, name: str) -> Tensor:
     if x.size != 1:
         raise ModelError(f"{name} must be a scalar, but has shape {x.shape}")
     return x.reshape(())
+
+
+def shaped(x: Tensor, shape: Shape, name: str) -> Tensor:
+    """`x`, which must have exactly this shape."""
+    if x.rank != len(shape) or x.shape != shape:
+        raise ModelError(f"{name} has shape {x.shape} instead of {shape}")
+    return x.reshape(shape)
+
+
+def below(values: Tensor, limit: Dim) -> Tensor:
+    """Integers as int64. A call in which one is negative or reaches `limit` fails, as with a gather's bad index."""
+    return iota(limit).gather(0, where(values < 0, limit, values.cast(INT64)))
+
+
+def size_in(x: Tensor, name: str) -> Dim:
+    """The one element of `x` as a size. Asked of `x` itself, since a view of an input would have to be computed."""
+    scalar(x, name)
+    return x.dims()[0]

@@ -17,6 +17,7 @@ from onnxcl.graph.node import building
 from onnxcl.graph.primitives import Input, Spec
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.operators.model import Model
+from onnxcl.operators.randomness import RANDOM
 from onnxcl.operators.registry import find
 
 NO_LOWERING = "it has no lowering"
@@ -110,7 +111,7 @@ def lower(
                 waiting.append(number)
             if number in fallback:
                 on_host.update(node.output)
-            elif lowered[-1:] == [number] and all(name in fixed for name in reads):
+            elif lowered[-1:] == [number] and node.op_type not in RANDOM and all(name in fixed for name in reads):
                 fixed.update(node.output)
 
     later = [name for number in waiting for name in model.reads[number] if name not in fixed] + carried

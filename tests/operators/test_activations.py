@@ -13,7 +13,6 @@ from tests.operators.packing import (
     floats,
     normal,
     pack,
-    refusal,
     run,
     run_reference,
 )
@@ -121,8 +120,7 @@ def test_dropout_keeps_everything_outside_training(opset, mask_type):
     assert (y.tolist(), mask.tolist(), mask.dtype) == ([1, 2], [1, 1], mask_type)
 
 
-def test_dropout_in_training_falls_back_unless_it_drops_nothing():
-    assert "random" in refusal(Case("Dropout", floats(1, 2), None, Fixed(True)))
+def test_dropout_in_training_drops_nothing_at_a_ratio_of_zero():
     assert_give((Case("Dropout", floats(1, 2), Fixed(np.float32(0)), Fixed(True)), [1, 2]))
 
 
