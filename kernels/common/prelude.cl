@@ -1,4 +1,5 @@
 {# What every kernel of a program shares. Each kernel names its own index types, idx and uidx. #}
+{% import "common/narrow.cl" as narrow %}
 {% import "gpu/ptx.cl" as ptx %}
 // A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
 #pragma OPENCL FP_CONTRACT OFF
@@ -54,4 +55,7 @@ HELPER ushort{{ n }} to_bfloat16_{{ n }}(float{{ n }} x) {
     const uint{{ n }} bits = as_uint{{ n }}(x), nearest_even = bits + 0x7fffu + (bits >> 16 & 1u);
     return convert_ushort{{ n }}((x != x ? bits | 0x400000u : nearest_even) >> 16);
 }
+{% for name, form in byte_floats | dictsort %}
+{{ narrow.conversions(name, form, n) }}
+{% endfor %}
 {% endfor %}

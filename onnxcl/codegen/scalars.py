@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from onnxcl.graph.dtypes import BOOL, DType, element
+import numpy as np
+
+from onnxcl.graph.dtypes import BOOL, DType, byte_float, element, is_float
 from onnxcl.graph.functions import FUNCTIONS
 
 _SIGNED = {"char": "char", "short": "short", "int": "int", "long": "long", "float": "int", "double": "long"}
@@ -35,6 +37,8 @@ def literal(number: Any, dtype: DType) -> str:
     if element(dtype).kind != "float":
         number = int(number)
         return f"(({compute}){number if abs(number) < 2**31 else f'{number % 2**64:#x}'})"
+    if byte_float(dtype):  # by its code, which keeps a NaN's bits and a value that is denormal as a float
+        return element(dtype).decode.format(f"(uchar){np.asarray(number).astype(dtype).view(np.uint8)}", n="")
     number = float(number)
     if math.isfinite(number):
         return f"({number!r}{'f' * (compute == 'float')})"
@@ -55,10 +59,19 @@ def cast(value: Value, source: DType, dtype: DType) -> str:
     row = element(dtype)
     if element(source).kind == "float" and row.kind != "float" and dtype.itemsize < 4:
         text = f"convert_int{n}({text})"  # so that a value out of range wraps, as it does on the host
+    text = f"convert_{row.compute}{n}({text})"
+    if any((form := byte_float(side)) and form.special == "infinity" for side in (source, dtype)) and is_float(dtype):
+        text = _without_payload(text, dtype, value.lanes)
     # A narrow float is computed in a wider type, but a cast to it must round.
-    return row.decode.format(row.encode.format(f"convert_{row.compute}{n}({text})", n=n), n=n)
+    return row.decode.format(row.encode.format(text, n=n), n=n)
 
 
 def bitcast(value: Value, source: DType, dtype: DType) -> str:
     n, row = suffix(value.lanes), element(dtype)
     return row.decode.format(f"as_{row.storage}{n}({element(source).encode.format(value.text, n=n)})", n=n)
+
+
+def _without_payload(text: str, dtype: DType, lanes: int) -> str:
+    """Loads and stores keep the bits of a NaN, for a bitcast's sake. A cast keeps only its sign, as in ml_dtypes."""
+    plain = f"({c_type(dtype, lanes)})as_float(0x7fc00000)"
+    return f"({text} != {text} ? copysign({plain}, {text}) : {text})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxcl.codegen.attention import Attend, render_attention
 from onnxcl.codegen.contraction import Contract, render_contraction
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.codegen.kernel import Fault, prelude
@@ -13,6 +14,8 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
+
+_RENDERERS = {Contract: render_contraction, Attend: render_attention}
 
 
 def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
@@ -46,7 +49,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
 
     for group in groups:
         product = next((x.op for x in group.anchors if isinstance(x.op, Contract)), None)
-        kernel = (render_contraction if product else render_loops)(group, setting)
+        kernel = _RENDERERS.get(type((group.anchors or group.outputs)[0].op), render_loops)(group, setting)
         kernels[kernel.name] = kernel.source
         for x in kernel.arguments:
             if x is not None and x not in operands:
@@ -74,7 +77,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             )
         )
     return Plan(
-        prelude=prelude(target),
+        prelude=prelude(target, {x.dtype for x in graph.nodes}),
         kernels=kernels,
         launches=tuple(launches),
         inputs={name: x.spec for name, x in graph.inputs.items()},

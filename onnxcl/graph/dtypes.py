@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,53 @@ FLOAT16, FLOAT32, FLOAT64 = np.dtype("float16"), np.dtype("float32"), np.dtype("
 
 
 @dataclass(frozen=True)
+class ByteFloat:
+    """The layout of a float of 8 bits or fewer. One without a mantissa has no sign and no zero either."""
+
+    bits: int
+    mantissa: int
+    bias: int
+    # What is not a number: the last exponent, as in IEEE 754; the last code of each sign; the code of -0; or nothing.
+    special: Literal["infinity", "nan", "one nan", "none"]
+
+    @property
+    def sign(self) -> int:
+        return 1 << (self.bits - bool(self.mantissa))
+
+    @property
+    def last(self) -> int:
+        """The code of the greatest finite value."""
+        return self.sign - 1 - {"infinity": 1 << self.mantissa, "nan": 1}.get(self.special, 0)
+
+    @property
+    def greatest(self) -> float:
+        exponent, fraction = divmod(self.last, 1 << self.mantissa)
+        return (1 + fraction / (1 << self.mantissa)) * 2.0 ** (exponent - self.bias)
+
+    @property
+    def finest(self) -> int:
+        """The exponent of the least denormal."""
+        return 1 - self.bias - self.mantissa
+
+    @property
+    def dropped(self) -> int:
+        """How many bits of a float32's mantissa do not fit."""
+        return 23 - self.mantissa
+
+
+BYTE_FLOATS = {
+    "float8_e4m3fn": ByteFloat(8, 3, 7, "nan"),
+    "float8_e4m3fnuz": ByteFloat(8, 3, 8, "one nan"),
+    "float8_e5m2": ByteFloat(8, 2, 15, "infinity"),
+    "float8_e5m2fnuz": ByteFloat(8, 2, 16, "one nan"),
+    "float8_e8m0fnu": ByteFloat(8, 0, 127, "nan"),
+    "float6_e2m3fn": ByteFloat(6, 3, 1, "none"),
+    "float6_e3m2fn": ByteFloat(6, 2, 3, "none"),
+    "float4_e2m1fn": ByteFloat(4, 1, 1, "none"),
+}
+
+
+@dataclass(frozen=True)
 class Element:
     """One row of the table. In the C texts `{0}` is the value and `{n}` its number of lanes, empty for one."""
 
@@ -26,10 +73,23 @@ class Element:
     compute: str
     decode: str = "{0}"
     encode: str = "{0}"
+    unused_bits: int = 0  # a value under 8 bits has a byte to itself, and lies in its low end
 
     @property
     def item_bytes(self) -> int:
         return {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}[self.storage.removeprefix("u")]
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.item_bytes - self.unused_bits
+
+
+def _short_integer(bits: int, *, signed: bool) -> Element:
+    low_bits = f"convert_uchar{{n}}(convert_uchar{{n}}({{0}}) & (uchar){2**bits - 1})"
+    if not signed:
+        return Element("unsigned", "uchar", "uchar", low_bits, low_bits, 8 - bits)
+    sign = f"(uchar){2 ** (bits - 1)}"
+    return Element("signed", "uchar", "char", f"convert_char{{n}}(({low_bits} ^ {sign}) - {sign})", low_bits, 8 - bits)
 
 
 ELEMENTS = {
@@ -46,6 +106,12 @@ ELEMENTS = {
     "bfloat16": Element("float", "ushort", "float", "from_bfloat16_{n}({0})", "to_bfloat16_{n}({0})"),
     "float32": Element("float", "float", "float"),
     "float64": Element("float", "double", "double"),
+    **{f"int{bits}": _short_integer(bits, signed=True) for bits in (2, 4)},
+    **{f"uint{bits}": _short_integer(bits, signed=False) for bits in (2, 4)},
+    **{
+        name: Element("float", "uchar", "float", f"from_{name}_{{n}}({{0}})", f"to_{name}_{{n}}({{0}})", 8 - form.bits)
+        for name, form in BYTE_FLOATS.items()
+    },
 }
 # Narrower ways to keep a float32 tensor. Tensor cores cut a tf32 operand short, so it is rounded when it is stored.
 AS_FLOAT16 = ELEMENTS["float16"]
@@ -69,8 +135,12 @@ def is_integer(dtype: DType) -> bool:
     return element(dtype).kind in ("signed", "unsigned")
 
 
+def byte_float(dtype: DType) -> ByteFloat | None:
+    return BYTE_FLOATS.get(dtype.name) if dtype.itemsize == 1 else None
+
+
 def widened(dtype: DType) -> DType:
-    """The type whose arithmetic stands in for that of `dtype`: float32 for the 16-bit floats."""
+    """The type whose arithmetic stands in for that of `dtype`: float32 for the narrower floats."""
     return FLOAT32 if element(dtype).compute == "float" else dtype
 
 
@@ -88,7 +158,10 @@ def stored_as(values: Data, row: Element) -> Data:
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
-    """The least and the greatest value, infinities included."""
+    """The least and the greatest value, infinities included where the type has them."""
     if is_integer(dtype):
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
+        count = 1 << element(dtype).bits
+        return (0, count - 1) if element(dtype).kind == "unsigned" else (-count // 2, count // 2 - 1)
+    if (form := byte_float(dtype)) and form.special != "infinity":
+        return -form.greatest if form.mantissa else 2.0**-form.bias, form.greatest
     return (-np.inf, np.inf) if is_float(dtype) else (False, True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxcl.graph.dims import Dim, Expr, Shape, product
 from onnxcl.graph.dtypes import Data, DType, element, is_float, widened
-from onnxcl.graph.primitives import Bitcast, Constant, Iota, Map, Primitive, Reduce, Spec
+from onnxcl.graph.primitives import Bitcast, Constant, Iota, Map, Primitive, Rearrangement, Reduce, Spec
 from onnxcl.graph.views import Broadcast, Window
 
 SMALL = 64  # elements: constants up to this size are compared by value, and may hold symbolic sizes
@@ -136,9 +136,8 @@ class Node:
 def apply(op: Primitive, values: Iterable[Data], dtype: DType) -> Data:
     """Run a primitive's NumPy rule."""
     with np.errstate(all="ignore"):
-        result = op.evaluate(
-            *(x if isinstance(op, Bitcast) else x.astype(widened(x.dtype), copy=False) for x in values)
-        )
+        keeps_bits = isinstance(op, Bitcast | Rearrangement)
+        result = op.evaluate(*(x if keeps_bits else x.astype(widened(x.dtype), copy=False) for x in values))
         return np.asarray(result).astype(dtype, copy=False)
 
 

@@ -1,4 +1,4 @@
-"""Elementwise mathematics, comparisons, logic and casts."""
+"""Elementwise mathematics, comparisons and logic."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT64, element, is_float
 from onnxcl.graph.primitives import common_dtype
 from onnxcl.graph.tensor import Tensor, constant, elementwise, full, where
-from onnxcl.operators.checks import dtype_of, scalar
+from onnxcl.operators.checks import scalar
 from onnxcl.operators.registry import operator
 
 # The operators that are one row of `FUNCTIONS`, or that row folded over their inputs.
@@ -128,6 +128,7 @@ def is_nan(x: Tensor) -> Tensor:
 
 @operator("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = x.widen()  # most 8-bit floats have no infinity to compare with
     if detect_negative and detect_positive:
         return abs(x).equal(math.inf)
     if detect_negative or detect_positive:
@@ -147,17 +148,6 @@ def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Te
         low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
     x = x if low is None else x.maximum(scalar(low, "min"))
     return x if high is None else x.minimum(scalar(high, "max"))
-
-
-@operator("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` concern the 8-bit floats alone, which have no kernels."""
-    return x.cast(dtype_of(to))
-
-
-@operator("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
 
 
 @operator("BitShift")

@@ -1,13 +1,16 @@
-"""Linear quantization, to and from 8-bit and 16-bit integers."""
+"""Linear quantization, to and from narrow integers and floats."""
 
 from __future__ import annotations
 
+import onnx
+
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import ceil_div
-from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT32, DType, extremes, is_float
+from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT32, DType, byte_float, extremes, is_float
 from onnxcl.graph.primitives import replaced
 from onnxcl.graph.tensor import Tensor, constant, where
 from onnxcl.operators.axes import along, repeat
+from onnxcl.operators.casts import converted
 from onnxcl.operators.checks import dtype_of
 from onnxcl.operators.registry import operator
 
@@ -24,23 +27,28 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """`saturate` concerns the 8-bit floats alone, which have no kernels. Integers always saturate."""
-    if zero is None:
-        zero = constant(0, dtype_of(output_dtype) if output_dtype else "uint8")
-    elif output_dtype and dtype_of(output_dtype) != zero.dtype:
-        raise ModelError(f"output_dtype is {dtype_of(output_dtype)}, but the zero point is {zero.dtype}")
-    exact: DType = dtype_of(precision) if precision else scale.dtype if is_float(scale.dtype) else FLOAT64
-    steps = x.cast(exact) / _spread(scale.cast(exact), x, axis, block_size)
-    return quantized(steps, _spread(zero, x, axis, block_size))
+    """`saturate` concerns the 8-bit floats alone. Every other type always saturates."""
+    dtype = dtype_of(output_dtype) if output_dtype else zero.dtype if zero else dtype_of(onnx.TensorProto.UINT8)
+    if zero and zero.dtype != dtype:
+        raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    exact = dtype_of(precision) if precision else _division_type(scale.dtype)
+    # A kernel divides 16-bit floats as float32, so it takes a cast to round their quotient.
+    steps = (x.cast(exact).widen() / _spread(scale.cast(exact).widen(), x, axis, block_size)).cast(exact)
+    if zero is None and is_float(dtype):
+        return converted(steps, dtype, saturate=bool(saturate))  # adding 0 would lose the sign of -0
+    return quantized(steps, _spread(zero or constant(0, dtype), x, axis, block_size), saturate=bool(saturate))
 
 
 @operator("DequantizeLinear")
 def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
-    steps = x if zero is None else x.cast(INT32) - _spread(zero.cast(INT32), x, axis, block_size)
-    y = steps.cast(FLOAT32) * _spread(scale.cast(FLOAT32), x, axis, block_size)
-    return y.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    if byte_float(dtype) or not is_float(dtype):
+        raise ModelError(f"the result cannot be {dtype}: set output_dtype to float32, float16 or bfloat16")
+    exact = FLOAT32 if is_float(x.dtype) else INT32
+    steps = x if zero is None else x.cast(exact) - _spread(zero.cast(exact), x, axis, block_size)
+    return (steps.cast(FLOAT32) * _spread(scale.cast(FLOAT32), x, axis, block_size)).cast(dtype)
 
 
 @operator("DynamicQuantizeLinear")
@@ -51,10 +59,17 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     return [quantized(x / scale, zero), scale, zero]
 
 
-def quantized(steps: Tensor, zero: Tensor) -> Tensor:
-    """Round `steps` to the even neighbour, count them from `zero`, and saturate to its type."""
-    whole = steps.widen().map("round")
-    return (whole + zero.cast(whole.dtype)).clip(*extremes(zero.dtype)).cast(zero.dtype)
+def quantized(steps: Tensor, zero: Tensor, *, saturate: bool = True) -> Tensor:
+    """Count `steps` from `zero`, in its type. Halves go to the even neighbour, for integers before they are counted."""
+    steps = steps.widen()
+    if is_float(zero.dtype):
+        return converted(steps + zero.cast(steps.dtype), zero.dtype, saturate=saturate)
+    return (steps.map("round") + zero.cast(steps.dtype)).clip(*extremes(zero.dtype)).cast(zero.dtype)
+
+
+def _division_type(scale: DType) -> DType:
+    """The scale's own type, if that can hold a quotient."""
+    return FLOAT32 if byte_float(scale) else scale if is_float(scale) else FLOAT64
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:

@@ -170,7 +170,7 @@ def test_casts_truncate_wrap_and_overflow():
 
 def test_a_cast_to_a_type_without_kernels_falls_back():
     assert "string" in refusal(Case("Cast", normal(2), to=onnx.TensorProto.STRING))
-    assert "float8" in refusal(Case("Cast", normal(2), to=onnx.TensorProto.FLOAT8E4M3FN))
+    assert "complex" in refusal(Case("Cast", normal(2), to=onnx.TensorProto.COMPLEX64))
 
 
 def test_arithmetic_on_sizes_folds_and_serves_every_size():
