@@ -2,50 +2,28 @@
 
 from __future__ import annotations
 
-from onnxcl.graph.dtypes import FLOAT32, INT32
+from onnxcl.errors import ModelError
+from onnxcl.graph.dtypes import FLOAT32, element, is_float, is_integer
 from onnxcl.graph.tensor import Tensor
 from onnxcl.operators.axes import along
 from onnxcl.operators.checks import fitting, scalar
 from onnxcl.operators.convolution import convolution
-from onnxcl.operators.linear import as_matrices, matmul, product_shape
+from onnxcl.operators.exact_sums import Factor, centred, exact_convolution, exact_matmul
+from onnxcl.operators.linear import as_matrices, product_shape
 from onnxcl.operators.quantization import quantized
 from onnxcl.operators.registry import operator
 from onnxcl.operators.windows import Ints
 
 
-@operator("MatMulInteger")
+@operator("MatMulInteger", since=10)
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    a, b = a.cast(INT32), b.cast(INT32)
-    if a_zero is not None:
-        a = a - per_row(a_zero, a, "a_zero_point").cast(INT32)
-    if b_zero is not None:
-        b = b - fitting(b_zero, b.shape, "b_zero_point").cast(INT32)
-    return matmul(a, b)
+    rows, columns = as_matrices(a, b)
+    left = _factor(rows, a_zero and _per_row(a_zero, rows, "a_zero_point"))
+    right = _factor(columns, b_zero and fitting(b_zero, columns.shape, "b_zero_point"))
+    return exact_matmul(left, right).reshape(product_shape(a, b))
 
 
-@operator("ConvInteger", since=10)
-def integer_convolution(
-    x: Tensor,
-    w: Tensor,
-    x_zero_point: Tensor | None = None,
-    w_zero_point: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    # Padding comes after the shift, and so stands for the zero point.
-    x = x.cast(INT32) - x_zero_point.cast(INT32).reshape([]) if x_zero_point else x.cast(INT32)
-    w = w.cast(INT32) - along(w_zero_point.cast(INT32), 0, w.rank) if w_zero_point else w.cast(INT32)
-    return convolution(
-        x, w, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
-    )
-
-
-@operator("QLinearMatMul")
+@operator("QLinearMatMul", since=10)
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -58,13 +36,87 @@ def qlinear_matmul(
 ) -> Tensor:
     # As matrices throughout, so that the scales of rows and columns meet the axes that they belong to.
     rows, columns = as_matrices(a, b)
-    total = matmul_integer(rows, columns, a_zero, b_zero)
-    scale = per_row(a_scale, rows, "a_scale").widen() * fitting(b_scale, columns.shape, "b_scale").widen()
-    y = quantized(total.cast(FLOAT32) * (scale / scalar(y_scale, "y_scale").widen()), scalar(y_zero, "y_zero_point"))
-    return y.reshape(product_shape(a, b))
+    if is_float(a.dtype) or is_float(b.dtype):
+        left = rows.cast(FLOAT32) - _per_row(a_zero, rows, "a_zero_point").cast(FLOAT32)
+        total = left @ (columns.cast(FLOAT32) - fitting(b_zero, columns.shape, "b_zero_point").cast(FLOAT32))
+    else:
+        total = matmul_integer(rows, columns, a_zero, b_zero)
+    scale = _per_row(a_scale, rows, "a_scale").widen() * fitting(b_scale, columns.shape, "b_scale").widen()
+    return _requantized(total, scale, y_scale, y_zero).reshape(product_shape(a, b))
 
 
-def per_row(values: Tensor, matrix: Tensor, name: str) -> Tensor:
+@operator("ConvInteger", since=10)
+def integer_convolution(
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    def convolve(x: Tensor, w: Tensor, n: int) -> Tensor:
+        return convolution(
+            x, w, auto_pad=auto_pad, dilations=dilations, group=n, kernel_shape=kernel_shape, pads=pads, strides=strides
+        )
+
+    if w.rank < 3:
+        raise ModelError(f"weights of shape {w.shape} have no spatial axis")
+    # Padding comes after the shift, and so stands for the zero point.
+    image = _factor(x, x_zero and scalar(x_zero, "x_zero_point"))
+    filters = _factor(w, w_zero and _per_feature(w_zero, w, 0, "w_zero_point"))
+    return exact_convolution(image, filters, group, convolve)
+
+
+@operator("QLinearConv", since=10)
+def qlinear_convolution(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    windows = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    total = integer_convolution(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **windows)
+    if bias:
+        if bias.shape != w.shape[:1]:
+            raise ModelError(f"a bias of shape {bias.shape} does not fit {w.shape[0]} features")
+        total = total + along(bias, 1, total.rank)
+    return _requantized(total, scalar(x_scale, "x_scale") * _per_feature(w_scale, total, 1, "w_scale"), y_scale, y_zero)
+
+
+def _factor(x: Tensor, zero: Tensor | None) -> Factor:
+    if not is_integer(x.dtype) or element(x.dtype).bits != 8:
+        raise ModelError(f"it multiplies 8-bit integers, not {x.dtype} values")
+    if zero and zero.dtype != x.dtype:
+        raise ModelError(f"{x.dtype} values cannot have a zero point of type {zero.dtype}")
+    return centred(x, zero)
+
+
+def _requantized(total: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+    """`total` steps of `scale`, as steps of `y_scale`."""
+    return quantized(total.cast(FLOAT32) * (scale / scalar(y_scale, "y_scale").widen()), scalar(y_zero, "y_zero_point"))
+
+
+def _per_row(values: Tensor, matrix: Tensor, name: str) -> Tensor:
     """A left operand's scale or zero point, shaped to broadcast: a vector has one value for each row."""
-    column = values.reshape((*values.shape, 1)) if values.rank == 1 and matrix.rank > 1 else values
-    return fitting(column, matrix.shape, name)
+    return fitting(values.reshape((*values.shape, 1)) if values.rank == 1 else values, matrix.shape, name)
+
+
+def _per_feature(values: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
+    return fitting(along(values, axis, x.rank), x.shape, name)
