@@ -6,12 +6,12 @@ import os
 import platform
 import threading
 from functools import cache
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from onnxcl.errors import DeviceError
 from onnxcl.graph.dtypes import Data
 from onnxcl.plan.target import Options, Target
-from onnxcl.runtime.driver import cl, driver_errors, install_advice
+from onnxcl.runtime.driver import ImmediateAllocator, MemoryPool, cl, driver_errors, install_advice
 
 DeviceChoice: TypeAlias = "Device | int | str | None"
 _KINDS = ("gpu", "accelerator", "cpu", "emulator")
@@ -51,7 +51,7 @@ class Link:
             self.queue = cl.CommandQueue(self.context)
         self.allocation_bytes: int = self.handle.max_mem_alloc_size
 
-    def allocate(self, size: int, contents: Data | None = None) -> cl.Buffer:
+    def allocate(self, size: int, contents: Data | None = None, pool: MemoryPool | None = None) -> cl.Buffer:
         """A buffer of `size` bytes. OpenCL has no empty ones."""
         check_process()
         if size > self.allocation_bytes:
@@ -60,10 +60,16 @@ class Link:
                 "Try a smaller batch."
             )
         with driver_errors(f"allocating {size:,} bytes"):
+            if pool is not None and size <= self.allocation_bytes // 2:  # a pool rounds sizes up
+                return cast(cl.Buffer, pool.allocate(max(size, 1)))
             if contents is None or not size:
                 return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
             return cl.Buffer(self.context, flags, hostbuf=as_bytes(contents))
+
+    def new_pool(self) -> MemoryPool:
+        """The queue is in order, so a buffer can be handed out again while earlier work on it is still waiting."""
+        return MemoryPool(ImmediateAllocator(self.queue))
 
     def target(self, options: Options) -> Target:
         handle = self.handle

@@ -50,10 +50,11 @@ def _prepare_environment() -> None:
 _prepare_environment()
 try:
     import pyopencl as cl
+    from pyopencl.tools import ImmediateAllocator, MemoryPool
 except ImportError as error:
     raise DeviceError(f"The OpenCL library cannot be loaded ({error}). {install_advice()}") from None
 
-__all__ = ["cl", "driver_errors", "embedded_driver", "install_advice"]
+__all__ = ["ImmediateAllocator", "MemoryPool", "cl", "driver_errors", "embedded_driver", "install_advice"]
 
 
 @contextmanager

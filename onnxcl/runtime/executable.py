@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count, groupby
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
@@ -67,6 +67,8 @@ class Executable:
         self._capacities: list[int] | None = None
         self._frame: Frame | None = None
         self._draws = count()
+        self._pool = device.new_pool()  # results that the caller has dropped, for the next call of the same sizes
+        finalize(self, self._pool.stop_holding)
         with driver_errors("preparing kernels"):
             self._create_kernels(plan)
             self._weights = [self._upload(data, weights) for data in plan.weights]
@@ -135,9 +137,9 @@ class Executable:
         given = [self._given(feed, name) for name in self.plan.inputs]
         inputs = [buffer_of(x) if isinstance(x, Array) else allocate(x.nbytes, x) for x in given]
         specs = list(zip(frame.shapes, (spec.dtype for spec in self.plan.outputs.values()), strict=True))
-        outputs = [allocate(math.prod(shape) * dtype.itemsize) for shape, dtype in specs]
         with self._lock, driver_errors("running the model"):
             self._enter(frame)
+            outputs = [allocate(math.prod(shape) * dtype.itemsize, pool=self._pool) for shape, dtype in specs]
             for space, buffers in (("input", inputs), ("output", outputs)):
                 for number, buffer in enumerate(buffers):
                     self._lend((space, number), buffer)
@@ -172,6 +174,7 @@ class Executable:
         if frame is self._frame:
             return
         self._frame = None
+        self._pool.free_held()
         old = self._capacities
         if old is None or any(need > have for need, have in zip(frame.scratch, old, strict=True)):
             self._capacities = None
