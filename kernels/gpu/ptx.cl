@@ -34,17 +34,21 @@ asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"({{ to }}), "
 {% macro await_copies(left) %}asm volatile("cp.async.wait_group {{ left }};" ::: "memory");{% endmacro %}
 
 {# Four blocks of 8 rows by 16 bytes, spread over a warp. Each work-item gives the address of one row. #}
-{% macro load_blocks(to, address) %}
-asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{ registers(0, 4) }}, [%4];"
-    : {% for k in range(4) %}"=r"({{ to }}[{{ k }}]){{ ", " if not loop.last }}{% endfor %} : "r"({{ address }}));
+{% macro load_blocks(to, address, transposed=false) %}
+asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ ".trans" if transposed }}.shared.b16 {{ registers(0, 4) }}, [%4];"
+    : {% for k in range(4) %}"=r"({{ to }}[{{ k }}]){{ ", " if not loop.last }}{% endfor %} : "r"({{ address }}) : "memory");
 {% endmacro %}
 
-{# A warp adds 16 rows by 8 columns, over 32 bytes of depth, to sums[i][j]. #}
-{% macro mma(operands, i, j) %}
+{# A warp adds 16 rows by 8 columns, over 32 bytes of depth, to four sums in each work-item. #}
+{% macro mma(operands, to, a, b0, b1) %}
 asm volatile("mma.sync.aligned.{{ "m16n8k16.row.col.f32.f16.f16" if operands == "fp16" else "m16n8k8.row.col.f32.tf32.tf32" }}.f32 "
-    "{{ registers(0, 4) }}, {{ registers(4, 4) }}, {{ registers(8, 2) }}, {{ registers(0, 4) }};" : {{ sums(i, [j]) }}
-    : {% for k in range(4) %}"r"(a[{{ i }}][{{ k }}]), {% endfor %}"r"(b[{{ j // 2 }}][{{ j % 2 * 2 }}]), "r"(b[{{ j // 2 }}][{{ j % 2 * 2 + 1 }}]));
+    "{{ registers(0, 4) }}, {{ registers(4, 4) }}, {{ registers(8, 2) }}, {{ registers(0, 4) }};"
+    : {% for k in range(4) %}"+f"({{ to }}[{{ k }}]){{ ", " if not loop.last }}{% endfor +%}
+    : {% for k in range(4) %}"r"({{ a }}[{{ k }}]), {% endfor %}"r"({{ b0 }}), "r"({{ b1 }}));
 {% endmacro %}
+
+{# Get `x` from the work-item whose number differs by the bits of `reach`. #}
+{% macro swap(to, x, reach) %}asm volatile("shfl.sync.bfly.b32 %0, %1, {{ reach }}, 31, -1;" : "=f"({{ to }}) : "f"({{ x }}));{% endmacro %}
 
 {# The driver's front end cannot target sm_90a, so these are written as comments, which the runtime then uncovers. #}
 {% macro hopper(instruction) %}asm volatile("// sm_90a: {{ instruction }};" ::: "memory");{% endmacro %}

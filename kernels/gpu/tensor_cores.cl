@@ -113,7 +113,7 @@ for (idx step = 0; step < steps; step++) {
         {% endfor %}
         {% for i in range(down) %}
         {% for j in range(blocks) %}
-        {{ ptx.mma(operands, i, j) }}
+        {{ ptx.mma(operands, "sums[%d][%d]" % (i, j), "a[%d]" % i, "b[%d][%d]" % (j // 2, j % 2 * 2), "b[%d][%d]" % (j // 2, j % 2 * 2 + 1)) }}
         {% endfor %}
         {% endfor %}
     }

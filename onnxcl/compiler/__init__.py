@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from onnxcl.codegen.group import Setting
+from onnxcl.compiler.approximate import approximate
 from onnxcl.compiler.emit import emit
+from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.fuse import fuse
 from onnxcl.compiler.lay_out import lay_out
@@ -21,6 +23,10 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = sink_permutes(graph)
     if target.options.fold_scales:
         graph = fold_scales(graph)
+    if target.units and target.options.fuse:
+        graph = find_attention(graph, target)
+    if target.units and target.options.precision != "fp32":
+        graph = approximate(graph)
     graph = lay_out(graph, target)
     groups = schedule(graph, fuse(graph, target.options))
     return emit(graph, groups, Setting(target, sizes, narrow(graph, groups, target)))

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from onnxcl.codegen.attention import Attend, Scores
 from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, is_literal
 from onnxcl.graph.dims import hint, same
@@ -41,8 +42,8 @@ class Use(NamedTuple):
 
 
 def fuse(graph: Graph, options: Options) -> list[Group]:
-    loops = loops_of(graph.nodes)
-    homes = _join_anchors(graph, loops, options)
+    loops, scores = loops_of(graph.nodes), _unstored_scores(graph)
+    homes = _join_anchors(graph, loops, scores, options)
     groups = list(dict.fromkeys(homes.values()))
     tensors = defaultdict[Group, int](int, {group: _tensor_count(group) for group in groups})
     uses = defaultdict[Tensor, dict[Use, None]](dict)
@@ -58,6 +59,7 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
             use
             for use in readers
             if use.group is home
+            or node in scores
             or (use.addressed and isinstance(node.op, View))
             or (
                 options.fuse
@@ -82,6 +84,15 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
     return [group for group in groups if group.outputs]
 
 
+def _unstored_scores(graph: Graph) -> set[Tensor]:
+    """Attention's scores, and what follows from them up to its softmax."""
+    scores: set[Tensor] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, Scores) or (not isinstance(node.op, Attend) and scores.intersection(node.inputs)):
+            scores.add(node)
+    return scores
+
+
 def _may_inline(node: Tensor, use: Use, readers: list[Use], home: Group | None, tensors: int) -> bool:
     op = node.op
     if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= _NODES or tensors > _TENSORS)):
@@ -103,8 +114,10 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
     x = node.inputs[position]
     if isinstance(node.op, Contract):
         return Use(use.group, addressed=True)
-    if isinstance(node.op, Reduce):
+    if isinstance(node.op, Reduce) or (isinstance(node.op, Attend) and position == 0):
         return Use(use.group)
+    if isinstance(node.op, Scores | Attend):
+        return Use(use.group, (x,), _REPEATS)
     if (isinstance(node.op, Merge) and position == 0) or (isinstance(node.op, Scatter) and position == 1):
         return use._replace(path=(*use.path, node), repeats=math.inf)  # keys are searched
     if node in use.group.members and x in use.group.members:
@@ -126,7 +139,9 @@ def _tensor_count(group: Group) -> int:
     return len(read | group.members) + 2
 
 
-def _join_anchors(graph: Graph, loops: dict[Tensor, Turn], options: Options) -> dict[Tensor, Group]:
+def _join_anchors(
+    graph: Graph, loops: dict[Tensor, Turn], scores: set[Tensor], options: Options
+) -> dict[Tensor, Group]:
     """The group of each anchor, and of each node that can run in an anchor's store.
 
     A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
@@ -138,20 +153,20 @@ def _join_anchors(graph: Graph, loops: dict[Tensor, Turn], options: Options) -> 
     orders: dict[Tensor, Hashable] = {}  # members with equal entries hold an element at the same offset
     for node in graph.nodes:
         latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
-        inside = [x for x in node.inputs if latest[x] == number] if number >= 0 else []
+        inside = [x for x in node.inputs if latest[x] == number] if number >= 0 and node not in scores else []
         order = None
         through_members = (
             options.fuse and inside and all(x in homes and (x in loops) == (node in loops) for x in inside)
         )
         if through_members and _tensor_count(groups[number]) + len(node.inputs) < _TENSORS_JOINED:
             order = _order_in(groups[number], node, inside, orders)
-        if order is None and isinstance(node.op, Contract | Reduce):
+        if order is None and isinstance(node.op, Contract | Attend | Reduce):
             latest[node], order = len(groups), _ANCHOR
             groups.append(Group(loop=loops.get(node)))
         if order is not None:
             homes[node], orders[node] = groups[latest[node]], order
             homes[node].members.add(node)
-            if isinstance(node.op, Contract | Reduce):
+            if isinstance(node.op, Contract | Attend | Reduce):
                 homes[node].anchors.append(node)
     return homes
 
@@ -164,7 +179,7 @@ def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Ten
     op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
     if isinstance(op, Reshape):
         return first
-    if isinstance(op, Permute) and isinstance(anchor.op, Contract):
+    if isinstance(op, Permute) and isinstance(anchor.op, Contract | Attend):
         return first, str(inside[0].shape), op.order
     is_elementwise = isinstance(op, Map | Cast | Bitcast | Copy)
     if is_elementwise and all(orders[x] == first and same(x.shape, node.shape) for x in inside):

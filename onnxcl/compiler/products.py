@@ -33,7 +33,7 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
     right = b.reshape((count, 1, run, columns))
     if not _is_tiled(rows, right, target):
         return (a.reshape((count, rows, run, 1)).widen() * right.widen()).sum(2, keepdims=True)
-    operands = _operands(right, target)
+    operands = operands_for(right, target)
     left = _left(a, lambda x: x.reshape((count, rows, 1, x.shape[-1])), operands, target)
     return _contract(left, right, operands, target)
 
@@ -58,7 +58,7 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target) -> Tensor:
         terms = patches.reshape((*patches.shape, 1)) * factors.move_axis(-2, -3)
         return terms.sum([*range(1 + space, 1 + 2 * space), -2], keepdims=True)
 
-    operands = _operands(right, target)
+    operands = operands_for(right, target)
     if operands == "fp32" and op.groups == op.dilations[-1] == 1 and hint(run) < _SHORT_RUN:
         taps, right = product(kernel[:-1]), right.reshape((1, product(kernel[:-1]), kernel[-1] * run, columns))
 
@@ -78,7 +78,8 @@ def _is_tiled(rows: Dim, right: Tensor, target: Target) -> bool:
     return not (isinstance(rows, int) and rows < 4) or (right.value is not None and target.skeleton == "cpu")
 
 
-def _operands(right: Tensor, target: Target) -> Precision:
+def operands_for(right: Tensor, target: Target) -> Precision:
+    """What tensor cores would multiply a product's sides as; "fp32" where they have no part."""
     if not target.units:
         return "fp32"
     if right.dtype == FLOAT16:

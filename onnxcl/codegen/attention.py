@@ -1,0 +1,112 @@
+"""Attention as one kernel, which never stores the scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxcl.codegen.block import Block, lane
+from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.kernel import Kernel, Rendered
+from onnxcl.codegen.scalars import Value
+from onnxcl.graph.dims import Dim, Shape, ceil_div, index_symbol, product
+from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.indexing import unflatten
+from onnxcl.graph.primitives import Primitive, Spec
+from onnxcl.graph.tensor import Tensor
+from onnxcl.plan.tiles import Precision
+
+BLOCK = 64  # queries of a work-group, and keys of a step
+ITEMS = 128
+_LANES = 8
+
+
+@dataclass(frozen=True)
+class Scores(Primitive):
+    """Queries […, M, D] by keys […, N, D]. It exists only inside the kernel of the `Attend` that it leads to."""
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec((*inputs[0].shape[:-1], inputs[1].shape[-2]), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        return inputs[0] @ inputs[1].swapaxes(-1, -2)
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        return 2 * product(result.shape) * inputs[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class Attend(Primitive):
+    """The softmax of an elementwise function of `Scores`, by values […, N, E]."""
+
+    operands: Precision
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec((*inputs[0].shape[:-1], inputs[1].shape[-1]), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        powers: Data = np.exp(inputs[0] - inputs[0].max(-1, keepdims=True))
+        return np.asarray(powers / powers.sum(-1, keepdims=True) @ inputs[1])
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        return 2 * product(inputs[0].shape) * result.shape[-1]
+
+
+def pitch(width: int, operands: Precision) -> int:
+    """The words in a staged row. Four spare ones keep a warp's reads in different banks."""
+    return width // (2 if operands == "fp16" else 1) + 4
+
+
+class Hooks:
+    """What the template calls. It declares `g`, the row `m`, the key `j`, and `k` and `n`, which count vectors."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        (self.anchor,) = kernel.group.anchors
+        self.logits, self.values = self.anchor.inputs
+        (self.scores,) = (x for x in kernel.group.nodes if isinstance(x.op, Scores))
+        self.queries, self.keys = self.scores.inputs
+
+    def load(self, variable: str, x: Tensor) -> str:
+        """Vector `k` of row `m`."""
+        return str(Block(self.kernel, _LANES).assign(variable, x, self._index(x, "k", _LANES)))
+
+    def logit(self, variable: str) -> str:
+        """Turn the score of row `m` and key `j` into what the softmax takes."""
+        block = Block(self.kernel, 1, {self.scores: Value(variable, 1)})
+        return str(block.assign(variable, self.logits, self._index(self.logits, "j", 1)))
+
+    def store(self, value: str, lanes: int) -> str:
+        block = Block(self.kernel, lanes, {self.anchor: Value(value, lanes)})
+        return str(block.store(self.kernel.group.outputs, self._index(self.anchor, "n", lanes)))
+
+    def _index(self, x: Tensor, name: str, lanes: int) -> Shape:
+        *batch, rows, width = x.shape
+        column = index_symbol(name, width // lanes) * lanes + lane(lanes)
+        return (*unflatten(index_symbol("g", product(batch)), tuple(batch)), index_symbol("m", rows), column)
+
+
+def render_attention(group: Group, setting: Setting) -> Rendered:
+    kernel = Kernel(group, setting)
+    hooks = Hooks(kernel)
+    assert isinstance(hooks.anchor.op, Attend)
+    operands = hooks.anchor.op.operands
+    (*batch, rows, columns), (length, depth) = hooks.anchor.shape, hooks.keys.shape[-2:]
+    return kernel.render(
+        "attention",
+        product(batch) * ceil_div(rows, BLOCK),
+        ITEMS,
+        hooks=hooks,
+        operands=operands,
+        twin="mma" not in setting.target.units,
+        rows=rows,
+        bands=ceil_div(rows, BLOCK),
+        length=length,
+        depth=depth,
+        columns=columns,
+        key_pitch=pitch(int(depth), operands),
+        value_pitch=pitch(int(columns), operands),
+        lanes=_LANES,
+        ragged=False,
+    )

@@ -1,0 +1,49 @@
+"""The fused attention kernel: its twin on PoCL, and the real instructions wherever the best device has them."""
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+
+from onnxcl.models.bert import Sizes, bert, bert_feed
+from tests.support import assert_close, make_model, open_session, run_onnxruntime
+
+TWIN = {"device": "pocl", "skeleton": "gpu", "units": frozenset({"twin"})}
+ON_EACH = pytest.mark.parametrize("options", [TWIN, pytest.param({}, marks=pytest.mark.slow)], ids=["twin", "best"])
+
+
+def attention(queries, keys, depth=16, width=32):
+    """The keys of the first block are all masked out, so the softmax starts without a peak."""
+    random = np.random.default_rng(0)
+    shapes = {"q": (2, queries, depth), "k": (1, depth, keys), "v": (2, keys, width), "mask": (queries, keys)}
+    feed = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    feed["mask"][:, : keys - 5] = -np.inf
+    feed["mask"][1:, ::2] = 0
+    nodes = [
+        make_node("MatMul", ["q", "k"], ["scores"]),
+        make_node("Mul", ["scores", "scale"], ["scaled"]),
+        make_node("Add", ["mask", "scaled"], ["logits"]),
+        make_node("Softmax", ["logits"], ["weights"]),
+        make_node("MatMul", ["weights", "v"], ["y"]),
+    ]
+    return make_model(nodes, feed, constants={"scale": np.float32(depth**-0.5)}), feed
+
+
+@ON_EACH
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_attention_agrees_over_blocks_that_its_sizes_do_not_fill(precision, options):
+    model, feed = attention(67, 70)
+    session = open_session(model, precision=precision, **options)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed), 2e-3)
+    assert options is not TWIN or session.stats().launches == 1
+
+
+@pytest.mark.slow
+@ON_EACH
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_a_transformer_layer_agrees_as_its_sizes_change(precision, options):
+    sizes = Sizes(layers=1, width=128, heads=2, vocabulary=100)
+    model = bert(sizes=sizes)
+    session = open_session(model, precision=precision, **options)
+    for batch, tokens in ((2, 7), (3, 20), (2, 131)):
+        feed = bert_feed(batch, tokens, sizes)
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed), 3e-3)
