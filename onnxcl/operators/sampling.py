@@ -45,9 +45,7 @@ def grid_sample(
         point = grid.slice(-1, rank - 1 - axis, 1).reshape(grid.shape[:-1]) + 1
         position = point / 2 * (length - 1) if align_corners else (point * length - 1) / 2
         neighbours.append(_taps(position, length, mode, padding_mode, bool(align_corners)))
-    batch = along(iota(x.shape[0]), 0, rank + 1)
-    terms = [_term(x.move_axis(1, -1), batch, taps) for taps in itertools.product(*neighbours)]
-    return sum(terms[1:], terms[0]).cast(x.dtype).move_axis(-1, 1)
+    return _blend(x, neighbours)
 
 
 @operator("AffineGrid", since=20)
@@ -63,6 +61,18 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
         point = (twice / max(length - 1, 1) if align_corners else (twice + 1) / length) - 1
         grid = grid + column * along(point, axis, rank + 2)
     return grid.cast(theta.dtype)
+
+
+def linear_samples(x: Tensor, positions: list[Tensor]) -> Tensor:
+    """[batch, channels, …] from a position [batch, …] along each spatial axis. Zeros surround the image."""
+    axes = zip(positions, x.shape[2:], strict=True)
+    return _blend(x, [_taps(position, length, "linear", "zeros", False) for position, length in axes])
+
+
+def _blend(x: Tensor, neighbours: list[list[Tap]]) -> Tensor:
+    batch = along(iota(x.shape[0]), 0, neighbours[0][0].source.rank)
+    terms = [_term(x.move_axis(1, -1), batch, taps) for taps in itertools.product(*neighbours)]
+    return sum(terms[1:], terms[0]).cast(x.dtype).move_axis(-1, 1)
 
 
 def _taps(position: Tensor, length: Dim, mode: str, padding: str, align_corners: bool) -> list[Tap]:
