@@ -7,6 +7,8 @@ from tests.operators.narrow_types import assert_same_bits
 from tests.operators.packing import Case, Fixed, assert_agree, assert_serve_other_sizes, floats, integers, normal, pack
 from tests.support import assert_close, lower_whole, run_onnxcl, run_onnxruntime
 
+GPU = {"device": "pocl", "skeleton": "gpu", "units": frozenset({"twin"})}
+
 
 def large(*shape):
     """Bytes so large that a float32 sum of their products loses bits after 300 terms."""
@@ -39,8 +41,11 @@ def long_sums():
     "options",
     [
         {},
-        {"precision": "fp16"},
-        pytest.param({"device": "pocl", "skeleton": "gpu", "precision": "fp16"}, marks=pytest.mark.slow),
+        pytest.param({"precision": "fp16"}, marks=pytest.mark.slow),
+        *(
+            pytest.param({**GPU, "precision": precision}, marks=pytest.mark.slow)
+            for precision in ("fp32", "tf32", "fp16")
+        ),
     ],
     ids=str,
 )
