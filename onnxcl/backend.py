@@ -42,7 +42,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """`kwargs` are `InferenceSession`'s options. ONNX's test runner adds its tolerances, which mean nothing here."""
+        """`kwargs` are `InferenceSession`'s options. ONNX's test runner adds its tolerances, which are dropped."""
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
         session = InferenceSession(model, device=_device(device), **options)
         return BackendRep(session, session._outputs)

@@ -228,7 +228,7 @@ class Tensor(Node):
 
     def _known(self, *, as_sizes: bool) -> Data:
         read = current_scope().read
-        op = self.op if isinstance(self.op, Constant) or read is None else read(self, as_sizes).op
+        op = self.op if read is None else read(self, as_sizes).op
         assert isinstance(op, Constant), "only a lowering can ask for contents"
         return op.value
 

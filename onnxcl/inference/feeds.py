@@ -38,6 +38,7 @@ class Port:
             except KeyError:
                 raise ModelError(f"The model is invalid: {self.name!r} has an unknown element type.") from None
         self.shape = [_size(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+        self.is_optional = value.type.HasField("optional_type")
         self._type = value.type
 
     def describe(self) -> NodeArg:
@@ -45,6 +46,10 @@ class Port:
 
     def accept(self, value: Any, device: Device) -> Any:
         """`value` as the runner takes it."""
+        if self.is_optional:
+            return None if value is None else self._inner(self._type.optional_type).accept(value, device)
+        if self._type.HasField("sequence_type"):
+            return self._accept_sequence(value, device)
         if self.dtype is None:
             return value
         if isinstance(value, Array):
@@ -59,6 +64,16 @@ class Port:
             )
         self.check_shape(value.shape)
         return value
+
+    def _inner(self, container: onnx.TypeProto.Optional | onnx.TypeProto.Sequence) -> Port:
+        return Port(onnx.ValueInfoProto(name=self.name, type=container.elem_type))
+
+    def _accept_sequence(self, value: Any, device: Device) -> list[Any]:
+        if not isinstance(value, list | tuple):
+            raise InputError(f"Input {self.name!r} is a sequence: pass a list, not {type(value).__name__}.")
+        element = self._inner(self._type.sequence_type)
+        element.shape = None  # exporters declare the shape of one element, and onnxruntime does not hold others to it
+        return [element.accept(x, device) for x in value]
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if self._fits(shape):
@@ -113,9 +128,9 @@ def accept_feed(feed: Any, ports: Mapping[str, Port], required: Sequence[str], d
             f"The inputs must be a dict of arrays by name ({_listed(required)}), not {type(feed).__name__}."
         )
     check_names(feed, ports, "input")
-    if missing := [name for name in required if name not in feed]:
+    if missing := [name for name in required if name not in feed and not ports[name].is_optional]:
         raise InputError(f"No value was given for the input {missing[0]!r}. The model needs: {_listed(required)}.")
-    return {name: ports[name].accept(value, device) for name, value in feed.items()}
+    return dict.fromkeys(required) | {name: ports[name].accept(value, device) for name, value in feed.items()}
 
 
 def random_feed(

@@ -54,7 +54,7 @@ def profile(model: Model, device: str, calls: Sequence[Call]) -> Profile:
     kernels = (
         KernelTime(
             launch.kernel,
-            tuple(map(model.name, launch.origin)),
+            tuple(map(call.variant.model.name, launch.origin)),
             seconds,
             evaluate(launch.flops, call.sizes),
             evaluate(launch.traffic, call.sizes),

@@ -5,17 +5,23 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxcl.compiler import compile_graph
-from onnxcl.graph.dims import Expr, assume, hint, product, recording
+from onnxcl.errors import InputError, ModelError, UnsupportedError
+from onnxcl.graph.dims import Expr, assume, evaluate, hint, product, recording
 from onnxcl.graph.dtypes import FLOAT16, Data, is_integer
 from onnxcl.graph.node import SMALL
-from onnxcl.graph.primitives import Spec
+from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.graph.tensor import Tensor
+from onnxcl.inference.drivers import Body, drive
 from onnxcl.inference.symbols import History
+from onnxcl.inference.values import Tensors, detached, for_reuse
+from onnxcl.inference.values import on_host as on_host
 from onnxcl.operators.lower import Stage, lower
 from onnxcl.operators.model import Model
 from onnxcl.plan.signature import Signature
@@ -35,11 +41,13 @@ _BUCKET = 8  # a GPU's tiles suit sizes within this factor of those that they we
 class Variant:
     """One stage, compiled for the calls that fit `signature`."""
 
+    model: Model
     signature: Signature
     executable: Executable
+    known: dict[str, Constant]
     lowered: tuple[int, ...]
     fallback: dict[int, str]
-    region: Region | None
+    tasks: tuple[Region | int, ...]  # what the host does afterwards: a region to compute, or a node to drive
     live: frozenset[str]
     is_last: bool
     last_used: int = 0
@@ -49,6 +57,7 @@ class Call(NamedTuple):
     variant: Variant
     sizes: dict[str, int]
     frame: Frame
+    known: dict[str, Data]
     seconds: Sequence[float] = ()  # of each launch, when the run was timed
 
 
@@ -62,41 +71,103 @@ class Step:
     history: History = field(default_factory=History)
 
 
+class Fallen(NamedTuple):
+    """A node that the CPU computes."""
+
+    model: Model
+    number: int
+    reason: str
+
+
 class Runner:
+    """Runs a model, or one of its subgraphs."""
+
     def __init__(
         self,
         model: Model,
         device: Link,
         target: Target,
         threads: int | None,
-        on_fallback: Callable[[Mapping[int, str]], None],
+        on_fallback: Callable[[Sequence[Fallen]], None],
+        weights: Weights | None = None,
     ) -> None:
-        self.model, self.link, self.kernels_built = model, device, 0
+        self.model, self.link, self._kernels_built = model, device, 0
         self._target, self._threads, self._on_fallback = target, threads, on_fallback
         self._wanted = [value.name for value in model.outputs]
         self._steps: dict[frozenset[str], Step] = {}
-        self._weights = Weights()
+        self._weights = Weights() if weights is None else weights
+        self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
+        self._bodies: dict[Model, Runner] = {
+            body: Runner(body, device, target, threads, on_fallback, self._weights)
+            for bodies in model.bodies.values()
+            for body in bodies.values()
+        }
         self._lock = threading.Lock()
         self._clock = 0
 
-    def run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
-        """The model's outputs, and the calls that made them. Only outputs of the last stage surely heed `to_host`.
+    @property
+    def kernels_built(self) -> int:
+        return self._kernels_built + sum(runner.kernels_built for runner in self._bodies.values())
 
-        With `repeats`, each stage is also timed that often.
+    def run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
+        """The model's outputs, and the calls that made them, those in subgraphs included.
+
+        Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
         """
-        values, calls = dict(feed), list[Call]()
-        while not calls or not calls[-1].variant.is_last:
+        values, calls, is_done = dict(feed), list[Call](), False
+        while not is_done:
             call = self.select(values)
             if repeats:
                 call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
             calls.append(call)
-            variant = call.variant
-            method = variant.executable.run if to_host and variant.is_last else variant.executable.execute
-            values.update(method(call.frame, values))
-            if variant.region is not None:
-                values.update(variant.region.run({n: on_host(values[n]) for n in variant.region.reads if n in values}))
+            variant, is_done = call.variant, call.variant.is_last
+            reads_back = to_host and is_done and not any(isinstance(task, int) for task in variant.tasks)
+            values.update((variant.executable.run if reads_back else variant.executable.execute)(call.frame, values))
+            values.update(call.known)
+            for task in variant.tasks:
+                if isinstance(task, Region):
+                    values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
+                else:
+                    values.update(self._drive(task, variant, values, calls, repeats))
             values = {name: values[name] for name in variant.live}
         return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
+
+    def _drive(
+        self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
+    ) -> dict[str, Any]:
+        model, node, device = self.model, self.model.nodes[number], self.link.device
+
+        def bound(body: Model) -> Body:
+            @cache
+            def captured() -> dict[str, Any]:
+                return {name: for_reuse(values[name], device) for name in body.captured if name in values}
+
+            def run(*inputs: Any) -> list[Any]:
+                results, inner = self._bodies[body].run(captured() | body.bind(inputs), to_host=False, repeats=repeats)
+                calls.extend(inner)
+                return [results[value.name] for value in body.outputs]
+
+            return Body(body, run)
+
+        def fall_back(reason: str) -> None:
+            self._on_fallback([Fallen(model, number, reason)])
+            variant.fallback[number] = reason
+
+        for name in node.input:
+            if name and name not in values and name not in self._defaults:
+                self._defaults[name] = for_reuse(model.initializer(name), device)
+        inputs = [values[name] if name in values else self._defaults.get(name) for name in node.input]
+        bodies = {name: bound(body) for name, body in model.bodies.get(number, {}).items()}
+        try:
+            results = drive(node, model.opset, inputs, Tensors(device, fall_back), bodies)
+        except (ModelError, InputError, UnsupportedError) as error:
+            raise model.blame(number, error) from None
+        # A driver may hand on an input or a weight, but the model's results are the caller's to keep.
+        return {
+            name: detached(x) if model.place is None and name in self._wanted else x
+            for name, x in zip(node.output, results, strict=False)
+            if name
+        }
 
     def select(self, values: Mapping[str, Any]) -> Call:
         with self._lock:
@@ -113,7 +184,8 @@ class Runner:
                     assert sizes is not None, "a plan must fit the call that it was compiled for"
                 if len(step.calls) >= _CALLS:
                     del step.calls[next(iter(step.calls))]
-                call = step.calls[_key(specs, contents)] = Call(variant, sizes, variant.executable.frame(sizes))
+                known = {name: _evaluated(x, sizes) for name, x in variant.known.items()}
+                call = step.calls[_key(specs, contents)] = Call(variant, sizes, variant.executable.frame(sizes), known)
             call.variant.last_used = self._clock = self._clock + 1
             return call
 
@@ -141,19 +213,38 @@ class Runner:
 
         with recording() as guards:
             stage = lower(self.model, patterns, read, self._target.lacking)
-            self._on_fallback(stage.fallback)
+            self._on_fallback([Fallen(self.model, *entry) for entry in stage.fallback.items()])
             if self._target.skeleton == "gpu":
                 _guard_bucket(list(symbols.values()))
             executable = self._build(stage, tuple(symbol.key for symbol in symbols.values()))
-        self.kernels_built += executable.kernels_built
+        self._kernels_built += executable.kernels_built
         if len(step.variants) >= _PLANS:
             step.variants.remove(stale := min(step.variants, key=lambda variant: variant.last_used))
             step.calls = {key: call for key, call in step.calls.items() if call.variant is not stale}
-        region = Region(self.model, list(stage.fallback), stage.live) if stage.fallback else None
-        signature = Signature(patterns, known, tuple(guards))
-        variant = Variant(signature, executable, stage.lowered, stage.fallback, region, stage.live, stage.is_last)
+        variant = Variant(
+            model=self.model,
+            signature=Signature(patterns, known, tuple(guards)),
+            executable=executable,
+            known=stage.known,
+            lowered=stage.lowered,
+            fallback=stage.fallback,
+            tasks=self._tasks(stage),
+            live=stage.live,
+            is_last=stage.is_last,
+        )
         step.variants.append(variant)
         return variant
+
+    def _tasks(self, stage: Stage) -> tuple[Region | int, ...]:
+        tasks: list[Region | int] = []
+        for is_fallback, group in groupby(stage.hosted, stage.fallback.__contains__):
+            numbers = list(group)
+            if is_fallback:
+                others = set(stage.hosted).difference(numbers)
+                tasks.append(Region(self.model, numbers, stage.live.union(*(self.model.reads[n] for n in others))))
+            else:
+                tasks += numbers
+        return tuple(tasks)
 
     def _build(self, stage: Stage, sizes: tuple[str, ...]) -> Executable:
         while True:
@@ -171,8 +262,10 @@ class Runner:
         return f"{nodes} was given an index that is out of range. Check the inputs that it indexes with."
 
 
-def on_host(value: Any) -> Any:
-    return value.numpy() if isinstance(value, Array) else value
+def _evaluated(known: Constant, sizes: Mapping[str, int]) -> Data:
+    if known.value.dtype != object:
+        return np.array(known.value, order="C")
+    return np.array([evaluate(size, sizes) for size in known.value.flat]).astype(known.dtype).reshape(known.value.shape)
 
 
 def _spec(value: Any) -> Spec | None:

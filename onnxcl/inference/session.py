@@ -7,20 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast, get_args
 
-import numpy as np
-
 from onnxcl.errors import FallbackWarning, InputError, UnsupportedError
-from onnxcl.graph.dtypes import ELEMENTS
 from onnxcl.inference.explain import Explanation, explain
 from onnxcl.inference.feeds import NodeArg, Port, accept_feed, check_names, random_feed
 from onnxcl.inference.profile import Profile, profile
-from onnxcl.inference.runner import Call, Runner, on_host
-from onnxcl.operators.lower import NO_LOWERING
+from onnxcl.inference.runner import Call, Fallen, Runner
+from onnxcl.inference.values import detached, on_device, on_host
+from onnxcl.operators.lower import NO_LOWERING, without_lowering
 from onnxcl.operators.model import Model, ModelSource
-from onnxcl.operators.registry import find
 from onnxcl.plan.target import Options
 from onnxcl.plan.tiles import Precision
-from onnxcl.runtime.array import to_device
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
 from onnxcl.runtime.tuning import load_tiles
 
@@ -46,13 +42,13 @@ class ModelMetadata:
 class FallbackPolicy:
     """Allows, reports once, or refuses each kind of node that runs on the CPU."""
 
-    def __init__(self, model: Model, policy: str) -> None:
-        self._model, self._policy = model, policy
+    def __init__(self, policy: str) -> None:
+        self._policy = policy
         self._reported: set[str] = set()
 
-    def __call__(self, reasons: Mapping[int, str]) -> None:
-        fresh = {self._model.nodes[n].op_type: n for n in reversed(list(reasons))}
-        listed = [f"{self._model.label(n)} ({reasons[n]})" for kind, n in fresh.items() if kind not in self._reported]
+    def __call__(self, fallen: Sequence[Fallen]) -> None:
+        fresh = {node.model.nodes[node.number].op_type: node for node in reversed(fallen)}
+        listed = [f"{x.model.label(x.number)} ({x.reason})" for kind, x in fresh.items() if kind not in self._reported]
         if not listed or self._policy == "allow":
             return
         nodes = "; ".join(reversed(listed))
@@ -91,8 +87,8 @@ class InferenceSession:
         self._ports = {value.name: Port(value) for value in parsed.proto.graph.input}
         self._required = [value.name for value in parsed.inputs]
         self._outputs = [value.name for value in parsed.outputs]
-        policy = FallbackPolicy(parsed, fallback)
-        policy({n: NO_LOWERING for n in parsed.needed(self._outputs) if find(parsed.nodes[n], parsed.opset) is None})
+        policy = FallbackPolicy(fallback)
+        policy([Fallen(*node, NO_LOWERING) for node in without_lowering(parsed)])
         options = replace(_options or Options(), precision=cast(Precision, precision))
         target = replace(link(self.device).target(options), tuned=load_tiles(self.device) if options.tuned else {})
         self._runner: Runner | None = Runner(parsed, link(self.device), target, threads, policy)
@@ -115,14 +111,11 @@ class InferenceSession:
     def execute(self, feed: Mapping[str, Any], donate: Iterable[str] = ()) -> dict[str, Any]:
         """The outputs as Arrays, without waiting for them. The inputs named in `donate` may be overwritten.
 
-        Strings, sequences and other values that no device can hold come back as they do from `run`.
+        A sequence is a list of Arrays. Strings and maps, which no device can hold, come back as they do from `run`.
         """
         check_names(donate, self._ports, "input")
         results, _ = self._run(feed, to_host=False)
-        for name, x in results.items():
-            if isinstance(x, np.ndarray) and x.dtype.name in ELEMENTS:
-                results[name] = to_device(x, self.device)
-        return results
+        return {name: on_device(x, self.device) for name, x in results.items()}
 
     def explain(self, feed: Mapping[str, Any] | None = None) -> Explanation:
         """Run once, on made-up inputs if there is no `feed`, and say where each node ran."""
@@ -175,9 +168,10 @@ class InferenceSession:
         runner, feed = self._open(), accept_feed(feed, self._ports, self._required, self.device)
         results, calls = runner.run(feed, to_host=to_host, repeats=repeats)
         launches = sum(len(call.frame.launches) for call in calls)
-        self._stats = Stats(runner.kernels_built, launches, sum(call.variant.executable.arena_bytes for call in calls))
+        arena_bytes = sum(variant.executable.arena_bytes for variant in {call.variant for call in calls})
+        self._stats = Stats(runner.kernels_built, launches, arena_bytes)
         return results, calls
 
     def _own(self, name: str, value: Any) -> Any:
         """A result is the caller's to keep, even when it is just an input or a weight."""
-        return value.copy() if name not in self._model.producers and isinstance(value, np.ndarray) else value
+        return value if name in self._model.producers else detached(value)

@@ -6,19 +6,20 @@ without a lowering, or at one whose shape depends on data. Most models are a sin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.dtypes import element
 from onnxcl.graph.graph import Graph, in_order
-from onnxcl.graph.node import building
-from onnxcl.graph.primitives import Input, Spec
+from onnxcl.graph.node import SMALL, building
+from onnxcl.graph.primitives import ENTROPY, Constant, Input, Spec
+from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.operators.model import Model
-from onnxcl.operators.randomness import RANDOM
-from onnxcl.operators.registry import find
+from onnxcl.operators.registry import find, is_driven
 
 NO_LOWERING = "it has no lowering"
 
@@ -30,8 +31,10 @@ class _Waiting(Exception):
 @dataclass(frozen=True)
 class Stage:
     graph: Graph
+    known: dict[str, Constant]  # small results that follow from shapes alone, so the device need not compute them
     lowered: tuple[int, ...]  # the ONNX nodes in `graph`
-    fallback: dict[int, str]  # the nodes that the host runs after it, in order, each with the reason
+    hosted: tuple[int, ...]  # the nodes that the host runs or drives after it, in order
+    fallback: dict[int, str]  # those of them that it computes itself, each with the reason
     live: frozenset[str]  # the values that outlast the stage
     is_last: bool
 
@@ -51,12 +54,14 @@ def lower(
     values: dict[str, Tensor] = {}
     lowered: list[int] = []
     fallback: dict[int, str] = {}
+    hosted: list[int] = []
     waiting: list[int] = []
     on_host: set[str] = set()
     fixed = set(model.initializers) - set(specs)  # values that depend on no input: a later stage lowers them afresh
     asked: dict[str, Tensor] = {}  # tensors whose contents a waiting node needs
     carried: list[str] = []  # and those that it has had already
     supported: set[Tensor] = set()
+    certain: set[Tensor] = set()
 
     def value(name: str) -> Tensor:
         if name in values:
@@ -73,53 +78,121 @@ def lower(
         return name in values or name in specs or name in model.initializers
 
     def contents(x: Tensor, as_sizes: bool) -> Tensor:
-        """A later stage lowers the waiting node again, and knows the tensor by the order in which it was asked for."""
-        name = x.op.name if isinstance(x.op, Input) else f"\0{scope.origin[0]}.{next(questions)}"
+        """A later stage lowers the waiting node again, and knows the tensor by the order in which it was asked for.
+
+        Every question counts, since what is a constant or a result in one stage may be an input in the next.
+        """
+        name = f"\0{scope.origin[0]}.{next(questions)}"
+        if isinstance(x.op, Constant):
+            return x
+        if isinstance(x.op, Input):
+            name = x.op.name
+        elif scope.origin[0] in model.bodies and x in loops_of(in_order([x], lambda x: x.inputs)):
+            raise UnsupportedError("its shapes depend on the turn")
         if name not in specs:
             asked[name] = x
             raise _Waiting
         answered.append(name)
         return read(name, as_sizes)
 
-    def lower_node(number: int) -> None:
-        node = model.nodes[number]
-        if (lowering := find(node, model.opset)) is None:
-            raise UnsupportedError(NO_LOWERING)
-        results = lowering(node, [value(name) if name else None for name in node.input], model.opset)
-        if lacking:
-            _check_types(list(results), supported, lacking)
-        values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
-
     with building() as scope:
         for number in model.needed(wanted, specs):
             scope.origin, scope.read, questions, answered = (number,), contents, count(), list[str]()
             node, reads = model.nodes[number], model.reads[number]
+            refusal = None
             if all(map(at_hand, reads)):
                 try:
-                    lower_node(number)
+                    results = _lower_node(model, number, value)
+                    if lacking:
+                        _check_types(list(results), supported, lacking)
+                    values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
                     lowered.append(number)
+                    if all(name in fixed for name in reads) and not _is_random(results, certain):
+                        fixed.update(node.output)
                 except _Waiting:
                     waiting.append(number)
                     carried += answered
                 except UnsupportedError as error:
-                    fallback[number] = str(error)
-                except (ModelError, InputError) as error:
-                    raise type(error)(f"{model.label(number)}: {error}.") from None
-            elif find(node, model.opset) is None and all(at_hand(name) or name in on_host for name in reads):
-                fallback[number] = NO_LOWERING
+                    refusal = str(error)
+            elif _is_for_the_host(model, number) and all(at_hand(name) or name in on_host for name in reads):
+                refusal = NO_LOWERING
             else:
                 waiting.append(number)
-            if number in fallback:
+            if refusal is not None:
+                hosted.append(number)
                 on_host.update(node.output)
-            elif lowered[-1:] == [number] and node.op_type not in RANDOM and all(name in fixed for name in reads):
-                fixed.update(node.output)
+                if not is_driven(node):
+                    fallback[number] = refusal
 
     later = [name for number in waiting for name in model.reads[number] if name not in fixed] + carried
     computed = {name for number in lowered for name in model.nodes[number].output if name and name not in specs}
-    exports = [*wanted, *later, *(name for number in fallback for name in model.reads[number])]
-    graph = Graph({name: values[name] for name in exports if name in computed} | asked)
+    exports = [*wanted, *later, *(name for number in hosted for name in model.reads[number])]
+    outputs = {name: values[name] for name in exports if name in computed}
+    known = {
+        name: x.op
+        for name, x in outputs.items()
+        if isinstance(x.op, Constant) and x.op.value.size <= SMALL and name not in wanted
+    }
+    graph = Graph({name: x for name, x in outputs.items() if name not in known} | asked)
     live = frozenset(name for name in [*wanted, *later] if name in computed or name in on_host or name in specs)
-    return Stage(graph, tuple(lowered), fallback, live.union(asked), is_last=not waiting)
+    return Stage(graph, known, tuple(lowered), tuple(hosted), fallback, live.union(asked), is_last=not waiting)
+
+
+def without_lowering(model: Model) -> list[tuple[Model, int]]:
+    """The nodes that fall back whatever their inputs, in the model and in its subgraphs."""
+    found = []
+    for number in model.needed(value.name for value in model.outputs):
+        if find(model.nodes[number], model.opset) is None and not is_driven(model.nodes[number]):
+            found.append((model, number))
+        for body in model.bodies.get(number, {}).values():
+            found += without_lowering(body)
+    return found
+
+
+def _is_for_the_host(model: Model, number: int) -> bool:
+    """Whether a node that reads the host's results gains nothing by waiting for the next stage."""
+    return find(model.nodes[number], model.opset) is None or model.nodes[number].op_type == "Identity"
+
+
+def _lower_node(model: Model, number: int, value: Callable[[str], Tensor]) -> Sequence[Tensor]:
+    node = model.nodes[number]
+    if (lowering := find(node, model.opset)) is None:
+        raise UnsupportedError(NO_LOWERING)
+    inputs = [value(name) if name else None for name in node.input]
+    subgraphs = {name: partial(_lower_body, body, value) for name, body in model.bodies.get(number, {}).items()}
+    try:
+        return lowering(node, inputs, model.opset, subgraphs)
+    except (ModelError, InputError) as error:
+        raise model.blame(number, error) from None
+
+
+def _lower_body(body: Model, outer: Callable[[str], Tensor], *inputs: Tensor) -> list[Tensor]:
+    """A subgraph in line. Its primitives are credited to the outermost node."""
+    values = body.bind(inputs)
+
+    def value(name: str) -> Tensor:
+        if name not in values:
+            values[name] = outer(name) if name in body.captured else constant(body.initializer(name))
+        return values[name]
+
+    wanted = [output.name for output in body.outputs]
+    for number in body.needed(wanted):
+        node = body.nodes[number]
+        results = _lower_node(body, number, value)
+        # A draw depends on no turn, so it would be hoisted out of a loop.
+        if _is_random(results, {value(name) for name in node.input if name}):
+            raise UnsupportedError("it draws random numbers")
+        values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
+    return list(map(value, wanted))
+
+
+def _is_random(results: Sequence[Tensor], certain: set[Tensor]) -> bool:
+    """Whether `results` draw random numbers other than through `certain`, to which they are added if not."""
+    fresh = in_order(results, lambda x: [] if x in certain else x.inputs)
+    if any(isinstance(x.op, Input) and x.op.name == ENTROPY for x in fresh):
+        return True
+    certain.update(fresh)
+    return False
 
 
 def _check_types(results: list[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:

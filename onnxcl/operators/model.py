@@ -3,39 +3,76 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from onnxcl.errors import ModelError
+from onnxcl.errors import Error, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
+from onnxcl.operators.registry import is_driven
+from onnxcl.operators.weights import inline_functions, outline, tensors_in
 
+T = TypeVar("T")
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
+class Place(NamedTuple):
+    """Where a subgraph is."""
+
+    outer: Model
+    number: int
+    attribute: str
+
+
 class Model:
-    """An ONNX model, indexed for lowering. A node is known by its place in `nodes`."""
+    """An ONNX model or one of its subgraphs, indexed for lowering. A node is known by its place in `nodes`."""
 
     def __init__(self, source: ModelSource) -> None:
-        self.proto = read_proto(source)
-        if self.proto.functions:
-            self.proto = onnx.inliner.inline_local_functions(self.proto)
-        graph = self.proto.graph
-        self.opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in self.proto.opset_import}
-        self.opset = self.opsets.get("", 0)
-        self.nodes = list(graph.node)
+        proto = read_proto(source)
+        proto = inline_functions(proto) if proto.functions else proto
+        self._index(proto, proto.graph, None)
+
+    def _index(self, proto: onnx.ModelProto, graph: onnx.GraphProto, place: Place | None) -> None:
+        self.proto, self.graph, self.place = proto, graph, place
+        self.opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+        self.opset: int = self.opsets.get("", 0)
+        self.nodes: list[onnx.NodeProto] = list(graph.node)
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [value for value in graph.input if value.name not in self.initializers]
         self.outputs = list(graph.output)
-        self.reads = [_reads(node) for node in self.nodes]
-        self.producers = {name: number for number, node in enumerate(self.nodes) for name in node.output if name}
+        self.captured: list[str] = []  # the outer values that a body is given
+        if place is not None:
+            self._capture(place.outer)
+        self.producers: dict[str, int] = {name: n for n, node in enumerate(self.nodes) for name in node.output if name}
+        self.bodies: dict[int, dict[str, Model]] = {}  # by node and attribute
+        self.reads = [self._open_bodies(n) if is_driven(node) else _reads(node) for n, node in enumerate(self.nodes)]
         self._check()
+
+    def _capture(self, outer: Model) -> None:
+        """Outer weights and Constant nodes become the body's own, so that it is compiled for their values."""
+        for name in _free_names(self.graph):
+            producer = outer.nodes[outer.producers[name]] if name in outer.producers else None
+            if producer is not None and producer.op_type == "Constant":
+                self.nodes.append(producer)
+                continue
+            self.captured.append(name)
+            if name in outer.initializers:
+                self.initializers[name] = outer.initializers[name]
+
+    def _open_bodies(self, number: int) -> list[str]:
+        """Index a node's subgraphs, and return what the node reads."""
+        names = [name for name in self.nodes[number].input if name]
+        for attribute in self.nodes[number].attribute:
+            if attribute.HasField("g"):
+                body = self.bodies.setdefault(number, {})[attribute.name] = Model.__new__(Model)
+                body._index(self.proto, attribute.g, Place(self, number, attribute.name))
+                names += body.captured
+        return list(dict.fromkeys(names))
 
     def name(self, number: int) -> str:
         """A node's name, or that of its first output."""
@@ -43,15 +80,48 @@ class Model:
 
     def label(self, number: int) -> str:
         """How messages name a node."""
-        return f"{repr(self.nodes[number].op_type)[1:-1]} node {self.name(number)!r}"
+        label = f"{repr(self.nodes[number].op_type)[1:-1]} node {self.name(number)!r}"
+        return label if self.place is None else f"{label} inside {self.place.outer.label(self.place.number)}"
 
-    @cached_property
+    def blame(self, number: int, error: Error) -> Error:
+        """`error` with the node's name in front. A full sentence, from a node in its body, stays as it is."""
+        return error if str(error).endswith(".") else type(error)(f"{self.label(number)}: {error}.")
+
+    def bind(self, inputs: Sequence[T]) -> dict[str, T]:
+        """A subgraph's inputs by name."""
+        if len(inputs) != len(self.inputs):
+            raise ModelError(f"its subgraph takes {len(self.inputs)} input(s), but is given {len(inputs)}")
+        return {value.name: x for value, x in zip(self.inputs, inputs, strict=True)}
+
+    def source(self, name: str) -> str:
+        """The value that `name` is a copy of, or itself."""
+        while name in self.producers and self.nodes[self.producers[name]].op_type == "Identity":
+            name = self.nodes[self.producers[name]].input[0]
+        return name
+
+    def type_of(self, name: str) -> onnx.TypeProto:
+        """As declared or inferred. It is blank if it is unknown."""
+        graph = self._inferred
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.name == name and value.type.WhichOneof("value"):
+                return cast(onnx.TypeProto, value.type)
+        return self.place.outer.type_of(name) if self.place and name in self.captured else onnx.TypeProto()
+
+    @property
     def inferred_outputs(self) -> list[onnx.ValueInfoProto]:
         """The outputs, with what shape inference adds to their declarations."""
+        return list(self._inferred.output)
+
+    @cached_property
+    def _inferred(self) -> onnx.GraphProto:
+        if self.place is not None:
+            outer, number, attribute = self.place
+            graphs: dict[str, onnx.GraphProto] = {item.name: item.g for item in outer._inferred.node[number].attribute}
+            return graphs[attribute]
         try:
-            return list(onnx.shape_inference.infer_shapes(self.proto).graph.output)
+            return cast(onnx.GraphProto, onnx.shape_inference.infer_shapes(outline(self.proto)[0]).graph)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-            return self.outputs
+            return self.graph
 
     def initializer(self, name: str) -> Data:
         try:
@@ -69,13 +139,13 @@ class Model:
         return in_order(producers(names), lambda number: producers(self.reads[number]))
 
     def _check(self) -> None:
-        if self.proto.graph.sparse_initializer:
+        if self.graph.sparse_initializer:
             raise ModelError(
                 "The model has sparse initializers, which onnxcl cannot read. Store them as dense tensors."
             )
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = self.proto.ir_version, self.opsets
-        defined = {*self.initializers, *(value.name for value in self.inputs)}
+        defined = {*self.initializers, *self.captured, *(value.name for value in self.inputs)}
         for number in self.needed(value.name for value in self.outputs):
             node = self.nodes[number]
             if missing := [name for name in self.reads[number] if name not in defined]:
@@ -119,6 +189,11 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
         )
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{what} is not an ONNX model: it has no graph with outputs and an opset. {advice}")
+    if absent := [tensor.name for tensor in tensors_in(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL]:
+        raise ModelError(
+            f"{what} keeps the weights {absent[0]!r} in another file, but has no folder to find that in. "
+            "Pass the model's path."
+        )
     return proto
 
 
@@ -129,9 +204,11 @@ def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def _reads(node: onnx.NodeProto) -> list[str]:
     """A node's inputs, and the outer values that its subgraphs use."""
     names = [name for name in node.input if name]
-    for graph in _subgraphs(node):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-        own |= {name for inner in graph.node for name in inner.output}
-        used = [*(name for inner in graph.node for name in _reads(inner)), *(value.name for value in graph.output)]
-        names += [name for name in used if name not in own]
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys([*names, *(name for graph in _subgraphs(node) for name in _free_names(graph))]))
+
+
+def _free_names(graph: onnx.GraphProto) -> list[str]:
+    own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    own |= {name for node in graph.node for name in node.output}
+    used = [*(name for node in graph.node for name in _reads(node)), *(value.name for value in graph.output)]
+    return [name for name in dict.fromkeys(used) if name not in own]

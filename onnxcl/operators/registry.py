@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import onnx
 
@@ -13,6 +13,13 @@ from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.graph.tensor import Tensor
 
 OLDEST_OPSET = 7
+# The host runs these between stages, on values that stay on the device, wherever they have no lowering that fits.
+DRIVEN = frozenset(
+    {"If", "Loop", "Scan", "Identity", "Optional", "OptionalGetElement", "OptionalHasElement"}
+    | {"SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"}
+    | {"SequenceMap", "SplitToSequence", "ConcatFromSequence"}
+)
+Subgraph: TypeAlias = Callable[..., list[Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 
@@ -22,17 +29,14 @@ class Lowering:
     since: int
     signature: inspect.Signature
 
-    def __call__(self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int) -> Sequence[Tensor]:
-        attributes = {attribute.name: _attribute_value(attribute) for attribute in node.attribute}
-        if unknown := sorted(set(attributes) - set(self.signature.parameters)):
-            raise UnsupportedError(f"its attribute {unknown[0]!r} has no lowering")
-        context = {"opset": opset, "outputs": len(node.output)}
-        attributes |= {name: value for name, value in context.items() if name in self.signature.parameters}
-        try:
-            self.signature.bind(*inputs, **attributes)
-        except TypeError as error:
-            raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
-        result = self.function(*inputs, **attributes)
+    def __call__(
+        self,
+        node: onnx.NodeProto,
+        inputs: Sequence[Tensor | None],
+        opset: int,
+        subgraphs: Mapping[str, Subgraph] | None = None,
+    ) -> Sequence[Tensor]:
+        result = call_with(self.function, self.signature, node, inputs, subgraphs or {}, opset=opset)
         results = [result] if isinstance(result, Tensor) else result
         if any(node.output[len(results) :]):
             raise UnsupportedError(f"only its first {len(results)} output(s) have a lowering")
@@ -46,8 +50,10 @@ def operator(name: str, *, since: int = OLDEST_OPSET) -> Callable[[Function], Fu
     """Register a lowering, which holds from opset `since` up to the operator's next one.
 
     Inputs are positional, and None where the node leaves one out. Attributes are keywords with ONNX's defaults: strings
-    arrive as `str` and tensors as arrays. A keyword `opset` or `outputs` receives the model's opset or the node's
-    number of outputs. Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
+    arrive as `str`, tensors as arrays and graphs as functions. A keyword `opset` or `outputs` receives the model's
+    opset or the node's number of outputs.
+
+    Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
     """
 
     def register(function: Function) -> Function:
@@ -59,8 +65,35 @@ def operator(name: str, *, since: int = OLDEST_OPSET) -> Callable[[Function], Fu
 
 
 def find(node: onnx.NodeProto, opset: int) -> Lowering | None:
-    versions = LOWERINGS.get(node.op_type, []) if node.domain in ("", "ai.onnx") else []
-    return next((lowering for lowering in versions if lowering.since <= opset), None)
+    if node.domain not in ("", "ai.onnx"):
+        # Operators of the preview domains are registered as "domain.Name", and have had one version only.
+        return next(iter(LOWERINGS.get(f"{node.domain}.{node.op_type}", [])), None)
+    return next((lowering for lowering in LOWERINGS.get(node.op_type, []) if lowering.since <= opset), None)
+
+
+def is_driven(node: onnx.NodeProto) -> bool:
+    return node.op_type in DRIVEN and node.domain in ("", "ai.onnx")
+
+
+def call_with(
+    function: Callable[..., Any],
+    signature: inspect.Signature,
+    node: onnx.NodeProto,
+    inputs: Sequence[Any],
+    subgraphs: Mapping[str, Any],
+    **context: Any,
+) -> Any:
+    """Call a lowering or a driver with a node's inputs and attributes, and whatever of `context` it asks for."""
+    attributes = {attribute.name: _attribute_value(attribute) for attribute in node.attribute} | dict(subgraphs)
+    if unknown := sorted(set(attributes) - set(signature.parameters)):
+        raise UnsupportedError(f"its attribute {unknown[0]!r} has no lowering")
+    context["outputs"] = len(node.output)
+    attributes |= {name: value for name, value in context.items() if name in signature.parameters}
+    try:
+        signature.bind(*inputs, **attributes)
+    except TypeError as error:
+        raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
+    return function(*inputs, **attributes)
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -97,6 +98,51 @@ def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
     for faults in found:
         faults.check()
     return []
+
+
+def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
+    """Another array on the same buffer."""
+    return Array(x._link, buffer_of(x), shape, x.dtype, x._faults)
+
+
+def sliced(x: Array, axis: int, start: int, size: int) -> Array:
+    result = _resized([x], axis, size)
+    _copy(x, start, result, 0, axis, size)
+    return result
+
+
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    """The parts, which have one type and differ in size only along `axis`, end to end."""
+    result, start = _resized(parts, axis, sum(x.shape[axis] for x in parts)), 0
+    for x in parts:
+        _copy(x, 0, result, start, axis, x.shape[axis])
+        start += x.shape[axis]
+    return result
+
+
+def _resized(sources: Sequence[Array], axis: int, size: int) -> Array:
+    x = sources[0]
+    shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+    buffer = x._link.allocate(math.prod(shape) * x.dtype.itemsize)
+    return Array(x._link, buffer, shape, x.dtype, inherited_faults(sources))
+
+
+def _copy(source: Array, start: int, target: Array, place: int, axis: int, size: int) -> None:
+    """`size` positions along `axis`: a rectangle of bytes, with a row for each position on the axes before it."""
+    rows, stride = math.prod(source.shape[:axis]), math.prod(source.shape[axis + 1 :]) * source.dtype.itemsize
+    if not rows * size * stride:
+        return
+    with driver_errors("copying a tensor"):
+        cl.enqueue_copy(
+            source._link.queue,
+            buffer_of(target),
+            buffer_of(source),
+            src_origin=(start * stride, 0),
+            dst_origin=(place * stride, 0),
+            region=(size * stride, rows),
+            src_pitches=(source.shape[axis] * stride,),
+            dst_pitches=(target.shape[axis] * stride,),
+        )
 
 
 def plain(array: ArrayLike) -> Data:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.operators.model import Model
 
 _NEWEST_IR = 10  # onnxruntime lags behind ONNX, and later versions only add types
+_EMBEDDED_BYTES = 2**30  # of weights; any more are fed as inputs, since a serialised model must stay under 2 GB
 
 
 class Region:
@@ -23,16 +26,27 @@ class Region:
         self.reads = list({name: None for number in numbers for name in model.reads[number] if name not in made})
         self._outputs = [name for name in made if name in live]
         self._runner: Any = None
+        self._fed_weights: dict[str, Any] = {}
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """`feed` holds what the region reads, initializers aside."""
         if self._runner is None:
-            self._runner = self._open(self._extract(feed))
+            self._fed_weights = self._too_large([name for name in self.reads if name not in feed])
+            self._runner = self._open(self._extract({**feed, **self._fed_weights}))
         try:
-            results = self._runner.run(self._outputs, dict(feed))
+            results = self._runner.run(self._outputs, {**feed, **self._fed_weights})
         except Exception as error:  # neither runtime has a base class for its errors
             raise InputError(f"{self._labels()} failed on the CPU fallback: {error}") from error
         return {name: _as_value(x) for name, x in zip(self._outputs, results, strict=True)}
+
+    def _too_large(self, names: Sequence[str]) -> dict[str, Any]:
+        def size(name: str) -> int:
+            tensor = self._model.initializers[name]
+            return int(math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+
+        names = sorted(names, key=size)
+        totals = zip(names, accumulate(map(size, names)), strict=True)
+        return {name: self._model.initializer(name) for name, total in totals if total > _EMBEDDED_BYTES}
 
     def _extract(self, feed: Mapping[str, Any]) -> onnx.ModelProto:
         model = self._model
@@ -52,10 +66,10 @@ class Region:
             return declared
         if isinstance(value, np.ndarray):
             return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None)
-        inferred = onnx.shape_inference.infer_shapes(self._model.proto).graph
-        types: dict[str, onnx.TypeProto] = {x.name: x.type for x in (*inferred.value_info, *inferred.output)}
-        if name in types and types[name].WhichOneof("value"):
-            return types[name]
+        if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+            return onnx.helper.make_sequence_type_proto(self._type_of("", value[0]))
+        if (inferred := self._model.type_of(name)).WhichOneof("value"):
+            return inferred
         raise UnsupportedError(
             f"The type of {name!r}, which {self._labels()} reads, is unknown. Declare it in the model."
         )

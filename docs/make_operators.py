@@ -1,0 +1,91 @@
+"""Write operators.md from onnxcl's registries: `python docs/make_operators.py`."""
+
+import inspect
+import textwrap
+from pathlib import Path
+
+import onnx
+
+from onnxcl.inference.drivers import DRIVERS
+from onnxcl.operators.registry import LOWERINGS, OLDEST_OPSET
+
+PAGE = Path(__file__).with_name("operators.md")
+TEXT = """\
+# Operators
+
+`python docs/make_operators.py` writes this page from the registries and the schemas of onnx {version}.
+
+Of the {total} standard operators, {lowered} are lowered to kernels, {driven} more are driven by the host with
+their data on the device, and {fallen} run on the CPU fallback. `onnxcl explain MODEL` says where each node of a
+model runs, and why. `make conformance` runs the onnx package's node tests; `tests/conformance/exceptions.toml`
+gives the reason for each one that fails or falls back.
+
+## On the fallback
+
+{fallback}
+
+So does every operator of another domain (`ai.onnx.ml`, `com.microsoft`) unless it is listed below or the model
+defines it as a function. A node of a lowered operator falls back if it has string tensors, a type that the device
+lacks, an attribute that is not listed, or an opset before the first that is listed.
+
+## Control flow, sequences and optionals
+
+{drivers}
+
+A sequence is passed and returned as a list, and an empty optional as `None`. The host reads back conditions, trip
+counts and positions, and nothing else. A subgraph compiles once; a size that changes between turns gets a symbol.
+
+| operator | lowered in line, with no step on the host between turns |
+| --- | --- |
+| If | when the condition follows from constants and shapes |
+| Scan | from opset 9 |
+| Loop | when the condition is constant or compares counters with fixed limits, and the states keep their shapes |
+
+The host drives them otherwise, and whenever a body holds a sequence, a random draw or a fallback node. It also
+drives a loop that holds another loop (sorting, scattering and recurrent layers are loops) or a size that depends
+on the turn.
+
+## Lowered to kernels
+
+Where an operator has several lowerings, each holds from its opset up to the next.
+
+| operator | from opset | attributes |
+| --- | --- | --- |
+{rows}
+"""
+
+
+def render():
+    schemas = [s for s in onnx.defs.get_all_schemas_with_history() if s.domain == ""]
+    standard = {schema.name for schema in schemas}
+    fallen = standard - set(LOWERINGS) - set(DRIVERS)
+    first = {name: min(s.since_version for s in schemas if s.name == name) for name in standard}
+    return TEXT.format(
+        version=".".join(onnx.__version__.split(".")[:2]),
+        total=len(standard),
+        lowered=len(standard & set(LOWERINGS)),
+        driven=len(set(DRIVERS) - set(LOWERINGS)),
+        fallen=len(fallen),
+        fallback=_listed(fallen),
+        drivers=_listed(DRIVERS),
+        rows="\n".join(_row(name, first.get(name, OLDEST_OPSET)) for name in sorted(LOWERINGS)),
+    )
+
+
+def _listed(names):
+    return textwrap.fill(", ".join(sorted(names)) + ".", 116)
+
+
+def _row(name, first):
+    opsets = sorted({max(lowering.since, first) for lowering in LOWERINGS[name]})
+    attributes = {
+        parameter.name
+        for lowering in LOWERINGS[name]
+        for parameter in lowering.signature.parameters.values()
+        if parameter.kind is inspect.Parameter.KEYWORD_ONLY
+    }
+    return f"| {name} | {', '.join(map(str, opsets))} | {', '.join(sorted(attributes - {'opset', 'outputs'}))} |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8", newline="\n")

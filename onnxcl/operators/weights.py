@@ -1,0 +1,71 @@
+"""Handling a model without serialising its weights, since protobuf cannot write more than 2 GB."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+import onnx.inliner
+
+_LARGE = 1024  # elements: shape inference reads the contents of smaller tensors
+
+
+def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and attributes, however deeply nested."""
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        yield from _node_tensors(function.node)
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    yield from _node_tensors(graph.node)
+
+
+def _node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from _graph_tensors(graph)
+
+
+def outline(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, onnx.TensorProto]]:
+    """A copy in which each large tensor is said to lie elsewhere, and those tensors by that location."""
+    large: dict[str, onnx.TensorProto] = {}
+
+    def copy(source: Any, target: Any) -> None:
+        if isinstance(source, onnx.TensorProto) and math.prod(source.dims) > _LARGE:
+            target.MergeFrom(onnx.TensorProto(name=source.name, data_type=source.data_type, dims=source.dims))
+            target.data_location = onnx.TensorProto.EXTERNAL
+            large[target.external_data.add(key="location", value=f"#{len(large)}").value] = source
+        elif isinstance(source, onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.AttributeProto):
+            target.SetInParent()
+            for field, value in source.ListFields():
+                if isinstance(value, str | bytes | int | float):
+                    setattr(target, field.name, value)
+                elif field.message_type is None:
+                    getattr(target, field.name).extend(value)
+                elif hasattr(value, "ListFields"):
+                    copy(value, getattr(target, field.name))
+                else:
+                    for item in value:
+                        copy(item, getattr(target, field.name).add())
+        else:
+            target.CopyFrom(source)
+
+    result = onnx.ModelProto()
+    copy(model, result)
+    return result, large
+
+
+def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    light, large = outline(model)
+    result = onnx.inliner.inline_local_functions(light)
+    for tensor in tensors_in(result):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            name = tensor.name
+            tensor.CopyFrom(large[tensor.external_data[0].value])
+            tensor.name = name
+    return result

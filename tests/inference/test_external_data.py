@@ -1,0 +1,91 @@
+"""Weights in a file beside the model, and models too large for protobuf to write."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_function, make_node
+
+import onnxcl
+from onnxcl.runtime import fallback
+from tests.support import assert_close, make_model, open_session, run_onnxruntime
+
+WEIGHTS = np.arange(2048, dtype=np.float32)
+FEED = {"x": np.ones(2048, np.float32)}
+
+
+def external(model, name, shape, location, offset=0):
+    tensor = model.graph.initializer.add(name=name, dims=shape, data_type=1, data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in {"location": location, "offset": offset, "length": 4 * np.prod(shape)}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def with_function(model):
+    """Adds "local.Plus", so that the model must be inlined."""
+    model.functions.append(
+        make_function("local", "Plus", "ab", "c", [make_node("Add", ["a", "b"], ["c"])], model.opset_import)
+    )
+    model.opset_import.add(domain="local", version=1)
+    return model
+
+
+def saved(folder, location):
+    model = with_function(make_model([make_node("Plus", ["x", "w"], ["y"], domain="local")], FEED))
+    external(model, "w", WEIGHTS.shape, location)
+    folder.mkdir(exist_ok=True)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_weights_are_read_from_beside_the_model(tmp_path):
+    WEIGHTS.tofile(tmp_path / "weights")
+    session = open_session(saved(tmp_path, "weights"))
+    assert_close(session.run(None, FEED), [WEIGHTS + 1])
+    assert (session.get_outputs()[0].type, session.get_outputs()[0].shape) == ("tensor(float)", [2048])
+
+
+@pytest.mark.parametrize("location", ["../weights", "{absolute}", "link", "folder/weights", "missing", "short"])
+def test_weights_outside_the_folder_or_incomplete_are_refused(tmp_path, location):
+    WEIGHTS.tofile(tmp_path / "weights")
+    path = saved(tmp_path / "model", location.format(absolute=tmp_path / "weights"))
+    (path.parent / "link").symlink_to(tmp_path / "weights")
+    (path.parent / "folder").symlink_to(tmp_path)
+    WEIGHTS[:9].tofile(path.parent / "short")
+    with pytest.raises(onnxcl.ModelError, match="weights"):
+        open_session(path).run(None, FEED)
+
+
+def test_a_model_in_memory_does_not_look_in_the_current_folder(tmp_path, monkeypatch):
+    WEIGHTS.tofile(tmp_path / "weights")
+    path = saved(tmp_path, "weights")
+    monkeypatch.chdir(tmp_path)
+    for model in (path.read_bytes(), onnx.load(path, load_external_data=False)):
+        with pytest.raises(onnxcl.ModelError, match="Pass the model's path"):
+            open_session(model)
+
+
+def test_the_fallback_is_fed_the_weights_that_it_cannot_embed(monkeypatch):
+    monkeypatch.setattr(fallback, "_EMBEDDED_BYTES", 100)
+    model = make_model([make_node("Gelu", ["w"], ["y"], domain="com.microsoft")], {}, constants={"w": WEIGHTS})
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert_close(onnxcl.InferenceSession(model, fallback="allow").run(None, {}), run_onnxruntime(model, {}))
+
+
+@pytest.mark.slow
+def test_a_model_over_two_gigabytes_runs(tmp_path):
+    count, shape, feed = 9, (2**16, 2**10), {"i": np.array([0, -1])}
+    nodes = [make_node("Gather", [f"w{n}", "i"], [f"rows{n}"]) for n in range(count)]
+    nodes.append(make_node("Sum", [f"rows{n}" for n in range(count)], ["sum"]))
+    nodes.append(make_node("Scaler", ["sum"], ["scaled"], domain="ai.onnx.ml", offset=[0.0], scale=[2.0]))
+    nodes.append(make_node("Plus", ["sum", "scaled"], ["y"], domain="local"))
+    model = with_function(make_model(nodes, feed))
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    weights = np.memmap(tmp_path / "weights", np.float32, "w+", shape=(count, *shape))
+    for n in range(count):
+        weights[n, 0], weights[n, -1] = n, -2 * n
+        external(model, f"w{n}", shape, "weights", n * weights[n].nbytes)
+    weights.flush()
+    assert weights.nbytes > 2**31
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    session = onnxcl.InferenceSession(tmp_path / "model.onnx", fallback="allow")
+    assert session.get_outputs()[0].type == "tensor(float)"
+    assert_close(session.run(None, feed), [np.repeat(np.float32([[108], [-216]]), shape[1], axis=1)])
