@@ -164,7 +164,7 @@ class Block:
             self.kernel.split_stores += 1
             name = self.name()
             self.write(f"const {storage} {name} = {text};")
-            for i in range(self.lanes):
+            for i in range(0 if self.kernel.is_trial else self.lanes):
                 self.write(f"{pointer}[{self.kernel.text(_at_lane(offset, i))}] = {name}.s{i:x};")
         elif multiple_of(first, self.lanes):
             self.write(f"*(global {storage} *)({pointer} + ({self.kernel.text(first)})) = {text};")
@@ -195,6 +195,8 @@ class Block:
 
     def each_lane(self, node: Tensor, index: Shape, *, split: bool = True) -> Value:
         self.kernel.split_loads += split
+        if self.kernel.is_trial:
+            return Value("", self.lanes)
         parts = [self.value(node, tuple(_at_lane(i, number) for i in index)).text for number in range(self.lanes)]
         return self.define(node.dtype, self.lanes, f"({c_type(node.dtype, self.lanes)})({', '.join(parts)})")
 

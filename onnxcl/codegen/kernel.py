@@ -39,7 +39,9 @@ class Rendered:
 
 
 class Kernel:
-    def __init__(self, group: Group, setting: Setting) -> None:
+    def __init__(self, group: Group, setting: Setting, *, is_trial: bool = False) -> None:
+        """A trial only finds out how a walk would fare, and its text is thrown away."""
+        self.is_trial = is_trial
         self.group, self.target, self.sizes, self.storage = group, setting.target, setting.sizes, setting.storage
         self.arguments: dict[Tensor | Fault, str] = {}
         self.used_sizes: set[str] = set()

@@ -151,7 +151,7 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     ]
     second_best = None
     for row_walk, column_walk in candidates:
-        trial = Kernel(group, setting)
+        trial = Kernel(group, setting, is_trial=True)
         hooks, lanes = Hooks(trial, row_walk, column_walk), (row_walk.lanes, column_walk.lanes)
         for number in range(len(group.anchors)):
             hooks.accumulate(number, "", *lanes)

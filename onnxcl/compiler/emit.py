@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxcl.codegen.attention import Attend, render_attention
-from onnxcl.codegen.contraction import Contract, render_contraction
+from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.codegen.kernel import Fault, prelude
-from onnxcl.codegen.loops import render_loops
+from onnxcl.codegen.render import Renderer
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
 
-_RENDERERS = {Contract: render_contraction, Attend: render_attention}
-
 
 def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
-    target = setting.target
+    target, render = setting.target, Renderer(setting)
     kernels: dict[str, str] = {}
     launches: list[Launch] = []
     weights: list[Data] = []
@@ -40,16 +37,14 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             narrower = setting.narrowed.get(x)
             weights.append(np.ascontiguousarray(stored_as(x.value, narrower) if narrower else x.value))
             return Operand("weight", len(weights) - 1, item_bytes)
-        if isinstance(x.op, Slot) and (number := carried.setdefault((x.op.loop, x.op.number), len(scratch))) < len(
-            scratch
-        ):
-            return Operand("scratch", number, item_bytes)
-        scratch.append(Scratch(buffer_size(x) * item_bytes, len(launches) if target.options.reuse_memory else 0, 0))
-        return Operand("scratch", len(scratch) - 1, item_bytes)
+        number = carried.setdefault((x.op.loop, x.op.number), len(scratch)) if isinstance(x.op, Slot) else len(scratch)
+        if number == len(scratch):
+            scratch.append(Scratch(buffer_size(x) * item_bytes, len(launches) if target.options.reuse_memory else 0, 0))
+        return Operand("scratch", number, item_bytes)
 
     for group in groups:
         product = next((x.op for x in group.anchors if isinstance(x.op, Contract)), None)
-        kernel = _RENDERERS.get(type((group.anchors or group.outputs)[0].op), render_loops)(group, setting)
+        kernel = render(group)
         kernels[kernel.name] = kernel.source
         for x in kernel.arguments:
             if x is not None and x not in operands:
@@ -61,6 +56,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                     last = max(last, loop_ends[group.loop.loop])  # the next turn needs it again
                 scratch[operand.number] = tensor._replace(last=last)
         turns = group.loop.turns if group.loop else 1
+        tensors = [x for x in kernel.arguments if isinstance(x, Tensor)]
         launches.append(
             Launch(
                 kernel.name,
@@ -71,8 +67,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 loop=(group.loop.loop, turns) if group.loop else None,
                 origin=_origin(group),
                 flops=turns * sum(x.op.flops(x.spec, *(source.spec for source in x.inputs)) for x in group.nodes),
-                traffic=turns
-                * sum(x.size * setting.storage(x).item_bytes for x in kernel.arguments if isinstance(x, Tensor)),
+                traffic=turns * sum(x.size * setting.storage(x).item_bytes for x in tensors),
                 tiling=(product.problem, product.tile) if product else None,
             )
         )

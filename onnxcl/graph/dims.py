@@ -31,6 +31,7 @@ class Atom:
     low: int
     high: int
     names: frozenset[str]
+    has_size: bool  # whether it, or its limit, depends on a size. If not, its bounds say all that is known of it
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -44,7 +45,7 @@ class Symbol(Atom):
 
     def __init__(self, name: str, low: int, high: int, hint: int | None = None, limit: Dim | None = None) -> None:
         self.key, self.low, self.high, self.names = name, low, high, frozenset([name])
-        self.hint, self.limit = hint, limit
+        self.hint, self.limit, self.has_size = hint, limit, not isinstance(limit, int)
 
 
 class Call(Atom):
@@ -52,6 +53,7 @@ class Call(Atom):
 
     def __init__(self, operation: str, a: Dim, b: Dim) -> None:
         self.operation, self.a, self.b, self.names = operation, a, b, names(a) | names(b)
+        self.has_size = any(atom.has_size for side in (a, b) for monomial in terms(side) for atom in monomial)
         (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
         if operation in ("min", "max"):
             self.key = f"{operation}({a}, {b})"
@@ -69,7 +71,17 @@ class Expr:
     """A sum of terms, at least one of them symbolic. Arithmetic gives a plain `int` when the symbols cancel."""
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: _order(term[0]), reverse=True))
+        self.terms = dict(sorted(terms.items(), key=_order, reverse=True)) if len(terms) > 1 else terms
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset().union(*(atom.names for monomial in self.terms for atom in monomial))
+
+    @cached_property
+    def is_proven(self) -> bool:
+        if self.bounds[0] >= 0 or not any(atom.has_size for monomial in self.terms for atom in monomial):
+            return self.bounds[0] >= 0
+        return bounds(_ceiling(-self))[1] <= 0
 
     @cached_property
     def key(self) -> str:
@@ -94,11 +106,13 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        return _collect([*self.terms.items(), *terms(other).items()])
+        return self if type(other) is int and not other else _collect([*self.terms.items(), *terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
+        if type(other) is int and other:
+            return self if other == 1 else Expr({monomial: factor * other for monomial, factor in self.terms.items()})
         return _collect(
             (tuple(sorted(left + right, key=lambda atom: atom.key)), a * b)
             for left, a in self.terms.items()
@@ -226,7 +240,7 @@ def bounds(value: Dim) -> tuple[int, int]:
 
 def names(value: Dim) -> frozenset[str]:
     """The symbols that `value` depends on."""
-    return frozenset().union(*(atom.names for monomial in terms(value) for atom in monomial))
+    return value.names if isinstance(value, Expr) else frozenset()
 
 
 def same(a: Dim | Shape, b: Dim | Shape) -> bool:
@@ -234,13 +248,13 @@ def same(a: Dim | Shape, b: Dim | Shape) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Expr) or isinstance(b, Expr):
-        return str(a) == str(b)
+        return isinstance(a, Expr) and isinstance(b, Expr) and a.key == b.key
     return a == b
 
 
 def proven(value: Dim) -> bool:
     """Whether `value >= 0` in every call."""
-    return bounds(value)[0] >= 0 or (isinstance(value, Expr) and bounds(_ceiling(-value))[1] <= 0)
+    return value.is_proven if isinstance(value, Expr) else value >= 0
 
 
 def multiple_of(value: Dim, factor: int) -> bool:
@@ -273,6 +287,8 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """The floor quotient and the remainder, for a `b` that the caller knows to be positive."""
     if not isinstance(a, Expr) and not isinstance(b, Expr):
         return divmod(a, b)
+    if same(b, 1):
+        return a, 0
     quotient, rest = _long_division(a, b)
     low, high = bounds(rest)
     if isinstance(b, int) and low // b == high // b:
@@ -358,8 +374,8 @@ def _call(operation: str, a: Dim, b: Dim) -> Expr:
     return Expr({(Call(operation, a, b),): 1})
 
 
-def _order(monomial: Monomial) -> tuple[int, list[str]]:
-    return len(monomial), [atom.key for atom in monomial]
+def _order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return len(term[0]), [atom.key for atom in term[0]]
 
 
 def _collect(items: Iterable[tuple[Monomial, int]]) -> Dim:
@@ -376,6 +392,9 @@ def _below(value: Dim, limit: Dim) -> bool:
 
 def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Some `(q, r)` with `a == q * b + r`, where no term of `r` is a multiple of the leading term of `b`."""
+    if isinstance(b, int):
+        whole = {m: factor // b for m, factor in terms(a).items() if factor % b == 0 or not m}
+        return _collect(whole.items()), _collect((m, factor - whole.get(m, 0) * b) for m, factor in terms(a).items())
     leading, scale = next(iter(terms(b).items()))
     quotient: Dim = 0
     rest: Dim = 0

@@ -9,7 +9,7 @@ def flatten(index: Shape, shape: Shape) -> Dim:
     """The offset of `index`. It undoes `unflatten`, so a chain of reshapes costs no division."""
     offset: Dim = 0
     for position, size in zip(index, shape, strict=True):
-        offset = _recombine(offset * size + position)
+        offset = offset + position if same(size, 1) else _recombine(offset * size + position)
     return offset
 
 

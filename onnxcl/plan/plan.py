@@ -58,7 +58,3 @@ class Plan:
     faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame
     sizes: tuple[str, ...]  # the symbols whose values kernels read
     size_dtype: DType  # what those are stored as
-
-    @property
-    def source(self) -> str:
-        return "\n".join([self.prelude, *self.kernels.values()])

@@ -213,12 +213,9 @@ class Executable:
         self._bound[key] = buffer
 
     def _create_kernels(self, plan: Plan) -> None:
-        if not plan.launches:
-            return
-        program, from_source = build(self.link, plan.source)
-        self.kernels_built = len(plan.kernels) * from_source
+        programs, self.kernels_built = build(self.link, plan.prelude, plan.kernels)
         for launch in plan.launches:
-            kernel = cl.Kernel(program, launch.kernel)
+            kernel = cl.Kernel(programs[launch.kernel], launch.kernel)
             allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.link.handle)
             if allowed < launch.group_size:
                 raise GroupTooLarge(launch.group_size)

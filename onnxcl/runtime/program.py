@@ -1,11 +1,17 @@
-"""Building a plan's source, or loading what an earlier build left in the cache."""
+"""Building a plan's kernels, but for those that an earlier build left in the cache.
+
+A driver builds many kernels faster together than apart, so the cache holds whole programs, and for each kernel the
+name of a program that has it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import platform
 import re
 import warnings
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnxcl.runtime import cache
@@ -16,31 +22,54 @@ _HOPPER = "// sm_90a: "  # hides an instruction from the first of two builds
 
 
 class Built(NamedTuple):
-    program: cl.Program
-    from_source: bool
+    programs: dict[str, cl.Program]  # by the name of each kernel, which is a hash of its source
+    from_source: int  # how many kernels
 
 
-def build(device: Link, source: str) -> Built:
+def build(device: Link, prelude: str, kernels: Mapping[str, str]) -> Built:
     handle = device.handle
     flags = ["-w"]
     if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    identity = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
-    key = f"{identity} {platform.machine()} {flags}\n{source}"
+    driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
+    setting = _digest(f"{driver} {platform.machine()} {flags} {prelude}")
+    homes = {name: home.decode() for name in kernels if (home := cache.load("kernels", setting + name))}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log a line even for a clean build
-        if binary := cache.load("programs", key):
-            with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
-                return Built(cl.Program(device.context, [handle], [binary]).build(flags), from_source=False)
-        with driver_errors("building kernels"):
-            program = cl.Program(device.context, source).build(flags)
-            if _HOPPER in source:
-                program = cl.Program(device.context, [handle], [_for_hopper(bytes(program.binaries[0]))]).build(flags)
-    with contextlib.suppress(cl.Error):
-        cache.store("programs", key, bytes(program.binaries[0]))
-    return Built(program, from_source=True)
+        loaded = {home: _load(device, home, flags) for home in set(homes.values())}
+        programs = {name: program for name, home in homes.items() if (program := loaded[home]) is not None}
+        missing = [name for name in kernels if name not in programs]
+        if missing:
+            program = _compile(device, "\n".join([prelude, *(kernels[name] for name in missing)]), flags)
+            programs |= dict.fromkeys(missing, program)
+            with contextlib.suppress(cl.Error):
+                cache.store("programs", home_name := _digest(f"{setting} {missing}"), bytes(program.binaries[0]))
+                for name in missing:
+                    cache.store("kernels", setting + name, home_name.encode())
+    return Built(programs, len(missing))
 
 
-def _for_hopper(ptx: bytes) -> bytes:
-    """NVIDIA's binaries are PTX text. Its front end cannot target sm_90a, but its back end accepts that."""
-    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(_HOPPER.encode(), b"")
+def _load(device: Link, home: str, flags: list[str]) -> cl.Program | None:
+    if binary := cache.load("programs", home):
+        with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
+            return _built(cl.Program(device.context, [device.handle], [binary]), flags)
+    return None
+
+
+def _compile(device: Link, source: str, flags: list[str]) -> cl.Program:
+    with driver_errors("building kernels"):
+        program = _built(cl.Program(device.context, source), flags)
+        if _HOPPER not in source:
+            return program
+        # NVIDIA's binaries are PTX text. Its front end cannot target sm_90a, but its back end accepts that.
+        ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", bytes(program.binaries[0]))
+        return _built(cl.Program(device.context, [device.handle], [ptx.replace(_HOPPER.encode(), b"")]), flags)
+
+
+def _built(program: cl.Program, flags: list[str]) -> cl.Program:
+    program.build(flags)
+    return program
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,51 @@
+"""Pick a group's template. Networks repeat their layers, so groups of one form are rendered once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from onnxcl.codegen.attention import Attend, render_attention
+from onnxcl.codegen.contraction import Contract, render_contraction
+from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
+from onnxcl.codegen.kernel import Fault, Rendered
+from onnxcl.codegen.loops import render_loops
+from onnxcl.graph.graph import in_order
+from onnxcl.graph.recurrence import Slot
+from onnxcl.graph.tensor import Tensor
+
+_TEMPLATES = {Contract: render_contraction, Attend: render_attention}
+
+
+class Renderer:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._forms: dict[Hashable, tuple[Rendered, list[Tensor]]] = {}
+
+    def __call__(self, group: Group) -> Rendered:
+        nodes = in_order([*group.anchors, *group.outputs], lambda x: x.inputs if x in group.nodes else ())
+        form = self._form(group, nodes)
+        if form not in self._forms:
+            render = _TEMPLATES.get(type((group.anchors or group.outputs)[0].op), render_loops)
+            self._forms[form] = render(group, self._setting), nodes
+        rendered, first = self._forms[form]
+        twins = dict(zip(first, nodes, strict=True))
+        arguments = (
+            Fault(twins[x.gather]) if isinstance(x, Fault) else x and twins.get(x, x) for x in rendered.arguments
+        )
+        return replace(rendered, arguments=tuple(arguments))
+
+    def _form(self, group: Group, nodes: list[Tensor]) -> Hashable:
+        """All that the text depends on."""
+        places = {node: place for place, node in enumerate(nodes)}
+
+        def describe(x: Tensor) -> Hashable:
+            stored = x.dtype, str(x.shape), self._setting.storage(x), str(buffer_size(x))
+            if x in group.nodes:
+                return *stored, repr(x.op), x in group.members, *map(places.get, x.inputs)
+            if is_literal(x):
+                return *stored, x.op
+            return *stored, str(x.op.offset(x.spec) if isinstance(x.op, Slot) else 0)
+
+        roles = (tuple(map(places.get, role)) for role in (group.anchors, group.outputs))
+        return *map(describe, nodes), *roles, group.loop is None
