@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from onnxcl.errors import Error, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
-from onnxcl.operators.registry import is_driven
+from onnxcl.operators.registry import find, is_driven
 from onnxcl.operators.weights import inline_functions, outline, tensors_in
 
 T = TypeVar("T")
@@ -51,6 +51,10 @@ class Model:
         self.producers: dict[str, int] = {name: n for n, node in enumerate(self.nodes) for name in node.output if name}
         self.bodies: dict[int, dict[str, Model]] = {}  # by node and attribute
         self.reads = [self._open_bodies(n) if is_driven(node) else _reads(node) for n, node in enumerate(self.nodes)]
+        for number, node in enumerate(self.nodes):
+            # Such a node may yet fall back, so it goes on reading all that its subgraphs name.
+            if _subgraphs(node) and not is_driven(node) and find(node, self.opset):
+                self._open_bodies(number)
         self._check()
 
     def _capture(self, outer: Model) -> None:

@@ -16,11 +16,6 @@ from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 from onnxcl.operators.checks import dtype_of, scalar
 from onnxcl.operators.registry import operator
 
-# A later stage must be handed their results: lowering them again would draw other numbers.
-RANDOM = frozenset(
-    {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial", "Dropout"}
-)
-
 
 @operator("RandomUniform")
 def random_uniform(
