@@ -9,7 +9,6 @@ from typing import Any
 from onnxcl.graph.dims import evaluate
 from onnxcl.inference.explain import shown
 from onnxcl.inference.runner import Call
-from onnxcl.operators.model import Model
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Profile:
         return "\n".join([*lines, "", f"{self.seconds * 1e3:.3f} ms in {len(self.kernels)} kernels on {self.device}"])
 
 
-def profile(model: Model, device: str, calls: Sequence[Call]) -> Profile:
+def profile(device: str, calls: Sequence[Call]) -> Profile:
     kernels = (
         KernelTime(
             launch.kernel,

@@ -123,7 +123,7 @@ class InferenceSession:
 
     def profile(self, feed: Mapping[str, Any] | None = None) -> Profile:
         """The device's time in each kernel: the median of a few runs, on made-up inputs if there is no `feed`."""
-        return profile(self._model, self.device.name, self._run(self._or_made_up(feed), to_host=True, repeats=9)[1])
+        return profile(self.device.name, self._run(self._or_made_up(feed), to_host=True, repeats=9)[1])
 
     def stats(self) -> Stats:
         return self._stats

@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.algorithms import scan
 from onnxcl.graph.dims import Dim, smaller
-from onnxcl.graph.dtypes import INT32, INT64
+from onnxcl.graph.dtypes import INT64
 from onnxcl.graph.graph import in_order
-from onnxcl.graph.primitives import Cast, Constant, Map
-from onnxcl.graph.recurrence import Turn, loops_of
+from onnxcl.graph.primitives import Constant
+from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant, full
-from onnxcl.graph.views import Reshape
 from onnxcl.operators.checks import scalar
+from onnxcl.operators.counters import MOST_TURNS, Counters, settled
 from onnxcl.operators.registry import Subgraph, operator
 
-_MOST_TURNS = 2**20  # a call keeps a list of every turn's launches
 Step = Callable[[Tensor, list[Tensor]], list[Tensor]]  # from the turn and the states to new states, then outputs
 
 
 @operator("If")
 def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
+    condition = settled(condition)
     if not isinstance(condition.op, Constant):
         raise UnsupportedError("its condition depends on data")
     return then_branch() if scalar(condition, "the condition").numpy() else else_branch()
@@ -46,7 +46,7 @@ def scan_(
         return body(*states, *(x.gather(0, turn) if turns != 0 else full(x.shape[1:], 0, x.dtype) for x in lines))
 
     states = list(inputs[:count])
-    results = _repeat(step, states, _trace(step, states)[1], turns)
+    results = _repeat(step, states, *_trace(step, states), turns)
     layouts = scan_layouts(len(results) - count, scan_output_axes, scan_output_directions)
     stacks = (_directed(x, back).move_axis(0, axis) for x, (axis, back) in zip(results[count:], layouts, strict=True))
     return [*results[:count], *stacks]
@@ -64,17 +64,17 @@ def loop(
         return [*results, again]
 
     before, (*after, again) = _trace(step, list(initial))
-    bounds = _Counters(initial, before, after).bounds(again)
+    bounds = Counters(initial, before, after).bounds(again)
     if limit is not None:
         bounds.append(max(scalar(limit, "the trip count").dims()[0], 0))
-    if condition is not None and not scalar(condition, "the condition").numpy():
+    if condition is not None and not scalar(settled(condition), "the condition").numpy():
         bounds = [0]
-    turns: Dim = _MOST_TURNS + 1
+    turns: Dim = MOST_TURNS + 1
     for bound in bounds:
         turns = smaller(turns, bound)
-    if turns > _MOST_TURNS:
+    if turns > MOST_TURNS:
         raise UnsupportedError("its number of turns is not known on entry")
-    return _repeat(lambda turn, states: step(turn, states)[:-1], list(initial), after, turns)
+    return _repeat(lambda turn, states: step(turn, states)[:-1], list(initial), before, after, turns)
 
 
 def count_states(inputs: int, scanned: int) -> int:
@@ -118,55 +118,19 @@ def _trace(step: Step, initial: list[Tensor]) -> tuple[list[Tensor], list[Tensor
     return before, after
 
 
-def _repeat(step: Step, initial: list[Tensor], traced: list[Tensor], turns: Dim) -> list[Tensor]:
-    blanks = [full(x.shape, 0, x.dtype) for x in traced[len(initial) :]]
-    kept = range(len(initial), len(traced))
-    results = scan(lambda turn, values: step(turn, values[: len(initial)]), [*initial, *blanks], turns, kept)
+def _repeat(step: Step, initial: list[Tensor], before: list[Tensor], after: list[Tensor], turns: Dim) -> list[Tensor]:
+    """A state that no turn changes is not carried: TensorFlow passes weights that way."""
+    moving = [n for n, x in enumerate(before) if after[n] is not x]
+    carried = [*moving, *range(len(initial), len(after))]
+    first = [*initial, *(full(x.shape, 0, x.dtype) for x in after[len(initial) :])]
+
+    def placed(values: list[Tensor]) -> list[Tensor]:
+        return list((dict(enumerate(first)) | dict(zip(carried, values, strict=True))).values())
+
+    def advance(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
+        results = step(turn, placed(values)[: len(initial)])
+        return [results[n] for n in carried]
+
+    results = scan(advance, [first[n] for n in carried], turns, keep=range(len(moving), len(carried)))
     loops_of(in_order(results, lambda x: x.inputs))  # which refuses a loop inside this one
-    return results
-
-
-class _Counters:
-    """Finds when a Loop's condition turns false, if it only compares counters. TensorFlow's loops are like that."""
-
-    def __init__(self, initial: Sequence[Tensor], before: list[Tensor], after: list[Tensor]) -> None:
-        self._states = dict(zip(before, zip(initial, after, strict=False), strict=True))
-
-    def bounds(self, again: Tensor) -> list[Dim]:
-        """Numbers of turns, of which the least is made."""
-        if not self._varies(again):
-            return [] if scalar(again, "the condition").numpy() else [1]
-        if isinstance(again.op, Reshape):
-            return self.bounds(again.inputs[0])
-        if again.op == Map("and"):
-            return [bound for x in again.inputs for bound in self.bounds(x)]
-        if again.op in (Map("less"), Map("less_equal")):
-            (first, step), (end, drift) = map(self._progression, again.inputs)
-            if step > 0 and drift == 0:
-                return [(max(end - first + int(again.op != Map("less")), 0) + step - 1) // step + 1]
-        raise UnsupportedError("its condition depends on data")
-
-    def _progression(self, x: Tensor) -> tuple[Dim, int]:
-        """The value in the first turn, and what each turn adds."""
-        if x.dtype in (INT32, INT64) and x.size == 1:
-            if not self._varies(x):
-                return x.dims()[0], 0
-            if isinstance(x.op, Turn):
-                return 0, 1
-            if isinstance(x.op, Reshape) or x.op == Cast(INT64):
-                return self._progression(x.inputs[0])
-            if x.op == Map("add"):
-                (a, a_step), (b, b_step) = map(self._progression, x.inputs)
-                return a + b, a_step + b_step
-            if x in self._states:
-                first, following = self._states[x]
-                if following is x:
-                    return first.dims()[0], 0
-                if following.op == Map("add") and x in following.inputs:
-                    step = following.inputs[following.inputs[0] is x].value
-                    if step is not None:
-                        return first.dims()[0], int(step.item())
-        raise UnsupportedError("its condition depends on data")
-
-    def _varies(self, x: Tensor) -> bool:
-        return x in loops_of(in_order([x], lambda x: x.inputs))
+    return placed(results)

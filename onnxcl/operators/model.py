@@ -123,7 +123,7 @@ class Model:
             graphs: dict[str, onnx.GraphProto] = {item.name: item.g for item in outer._inferred.node[number].attribute}
             return graphs[attribute]
         try:
-            return cast(onnx.GraphProto, onnx.shape_inference.infer_shapes(outline(self.proto)[0]).graph)
+            return onnx.shape_inference.infer_shapes(outline(self.proto)[0]).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return self.graph
 

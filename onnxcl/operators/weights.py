@@ -36,10 +36,12 @@ def outline(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, onnx.Ten
     large: dict[str, onnx.TensorProto] = {}
 
     def copy(source: Any, target: Any) -> None:
-        if isinstance(source, onnx.TensorProto) and math.prod(source.dims) > _LARGE:
+        if isinstance(source, onnx.TensorProto) and _is_large(source):
             target.MergeFrom(onnx.TensorProto(name=source.name, data_type=source.data_type, dims=source.dims))
             target.data_location = onnx.TensorProto.EXTERNAL
             large[target.external_data.add(key="location", value=f"#{len(large)}").value] = source
+        elif isinstance(source, onnx.NodeProto) and not any(map(_is_large, _node_tensors([source]))):
+            target.CopyFrom(source)
         elif isinstance(source, onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.AttributeProto):
             target.SetInParent()
             for field, value in source.ListFields():
@@ -58,6 +60,10 @@ def outline(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, onnx.Ten
     result = onnx.ModelProto()
     copy(model, result)
     return result, large
+
+
+def _is_large(tensor: onnx.TensorProto) -> bool:
+    return bool(math.prod(tensor.dims) > _LARGE)
 
 
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:

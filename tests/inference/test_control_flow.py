@@ -109,6 +109,7 @@ def counted(condition, limit="limit"):
         "k = Add(u, u)  d = Greater(length, k)",
         "d = Less(u, zero)",
         "d = Not(c)",
+        "a = Cast <to = 1> (u)  b = Cast <to = 1> (length)  d = Less(a, b)",
         "a = Less(u, length)  b = Less(i, big)  d = And(a, b)",
     ],
 )
@@ -160,6 +161,21 @@ def test_the_oldest_scan_runs_each_sample_for_its_own_length():
             body = turn (float[2] s, float[2] a) => (float[2] t, float[2] o) { t = Sub(a, s)  o = Identity(t) }>
     }"""
     agree(parse(text, opset=8), {"lengths": [3, 1, 2, 3], "h": X[:, 0], "x": X})
+
+
+def test_states_may_stand_still_or_change_places():
+    text = """(float[3, 2] x, float[3, 2] z, float[3, 2] w) => (float[3, 2] a, float[3, 2] b, float[3, 2] v) {
+        three = Constant <value_int = 3> ()
+        v, a, b = Loop (three, "", w, x, z) <body = turn (int64 i, bool c, float[3, 2] k, float[3, 2] p, float[3, 2] q)
+                                                         => (bool d, float[3, 2] l, float[3, 2] r, float[3, 2] s) {
+            d = Identity(c)
+            l = Identity(k)
+            r = Identity(q)
+            s = Add(p, k)
+        }>
+    }"""
+    feed = {"x": X[0], "z": X[1], "w": X[2]}
+    assert driven(agree(parse(text), feed), feed) == []
 
 
 def test_loops_nest():
@@ -233,12 +249,13 @@ def test_a_body_that_reads_an_undefined_value_is_invalid():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backwards", [False, True])
-def test_a_keras_gru_needs_no_host(backwards):
+def test_a_keras_gru_needs_no_host(backwards, monkeypatch):
     import keras
 
     layer = keras.layers.GRU(5, return_sequences=True, go_backwards=backwards)
     network = keras.Sequential([keras.Input((None, 2)), layer])
     session = open_session(onnxcl.convert(network))
+    monkeypatch.setattr(Array, "numpy", None)
     for x in (X, np.tile(X, (1, 3, 1))):
         feed = {session.get_inputs()[0].name: x}
         assert_close(session.run(None, feed), [np.asarray(network(x))])

@@ -1,0 +1,38 @@
+"""What one stage hands to the next."""
+
+import inspect
+
+import numpy as np
+from onnx.helper import make_node
+
+import onnxcl
+from onnxcl.graph.tensor import constant
+from onnxcl.operators.registry import LOWERINGS, Lowering
+from onnxcl.runtime.array import Array
+from tests.support import assert_close, make_model, open_session
+
+
+def test_a_lowering_that_asks_twice_gets_each_answer(monkeypatch):
+    def both(x):
+        return constant([*x.dims(), *(x + 10).dims()])
+
+    monkeypatch.setitem(LOWERINGS, "Abs", [Lowering(both, 7, inspect.signature(both))])
+    feed = {"x": np.array([-3])}
+    model = make_model([make_node("Neg", ["x"], ["a"]), make_node("Abs", ["a"], ["y"])], feed)
+    assert open_session(model).run(None, feed)[0].tolist() == [3, 13]
+
+
+def test_sizes_reach_a_later_stage_without_the_device(monkeypatch):
+    nodes = [
+        make_node("Shape", ["x"], ["shape"]),
+        make_node("SequenceConstruct", ["x"], ["list"]),
+        make_node("ConcatFromSequence", ["list"], ["stack"], axis=0, new_axis=1),
+        make_node("Reshape", ["stack", "shape"], ["y"]),
+    ]
+    inputs = [np.arange(2 * rows, dtype=np.float32).reshape(rows, 2) for rows in (2, 3, 4)]
+    model = make_model(nodes, {"x": inputs[0]})
+    assert onnxcl.check(model, {"x": inputs[0]}).ok
+    session = open_session(model)
+    monkeypatch.setattr(Array, "numpy", None)
+    for x in inputs:
+        assert_close(session.run(None, {"x": x}), [x])
