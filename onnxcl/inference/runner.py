@@ -15,9 +15,11 @@ from onnxcl.compiler import compile_graph
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.dims import Expr, assume, evaluate, hint, product, recording
 from onnxcl.graph.dtypes import FLOAT16, Data, is_integer
+from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import SMALL
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.graph.tensor import Tensor
+from onnxcl.inference.archive import Archive
 from onnxcl.inference.drivers import Body, drive
 from onnxcl.inference.symbols import History
 from onnxcl.inference.values import Tensors, detached, for_reuse
@@ -35,6 +37,7 @@ from onnxcl.runtime.probe import with_tensor_cores
 _PLANS = 8  # for each stage; the one unused for longest makes room
 _CALLS = 1024  # remembered combinations of sizes, for each stage
 _BUCKET = 8  # a GPU's tiles suit sizes within this factor of those that they were chosen for
+Compiled = tuple[Signature, Stage, Executable]
 
 
 @dataclass(eq=False)
@@ -102,6 +105,7 @@ class Runner:
             for bodies in model.bodies.values()
             for body in bodies.values()
         }
+        self._archive = Archive(model, device, target)
         self._lock = threading.Lock()
         self._clock = 0
 
@@ -192,6 +196,42 @@ class Runner:
     def _add_variant(
         self, step: Step, values: Mapping[str, Any], specs: Mapping[str, Spec | None], contents: dict[str, Data]
     ) -> Variant:
+        def look(name: str) -> Data:
+            if name not in contents:
+                contents[name] = on_host(values[name])
+                step.deciding.append(name)
+            return contents[name]
+
+        signature, stage, executable = self._restore(step, specs, look) or self._compile(step, specs, look)
+        self._kernels_built += executable.kernels_built
+        if len(step.variants) >= _PLANS:
+            step.variants.remove(stale := min(step.variants, key=lambda variant: variant.last_used))
+            step.calls = {key: call for key, call in step.calls.items() if call.variant is not stale}
+        variant = Variant(
+            model=self.model,
+            signature=signature,
+            executable=executable,
+            known=stage.known,
+            lowered=stage.lowered,
+            fallback=stage.fallback,
+            tasks=self._tasks(stage),
+            live=stage.live,
+            is_last=stage.is_last,
+        )
+        step.variants.append(variant)
+        return variant
+
+    def _restore(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled | None:
+        for signature, key in self._archive.signatures(frozenset(specs)):
+            step.history.recall(signature)
+            sizes = signature.match(specs, {name: look(name) for name in signature.contents})
+            if sizes is not None and (found := self._archive.load(key)) is not None:
+                stage = Stage(graph=Graph({}), **found[1])
+                self._on_fallback([Fallen(self.model, *entry) for entry in stage.fallback.items()])
+                return signature, stage, Executable(found[0], self.link, self._threads, self._weights, self._blame)
+        return None
+
+    def _compile(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled:
         symbols: dict[tuple[int, int], Expr] = {}
         known: dict[str, Data] = {}
         patterns = {
@@ -200,10 +240,7 @@ class Runner:
         }
 
         def read(name: str, as_sizes: bool) -> Tensor:
-            if name not in contents:
-                contents[name] = on_host(values[name])
-                step.deciding.append(name)
-            data = contents[name]
+            data = look(name)
             if name not in known:
                 known[name] = data.copy()
                 if as_sizes and is_integer(data.dtype) and data.size <= SMALL:
@@ -217,23 +254,9 @@ class Runner:
             if self._target.skeleton == "gpu":
                 _guard_bucket(list(symbols.values()))
             executable = self._build(stage, tuple(symbol.key for symbol in symbols.values()))
-        self._kernels_built += executable.kernels_built
-        if len(step.variants) >= _PLANS:
-            step.variants.remove(stale := min(step.variants, key=lambda variant: variant.last_used))
-            step.calls = {key: call for key, call in step.calls.items() if call.variant is not stale}
-        variant = Variant(
-            model=self.model,
-            signature=Signature(patterns, known, tuple(guards)),
-            executable=executable,
-            known=stage.known,
-            lowered=stage.lowered,
-            fallback=stage.fallback,
-            tasks=self._tasks(stage),
-            live=stage.live,
-            is_last=stage.is_last,
-        )
-        step.variants.append(variant)
-        return variant
+        signature = Signature(patterns, known, tuple(guards))
+        self._archive.store(signature, executable.plan, {name: x for name, x in vars(stage).items() if name != "graph"})
+        return signature, stage, executable
 
     def _tasks(self, stage: Stage) -> tuple[Region | int, ...]:
         tasks: list[Region | int] = []

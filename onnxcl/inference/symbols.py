@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, size_symbol
+from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, hint, size_symbol
+from onnxcl.plan.signature import Signature
 
 
 class History:
@@ -13,6 +14,14 @@ class History:
     def __init__(self) -> None:
         self._first: dict[Hashable, int] = {}
         self._varied: set[Hashable] = set()
+
+    def recall(self, signature: Signature) -> None:
+        """Count the call that an earlier process compiled `signature` for as seen."""
+        for name, spec in signature.specs.items():
+            self.generalise(name, map(hint, spec.shape if spec else ()), {})
+        for name, data in signature.contents.items():
+            if data.dtype == object:
+                self.generalise((name, "contents"), map(hint, data.flat), {})
 
     def generalise(self, where: Hashable, sizes: Iterable[int], symbols: dict[tuple[int, int], Expr]) -> Shape:
         """`sizes`, with a symbol for each that has varied.

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from onnx.helper import make_node
+
+from onnxcl.inference import runner
+from tests.support import assert_close, make_model, open_session
+
+TABLE = np.arange(200, dtype=np.float32)
+
+
+def large_model(table=TABLE):
+    """The entries of `table` at the places where x is not zero, through 2,000 nodes and two stages."""
+    nodes = [make_node("Identity", [f"v{i - 1}" if i else "x"], [f"v{i}"]) for i in range(2000)]
+    nodes += [make_node("NonZero", ["v1999"], ["places"]), make_node("Gather", ["table", "places"], ["y"])]
+    return make_model(nodes, {"x": np.ones(1, np.int32)}, constants={"table": table})
+
+
+def check(model, length, table=TABLE):
+    x = np.arange(length, dtype=np.int32) % 2
+    assert_close(open_session(model, "cpu").run(None, {"x": x}), [table[None, 1:length:2]])
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
+
+
+def test_once_sessions_have_seen_two_sizes_the_next_one_lowers_nothing(monkeypatch):
+    check(large_model(), 6)
+    check(large_model(), 10)
+    monkeypatch.delattr(runner, "lower")
+    check(large_model(), 6)
+    check(large_model(), 15)
+
+
+def test_other_weights_or_a_damaged_entry_are_compiled_afresh(tmp_path):
+    check(large_model(), 6)
+    check(large_model(-TABLE), 6, -TABLE)
+    arrays = list((tmp_path / "arrays").iterdir())
+    assert arrays
+    for entry in arrays:
+        entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+    check(large_model(), 6)
