@@ -73,6 +73,13 @@ def assert_agree(cases, opset=21, oracle=run_onnxruntime, tolerance=1e-5):
     _compare(cases, run_onnxcl(model, feed), oracle(model, feed), tolerance)
 
 
+def assert_agree_with_both(cases, opset=21):
+    model, feed = pack(cases, opset)
+    results = run_onnxcl(model, feed)
+    for oracle in (run_onnxruntime, run_reference):
+        _compare(cases, results, oracle(model, feed), 1e-5)
+
+
 def assert_give(*pairs, opset=21, tolerance=1e-6):
     """Each pair is a case and its result: an array, or a list in the type of the case's first input."""
     cases = [case for case, _ in pairs]
