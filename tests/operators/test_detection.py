@@ -25,8 +25,8 @@ def regions(count):
 @pytest.mark.parametrize(
     "case",
     [
-        suppression(40, 2**63 - 1, 0.2, 0.0),
-        pytest.param(suppression(40, 3, 0.4, center_point_box=1), marks=slow),
+        suppression(40, 3, 0.4, center_point_box=1),
+        pytest.param(suppression(40, 2**63 - 1, 0.2, 0.0), marks=slow),
         pytest.param(suppression(9, 9, None), marks=slow),
         pytest.param(suppression(9, 9, 0.5, 100), marks=slow),
         suppression(9, 0, 0.5),
@@ -44,7 +44,7 @@ def test_a_session_follows_the_number_of_boxes():
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
 
 
-@pytest.mark.parametrize("ratio", [0, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("ratio", [pytest.param(0, marks=slow), 2])
 def test_regions_are_sampled_between_pixels(ratio):
     inputs = normal(2, 3, 9, 12), *regions(6)
     shared = {"output_height": 2, "output_width": 3, "sampling_ratio": ratio}
@@ -60,6 +60,7 @@ def test_regions_are_not_shifted_before_opset_16():
     assert_agree([Case("RoiAlign", normal(2, 3, 9, 12), *regions(4), output_height=2)], 10)
 
 
+@pytest.mark.slow
 def test_regions_are_pooled_over_whole_pixels():
     boxes, images = regions(12)
     rois = np.float32(np.hstack([images[:, None], boxes]))

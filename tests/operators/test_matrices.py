@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.operators.packing import (
     Case,
@@ -11,6 +12,7 @@ from tests.operators.packing import (
 )
 
 
+@pytest.mark.slow
 def test_determinants_agree_with_other_runtimes():
     assert_agree_with_both([Case("Det", normal(1, 1)), Case("Det", normal(2, 5, 7, 7))])
 

@@ -9,6 +9,7 @@ from tests.operators.packing import (
     assert_give,
     normal,
     pack,
+    run_reference,
 )
 from tests.support import run_onnxruntime
 
@@ -37,7 +38,9 @@ def test_overlapping_blocks_add_up(seed):
         cases.append(
             Case("Col2Im", normal(2, 2 * block.prod(), counts.prod()), Fixed(image), Fixed(block), **attributes)
         )
-    assert_agree_with_both(cases)
+    assert_agree(cases, oracle=run_reference)
+    # Unless the image has two axes, onnxruntime can misplace dilated taps.
+    assert_agree(cases[1:2])
 
 
 @SEEDS

@@ -54,6 +54,7 @@ def test_nodes_and_calls_draw_independently(draws):
     np.testing.assert_allclose(np.corrcoef(series), np.eye(4), atol=ERROR)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_sessions_calls():
     model, feed = pack([Case("RandomNormalLike", normal(50), seed=7.0)], 21)
     first, second = (

@@ -32,6 +32,7 @@ def test_running_sums_keep_integers_exact_and_infinities_in_their_place():
     )
 
 
+@pytest.mark.slow
 def test_a_running_log_sum_keeps_small_prefixes_before_a_great_element():
     x = np.concatenate([floats(-np.inf), normal(40) - 200, floats(100, np.inf, np.inf, np.nan), normal(300)])
     with np.errstate(invalid="ignore"):

@@ -40,6 +40,7 @@ def test_equal_values_are_ranked_by_position():
     assert_agree_with_both([*cases, Case("TopK", few_values(4, 3, dtype=np.int64), np.array([3]), outputs=2)])
 
 
+@pytest.mark.slow
 def test_k_is_an_attribute_before_opset_10():
     assert_agree([Case("TopK", normal(3, 4), k=2, axis=0, outputs=2)], 9)
 
@@ -52,11 +53,11 @@ def test_taking_more_than_there_is_is_refused():
 @pytest.mark.parametrize(
     ("shape", "axis", "ordered"),
     [
-        ((4, 9), None, 1),
+        pytest.param((4, 9), None, 1, marks=pytest.mark.slow),
         pytest.param((4, 9), None, 0, marks=pytest.mark.slow),
         pytest.param((40, 3), 0, 1, marks=pytest.mark.slow),
         pytest.param((2, 50, 1), -2, 0, marks=pytest.mark.slow),
-        pytest.param((1,), 0, 0, marks=pytest.mark.slow),
+        ((1,), 0, 0),
     ],
 )
 def test_unique_slices_come_with_their_places_and_counts(shape, axis, ordered):

@@ -19,16 +19,23 @@ def spectrum(x):
 
 
 @pytest.mark.parametrize("length", [None, *(pytest.param(Fixed(n), marks=pytest.mark.slow) for n in (5, 16))])
-def test_transforms_go_both_ways_with_one_side_or_two(length):
+def test_transforms_go_both_ways(length):
     real, both = normal(2, 9, 3, 1), normal(2, 9, 3, 2)
     cases = [
         Case("DFT", real, length, Fixed(1), onesided=1),
         Case("DFT", real, length, Fixed(0), inverse=1),
         Case("DFT", both, length),
         Case("DFT", both, length, Fixed(-3), inverse=1),
-        Case("DFT", both, length, Fixed(1), inverse=1, onesided=1),
     ]
     assert_agree_with_both(cases)
+
+
+@pytest.mark.parametrize("length", [None, 5, 21])
+def test_half_a_spectrum_gives_a_real_signal(length):
+    """When bins must be dropped, onnxruntime disagrees with both NumPy and the reference."""
+    x = normal(2, 9, 2)
+    expected = np.fft.irfft(x[..., 0] + 1j * x[..., 1], length)[..., None].astype(np.float32)
+    assert_give((Case("DFT", x, length and Fixed(length), inverse=1, onesided=1), expected))
 
 
 @pytest.mark.parametrize("length", [500, *(pytest.param(n, marks=pytest.mark.slow) for n in (1031, 48_000))])

@@ -29,7 +29,7 @@ def attentions(steps):
     ]
 
 
-@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=pytest.mark.slow), 6])
+@pytest.mark.parametrize("steps", [6, *(pytest.param(steps, marks=pytest.mark.slow) for steps in (0, 1))])
 def test_outputs_and_states_agree_with_the_reference(steps):
     assert_agree(convolutions(steps) + attentions(steps), 29, run_reference)
 
