@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.graph.dims import Call, Expr, Guard, Symbol
+from onnxcl.graph.dims import Call, Expr, Guard, Symbol, hint
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
@@ -45,41 +45,66 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 
 def encode(value: Any, keep: Callable[[Data], str]) -> Any:
-    """A list stands for a call: the maker's name, then its arguments. `keep` stores an array and names it."""
+    """A list stands for a call: the maker's name, then its arguments. `keep` stores an array and names it.
+
+    A plan repeats a few long expressions thousands of times, so each is spelled out once and then known by its number.
+    """
+    numbers: dict[tuple[str, int], int] = {}
 
     def call(name: str, *arguments: Any) -> list[Any]:
-        return [name, *(encode(argument, keep) for argument in arguments)]
+        return [name, *map(visit, arguments)]
 
-    if value is None or isinstance(value, int | float | str):
-        return value
-    if isinstance(value, np.integer):
-        return int(value)
-    if isinstance(value, np.dtype):
-        return call("dtype", value.name)
-    if isinstance(value, np.ndarray):
-        if value.dtype == object:
-            return call("sizes", value.shape, tuple(value.flat))
-        return call("array", keep(value), value.dtype, value.shape)
-    if isinstance(value, bytes):
-        return call("bytes", value.hex())
-    if isinstance(value, dict | frozenset):
-        return call("dict", *value.items()) if isinstance(value, dict) else call("frozenset", *sorted(value))
-    if isinstance(value, Expr):
-        return call("Expr", value.terms)
-    if isinstance(value, Symbol):
-        return call("Symbol", value.key, value.low, value.high, value.hint)
-    if isinstance(value, Call):
-        return call("Call", value.operation, value.a, value.b)
-    if is_dataclass(value):
-        return call(type(value).__name__, *(getattr(value, field.name) for field in fields(value)))
-    assert isinstance(value, tuple), f"{type(value)} is not plain data"
-    return call(type(value).__name__, *value)
+    def visit(value: Any) -> Any:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, np.integer):
+            return int(value)
+        if isinstance(value, Expr):
+            key = value.key, hint(value)  # two signatures give their symbols the same names
+            if key in numbers:
+                return ["again", numbers[key]]
+            spelled = call("Expr", value.terms)
+            numbers[key] = len(numbers)
+            return spelled
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return call("array", keep(value), value.dtype, value.shape)
+        return call(*_recipe(value))
+
+    return visit(value)
 
 
 def decode(value: Any, fetch: Callable[[str], bytes]) -> Any:
-    if not isinstance(value, list):
-        return value
-    name, arguments = value[0], [decode(argument, fetch) for argument in value[1:]]
-    if name == "array":
-        return np.frombuffer(fetch(arguments[0]), arguments[1]).reshape(arguments[2])
-    return _MAKERS[name](*arguments)
+    expressions: list[Expr] = []
+    makers = _MAKERS | {
+        "again": expressions.__getitem__,
+        "array": lambda name, dtype, shape: np.frombuffer(fetch(name), dtype).reshape(shape),
+    }
+
+    def visit(call: list[Any]) -> Any:
+        result = makers[call[0]](*[visit(x) if isinstance(x, list) else x for x in call[1:]])
+        if call[0] == "Expr":
+            expressions.append(result)
+        return result
+
+    return visit(value)
+
+
+def _recipe(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, np.dtype):
+        return "dtype", value.name
+    if isinstance(value, np.ndarray):
+        return "sizes", value.shape, tuple(value.flat)
+    if isinstance(value, bytes):
+        return "bytes", value.hex()
+    if isinstance(value, dict):
+        return "dict", *value.items()
+    if isinstance(value, frozenset):
+        return "frozenset", *sorted(value)
+    if isinstance(value, Symbol):
+        return "Symbol", value.key, value.low, value.high, value.hint
+    if isinstance(value, Call):
+        return "Call", value.operation, value.a, value.b
+    if is_dataclass(value):
+        return type(value).__name__, *(getattr(value, field.name) for field in fields(value))
+    assert isinstance(value, tuple), f"{type(value)} is not plain data"
+    return type(value).__name__, *value
