@@ -26,6 +26,7 @@ def test_one_determinant_graph_serves_other_sizes():
     assert_serve_other_sizes(lambda n: [Case("Det", normal(3, n, n))])
 
 
+@pytest.mark.slow
 def test_each_row_meets_the_weights_that_it_picks():
     random, cases = np.random.default_rng(0), []
     for tokens, groups in [(9, 3), (2, 20), (0, 3)]:

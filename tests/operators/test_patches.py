@@ -61,6 +61,7 @@ def test_without_offsets_a_deformable_convolution_is_an_ordinary_one(rank):
     assert_give((case, run_onnxruntime(*pack([Case("Conv", *inputs, **attributes)], 21))[0]))
 
 
+@pytest.mark.slow
 def test_unpooling_puts_values_back_at_their_indices():
     x, indices = normal(2, 2, 2, 3), np.random.default_rng(0).permutation(60)[:24].reshape(2, 2, 2, 3)
     window = {"kernel_shape": [2, 3], "strides": [2, 2]}

@@ -33,7 +33,7 @@ def layer(name, steps=5, batch=3, hidden=4, lengths=None, extras=True, direction
     )
 
 
-@pytest.mark.parametrize("name", GATES)
+@pytest.mark.parametrize("name", [pytest.param("RNN", marks=slow), "GRU", "LSTM"])
 def test_each_sequence_ends_at_its_own_length(name):
     assert_agree([layer(name, lengths=[2, 5, 0], direction="bidirectional")])
 
@@ -89,6 +89,7 @@ def test_an_empty_sequence_leaves_the_state_as_it_was():
     assert_close(run(case), [normal(0, 2, 3, 4), case.inputs[5]])
 
 
+@pytest.mark.slow
 def test_a_length_beyond_the_sequence_is_reported():
     with pytest.raises(onnxcl.InputError, match="RNN"):
         run(layer("RNN", lengths=[1, 6, 1]))

@@ -36,7 +36,12 @@ def drawn_cases(seed, reductions, dtype=np.float32):
     return cases
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+def test_rows_that_meet_are_added():
+    assert_agree_with_both(drawn_cases(0, ["add"]), 18)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 def test_repeated_indices_are_all_folded_in(seed):
     assert_agree_with_both(drawn_cases(seed, REDUCTIONS), 18)
 

@@ -29,7 +29,8 @@ def attentions(steps):
     ]
 
 
-@pytest.mark.parametrize("steps", [6, *(pytest.param(steps, marks=pytest.mark.slow) for steps in (0, 1))])
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [0, 1, 6])
 def test_outputs_and_states_agree_with_the_reference(steps):
     assert_agree(convolutions(steps) + attentions(steps), 29, run_reference)
 
