@@ -8,7 +8,7 @@ from onnx.backend.test.case.test_case import TestCase as Case
 from onnx.helper import make_node, make_opsetid
 
 from tests.conformance.cases import FAILED, FALLBACK, ON_DEVICE, Result, run_case
-from tests.conformance.verdict import read_exceptions, summary, surprises
+from tests.conformance.verdict import RANDOM, read_exceptions, summary, surprises
 from tests.conformance.workers import run_batches
 from tests.support import make_model
 
@@ -59,6 +59,12 @@ def test_unlisted_results_and_stale_entries_are_surprises():
     assert [line.split()[0] for line in surprises(results, listed, {*results, "filtered"})] == ["gone", *"abcd"]
     assert summary(results)[-1] == "3 passed, 3 failed"
     assert "2 of 6" in summary(results)[-2]
+
+
+def test_a_random_case_may_match_or_differ_but_must_run():
+    differing = run_case(case_of(make_node("Neg", ["x"], ["y"]), X))
+    results = {"lucky": Result(ON_DEVICE), "unlucky": differing, "crashed": Result(FAILED, "the process died")}
+    assert [line.split()[0] for line in surprises(results, dict.fromkeys(results, RANDOM), results)] == ["crashed"]
 
 
 def test_every_exception_needs_a_reason(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from tests.conformance.cases import FAILED, FALLBACK, ON_DEVICE
 
 EXCEPTIONS = Path(__file__).with_name("exceptions.toml")
+RANDOM = "random"
 _WORDS = {ON_DEVICE: "passes on the device", FALLBACK: "passes with the fallback", FAILED: "fails"}
 
 
@@ -14,8 +15,8 @@ def read_exceptions(path=EXCEPTIONS):
     listed = {}
     for outcome, groups in tomllib.loads(path.read_text(encoding="utf-8")).items():
         for group in groups:
-            if outcome not in (FALLBACK, FAILED) or not group.get("reason"):
-                raise ValueError(f"{path}: each group is [[{FALLBACK}]] or [[{FAILED}]], and gives a reason")
+            if outcome not in (FALLBACK, FAILED, RANDOM) or not group.get("reason"):
+                raise ValueError(f"{path}: each group is {FALLBACK}, {FAILED} or {RANDOM}, and gives a reason")
             for name in group["cases"]:
                 if name in listed:
                     raise ValueError(f"{path}: {name} is listed twice")
@@ -27,10 +28,16 @@ def surprises(results, listed, existing):
     """A line for each result that is not as listed, and for each entry that names no case."""
     lines = [f"{name} is listed, but there is no such case" for name in listed if name not in existing]
     for name, result in results.items():
-        if result.outcome != listed.get(name, ON_DEVICE):
+        if not _is_as_listed(result, listed.get(name, ON_DEVICE)):
             entry = f"is listed as {listed[name]}" if name in listed else "is not listed"
             lines.append(f"{name} {_WORDS[result.outcome]}, but {entry}. {result.detail}".strip())
     return lines
+
+
+def _is_as_listed(result, entry):
+    if entry == RANDOM:  # only the values may differ
+        return result.outcome == ON_DEVICE or result.detail.startswith("AssertionError: Not equal to tolerance")
+    return result.outcome == entry
 
 
 def summary(results):
