@@ -9,7 +9,7 @@ else {
     float parts[{{ lanes }}];
     vstore{{ lanes }}({{ value }}, 0, parts);
     #pragma unroll 1
-    for (idx n = column; n < {{ c(columns) }}; n++)
+    AS_WRITTEN for (idx n = column; n < {{ c(columns) }}; n++)
         {{ hooks.store("parts[n - column]", 1) }}
 }
 {% endif %}

@@ -22,6 +22,9 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 {% else %}
 #define WIDE
 {% endif %}
+// Our vectors are explicit. Intel's CPU driver (2026.2) gets the mask wrong when it vectorises a loop that loads under
+// nested conditions, so no loop around fused operators is left to its vectoriser.
+#define AS_WRITTEN {{ '_Pragma("clang loop vectorize(disable)")' if target.skeleton == "cpu" else "" }}
 #define HELPER static inline __attribute__((always_inline))
 
 {% for n in ["", 4, 8, 16] if (n or 1) <= [target.lanes, 8] | max %}

@@ -9,14 +9,14 @@
 {% macro each_column(lanes, team) %}
 {% set count = columns.count(lanes) %}
 {% if team > 1 %}
-    for (idx step = member; step < {{ c(columns.lines * count) }}; step += {{ team }}) {
+    AS_WRITTEN for (idx step = member; step < {{ c(columns.lines * count) }}; step += {{ team }}) {
         const idx across = QUO(step, {{ c(count) }}), c = step - across * ({{ c(count) }});
         {{ place(columns, "across", columns.lines) }}
         {{ caller() }}
     }
 {% else %}
     {% for name, size in columns.loops + [("c", count)] %}
-    {{ "#pragma unroll" if columns.is_short }}
+    {{ "#pragma unroll" if columns.is_short else "AS_WRITTEN" }}
     for (idx {{ name }} = 0; {{ name }} < {{ c(size) }}; {{ name }}++)
     {% endfor %}
     {{ caller() }}
@@ -74,7 +74,7 @@
 {% macro tail() %}
 {% if rows.widths | length > 1 %}
     if (chunk == {{ c(chunks - 1) }})
-        for (idx r = 0; r < {{ c(rows.tail) }}; r++) {
+        AS_WRITTEN for (idx r = 0; r < {{ c(rows.tail) }}; r++) {
             {{ row(1) }}
         }
 {% endif %}

@@ -2,17 +2,12 @@
 {% import "common/row.cl" as common with context %}
 const widest items = {{ c(rows.lines * chunks) }};
 const idx first = items * get_global_id(0) / get_global_size(0), last = items * (get_global_id(0) + 1) / get_global_size(0);
-for (idx item = first; item < last; item++) {
+AS_WRITTEN for (idx item = first; item < last; item++) {
     const idx line = QUO(item, {{ c(chunks) }}), chunk = item - line * ({{ c(chunks) }});
     {{ common.place(rows, "line", rows.lines) }}
     const idx end = MIN((chunk + 1) * {{ chunk }}, {{ c(rows.vectors) }});
-    {% set row = common.row(rows.lanes) %}
-    {% if "if (" in row %}
-    {# Intel's CPU driver (2026.2) gets the mask wrong when it vectorises a load under nested conditions. #}
-    #pragma clang loop vectorize(disable)
-    {% endif %}
-    for (idx r = chunk * {{ chunk }}; r < end; r++) {
-        {{ row }}
+    AS_WRITTEN for (idx r = chunk * {{ chunk }}; r < end; r++) {
+        {{ common.row(rows.lanes) }}
     }
     {{ common.tail() }}
 }
