@@ -7,6 +7,7 @@ import math
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import product
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, is_float
+from onnxcl.graph.primitives import Map, Reduce
 from onnxcl.graph.tensor import Tensor, full, where
 from onnxcl.operators.checks import fitting
 from onnxcl.operators.reductions import position_of, positions
@@ -147,10 +148,26 @@ def softmax_over(x: Tensor, axes: list[int]) -> Tensor:
 
 def log_softmax_over(x: Tensor, axes: list[int]) -> Tensor:
     shifted = _below_peak(x, axes)
-    # Each peak adds exactly 1 to the sum. Counting them apart keeps a rest that is too small to register beside 1.
+    return (shifted - _log_sum_exp(shifted, axes)).cast(x.dtype)
+
+
+@operator("Log")
+def log(x: Tensor) -> Tensor:
+    """Exports often spell out log-softmax and log-sum-exp. They get the accuracy of the operators."""
+    if isinstance(x.op, Reduce) and x.op.function == "add" and x.inputs[0].op == Map("exp"):
+        (shifted,) = x.inputs[0].inputs
+        if shifted.op == Map("sub"):
+            values, peak = shifted.inputs
+            if peak.op == Reduce("max", x.op.axes) and peak.inputs[0] is values:
+                return _log_sum_exp(shifted.widen(), list(x.op.axes)).cast(x.dtype)
+    return x.map("log")
+
+
+def _log_sum_exp(shifted: Tensor, axes: list[int]) -> Tensor:
+    """Each peak adds exactly 1 to the sum. Counting them apart keeps a rest that is too small to register beside 1."""
     peaks = shifted.equal(0).cast(shifted.dtype)
     rest = (shifted.map("exp") - peaks).sum(axes, keepdims=True) + (peaks.sum(axes, keepdims=True) - 1)
-    return (shifted - rest.map("log1p")).cast(x.dtype)
+    return rest.map("log1p")
 
 
 def _below_peak(x: Tensor, axes: list[int]) -> Tensor:

@@ -30,7 +30,6 @@ _UNARY = {
     "Exp": "exp",
     "Expm1": "expm1",
     "Floor": "floor",
-    "Log": "log",
     "Log1p": "log1p",
     "Neg": "neg",
     "Not": "not",
