@@ -12,7 +12,7 @@ import jinja2
 
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.errors import UnsupportedError
-from onnxcl.graph.dims import Atom, Call, Dim, Symbol, polynomial_text, product, proven
+from onnxcl.graph.dims import Atom, Call, Dim, Symbol, names, polynomial_text, product, proven, terms
 from onnxcl.graph.dtypes import DType, byte_float
 from onnxcl.graph.indexing import axis_groups
 from onnxcl.graph.tensor import Tensor
@@ -46,6 +46,7 @@ class Kernel:
         self.arguments: dict[Tensor | Fault, str] = {}
         self.used_sizes: set[str] = set()
         self.split_loads = self.split_stores = 0  # vector accesses that had to go lane by lane
+        self.magnitudes: set[Dim] = set()  # of the sizes and constants in its index arithmetic
         self.divided: set[str] = set()  # the symbols that stand in a division
 
     def pointer(self, argument: Tensor | Fault) -> str:
@@ -67,6 +68,10 @@ class Kernel:
             floor = "" if proven(atom.a) and not cast else "FLOOR_"
             return f"{floor}{'QUO' if atom.operation == '//' else 'REM'}({a}, {b})"
 
+        if not cast:
+            self.magnitudes.update(2 * abs(factor) for factor in terms(value).values())
+            if names(value) <= set(self.sizes):
+                self.magnitudes.update((value, -value))
         return polynomial_text(value, name)
 
     def render(self, template: str, groups: Dim, group_size: int, **context: Any) -> Rendered:
@@ -96,7 +101,7 @@ class Kernel:
     def _index_type(self) -> str:
         stored = [x for x in self.arguments if isinstance(x, Tensor)]
         reaches = [*(buffer_size(x) for x in stored), *(reach for x in self.group.nodes for reach in _reaches(x))]
-        if all(reach < _INT_LIMIT for reach in sorted(set(reaches), key=str)):
+        if all(reach < _INT_LIMIT for reach in sorted(self.magnitudes.union(reaches), key=str)):
             return "int"
         if "long" in self.target.lacking:
             raise UnsupportedError("A tensor has over 2³¹ elements, but the device has no 64-bit integers.")

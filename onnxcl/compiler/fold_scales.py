@@ -26,7 +26,9 @@ class Affine(NamedTuple):
         result = self.product
         if self.scale is not None:
             x, weights = result.inputs
-            result = Tensor.make(result.op, x, weights * self.scale.reshape([self.scale.size]))
+            scaled = weights * self.scale.reshape([self.scale.size])
+            overflows = not np.isfinite(scaled.numpy()).all()
+            result = result * self.scale if overflows else Tensor.make(result.op, x, scaled)
         return result if self.shift is None else result + self.shift
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
 from onnxcl.codegen.contraction import Contract
 from onnxcl.compiler.products import convolution, matmul
-from onnxcl.graph.dims import hint, product
+from onnxcl.graph.dims import assume, hint, product
+from onnxcl.graph.dtypes import widened
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Concat, Constant, Conv, Copy, Input, MatMul, Reduce
 from onnxcl.graph.recurrence import Outcome
@@ -15,6 +14,7 @@ from onnxcl.plan.target import Target
 
 _CONCAT_PARTS = 16  # a kernel's arguments are limited
 _LONG_SUM = 16384  # elements; a longer sum loses accuracy in one accumulator
+_PART = 256  # elements that each step of a long sum folds
 
 
 def lay_out(graph: Graph, target: Target) -> Graph:
@@ -35,19 +35,24 @@ def _split(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         while len(inputs) > _CONCAT_PARTS:
             inputs = [concat(inputs[i : i + _CONCAT_PARTS], op.axis) for i in range(0, len(inputs), _CONCAT_PARTS)]
         return concat(inputs, op.axis)
-    if not isinstance(op, Reduce) or (length := hint(product(inputs[0].shape[axis] for axis in op.axes))) <= _LONG_SUM:
+    if not isinstance(op, Reduce):
         return None
-    # The first step folds about the square root of the length: whole axes from the inside out, then a part of one.
-    x, wanted, inner = inputs[0].widen(), math.isqrt(length), 1
-    for axis in reversed(op.axes):
-        if inner * hint(x.shape[axis]) >= 2 * wanted:
-            break
-        inner *= hint(x.shape[axis])
-    part = 1 << (wanted // inner).bit_length()
-    x = x.pad_to_multiple(axis, part, op.from_nothing(x.dtype))
-    x = x.reshape((*x.shape[:axis], x.shape[axis] // part, part, *x.shape[axis + 1 :]))
-    x = x.reduce(op.function, [a + 1 for a in op.axes if a >= axis], keepdims=True)
-    return x.reduce(op.function, [a for a in op.axes if a <= axis], keepdims=True).reshape(node.shape).cast(node.dtype)
+    x, axes, longest = inputs[0], list(op.axes), _LONG_SUM
+    while hint(terms := product(x.shape[axis] for axis in axes)) > longest:
+        # Fold a part at a time: whole axes from the inside out, then a piece of one.
+        inner, longest = 1, 4 * _PART
+        for axis in reversed(axes):
+            if inner * hint(x.shape[axis]) > _PART:
+                break
+            inner *= hint(x.shape[axis])
+        piece = 1 << (_PART // inner).bit_length() - 1
+        x = x.widen().pad_to_multiple(axis, piece, op.from_nothing(widened(x.dtype)))
+        x = x.reshape((*x.shape[:axis], x.shape[axis] // piece, piece, *x.shape[axis + 1 :]))
+        x = x.reduce(op.function, [a + 1 for a in axes if a >= axis])
+        axes = [a for a in axes if a <= axis]
+    if op.function == "add":
+        assume(4 * _LONG_SUM - terms)  # the steps decide its accuracy too, so a far longer sum is planned again
+    return x.reduce(op.function, axes, keepdims=True).reshape(node.shape).cast(node.dtype)
 
 
 def _own_outputs(graph: Graph) -> Graph:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group
-from onnxcl.graph.dtypes import AS_FLOAT16, AS_TFLOAT32, FLOAT32, Element, fits_float16
+from onnxcl.graph.dtypes import AS_FLOAT16, AS_TFLOAT32, FLOAT32, Data, Element, fits_float16
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Map, Reduce
 from onnxcl.graph.tensor import Tensor
@@ -19,7 +19,7 @@ def narrow(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, El
     chosen: dict[Tensor, Element] = {}
     if target.options.precision == "fp16":
         weights = [right for _, _, right in contractions]
-        weights += [x for x in graph.nodes if x.value is not None and x.value.size >= _LARGE]
+        weights += [x for x in graph.nodes if x.value is not None and x.value.size >= _LARGE and not _is_whole(x.value)]
         chosen |= {
             x: AS_FLOAT16 for x in weights if x.value is not None and x.dtype == FLOAT32 and fits_float16(x.value)
         }
@@ -31,6 +31,11 @@ def narrow(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, El
         if op.problem.operands != "fp32":
             chosen |= dict.fromkeys(sides, AS_FLOAT16 if op.problem.operands == "fp16" else AS_TFLOAT32)
     return {x: row for x, row in chosen.items() if x.dtype == FLOAT32}
+
+
+def _is_whole(values: Data) -> bool:
+    """Whether a constant looks like a table of numbers or places, which must stay exact."""
+    return values.dtype != FLOAT32 or bool((values == values.round()).all())
 
 
 def _is_layer(group: Group) -> bool:

@@ -16,6 +16,7 @@ from onnxcl.plan.target import Target
 from onnxcl.plan.tiles import Precision, Problem
 
 _SHORT_RUN = 8  # channels; with fewer, a tap has too little work to pay for its address
+_MANY_ROWS = 96
 _VIEW_DEPTH = 24  # views that a contraction sees through
 _CHUNK = {"fp32": 1, "tf32": 4, "fp16": 8}  # elements: tensor cores are fed 16 aligned bytes at a time
 
@@ -114,7 +115,10 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, target: Target) 
     """[batch, rows, taps, run] by [batch, taps, run, columns]."""
     right = right.pad_to_multiple(2, _CHUNK[operands])
     batch, taps, run, columns = right.shape
-    problem = Problem(hint(batch), hint(left.shape[1]), hint(columns), hint(taps), hint(run), operands)
+    rows = left.shape[1]
+    if target.skeleton == "cpu" and not isinstance(rows, int):
+        rows = max(hint(rows), _MANY_ROWS)  # one plan serves every size there, and a tile for few rows is slow on many
+    problem = Problem(hint(batch), hint(rows), hint(columns), hint(taps), hint(run), operands)
     tile = choose_tile(problem, target)
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)

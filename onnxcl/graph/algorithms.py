@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxcl.errors import ModelError, UnsupportedError
-from onnxcl.graph.dims import Dim, product, smaller
+from onnxcl.graph.dims import Dim, product, proven, smaller
 from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
 from onnxcl.graph.node import current_scope
 from onnxcl.graph.primitives import ENTROPY, Input, Reduce
@@ -47,19 +47,24 @@ def scan(
     return results
 
 
-def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
-    """The running "add", "mul", "max" or "min" along an axis: directly within blocks, then over the blocks' totals."""
+def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False, levels: int = 3) -> Tensor:
+    """The running "add", "mul", "max" or "min" along an axis: directly within blocks, then over the blocks' totals.
+
+    A symbolic length gets that many `levels` of blocks whatever it is now, so that one plan serves up to a million.
+    """
     neutral = Reduce(function, ()).from_nothing(x.dtype)
     line = x.widen().move_axis(axis, -1)
     *rows, length = line.shape
-    if length <= _BLOCK:
+    if proven(_BLOCK - length) or (levels <= 0 and length <= _BLOCK):
         position = iota(length, INT32)
         before = position < position.reshape((length, 1)) if exclusive else position <= position.reshape((length, 1))
         result = where(before, line.reshape((*rows, 1, length)), neutral).reduce(function, -1)
     else:
         padded = line.pad_to_multiple(-1, _BLOCK, neutral)
         blocks = padded.reshape((*rows, padded.shape[-1] // _BLOCK, _BLOCK))
-        earlier = cumulative(function, blocks.reduce(function, -1, keepdims=True), -2, exclusive=True)
+        earlier = cumulative(
+            function, blocks.reduce(function, -1, keepdims=True), -2, exclusive=True, levels=levels - 1
+        )
         result = earlier.map(function, cumulative(function, blocks, -1, exclusive=exclusive))
         result = result.reshape(padded.shape).slice(-1, 0, length)
     return result.move_axis(-1, axis).cast(x.dtype)

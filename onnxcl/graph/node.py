@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from onnxcl.graph.dims import Dim, Expr, Shape, product
-from onnxcl.graph.dtypes import Data, DType, element, is_float, widened
+from onnxcl.graph.dtypes import Data, DType, element, extremes, is_float, is_integer, widened
 from onnxcl.graph.primitives import Bitcast, Constant, Iota, Map, Primitive, Rearrangement, Reduce, Spec
 from onnxcl.graph.views import Broadcast, Window
 
@@ -107,10 +107,17 @@ class Node:
         floats = [value for value, x in zip(values, inputs, strict=True) if is_float(x.dtype)]
         if size > SMALL or (floats and isinstance(op, Map | Reduce)):
             return None
-        if any(value.dtype != object and (value % 1 != 0).any() for value in floats):
+        numbers = [value for value in floats if value.dtype != object] + [np.asarray(getattr(op, "fill", 0))]
+        if not all(np.isfinite(value).all() and (value % 1 == 0).all() for value in numbers):
             return None
         sizes = op.evaluate_sizes(*(np.asarray(np.frompyfunc(as_dim, 1, 1)(value), object) for value in values))
-        return None if sizes is None else cls.of(np.asarray(sizes, object), spec.dtype)
+        if sizes is None:
+            return None
+        # Sizes are whole numbers of any length. What would wrap or round in the tensor's type is left to the device.
+        low, high = extremes(spec.dtype) if is_integer(spec.dtype) else (-(2**24), 2**24)
+        sizes = np.asarray(sizes, object)
+        fits = all(max(int(low), 1 - 2**63) <= size <= min(int(high), 2**63 - 1) for size in sizes.flat)
+        return cls.of(sizes, spec.dtype) if fits else None
 
     @property
     def spec(self) -> Spec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.dtypes import Data, DType
 from onnxcl.runtime.array import Array, plain
 from onnxcl.runtime.device import Device
+
+_MOST_MADE_UP = 2**32  # elements
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,8 @@ def random_feed(
             sizes.append(
                 size if isinstance(size, int) else default if size is None else named.setdefault(size, default)
             )
+        if math.prod(sizes) > _MOST_MADE_UP:
+            raise InputError(f"A value of shape {tuple(sizes)} for the input {name!r} is too large to be made up.")
         if port.dtype.kind in "biu":
             feed[name] = np.asarray(generator.integers(256 if port.dtype == np.uint8 else 2, size=sizes), port.dtype)
         else:

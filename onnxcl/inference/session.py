@@ -5,9 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Self, cast, get_args
 
-from onnxcl.errors import FallbackWarning, InputError, UnsupportedError
+from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
 from onnxcl.inference.explain import Explanation, explain
 from onnxcl.inference.feeds import NodeArg, Port, accept_feed, check_names, random_feed
 from onnxcl.inference.profile import Profile, profile
@@ -80,7 +81,7 @@ class InferenceSession:
             raise InputError(f'precision must be "fp32", "tf32" or "fp16", not {precision!r}.')
         if fallback not in ("allow", "warn", "error"):
             raise InputError(f'fallback must be "allow", "warn" or "error", not {fallback!r}.')
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
+        if threads is not None and (not isinstance(threads, Integral) or threads < 1):
             raise InputError(f"threads must be a positive whole number, or None for all cores, not {threads!r}.")
         self._model = parsed = Model(model)
         self.device: Device = choose_device(device)
@@ -91,7 +92,7 @@ class InferenceSession:
         policy([Fallen(*node, NO_LOWERING) for node in without_lowering(parsed)])
         options = replace(_options or Options(), precision=cast(Precision, precision))
         target = replace(link(self.device).target(options), tuned=load_tiles(self.device) if options.tuned else {})
-        self._runner: Runner | None = Runner(parsed, link(self.device), target, threads, policy)
+        self._runner: Runner | None = Runner(parsed, link(self.device), target, threads and int(threads), policy)
         self._stats = Stats(0, 0, 0)
         self._shapes = shapes
         if shapes is not None:
@@ -103,19 +104,19 @@ class InferenceSession:
         """The named outputs, or all of them, as NumPy arrays."""
         if isinstance(output_names, str):
             raise InputError(f"Output names come in a list: pass [{output_names!r}], or None for all of them.")
-        if output_names:
-            check_names(output_names, self._outputs, "output")
+        output_names = list(output_names or self._outputs)
+        check_names(output_names, self._outputs, "output")
         results, _ = self._run(input_feed, to_host=True)
-        return [self._own(name, on_host(results[name])) for name in output_names or self._outputs]
+        return [self._own(name, on_host(results[name])) for name in output_names]
 
     def execute(self, feed: Mapping[str, Any], donate: Iterable[str] = ()) -> dict[str, Any]:
         """The outputs as Arrays, without waiting for them. The inputs named in `donate` may be overwritten.
 
         A sequence is a list of Arrays. Strings and maps, which no device can hold, come back as they do from `run`.
         """
-        check_names(donate, self._ports, "input")
+        check_names([donate] if isinstance(donate, str) else donate or (), self._ports, "input")
         results, _ = self._run(feed, to_host=False)
-        return {name: on_device(x, self.device) for name, x in results.items()}
+        return {name: on_device(self._own(name, x), self.device) for name, x in results.items()}
 
     def explain(self, feed: Mapping[str, Any] | None = None) -> Explanation:
         """Run once, on made-up inputs if there is no `feed`, and say where each node ran."""
@@ -166,7 +167,10 @@ class InferenceSession:
 
     def _run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
         runner, feed = self._open(), accept_feed(feed, self._ports, self._required, self.device)
-        results, calls = runner.run(feed, to_host=to_host, repeats=repeats)
+        try:
+            results, calls = runner.run(feed, to_host=to_host, repeats=repeats)
+        except MemoryError as error:
+            raise DeviceError(f"The host ran out of memory ({error}). Try smaller inputs.") from None
         launches = sum(len(call.frame.launches) for call in calls)
         arena_bytes = sum(variant.executable.arena_bytes for variant in {call.variant for call in calls})
         self._stats = Stats(runner.kernels_built, launches, arena_bytes)

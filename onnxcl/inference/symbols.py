@@ -27,14 +27,14 @@ class History:
         """`sizes`, with a symbol for each that has varied.
 
         Sizes that have moved together share a symbol, kept in `symbols`. 0 and 1 stay as they are, since they change
-        what operators mean.
+        what operators mean; but a size that began at 0, as a cache does, is only passing through 1.
         """
         result: list[Dim] = []
         for position, size in enumerate(sizes):
             first = self._first.setdefault((where, position), size)
             if size != first:
                 self._varied.add((where, position))
-            if (where, position) in self._varied and 1 < size <= LARGEST:
+            if (where, position) in self._varied and (1 if first else 0) < size <= LARGEST:
                 result.append(symbols.setdefault((first, size), size_symbol(f"s{len(symbols)}", size)))
             else:
                 result.append(size)

@@ -75,7 +75,7 @@ def encode(value: Any, keep: Callable[[Data], str]) -> Any:
 
 def decode(value: Any, fetch: Callable[[str], bytes]) -> Any:
     expressions: list[Expr] = []
-    makers = _MAKERS | {
+    makers: dict[str, Callable[..., Any]] = _MAKERS | {
         "again": expressions.__getitem__,
         "array": lambda name, dtype, shape: np.frombuffer(fetch(name), dtype).reshape(shape),
     }

@@ -153,9 +153,11 @@ def plain(array: ArrayLike) -> Data:
 
 def to_device(array: ArrayLike, device: DeviceChoice = None) -> Array:
     """Copy an array to a device."""
-    target, data = link(choose_device(device)), plain(array)
+    target = link(choose_device(device))
     try:
-        element(data.dtype)
+        element((data := plain(array)).dtype)
     except UnsupportedError as error:
         raise InputError(f"This array cannot go to a device: {error}. Pass it to the session as it is.") from None
+    except ValueError as error:
+        raise InputError(f"This is not an array: {error}") from None
     return Array(target, target.allocate(data.nbytes, data), data.shape, data.dtype)

@@ -103,3 +103,21 @@ def test_no_kernel_takes_more_arguments_than_a_modest_device_allows(op_type):
         plan = compile_graph(lower_whole(model, feed), GPU)
     assert max(len(launch.operands) for launch in plan.launches) * 16 <= 1024
     assert_close(run_onnxcl(model, feed), run_onnxruntime(model, feed))
+
+
+def test_a_scale_that_would_overflow_the_weights_is_not_folded():
+    feed = {"x": np.array([[1e-30, 0]], np.float32)}
+    constants = {"w": np.full((2, 4), 1e20, np.float32), "s": np.float32(1e20)}
+    nodes = [make_node("MatMul", ["x", "w"], ["p"]), make_node("Mul", ["p", "s"], ["y"])]
+    assert_close(run_onnxcl(make_model(nodes, feed, constants=constants), feed), [np.full((1, 4), 1e10, np.float32)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((70, 3, 300), [0, 2]), ((2, 130, 140, 3), [1, 2]), ((9000, 2, 5), [0, 2])]
+)
+def test_a_long_reduction_in_steps_folds_the_same_elements(shape, axes):
+    feed = {"x": np.random.default_rng(0).integers(-9, 9, shape)}
+    graph = lower_whole(
+        make_model([make_node("ReduceSum", ["x", "axes"], ["y"])], feed, constants={"axes": axes}), feed
+    )
+    assert_close(lay_out(graph, GPU).evaluate(feed).values(), [feed["x"].sum(tuple(axes), keepdims=True)])

@@ -57,3 +57,9 @@ def test_tuning_stores_tiles_that_later_sessions_use_and_survives_damage(monkeyp
     assert_close(open_session(model, device).run(None, FEED), run_onnxruntime(model, FEED))
     result.path.write_bytes(result.path.read_bytes()[:-9])
     assert load_tiles(device) == {}
+
+
+def test_a_large_table_of_whole_numbers_stays_exact():
+    feed, table = {"i": np.array([2049, 65001])}, {"table": np.arange(65536, dtype=np.float32) % 65500}
+    model = make_model([make_node("Gather", ["table", "i"], ["y"])], feed, constants=table)
+    assert run_onnxcl(model, feed, precision="fp16")[0].tolist() == [2049, 65001]

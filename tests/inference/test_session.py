@@ -200,3 +200,15 @@ def test_an_initializer_that_is_also_an_input_can_be_overridden():
     session = open_session(model)
     for feed in ({"x": rows(4)}, {"x": rows(4), "w": -WEIGHTS}):
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+
+
+def test_freeing_a_result_leaves_the_input_that_it_came_from():
+    x = onnxcl.to_device(rows(2))
+    open_session(make_model([], {"x": rows(2)}, ["x"])).execute({"x": x}, donate=None)["x"].free()
+    assert_close([x.numpy()], [rows(2)])
+
+
+def test_a_result_too_large_for_the_host_is_our_error():
+    model = make_model([make_node("Expand", ["x", "shape"], ["y"])], {"x": rows(1)}, constants={"shape": [2**44, 3]})
+    with pytest.raises(onnxcl.DeviceError, match="memory"):
+        run_onnxcl(model, {"x": rows(1)})

@@ -11,8 +11,8 @@ STEPS = 100
 
 @pytest.mark.parametrize(
     "prompt",
-    [[[5, 17, 99, 3, 42]], pytest.param([[7, 1], [200, 64], [31, 31]], marks=pytest.mark.slow)],
-    ids=["text", "batch"],
+    [[[5, 17, 99, 3, 42]], *(pytest.param(x, marks=pytest.mark.slow) for x in ([[7, 1], [200, 64], [31, 31]], [[9]]))],
+    ids=["text", "batch", "one token"],
 )
 def test_a_decoder_generates_the_same_tokens_from_a_cache_that_grows_on_the_device(prompt, empty_cache):
     model = export()
