@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary, finalize
 import numpy as np
 
 from onnxcl.compiler.plan_memory import plan_memory
-from onnxcl.graph.dims import evaluate
+from onnxcl.graph.dims import Dim, Expr, evaluate
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import ENTROPY
-from onnxcl.plan.plan import Launch, Plan
+from onnxcl.plan.plan import Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.device import Link, as_bytes, check_process
 from onnxcl.runtime.driver import cl, driver_errors
@@ -49,7 +49,7 @@ class Frame:
     places: list[int]  # of each of those among the plan's launches
     shapes: list[tuple[int, ...]]  # of the outputs
     scratch: list[int]  # bytes
-    sizes: cl.Buffer | None
+    sizes: Data
 
 
 class Executable:
@@ -67,6 +67,9 @@ class Executable:
         self._capacities: list[int] | None = None
         self._frame: Frame | None = None
         self._draws = count()
+        runs = groupby(range(len(plan.launches)), lambda place: plan.launches[place].loop)
+        self._loops = [(loop, list(body)) for loop, body in runs]
+        self._expressions = {size.key: size for size in plan.dims() if isinstance(size, Expr)}
         self._pool = device.new_pool()  # results that the caller has dropped, for the next call of the same sizes
         finalize(self, self._pool.stop_holding)
         with driver_errors("preparing kernels"):
@@ -79,20 +82,29 @@ class Executable:
         self.plan = replace(plan, weights=tuple(weight.data for weight in self._weights))
 
     def frame(self, sizes: Mapping[str, int]) -> Frame:
+        """A plan has many sizes but few distinct ones, so each is evaluated once and a new size costs little."""
         plan, launches, places = self.plan, list[Enqueued](), list[int]()
-        for loop, body in groupby(enumerate(plan.launches), lambda pair: pair[1].loop):
-            ranges = [(place, self._items(launch, sizes), launch.group_size) for place, launch in body]
-            for turn in range(evaluate(loop[1], sizes) if loop else 1):
-                for place, items, size in ranges:
-                    launches.append((self._kernels[place], (items, 1), (size, 1), (0, turn) if loop else None))
-                    places.append(place)
-        values = np.array([sizes[name] for name in plan.sizes], plan.size_dtype)
+        known = {text: evaluate(size, sizes) for text, size in self._expressions.items()}
+
+        def value(size: Dim) -> int:
+            return size if isinstance(size, int) else known[size.key]
+
+        for loop, body in self._loops:
+            turn: list[Enqueued] = []
+            for place in body:
+                launch = plan.launches[place]
+                groups = min(value(launch.groups), self._shares) if launch.elastic else value(launch.groups)
+                assert groups > 0, "OpenCL 1.2 has no empty launches"
+                turn.append((self._kernels[place], (groups * launch.group_size, 1), (launch.group_size, 1), None))
+            turns = 1 if loop is None else value(loop[1])
+            launches += turn if loop is None else [(*launch[:3], (0, n)) for n in range(turns) for launch in turn]
+            places += body * turns
         return Frame(
             launches,
             places,
-            [tuple(evaluate(size, sizes) for size in spec.shape) for spec in plan.outputs.values()],
-            [evaluate(tensor.size, sizes) for tensor in plan.scratch],
-            self.link.allocate(values.nbytes, values) if plan.sizes else None,
+            [tuple(map(value, spec.shape)) for spec in plan.outputs.values()],
+            [value(tensor.size) for tensor in plan.scratch],
+            np.array([sizes[name] for name in plan.sizes], plan.size_dtype),
         )
 
     def time(self, frame: Frame, feed: Mapping[str, Data | Array], repeats: int) -> list[float]:
@@ -153,11 +165,6 @@ class Executable:
             return feed[name]
         return np.array([next(self._draws) % 2**32, secrets.randbits(32), secrets.randbits(32)], np.uint32)
 
-    def _items(self, launch: Launch, sizes: Mapping[str, int]) -> int:
-        groups = evaluate(launch.groups, sizes)
-        assert groups > 0, "OpenCL 1.2 has no empty launches"
-        return (min(groups, self._shares) if launch.elastic else groups) * launch.group_size
-
     def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> list[Faults]:
         faults = inherited_faults(feed.values())
         if self._messages:
@@ -185,8 +192,8 @@ class Executable:
             for number, place in enumerate(places):
                 self._bind(("scratch", number), buffers[place.arena], place.offset)
             self._capacities, self.arena_bytes = capacities, sum(arenas)
-        if frame.sizes is not None:
-            cl.enqueue_copy(self.link.queue, self._sizes, frame.sizes)
+        for number, size in enumerate(frame.sizes):  # a fill takes its pattern at once, so nothing has to wait for it
+            cl.enqueue_fill_buffer(self.link.queue, self._sizes, size, number * size.nbytes, size.nbytes)
         self._frame = frame
 
     def _grown(self, need: int, have: int) -> int:
