@@ -23,7 +23,7 @@ class RandomGraph:
             count = len(self.nodes)
             y = self.pick(moves)(self, x, self.values[x].shape)
             # A result that has cancelled to nothing holds only rounding errors, on which no two runtimes agree.
-            if y is not None and self.values[y].size < 60_000 and np.abs(self.values[y]).max() > 0.01:
+            if y is not None and self.values[y].size < 60_000 and np.abs(self.values[y]).max(initial=0) > 0.01:
                 names.append(y)
             else:
                 del self.nodes[count:]
