@@ -1,7 +1,4 @@
-"""Translations of TensorFlow operations that tf2onnx lacks or gets wrong.
-
-A handler gets tf2onnx's graph and the node, and rewrites the node in place.
-"""
+"""The table of handlers, and the few calls that they rewrite tf2onnx's graph with."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,23 +19,16 @@ def handles(operation: str) -> Callable[[Handler], Handler]:
     return register
 
 
-@handles("Erfc")
-def erfc(graph: Any, node: Any) -> None:
-    """TensorFlow writes the exact GELU with it."""
-    (x,) = node.input
-    _become(graph, node, "Sub", _scalar(graph, 1, like=x), _apply(graph, "Erf", x))
-
-
-def _scalar(graph: Any, value: float, like: str) -> str:
+def scalar(graph: Any, value: float, like: str) -> str:
     dtype = helper.tensor_dtype_to_np_dtype(graph.get_dtype(like))
     return str(graph.make_const(utils.make_name("scalar"), np.array(value, dtype)).output[0])
 
 
-def _apply(graph: Any, operator: str, *inputs: str, **attributes: Any) -> str:
+def apply(graph: Any, operator: str, *inputs: str, **attributes: Any) -> str:
     return str(graph.make_node(operator, list(inputs), attr=attributes).output[0])
 
 
-def _become(graph: Any, node: Any, operator: str, *inputs: str) -> None:
+def become(graph: Any, node: Any, operator: str, *inputs: str) -> None:
     """Reusing the node keeps its name, which holds the user's layer name, and its place in the graph."""
     node.type = operator
     graph.replace_inputs(node, list(inputs))

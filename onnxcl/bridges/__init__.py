@@ -1,0 +1,1 @@
+"""onnxcl inside other systems."""

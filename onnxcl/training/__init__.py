@@ -1,0 +1,1 @@
+"""Training: the forward pass, the backward pass and the update of a model as one plan."""

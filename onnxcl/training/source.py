@@ -1,0 +1,88 @@
+"""What a kind of model must offer to be trained."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import onnx
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.graph.tensor import Tensor
+from onnxcl.training.optimizers import Optimizer
+
+Mode: TypeAlias = Literal["train", "evaluate", "predict"]
+Values: TypeAlias = Mapping[str, Data]
+
+
+class Batch(NamedTuple):
+    """Each part is a NumPy array, a list, tuple or dict of them, or None."""
+
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One mode of a model, as a function without state.
+
+    The inputs of `model` are a batch's feed, and variables and tallies under their own names. Its outputs are named by
+    the other fields. `finish` may add outputs, from the lowered ones and a function that gives any input.
+    """
+
+    model: onnx.ModelProto
+    loss: str | None = None  # a scalar
+    predictions: Sequence[str] = ()
+    updates: Mapping[str, str] = field(default_factory=dict)  # for a variable or a tally, its next value
+    tallies: Values = field(default_factory=dict)  # what metrics keep from batch to batch, as it is before the first
+    finish: Callable[[Mapping[str, Tensor], Callable[[str], Tensor]], Mapping[str, Tensor]] | None = None
+
+
+@dataclass
+class Progress:
+    """How far a model has been trained."""
+
+    variables: dict[str, Data]  # weights, moving statistics and the states of generators
+    slots: dict[tuple[str, str], Data] = field(default_factory=dict)  # by the optimizer's name for it, and variable
+    steps: int = 0
+
+
+class Source(ABC):
+    trainable: Sequence[str]  # the variables that the optimizer moves
+    optimizer: Optimizer | None
+    undecayed: frozenset[str] = frozenset()  # the trainable variables that weight decay leaves alone
+    keras_model: Any = None
+
+    @abstractmethod
+    def read(self) -> Progress:
+        """Where training starts. Slots that are missing start from zero."""
+
+    @abstractmethod
+    def feed(self, batch: Batch) -> dict[str, Data]:
+        """A batch as the inputs of a pass, in their types. Raises InputError if it does not fit the model."""
+
+    @abstractmethod
+    def pass_for(self, mode: Mode, batch: Batch) -> Pass:
+        """It is asked for each batch, and gives the same object again for batches that it serves."""
+
+    @abstractmethod
+    def results(self, tallies: Values) -> dict[str, float]:
+        """The loss and the metrics over the batches that `tallies` have seen."""
+
+    @abstractmethod
+    def structured(self, predictions: Sequence[Data]) -> Any:
+        """The predictions as the model's callers expect them."""
+
+    @abstractmethod
+    def export(self, variables: Values) -> onnx.ModelProto:
+        """The model for inference, with these weights."""
+
+    def write_back(self, progress: Progress) -> None:  # noqa: B027
+        """Update the object that the model came from, if there is one."""
+
+    def is_stale(self) -> bool:
+        """Whether that object has since been set up otherwise: compiled again, or with other layers frozen."""
+        return False
