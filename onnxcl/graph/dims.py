@@ -192,7 +192,9 @@ class Guard:
     relation: str
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
-        value = evaluate(self.value, sizes)
+        return self.accepts(evaluate(self.value, sizes))
+
+    def accepts(self, value: int) -> bool:
         return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
 
 

@@ -26,12 +26,16 @@ _MOST_BYTES = 2**30  # of weights: the cache has no size limit
 _PLANS = 8  # for each stage
 
 
+def is_large(model: Model) -> bool:
+    return len(model.nodes) >= _FEWEST_NODES
+
+
 class Archive:
     """Entries are keyed by the model, the device and the compiler's own source, so none outlives a change to them."""
 
     def __init__(self, model: Model, device: Link, target: Target) -> None:
         self._model, self._device, self._target = model, device, target
-        self._is_used = len(model.nodes) >= _FEWEST_NODES
+        self._is_used = is_large(model)
 
     def signatures(self, names: frozenset[str]) -> list[tuple[Signature, str]]:
         """For the stage that starts from the values `names`: each stored signature, and the key to `load` it by."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,14 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import SMALL
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.graph.tensor import Tensor
-from onnxcl.inference.archive import Archive
+from onnxcl.inference.archive import Archive, is_large
 from onnxcl.inference.drivers import Body, drive
-from onnxcl.inference.symbols import History
+from onnxcl.inference.symbols import History, open_axes
 from onnxcl.inference.values import Tensors, detached, for_reuse
 from onnxcl.inference.values import on_host as on_host
 from onnxcl.operators.lower import Stage, lower
 from onnxcl.operators.model import Model
+from onnxcl.plan.plan import Plan
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
 from onnxcl.runtime.array import Array
@@ -36,7 +37,9 @@ from onnxcl.runtime.probe import with_tensor_cores
 
 _PLANS = 8  # for each stage; the one unused for longest makes room
 _CALLS = 1024  # remembered combinations of sizes, for each stage
+_LAUNCHES = 2**18  # in those calls together, since their loops are unrolled
 _BUCKET = 8  # a GPU's tiles suit sizes within this factor of those that they were chosen for
+_TENSORS = (np.ndarray, Array)
 Compiled = tuple[Signature, Stage, Executable]
 
 
@@ -70,6 +73,7 @@ class Step:
 
     variants: list[Variant] = field(default_factory=list)
     calls: dict[Hashable, Call] = field(default_factory=dict)
+    launches: int = 0  # in `calls`
     deciding: list[str] = field(default_factory=list)  # the values whose contents decide shapes
     history: History = field(default_factory=History)
 
@@ -93,15 +97,17 @@ class Runner:
         threads: int | None,
         on_fallback: Callable[[Sequence[Fallen]], None],
         weights: Weights | None = None,
+        draws: Iterator[int] | None = None,
     ) -> None:
         self.model, self.link, self._kernels_built = model, device, 0
         self._target, self._threads, self._on_fallback = target, threads, on_fallback
         self._wanted = [value.name for value in model.outputs]
         self._steps: dict[frozenset[str], Step] = {}
         self._weights = Weights() if weights is None else weights
+        self._draws = draws or count()
         self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
         self._bodies: dict[Model, Runner] = {
-            body: Runner(body, device, target, threads, on_fallback, self._weights)
+            body: Runner(body, device, target, threads, on_fallback, self._weights, self._draws)
             for bodies in model.bodies.values()
             for body in bodies.values()
         }
@@ -111,6 +117,8 @@ class Runner:
 
     @property
     def kernels_built(self) -> int:
+        if not self._bodies:
+            return self._kernels_built
         return self._kernels_built + sum(runner.kernels_built for runner in self._bodies.values())
 
     def run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
@@ -120,12 +128,12 @@ class Runner:
         """
         values, calls, is_done = dict(feed), list[Call](), False
         while not is_done:
-            call = self.select(values)
+            call = self.select(values, calls)
             if repeats:
                 call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
             calls.append(call)
             variant, is_done = call.variant, call.variant.is_last
-            reads_back = to_host and is_done and not any(isinstance(task, int) for task in variant.tasks)
+            reads_back = to_host and is_done and int not in map(type, variant.tasks)
             values.update((variant.executable.run if reads_back else variant.executable.execute)(call.frame, values))
             values.update(call.known)
             for task in variant.tasks:
@@ -133,7 +141,8 @@ class Runner:
                     values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
                 else:
                     values.update(self._drive(task, variant, values, calls, repeats))
-            values = {name: values[name] for name in variant.live}
+            if not is_done:
+                values = {name: values[name] for name in variant.live}
         return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
 
     def _drive(
@@ -173,25 +182,33 @@ class Runner:
             if name
         }
 
-    def select(self, values: Mapping[str, Any]) -> Call:
+    def select(self, values: Mapping[str, Any], earlier: Sequence[Call] = ()) -> Call:
+        """The next stage's call, after those that were made `earlier` in this run."""
         with self._lock:
             step = self._steps.get(names := frozenset(values)) or self._steps.setdefault(names, Step())
-            specs = {name: _spec(value) for name, value in values.items()}
             contents = {name: on_host(values[name]) for name in step.deciding}
-            call = step.calls.get(_key(specs, contents))
-            if call is None:
-                matches = ((variant, variant.signature.match(specs, contents)) for variant in step.variants)
-                variant, sizes = next(((v, sizes) for v, sizes in matches if sizes is not None), (None, None))
-                if variant is None or sizes is None:
-                    variant = self._add_variant(step, values, specs, contents)
-                    sizes = variant.signature.match(specs, contents)
-                    assert sizes is not None, "a plan must fit the call that it was compiled for"
-                if len(step.calls) >= _CALLS:
-                    del step.calls[next(iter(step.calls))]
-                known = {name: _evaluated(x, sizes) for name, x in variant.known.items()}
-                call = step.calls[_key(specs, contents)] = Call(variant, sizes, variant.executable.frame(sizes), known)
+            call = step.calls.get(_key(values, contents)) or self._add_call(step, values, contents, earlier)
             call.variant.last_used = self._clock = self._clock + 1
             return call
+
+    def _add_call(
+        self, step: Step, values: Mapping[str, Any], contents: dict[str, Data], earlier: Sequence[Call]
+    ) -> Call:
+        specs = {name: _spec(value) for name, value in values.items()}
+        for variant in step.variants:
+            if (sizes := variant.signature.match(specs, contents)) is not None:
+                break
+        else:
+            self._expect_changes(step.history, values, earlier)
+            variant = self._add_variant(step, values, specs, contents)
+            sizes = variant.signature.match(specs, contents)
+            assert sizes is not None, "a plan must fit the call that it was compiled for"
+        while len(step.calls) >= _CALLS or step.launches > _LAUNCHES:
+            step.launches -= len(step.calls.pop(next(iter(step.calls))).frame.launches)
+        known = {name: _evaluated(x, sizes) for name, x in variant.known.items()}
+        call = step.calls[_key(values, contents)] = Call(variant, sizes, variant.executable.frame(sizes), known)
+        step.launches += len(call.frame.launches)
+        return call
 
     def _add_variant(
         self, step: Step, values: Mapping[str, Any], specs: Mapping[str, Spec | None], contents: dict[str, Data]
@@ -205,8 +222,8 @@ class Runner:
         signature, stage, executable = self._restore(step, specs, look) or self._compile(step, specs, look)
         self._kernels_built += executable.kernels_built
         if len(step.variants) >= _PLANS:
-            step.variants.remove(stale := min(step.variants, key=lambda variant: variant.last_used))
-            step.calls = {key: call for key, call in step.calls.items() if call.variant is not stale}
+            step.variants.remove(min(step.variants, key=lambda variant: variant.last_used))
+            step.calls, step.launches = {}, 0
         variant = Variant(
             model=self.model,
             signature=signature,
@@ -221,6 +238,26 @@ class Runner:
         step.variants.append(variant)
         return variant
 
+    def _expect_changes(self, history: History, values: Mapping[str, Any], earlier: Sequence[Call]) -> None:
+        """A size that has a symbol in an earlier stage gets one here too.
+
+        A large model takes too long to compile twice, so there the same goes for the sizes that it declares open, and
+        for those that data decides.
+        """
+        is_hasty = is_large(self.model)
+        variants = [call.variant for call in earlier if call.variant.model is self.model]
+        from_plans = {name for variant in variants for name in (*variant.executable.plan.outputs, *variant.known)}
+        for name, value in values.items():
+            if is_hasty and name not in from_plans and isinstance(value, _TENSORS):
+                history.expect(name, open_axes(self.model, name, len(value.shape)))
+        for variant in variants:
+            for name, spec in variant.executable.plan.outputs.items():
+                history.inherit(name, spec.shape)
+                if is_hasty and is_integer(spec.dtype):
+                    history.expect((name, "contents"), range(SMALL))
+            for name, constant in variant.known.items():
+                history.inherit((name, "contents"), constant.value.flat)
+
     def _restore(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled | None:
         for signature, key in self._archive.signatures(frozenset(specs)):
             step.history.recall(signature)
@@ -228,7 +265,7 @@ class Runner:
             if sizes is not None and (found := self._archive.load(key)) is not None:
                 stage = Stage(graph=Graph({}), **found[1])
                 self._on_fallback([Fallen(self.model, *entry) for entry in stage.fallback.items()])
-                return signature, stage, Executable(found[0], self.link, self._threads, self._weights, self._blame)
+                return signature, stage, self._executable(found[0])
         return None
 
     def _compile(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled:
@@ -276,9 +313,12 @@ class Runner:
                 target = with_tensor_cores(self.link, target)
             plan = compile_graph(stage.graph, target, sizes)
             try:
-                return Executable(plan, self.link, self._threads, self._weights, self._blame)
+                return self._executable(plan)
             except GroupTooLarge as refused:
                 self._target = replace(self._target, group_size=1 << (refused.args[0] - 1).bit_length() - 1)
+
+    def _executable(self, plan: Plan) -> Executable:
+        return Executable(plan, self.link, self._threads, self._weights, self._blame, self._draws)
 
     def _blame(self, origin: tuple[int, ...]) -> str:
         nodes = " or ".join(map(self.model.label, origin))
@@ -292,11 +332,12 @@ def _evaluated(known: Constant, sizes: Mapping[str, int]) -> Data:
 
 
 def _spec(value: Any) -> Spec | None:
-    return Spec(value.shape, value.dtype) if isinstance(value, np.ndarray | Array) else None
+    return Spec(value.shape, value.dtype) if isinstance(value, _TENSORS) else None
 
 
-def _key(specs: Mapping[str, Spec | None], contents: Mapping[str, Data]) -> Hashable:
-    return *specs.items(), *(data.tobytes() for data in contents.values())
+def _key(values: Mapping[str, Any], contents: Mapping[str, Data]) -> Hashable:
+    specs = [(name, x.shape, x.dtype) if isinstance(x, _TENSORS) else name for name, x in values.items()]
+    return *specs, *map(np.ndarray.tobytes, contents.values())
 
 
 def _guard_bucket(symbols: list[Expr]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, hint, size_symbol
+from onnxcl.operators.model import Model
 from onnxcl.plan.signature import Signature
 
 
@@ -14,6 +15,14 @@ class History:
     def __init__(self) -> None:
         self._first: dict[Hashable, int] = {}
         self._varied: set[Hashable] = set()
+
+    def expect(self, where: Hashable, positions: Iterable[int]) -> None:
+        """Count these sizes as having varied."""
+        self._varied.update((where, position) for position in positions)
+
+    def inherit(self, where: Hashable, pattern: Iterable[object]) -> None:
+        """Expect the sizes that are symbolic in another plan's `pattern` to vary."""
+        self.expect(where, (position for position, size in enumerate(pattern) if isinstance(size, Expr)))
 
     def recall(self, signature: Signature) -> None:
         """Count the call that an earlier process compiled `signature` for as seen."""
@@ -39,3 +48,10 @@ class History:
             else:
                 result.append(size)
         return tuple(result)
+
+
+def open_axes(model: Model, name: str, rank: int) -> list[int]:
+    """The axes of a value whose sizes the model leaves open, but for the batch, which most programs keep as it is."""
+    declared = next((value.type for value in model.inputs if value.name == name), None) or model.type_of(name)
+    dims = declared.tensor_type.shape.dim
+    return [axis for axis in range(rank > 1, rank) if len(dims) != rank or dims[axis].dim_value <= 0]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnxcl.graph.dims import Dim, Expr, Guard
 from onnxcl.graph.dtypes import Data
+from onnxcl.graph.evaluator import Evaluator, evaluator
 from onnxcl.graph.primitives import Spec
 
 
@@ -41,7 +43,14 @@ class Signature:
                     return None
             elif not _bind(known.flat, map(int, given.flat), sizes):
                 return None
-        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
+        try:
+            return sizes if all(map(Guard.accepts, self.guards, self._guarded(sizes))) else None
+        except ZeroDivisionError:  # the guard that protects this division does not hold
+            return None
+
+    @cached_property
+    def _guarded(self) -> Evaluator:
+        return evaluator(guard.value for guard in self.guards)
 
 
 def _bind(pattern: Iterable[Dim], given: Iterable[int], sizes: dict[str, int]) -> bool:

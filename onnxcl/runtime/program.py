@@ -13,12 +13,14 @@ import re
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from onnxcl.runtime import cache
 from onnxcl.runtime.device import Link
 from onnxcl.runtime.driver import cl, driver_errors
 
 _HOPPER = "// sm_90a: "  # hides an instruction from the first of two builds
+_in_use = WeakValueDictionary[tuple[Link, str], cl.Program]()  # a model's stages share most of their programs
 
 
 class Built(NamedTuple):
@@ -42,8 +44,9 @@ def build(device: Link, prelude: str, kernels: Mapping[str, str]) -> Built:
         if missing:
             program = _compile(device, "\n".join([prelude, *(kernels[name] for name in missing)]), flags)
             programs |= dict.fromkeys(missing, program)
+            _in_use[device, home_name := _digest(f"{setting} {missing}")] = program
             with contextlib.suppress(cl.Error):
-                cache.store("programs", home_name := _digest(f"{setting} {missing}"), bytes(program.binaries[0]))
+                cache.store("programs", home_name, bytes(program.binaries[0]))
                 for name in missing:
                     cache.store("kernels", setting + name, home_name.encode())
     return Built(programs, len(missing))
@@ -51,8 +54,11 @@ def build(device: Link, prelude: str, kernels: Mapping[str, str]) -> Built:
 
 def _load(device: Link, home: str, flags: list[str]) -> cl.Program | None:
     if binary := cache.load("programs", home):
+        if (program := _in_use.get((device, home))) is not None:
+            return program
         with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
-            return _built(cl.Program(device.context, [device.handle], [binary]), flags)
+            program = _in_use[device, home] = _built(cl.Program(device.context, [device.handle], [binary]), flags)
+            return program
     return None
 
 

@@ -25,9 +25,8 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
 
 
-def test_once_sessions_have_seen_two_sizes_the_next_one_lowers_nothing(monkeypatch):
+def test_the_next_session_lowers_nothing_whatever_its_size(monkeypatch):
     check(large_model(), 6)
-    check(large_model(), 10)
     monkeypatch.delattr(runner, "lower")
     check(large_model(), 6)
     check(large_model(), 15)
@@ -41,3 +40,10 @@ def test_other_weights_or_a_damaged_entry_are_compiled_afresh(tmp_path):
     for entry in arrays:
         entry.write_bytes(entry.read_bytes()[:-1] + b"?")
     check(large_model(), 6)
+
+
+def test_a_large_model_is_lowered_once_for_every_length(monkeypatch):
+    session = open_session(large_model(), "cpu")
+    for length in (6, 10, 31):
+        assert_close(session.run(None, {"x": np.arange(length, dtype=np.int32) % 2}), [TABLE[None, 1:length:2]])
+        monkeypatch.setattr(runner, "lower", None)

@@ -61,3 +61,21 @@ def test_a_running_sum_needs_one_plan_for_every_length(monkeypatch, tmp_path):
         assert_close(session.run(None, {"x": np.arange(length)}), [np.arange(length).cumsum()])
         built.append(session.stats().kernels_built)
     assert built[1] == built[-1]
+
+
+def test_results_on_the_device_stay_intact_while_their_size_creeps():
+    session = open_session(make_model([make_node("Neg", ["x"], ["y"])], {"x": np.arange(1)}))
+    results = {length: session.execute({"x": np.arange(length) + length})["y"] for length in range(2, 400, 3)}
+    for length in list(results)[::2]:
+        del results[length]
+        results[length + 1] = session.execute({"x": np.arange(length + 1) + length + 1})["y"]
+    for length, y in results.items():
+        assert_close([y.numpy()], [-np.arange(length) - length])
+
+
+@pytest.mark.parametrize("device", ["cpu", "pocl"])
+def test_twenty_sizes_may_vary_apart(device):
+    feeds = [{f"x{n}": np.full(2 + n * step, n) for n in range(20)} for step in (0, 1, 2)]
+    session = open_session(make_model([make_node("Concat", list(feeds[0]), ["y"], axis=0)], feeds[0]), device)
+    for feed in feeds:
+        assert_close(session.run(None, feed), [np.concatenate(list(feed.values()))])

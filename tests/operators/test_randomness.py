@@ -77,3 +77,12 @@ def test_a_draw_keeps_its_values_in_a_later_stage():
 
 def test_nothing_is_drawn_for_an_empty_tensor():
     assert run(Case("RandomNormalLike", normal(2, 0)))[0].shape == (2, 0)
+
+
+def test_a_seed_gives_fresh_values_in_each_plan_and_the_same_ones_in_each_session():
+    feeds = [{"x": np.zeros(length, np.float32)} for length in (8, 9, 8, 9)]
+    model = make_model([make_node("RandomUniformLike", ["x"], ["y"], seed=3.0)], feeds[0])
+    sessions = open_session(model), open_session(model)
+    first, second = (np.concatenate([session.run(None, feed)[0] for feed in feeds]) for session in sessions)
+    assert len(set(first)) == first.size
+    np.testing.assert_array_equal(first, second)
