@@ -128,11 +128,23 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
     stretches = []
     for axis, value in zip(axes, values, strict=True):
         length, (scale,) = x.shape[axis], _fractions(float(value))
-        # 10 elements by 0.7 make 7 only because float32 rounds the product. No formula over symbols does the same.
-        exact = scale == float(value) and (scale == 1 or length * scale.numerator <= 2**24)
-        size = length * scale.numerator // scale.denominator if exact else int(np.float32(int(length)) * value)
-        stretches.append(Stretch(axis, length, size, scale.numerator, scale.denominator))
+        stretches.append(Stretch(axis, length, _scaled(length, value, scale), scale.numerator, scale.denominator))
     return stretches
+
+
+def _scaled(length: Dim, value: np.float32, scale: Fraction) -> Dim:
+    """The floor of `length * value` in float32, whose rounding is why 10 elements by 0.7 make 7.
+
+    That is the floor by the fraction `scale` too, which keeps a size symbolic, unless the product is very long, or is
+    whole and `value` falls short of `scale` by more than the rounding surely makes up.
+    """
+    whole, shortfall = length * scale.numerator, scale - Fraction(float(value))
+    if shortfall == 0:
+        agrees = scale == 1 or whole <= 2**24
+    else:
+        is_near = np.float32(float(scale)) == value and whole <= 2**22
+        agrees = is_near and (shortfall <= scale / 2**25 or whole % scale.denominator != 0)
+    return whole // scale.denominator if agrees else int(np.float32(int(length)) * value)
 
 
 def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> list[Stretch]:

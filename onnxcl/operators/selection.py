@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from onnxcl.errors import InputError, ModelError
-from onnxcl.graph.algorithms import cumulative, scatter, sort
-from onnxcl.graph.dims import Dim, product
-from onnxcl.graph.dtypes import BOOL, INT32, INT64
+from onnxcl.errors import InputError, ModelError, UnsupportedError
+from onnxcl.graph.algorithms import cumulative, scan, scatter, sort
+from onnxcl.graph.dims import Dim, product, proven, same
+from onnxcl.graph.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
 from onnxcl.graph.searches import Scatter
-from onnxcl.graph.tensor import Tensor, concat, constant, full, iota
+from onnxcl.graph.tensor import Tensor, concat, constant, full, iota, where
 from onnxcl.operators.checks import size_in
 from onnxcl.operators.registry import operator
+
+_MOST_PICKS = 128  # each takes a pass over the axis, and a sort takes about log² of its length
+_SPARSE = 4  # times as many elements as picks, or sorting is as quick
 
 
 @operator("NonZero", since=9)
@@ -39,7 +42,41 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int
     count, length = size_in(k, "K"), x.shape[x.axis(axis)]
     if not 0 <= count <= length:
         raise InputError(f"it cannot take {count} of {length} elements")
+    if x.dtype.itemsize <= 4 and x.size != 0 and not proven(_SPARSE * count - length) and 0 < count <= _MOST_PICKS:
+        return _picked(x, x.axis(axis), count, bool(largest))
     return [part.slice(axis, 0, count) for part in sort(x, axis, descending=bool(largest))]
+
+
+def _picked(x: Tensor, axis: int, count: Dim, largest: bool) -> list[Tensor]:
+    """TopK without sorting. A value and its place make one distinct key, and each turn finds the next key down."""
+    line = x.move_axis(axis, -1)
+    rows, length = product(line.shape[:-1]), line.shape[-1]
+    if length > 2**30:
+        raise UnsupportedError("it ranks more than 2³⁰ values")
+    values = line.reshape((rows, length))
+    keys = _ranks(values) * (2**30 if largest else -(2**30)) + (length - 1 - iota(length))
+    if same(count, 1):
+        best = keys.max(1, keepdims=True)
+    else:
+        (best,) = scan(
+            lambda _, last: [where(keys < last[0], keys, -(2**62)).max(1, keepdims=True)],
+            [full((rows, 1), 2**62, INT64)],
+            count,
+            keep=[0],
+        )
+        best = best.reshape((count, rows)).move_axis(0, 1)
+    places = length - 1 - (best & 2**30 - 1)
+    results = values.gather(0, iota(rows).reshape((rows, 1)), places), places
+    return [part.reshape((*line.shape[:-1], count)).move_axis(-1, axis) for part in results]
+
+
+def _ranks(x: Tensor) -> Tensor:
+    """int64 values below 2³² in size that compare as `x` does, with NaN above every number."""
+    if not is_float(x.dtype):
+        return x.cast(INT64)
+    bits = x.cast(FLOAT32).bitcast(INT32)
+    size = bits & 2**31 - 1
+    return where(size > 0x7F800000, 2**31 - 1, where(bits < 0, -size, size)).cast(INT64)
 
 
 @operator("Unique", since=11)

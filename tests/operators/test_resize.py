@@ -3,7 +3,10 @@ import pytest
 from onnx.helper import make_node
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.primitives import Gather
+from onnxcl.graph.dims import evaluate, recording, size_symbol
+from onnxcl.graph.primitives import Gather, Spec
+from onnxcl.operators.lower import lower
+from onnxcl.operators.model import Model
 from tests.operators.node_cases import (
     Case,
     assert_agree,
@@ -15,7 +18,7 @@ from tests.operators.node_cases import (
     run_reference,
     run_to_lists,
 )
-from tests.support import lower_whole
+from tests.support import lower_whole, make_model
 
 IMAGE = noise(2, 2, 7, 6)
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -149,3 +152,19 @@ def test_random_interpolations_agree_with_a_peer(seed):
     # The reference is off by one element where a position is almost whole, which aligned corners rule out.
     smooth = [case(coordinates="align_corners", antialias=1, exclude_outside=n % 2) for n in range(4)]
     assert_agree(*smooth, peer=run_reference)
+
+
+@pytest.mark.parametrize("scale", [1 / 300, 0.7, 0.9, 1 / 3, 1 / 41, 0.53, 1.1, 13 / 11])
+def test_a_scale_that_is_inexact_in_binary_gives_the_size_that_float32_does(scale):
+    model = Model(
+        make_model([make_node("Resize", ["x", "", "s"], ["y"])], {"x": noise(1)}, constants={"s": floats(scale)})
+    )
+    plans = []
+    for length in range(600, 2400):
+        fitting = (size for size, guards in plans if all(guard.holds({"n": length}) for guard in guards))
+        if (size := next(fitting, None)) is None:
+            with recording() as guards:
+                stage = lower(model, {"x": Spec((size_symbol("n", length),), np.dtype("f"))}, None)
+            plans.append((size := stage.graph.outputs["y"].shape[0], guards))
+        assert evaluate(size, {"n": length}) == int(np.float32(length) * np.float32(scale))
+    assert len(plans) == 1 or scale not in (1 / 300, 0.7, 1.1)

@@ -76,3 +76,23 @@ def test_a_session_follows_the_number_of_elements_selected():
     session = open_session(model)
     for x in [few_values(3, 20), few_values(4, 30), 0 * normal(4, 30), few_values(5, 21), normal(5, 21), normal(1, 1)]:
         assert_close(session.run(None, {"x": x}), run_onnxruntime(model, {"x": x}))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_few_picks_rank_extremes_as_a_stable_sort_does(largest):
+    x = np.tile(floats(0, -0.0, np.inf, np.nan, 1e-40, -np.nan, -np.inf, -3e38, 2, -1e-40), (2, 4))
+    x[1] = np.where(np.isfinite(x[1]) & (np.abs(x[1]) < 1), x[1], 0)
+    whole = np.tile([0, 2**32 - 1, 2**31, 2**31 - 1], (1, 10))
+    for values in (x, whole.astype(np.uint32), whole.astype(np.int32)):
+        ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
+        order = np.argsort(-ranks if largest else ranks, stable=True)
+        results = run(*(Case("TopK", values, Fixed([k]), largest=largest, outputs=2) for k in (1, 9)))
+        assert_close(results, [y[:, :k] for k in (1, 9) for y in (np.take_along_axis(values, order, 1), order)], 0)
+
+
+def test_k_and_the_length_may_vary():
+    feeds = [{"x": few_values(3, n), "k": np.array([k])} for n, k in [(90, 3), (70, 4), (5, 5), (900, 128), (900, 129)]]
+    model = make_model([onnx.helper.make_node("TopK", ["x", "k"], ["y", "places"])], feeds[0], ("y", "places"))
+    session = open_session(model)
+    for feed in feeds:
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed), 0)
