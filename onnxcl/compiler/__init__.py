@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxcl.codegen.group import Setting
 from onnxcl.compiler.approximate import approximate
+from onnxcl.compiler.drop_marks import drop_marks
 from onnxcl.compiler.emit import emit
 from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
@@ -19,6 +20,7 @@ from onnxcl.plan.target import Target
 
 def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> Plan:
     """`sizes` names the graph's symbols. Call it while `recording`, since the passes add guards too."""
+    graph = drop_marks(graph)
     if target.options.sink_permutes:
         graph = sink_permutes(graph)
     if target.options.fold_scales:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnxcl.graph.dims import Shape, hint, same
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import axis_groups
-from onnxcl.graph.primitives import Bitcast, Cast, Concat, Gather, Map, Reduce
+from onnxcl.graph.primitives import Bitcast, Cast, Concat, Gather, Map, Marked, Reduce
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import AxisView, Broadcast, Permute, Reshape, inverse
 
@@ -46,7 +46,7 @@ def _sink(node: Tensor, inputs: list[Permuted]) -> Permuted:
     x, order = inputs[0]
     if isinstance(op, Permute):
         return Permuted(x, tuple(order[axis] for axis in op.order))
-    if isinstance(op, Map | Cast | Bitcast | Concat):
+    if isinstance(op, Map | Cast | Bitcast | Marked | Concat):
         # The largest input decides, and the first of equals. A constant takes any order for free.
         order = max(inputs, key=lambda x: (len(x.order), x.source.value is None, hint(x.source.size))).order
         moved = Concat(order[op.axis]) if isinstance(op, Concat) else op

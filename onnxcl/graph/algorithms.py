@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,40 @@ UINT32 = np.dtype("uint32")
 _BLOCK = 32  # elements of a running sum that are added up directly
 
 
+loop_number = count().__next__  # unique in the process, since a graph may grow in more than one scope
+
+
+class Loop:
+    """A counted loop in the making. Each value that it carries or stacks has a place among its outcomes."""
+
+    def __init__(self, turns: Dim) -> None:
+        self.number, self.turns = loop_number(), turns
+        self.turn = Tensor.make(Turn(loop=self.number, turns=turns))
+        self._slots: list[dict[str, Any]] = []
+        self._starts: list[Tensor] = []
+        self._nexts: dict[int, Tensor] = {}
+
+    def carry(self, initial: Tensor, *, kept: bool = False) -> tuple[int, Tensor]:
+        """The place of a new value, and that value as each turn finds it."""
+        slot: dict[str, Any] = {"loop": self.number, "turns": self.turns, "number": len(self._slots), "kept": kept}
+        self._slots.append(slot)
+        self._starts.append(Tensor.make(Start(**slot), initial))
+        return slot["number"], Tensor.make(Carried(**slot), self._starts[-1])
+
+    def advance(self, place: int, value: Tensor) -> None:
+        self._nexts[place] = Tensor.make(Next(**self._slots[place]), value.reshape(self._starts[place].shape))
+
+    def stack(self, value: Tensor) -> int:
+        """The place at which every turn's `value` is kept."""
+        place, _ = self.carry(full(value.shape, 0, value.dtype), kept=True)
+        self.advance(place, value)
+        return place
+
+    def outcomes(self) -> list[Tensor]:
+        nexts = [self._nexts[place] for place in range(len(self._slots))]
+        return [Tensor.make(Outcome(**slot), *nexts, *self._starts) for slot in self._slots]
+
+
 def scan(
     step: Callable[[Tensor, list[Tensor]], Sequence[Tensor]],
     initial: Sequence[Tensor],
@@ -34,16 +69,15 @@ def scan(
     moving = [n for n, x in enumerate(initial) if 0 not in x.shape]
     if turns == 0 or not moving:
         return results
-    loop: dict[str, Any] = {"loop": len(current_scope().nodes), "turns": turns}
-    slots = {n: {**loop, "number": number, "kept": n in keep} for number, n in enumerate(moving)}
-    starts = {n: Tensor.make(Start(**slot), initial[n]) for n, slot in slots.items()}
-    values = [Tensor.make(Carried(**slots[n]), starts[n]) if n in slots else x for n, x in enumerate(initial)]
-    after = step(Tensor.make(Turn(**loop)), values)
+    loop = Loop(turns)
+    carried = {n: loop.carry(initial[n], kept=n in keep)[1] for n in moving}
+    after = step(loop.turn, [carried.get(n, x) for n, x in enumerate(initial)])
     if [x.spec for x in after] != [x.spec for x in initial]:
         raise ModelError(f"a loop turns {list(initial)} into {list(after)}")
-    nexts = [Tensor.make(Next(**slot), after[n].reshape(initial[n].shape)) for n, slot in slots.items()]
-    for n, slot in slots.items():
-        results[n] = Tensor.make(Outcome(**slot), *nexts, *starts.values())
+    for place, n in enumerate(moving):
+        loop.advance(place, after[n])
+    for n, outcome in zip(moving, loop.outcomes(), strict=True):
+        results[n] = outcome
     return results
 
 
@@ -86,7 +120,8 @@ def sort(x: Tensor, axis: int, *, descending: bool = False) -> tuple[Tensor, Ten
     if length > 2**30:
         raise UnsupportedError("it sorts more than 2³⁰ values")
     turns = sum(smaller((length - 1) // 2**bit, 1) for bit in range(30))  # the powers of two below the length
-    keys, order = scan(merge, [keys, iota(length, INT32).broadcast_to(keys.shape)], turns)
+    _, order = scan(merge, [keys, iota(length, INT32).broadcast_to(keys.shape)], turns)
+    keys = keys.gather(0, row, order)  # not those from the loop, so that a gradient need not go through it
     return keys.reshape(line.shape).move_axis(-1, axis), order.cast(INT64).reshape(line.shape).move_axis(-1, axis)
 
 

@@ -5,6 +5,7 @@ The NumPy rules fold constants and are the oracle in tests. They never stand in 
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, ClassVar, NamedTuple
@@ -160,6 +161,21 @@ class Copy(Primitive):
     """The same values, stored in memory in row-major order. Copies with different `tag`s are kept apart."""
 
     tag: str = ""
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return inputs[0]
+
+    def evaluate(self, *inputs: Data) -> Data:
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Marked(Primitive):
+    """The same values, at which differentiation `stops`, or which it tells apart from equal ones by their `tag`."""
+
+    folds: ClassVar[bool] = False
+    stops: bool = False
+    tag: Hashable = None
 
     def infer(self, *inputs: Spec) -> Spec:
         return inputs[0]

@@ -21,6 +21,7 @@ from onnxcl.graph.primitives import (
     Gather,
     Iota,
     Map,
+    Marked,
     MatMul,
     Reduce,
     broadcast_shapes,
@@ -125,6 +126,10 @@ class Tensor(Node):
     def bitcast(self, dtype: DTypeLike) -> Tensor:
         return self if self.dtype == np.dtype(dtype) else Tensor.make(Bitcast(np.dtype(dtype)), self)
 
+    def stop_gradient(self) -> Tensor:
+        is_variable = is_float(self.dtype) and not isinstance(self.op, Constant)
+        return Tensor.make(Marked(stops=True), self) if is_variable else self
+
     def widen(self) -> Tensor:
         """A 16-bit float as float32, so that constants and stored intermediates keep their precision."""
         return self.cast(widened(self.dtype))
@@ -167,6 +172,10 @@ class Tensor(Node):
             return self
         return Tensor.make(Slice(self.axis(axis), as_dim(start), as_dim(size), int(step)), self)
 
+    def flip(self, axis: int) -> Tensor:
+        size = self.shape[self.axis(axis)]
+        return self if same(size, 1) or size == 0 else self.slice(axis, size - 1, size, -1)
+
     def pad(self, axis: int, before: Dim, after: Dim, fill: float = 0, *, step: int = 1) -> Tensor:
         """Surround an axis with `fill`, and set its elements `step` apart. A negative amount crops."""
         axis = self.axis(axis)
@@ -185,6 +194,13 @@ class Tensor(Node):
     def window(self, axis: int, size: Dim, stride: int = 1, dilation: int = 1) -> Tensor:
         """Replace `axis` by two: each whole window, and the positions in it."""
         return Tensor.make(Window(self.axis(axis), as_dim(size), int(stride), int(dilation)), self)
+
+    def windows(self, sizes: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
+        """[N, *space, …] as a convolution sees it: [N, *places, *sizes, …]."""
+        x, end = self, 2 * len(sizes) + 1
+        for axis in reversed(range(len(sizes))):
+            x = x.window(axis + 1, sizes[axis], strides[axis], dilations[axis])
+        return x.permute([0, *range(1, end, 2), *range(2, end, 2), *range(end, x.rank)])
 
     def gather(self, axis: int, *indices: Tensor) -> Tensor:
         """`self[:, …, i, j, …]`, with the first index at `axis`."""

@@ -21,7 +21,7 @@ def relu(x: Tensor) -> Tensor:
 
 @operator("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return where(x < 0, (alpha * x.widen()).cast(x.dtype), x)
+    return where(x > 0, x, (alpha * x.widen()).cast(x.dtype))
 
 
 @operator("PRelu")
@@ -95,7 +95,8 @@ def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
 @operator("Softplus")
 def softplus(x: Tensor) -> Tensor:
     wide = x.widen()
-    return (wide.maximum(0) + (-abs(wide)).map("exp").map("log1p")).cast(x.dtype)
+    positive = wide > 0  # one condition for both terms, which gives the right slope at 0
+    return (where(positive, wide, 0) + where(positive, -wide, wide).map("exp").map("log1p")).cast(x.dtype)
 
 
 @operator("Mish")

@@ -66,7 +66,9 @@ def _register_rows() -> None:
         operator(name, since=1)(lambda x: elementwise(function, x))
 
     def folded(name: str, function: str) -> None:
-        operator(name)(lambda *inputs: reduce(lambda a, b: elementwise(function, a, b), inputs))
+        # The gradient of a tie goes to the second argument, and TensorFlow gives it to the first input.
+        step = -1 if function in ("max", "min") else 1
+        operator(name)(lambda *inputs: reduce(lambda a, b: elementwise(function, *(a, b)[::step]), inputs))
 
     for row in _UNARY.items():
         unary(*row)

@@ -22,6 +22,7 @@ from onnxcl.operators.model import Model
 from onnxcl.operators.registry import find, is_driven
 
 NO_LOWERING = "it has no lowering"
+STOP_GRADIENT = "onnxcl.stop_gradient"  # in a node's metadata: no gradient passes through it
 
 
 class _Waiting(Exception):
@@ -161,9 +162,31 @@ def _lower_node(model: Model, number: int, value: Callable[[str], Tensor]) -> Se
     inputs = [value(name) if name else None for name in node.input]
     subgraphs = {name: partial(_lower_body, body, value) for name, body in model.bodies.get(number, {}).items()}
     try:
-        return lowering(node, inputs, model.opset, subgraphs)
+        results = lowering(node, inputs, model.opset, subgraphs, evaluate=partial(_lower_again, model, number))
     except (ModelError, InputError) as error:
         raise model.blame(number, error) from None
+    stops = any(entry.key == STOP_GRADIENT for entry in node.metadata_props)
+    return [x.stop_gradient() for x in results] if stops else results
+
+
+def _lower_again(model: Model, asking: int, wanted: str, given: Mapping[str, Tensor]) -> Tensor:
+    """One of the model's values, in line, from other values in the place of those named in `given`."""
+    values = dict(given)
+
+    def value(name: str) -> Tensor:
+        if name not in values and name not in model.initializers:
+            raise ModelError(f"{wanted!r} depends on {name!r}, which it is not given")
+        return values.get(name) or values.setdefault(name, constant(model.initializer(name)))
+
+    if asking in (numbers := model.needed([wanted], given)):
+        raise ModelError(f"{wanted!r} depends on the node itself")
+    for number in numbers:
+        try:
+            results = _lower_node(model, number, value)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{model.label(number)} has no gradient: {error}") from None
+        values.update((name, x) for name, x in zip(model.nodes[number].output, results, strict=False) if name)
+    return value(wanted)
 
 
 def _lower_body(body: Model, outer: Callable[[str], Tensor], *inputs: Tensor) -> list[Tensor]:

@@ -35,8 +35,9 @@ class Lowering:
         inputs: Sequence[Tensor | None],
         opset: int,
         subgraphs: Mapping[str, Subgraph] | None = None,
+        **context: Any,
     ) -> Sequence[Tensor]:
-        result = call_with(self.function, self.signature, node, inputs, subgraphs or {}, opset=opset)
+        result = call_with(self.function, self.signature, node, inputs, subgraphs or {}, opset=opset, **context)
         results = [result] if isinstance(result, Tensor) else result
         if any(node.output[len(results) :]):
             raise UnsupportedError(f"only its first {len(results)} output(s) have a lowering")
@@ -51,7 +52,7 @@ def operator(name: str, *, since: int = OLDEST_OPSET) -> Callable[[Function], Fu
 
     Inputs are positional, and None where the node leaves one out. Attributes are keywords with ONNX's defaults: strings
     arrive as `str`, tensors as arrays and graphs as functions. A keyword `opset` or `outputs` receives the model's
-    opset or the node's number of outputs.
+    opset or the node's number of outputs, and `evaluate(name, given)` lowers a value of the model from others.
 
     Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
     """

@@ -1,0 +1,115 @@
+"""The gradient of a counted loop: another loop, which goes through the turns backwards and computes each again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from onnxcl.gradients.products import summed_product
+from onnxcl.gradients.rules import spread
+from onnxcl.gradients.sweep import Cotangents, moved_by
+from onnxcl.graph.algorithms import Loop, loop_number
+from onnxcl.graph.dtypes import is_float
+from onnxcl.graph.graph import in_order
+from onnxcl.graph.node import coming_from
+from onnxcl.graph.primitives import Gather, Marked, MatMul
+from onnxcl.graph.recurrence import Carried, InLoop, Outcome, Slot, Turn, loops_of
+from onnxcl.graph.tensor import Tensor, full, where
+
+
+def with_histories(roots: Sequence[Tensor]) -> list[Tensor]:
+    """The same tensors, from loops that keep every turn's values, which their gradients need."""
+    nodes = in_order(roots, lambda x: x.inputs)
+    wanted = {x.op.loop for x in nodes if isinstance(x.op, Outcome) and is_float(x.dtype)}
+    wanted &= {x.op.loop for x in nodes if isinstance(x.op, Slot) and not x.op.kept}
+    if not wanted:
+        return list(roots)
+    numbers = {x.op.loop: loop_number() for x in nodes if isinstance(x.op, Outcome)}
+    new: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        op = replace(node.op, loop=numbers[node.op.loop]) if isinstance(node.op, InLoop) else node.op
+        if isinstance(op, Slot) and isinstance(node.op, Slot) and node.op.loop in wanted:
+            op = replace(op, kept=True)
+        with coming_from(node.origin):
+            inputs = tuple(new[x] for x in node.inputs)
+            result = node if op is node.op and inputs == node.inputs else Tensor.make(op, *inputs)
+            if isinstance(op, Outcome) and result.rank > node.rank:
+                result = result.slice(0, op.turns - 1, 1).reshape(node.shape)
+        new[node] = result
+    return [new[x] for x in roots]
+
+
+class _InBody(Cotangents):
+    """What every turn reads from outside gets its gradient after the loop, in one product or one scatter."""
+
+    def __init__(self, moving: set[Tensor], body: set[Tensor], loop: Loop) -> None:
+        super().__init__(moving)
+        self._body, self._loop = body, loop
+        self.deferred: list[tuple[Tensor, Callable[..., Tensor], list[int]]] = []  # with the places of its stacks
+
+    def pull(self, y: Tensor, g: Tensor, position: int) -> None:
+        x = y.inputs[position]
+        if x not in self._body and isinstance(y.op, MatMul) and position == 1:
+            self._defer(x, partial(summed_product, shape=(1, *x.shape)), y.inputs[0], g)
+        elif x not in self._body and isinstance(y.op, Gather):
+            axis = y.op.axis
+            self._defer(x, lambda g, *indices: spread(g.move_axis(0, axis), x.shape, axis, indices), g, *y.inputs[1:])
+        else:
+            super().pull(y, g, position)
+
+    def _defer(self, x: Tensor, finish: Callable[..., Tensor], *values: Tensor) -> None:
+        self.deferred.append((x, finish, [self._loop.stack(value) for value in values]))
+
+
+def through_loop(outcomes: Sequence[Tensor], outside: Cotangents) -> None:
+    """Hand the cotangents of one loop's `outcomes` to its first values, and to whatever else its body reads."""
+    given = {x.op.number: g for x in outcomes if isinstance(x.op, Outcome) and (g := outside.take(x)) is not None}
+    if not given:
+        return
+    op, ends = outcomes[0].op, outcomes[0].inputs
+    assert isinstance(op, Outcome)
+    results, initial = ([x.inputs[0] for x in half] for half in (ends[: len(ends) // 2], ends[len(ends) // 2 :]))
+    loop = Loop(op.turns)
+    turn = (op.turns - 1) - loop.turn
+
+    def found(number: int) -> Tensor:
+        earlier = Tensor.make(replace(op, number=number), *ends).gather(0, (turn - 1).maximum(0))
+        return Tensor.make(Marked(tag=(loop.number, number)), where(turn.equal(0), initial[number], earlier))
+
+    before = [found(number) for number in range(len(initial))]
+    again, body = _replay(results, op.loop, turn, before)
+    carried = {n: loop.carry(full(x.shape, 0, x.dtype)) for n, x in enumerate(initial) if is_float(x.dtype)}
+    inside = _InBody(moved_by([*outside.moving, *(before[n] for n in carried)], body), {*body, *before}, loop)
+    for number, (_, g) in carried.items():
+        inside.add(again[number], g + given[number].gather(0, turn) if number in given else g)
+    for node in reversed(body):
+        inside.pass_through(node)
+
+    for number, (place, g) in carried.items():
+        loop.advance(place, inside.take(before[number]) or full(g.shape, 0, g.dtype))
+    totals = {x: loop.carry(full(x.shape, 0, x.dtype)) for x in inside.sums}
+    for x, (place, total) in totals.items():
+        loop.advance(place, total + inside.sums[x])
+    last = loop.outcomes()
+    for x, (place, _) in (*((initial[n], slot) for n, slot in carried.items()), *totals.items()):
+        outside.add(x, last[place])
+    for x, finish, places in inside.deferred:
+        outside.add(x, finish(*(last[place] for place in places)))
+
+
+def _replay(
+    results: Sequence[Tensor], loop: int, turn: Tensor, before: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A loop's body once more, at `turn` and on the values `before`: its results, and its nodes in order."""
+    new: dict[Tensor, Tensor] = {}
+    body: dict[Tensor, None] = {}
+    for node, owner in loops_of(in_order(results, lambda x: x.inputs)).items():
+        if owner.loop != loop:
+            continue
+        if isinstance(node.op, Turn | Carried):
+            new[node] = before[node.op.number] if isinstance(node.op, Carried) else turn
+        else:
+            new[node] = Tensor.make(node.op, *(new.get(x, x) for x in node.inputs))
+            body[new[node]] = None
+    return [new.get(x, x) for x in results], list(body)

@@ -1,0 +1,57 @@
+"""Handing cotangents back from each node to its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxcl.gradients.rules import pull_back
+from onnxcl.gradients.scalars import DERIVATIVES
+from onnxcl.gradients.shortcuts import shortcut
+from onnxcl.graph.dtypes import is_float
+from onnxcl.graph.primitives import Bitcast, Map, Marked
+from onnxcl.graph.tensor import Tensor
+
+
+def is_differentiable(node: Tensor) -> bool:
+    op = node.op
+    if not is_float(node.dtype) or isinstance(op, Bitcast) or op == Marked(stops=True):
+        return False
+    return not isinstance(op, Map) or op.function in DERIVATIVES
+
+
+def moved_by(xs: Iterable[Tensor], nodes: Iterable[Tensor]) -> set[Tensor]:
+    """`xs`, and those of `nodes` that a small change of them changes."""
+    moving = set(xs)
+    for node in nodes:
+        if is_differentiable(node) and not moving.isdisjoint(node.inputs):
+            moving.add(node)
+    return moving
+
+
+class Cotangents:
+    """For each tensor that is `moving`, the sum of what its readers have handed back so far."""
+
+    def __init__(self, moving: set[Tensor]) -> None:
+        self.moving = moving
+        self.sums: dict[Tensor, Tensor] = {}
+
+    def add(self, x: Tensor, g: Tensor) -> None:
+        if x in self.moving:
+            g = g.cast(x.dtype).reshape(x.shape)
+            self.sums[x] = self.sums[x] + g if x in self.sums else g
+
+    def take(self, x: Tensor) -> Tensor | None:
+        return self.sums.pop(x, None)
+
+    def pass_through(self, y: Tensor) -> None:
+        if (g := self.take(y)) is None:
+            return
+        if found := shortcut(y, g):
+            self.add(*found)
+            return
+        for position, x in enumerate(y.inputs):
+            if x in self.moving:
+                self.pull(y, g, position)
+
+    def pull(self, y: Tensor, g: Tensor, position: int) -> None:
+        self.add(*pull_back(y, g, position))
