@@ -1,0 +1,186 @@
+"""Replaying a plan whose results are its own next inputs, as a training step's weights are.
+
+A variable has two buffers: a step reads one and writes the other, so no kernel can see a half-updated weight. Each
+launch has a kernel object for even steps and one for odd steps, so that trading the buffers binds nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from onnxcl.errors import InputError
+from onnxcl.graph.dtypes import INT32, Data
+from onnxcl.graph.views import inverse
+from onnxcl.plan.plan import Plan
+from onnxcl.runtime.array import plain
+from onnxcl.runtime.device import Link, as_bytes, check_process
+from onnxcl.runtime.driver import cl, driver_errors
+from onnxcl.runtime.executable import Enqueued, Executable, Frame, Weights
+
+_PER_STEP = ("input", "output", "fault")  # the spaces that even and odd steps have apart
+_ODD = "odd "
+
+
+class Variable:
+    """A tensor that stays on the device, stored with its axes in `order`."""
+
+    def __init__(self, device: Link, value: Data, order: tuple[int, ...]) -> None:
+        stored = plain(value.transpose(order))
+        self._link, self.order, self.shape, self.dtype = device, order, stored.shape, stored.dtype
+        self.current = device.allocate(stored.nbytes, stored)
+        self._spare: cl.Buffer | None = None
+
+    @property
+    def spare(self) -> cl.Buffer:
+        self._spare = self._spare or self._link.allocate(self.current.size)
+        return self._spare
+
+    def trade(self) -> None:
+        self.current, self._spare = self.spare, self.current
+
+    def read(self) -> Data:
+        check_process()
+        stored = np.empty(self.shape, self.dtype)
+        with driver_errors("reading a weight"):
+            cl.enqueue_copy(self._link.queue, as_bytes(stored), self.current)
+        return plain(stored.transpose(inverse(self.order)))
+
+    def write(self, value: Data) -> None:
+        check_process()
+        with driver_errors("writing a weight"):
+            cl.enqueue_copy(self._link.queue, self.current, as_bytes(plain(value.transpose(self.order))))
+
+
+class Pending:
+    """The results of a step that may still be running."""
+
+    def __init__(self, fetch: Callable[[], tuple[dict[str, Data], str | None]]) -> None:
+        self._fetch = fetch
+        self._found: tuple[dict[str, Data], str | None] | None = None
+
+    def result(self) -> dict[str, Data]:
+        results, fault = self._found = self._found or self._fetch()
+        if fault:
+            raise InputError(fault)
+        return results
+
+    def settle(self) -> None:
+        """Fetch them before their buffers are used again. A fault that nobody has heard of is raised here."""
+        if self._found is None:
+            self.result()
+
+
+class Stepper(Executable):
+    def __init__(
+        self,
+        plan: Plan,
+        device: Link,
+        weights: Weights,
+        blame: Callable[[tuple[int, ...]], str],
+        variables: Mapping[str, Variable],
+        updates: Mapping[str, Variable],
+    ) -> None:
+        """`variables` stand for some of the plan's inputs, and `updates` for some of its outputs."""
+        super().__init__(plan, device, None, weights, blame)
+        self._variables = [(n, variables[name]) for n, name in enumerate(plan.inputs) if name in variables]
+        self._updates = [(n, updates[name]) for n, name in enumerate(plan.outputs) if name in updates]
+        self._fed = [(n, name) for n, name in enumerate(plan.inputs) if name not in variables]
+        self._fetched = [(n, name) for n, name in enumerate(plan.outputs) if name not in updates]
+        self._is_odd = False
+        self._odd_launches: tuple[Frame | None, list[Enqueued]] = None, []
+        self._pending: dict[bool, Pending] = {}
+        with driver_errors("preparing kernels"):
+            self._transfers = cl.CommandQueue(device.context)  # beside the kernels, rather than after them
+            self._flags = [self._new_flags(prefix) for prefix in ("", _ODD)]
+
+    def step(self, frame: Frame, feed: Mapping[str, Data]) -> Pending:
+        """Upload `feed` while the step before this one runs, and return without waiting for either."""
+        is_odd, queue = self._is_odd, self.link.queue
+        inputs, outputs = _ODD * is_odd + "input", _ODD * is_odd + "output"
+        with self._lock, driver_errors("running the model"):
+            if is_odd in self._pending:
+                self._pending[is_odd].settle()
+            self._enter(frame)
+            uploads = [
+                cl.enqueue_copy(
+                    self._transfers,
+                    self._stage((inputs, n), feed[name].nbytes),
+                    as_bytes(feed[name]),
+                    is_blocking=False,
+                )
+                for n, name in self._fed
+            ]
+            for n, variable in self._variables:
+                if self._bound.get((inputs, n)) is not variable.current:
+                    self._bind((inputs, n), variable.current)
+            for n, variable in self._updates:
+                if self._bound.get((outputs, n)) is not variable.spare:
+                    self._bind((outputs, n), variable.spare)
+            results = {}
+            for n, name in self._fetched:
+                shape, dtype = frame.shapes[n], self.plan.outputs[name].dtype
+                results[name] = np.empty(shape, dtype), self._stage((outputs, n), math.prod(shape) * dtype.itemsize)
+            for upload in uploads:
+                upload.wait()
+            enqueue = cl.enqueue_nd_range_kernel
+            for launch in self._odd(frame) if is_odd else frame.launches:
+                enqueue(queue, *launch)
+            done = cl.enqueue_marker(queue)
+            queue.flush()
+            for _, variable in self._updates:
+                variable.trade()
+            self._is_odd = not is_odd
+            transfers, flags, messages = self._transfers, self._flags[is_odd], self._messages
+            self._pending[is_odd] = Pending(lambda: _fetch(transfers, done, results, flags, messages))
+            return self._pending[is_odd]
+
+    def settle(self) -> None:
+        """Wait for the steps in flight, and report what went wrong in them."""
+        for is_odd in (self._is_odd, not self._is_odd):
+            if is_odd in self._pending:
+                self._pending[is_odd].settle()
+
+    def _odd(self, frame: Frame) -> list[Enqueued]:
+        if self._odd_launches[0] is not frame:
+            pairs = zip(frame.places, frame.launches, strict=True)
+            self._odd_launches = frame, [(self._twins[place], *launch[1:]) for place, launch in pairs]
+        return self._odd_launches[1]
+
+    def _new_flags(self, prefix: str) -> cl.Buffer:
+        zeros = np.zeros(len(self._messages), INT32)
+        flags = self.link.allocate(zeros.nbytes, zeros)
+        for number in range(len(zeros)):
+            self._bind((prefix + "fault", number), flags, zeros.itemsize * number)
+        return flags
+
+    def _create_kernels(self, plan: Plan) -> None:
+        super()._create_kernels(plan)
+        self._twins = list(self._kernels)
+        for place, launch in enumerate(plan.launches):
+            if any(operand.space in _PER_STEP for operand in launch.operands):
+                twin = self._twins[place] = cl.Kernel(self._programs[launch.kernel], launch.kernel)
+                for position, (space, number, item_bytes) in enumerate(launch.operands):
+                    key = _ODD * (space in _PER_STEP) + space, number
+                    self._readers.setdefault(key, []).append((twin, 2 * position, item_bytes))
+
+
+def _fetch(
+    queue: cl.CommandQueue,
+    done: cl.Event,
+    results: Mapping[str, tuple[Data, cl.Buffer]],
+    flags: cl.Buffer,
+    messages: list[str],
+) -> tuple[dict[str, Data], str | None]:
+    check_process()
+    raised = np.zeros(len(messages), INT32)
+    with driver_errors("reading a result"):
+        done.wait()
+        for array, buffer in (*results.values(), (raised, flags)):
+            if array.size:
+                cl.enqueue_copy(queue, as_bytes(array), buffer)
+        if raised.any():
+            cl.enqueue_copy(queue, flags, np.zeros_like(raised)).wait()
+    return {name: array for name, (array, _) in results.items()}, messages[raised.argmax()] if raised.any() else None

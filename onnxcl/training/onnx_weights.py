@@ -1,0 +1,132 @@
+"""Telling an ONNX model's weights from its other constants, and putting its layers into training mode."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import count
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxcl.operators.model import Model
+
+# The inputs of each operator that are learnt. Other operators' constants are settings.
+_LEARNT = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "BatchNormalization", "LayerNormalization", "PRelu"), (1, 2)),
+    **dict.fromkeys(("InstanceNormalization", "GroupNormalization", "RMSNormalization"), (1, 2)),
+    **dict.fromkeys(("MatMul", "Gemm", "Einsum", "Attention"), (0, 1, 2)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2, 3, 7)),
+    "DeformConv": (1, 3),
+    "Gather": (0,),
+}
+_VIEWS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice", "Split")
+_SCALES = ("Add", "Mul", "Concat")  # of a bias, a folded batch norm or a class token, if it is more than one number
+_HUGE = 1e4  # no weight is this large, but a mask is
+
+
+def untie(graph: onnx.GraphProto) -> None:
+    """Exporters merge equal tensors, such as a fresh network's zero biases. Give each reader its own again."""
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    outputs = {value.name for value in graph.output}
+    uniform = {name for name, tensor in initializers.items() if _is_uniform(tensor)}
+    copies = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
+    taken = {*initializers, *(name for node in graph.node for name in node.output)}
+    seen: set[str] = set()
+    for node in graph.node:
+        for position, name in enumerate(node.input if node.op_type != "Identity" or node.output[0] in outputs else ()):
+            if (original := copies.get(name, name)) not in uniform:
+                continue
+            own = original
+            if original in seen:
+                own = next(new for number in count(1) if (new := f"{original}.{number}") not in taken)
+                graph.initializer.append(initializers[original])
+                graph.initializer[-1].name = own
+            seen.add(original)
+            taken.add(own)
+            node.input[position] = own
+
+
+def _is_uniform(tensor: onnx.TensorProto) -> bool:
+    if tensor.data_type != onnx.TensorProto.FLOAT or not tensor.dims or not all(tensor.dims):
+        return False
+    values = numpy_helper.to_array(tensor)
+    return bool((values == values.flat[0]).all())
+
+
+def find_weights(model: Model) -> list[str]:
+    """The float initializers that some layer uses as its weights."""
+    readers = defaultdict[str, list[tuple[onnx.NodeProto, int]]](list)
+    for number in model.needed(value.name for value in model.outputs):
+        for position, name in enumerate(model.nodes[number].input):
+            readers[name].append((model.nodes[number], position))
+        for name in (name for body in model.bodies.get(number, {}).values() for name in body.captured):
+            readers[name].append((model.nodes[number], -1))
+
+    def is_learnt(name: str, size: int) -> bool:
+        pending = list(readers[name])
+        for node, position in pending:
+            if position in _LEARNT.get(node.op_type, ()) or (node.op_type in (*_SCALES, "Loop", "Scan") and size > 1):
+                return True
+            if node.op_type == "Add" and any(_follows_product(model, other) for other in node.input):
+                return True
+            if node.op_type in _VIEWS and position == 0:
+                pending += [reader for output in node.output for reader in readers[output]]
+        return False
+
+    floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+    return [
+        name
+        for name, tensor in model.initializers.items()
+        if tensor.data_type in floats
+        and tensor.dims
+        and all(tensor.dims)
+        and is_learnt(name, int(np.prod(tensor.dims)))
+        and np.abs(model.initializer(name)).max() < _HUGE
+    ]
+
+
+def _follows_product(model: Model, name: str) -> bool:
+    return name in model.producers and model.nodes[model.producers[name]].op_type in ("MatMul", "Gemm", "Conv")
+
+
+def enter_training(graph: onnx.GraphProto, opset: int, trainable: Collection[str]) -> dict[str, str]:
+    """Switch on dropout, and each batch norm that is not frozen. Returns the output that updates each statistic."""
+    stored, updates = {tensor.name for tensor in graph.initializer}, dict[str, str]()
+    for node in list(graph.node):
+        if node.op_type == "BatchNormalization" and node.input[1] in trainable and stored.issuperset(node.input[3:]):
+            statistics = {name: f"\0next {name}" for name in node.input[3:]}
+            node.output[1:] = [*statistics.values(), *([""] * 2 if opset < 14 else [])]
+            if opset >= 14:
+                attributes = [attribute for attribute in node.attribute if attribute.name != "training_mode"]
+                del node.attribute[:]
+                node.attribute.extend([*attributes, helper.make_attribute("training_mode", 1)])
+            graph.output.extend(map(helper.make_empty_tensor_value_info, statistics.values()))
+            updates |= statistics
+        elif node.op_type == "Dropout":
+            _switch_on(graph, node, opset)
+    return updates
+
+
+def _switch_on(graph: onnx.GraphProto, dropout: onnx.NodeProto, opset: int) -> None:
+    def name(part: str) -> str:
+        return f"\0{part} {dropout.output[0]}"
+
+    def constant(part: str, value: np.generic) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.array(value), name(part)))
+        return name(part)
+
+    if opset >= 12:
+        dropout.input[:] = [*[*dropout.input, ""][:2], constant("on", np.True_)]
+        return
+    ratio = np.float32(next((attribute.f for attribute in dropout.attribute if attribute.name == "ratio"), 0.5))
+    steps = [
+        helper.make_node("RandomUniformLike", dropout.input[:1], [name("drawn")]),
+        helper.make_node("Greater", [name("drawn"), constant("ratio", ratio)], [name("kept")]),
+        helper.make_node("Cast", [name("kept")], [name("mask")], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Div", [name("mask"), constant("share", 1 - ratio)], [name("scale")]),
+        helper.make_node("Mul", [dropout.input[0], name("scale")], [name("dropped")]),
+    ]
+    graph.node.extend(steps)
+    dropout.input[0] = name("dropped")

@@ -1,0 +1,40 @@
+"""Named tensors, each on the host until a plan first needs it on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.graph.primitives import Spec
+from onnxcl.runtime.device import Link
+from onnxcl.runtime.stepper import Variable
+
+
+class Store:
+    def __init__(self, device: Link) -> None:
+        self._link = device
+        self.specs: dict[str, Spec] = {}
+        self._on_host: dict[str, Data] = {}
+        self._on_device: dict[str, Variable] = {}
+
+    def read(self, name: str) -> Data:
+        """A copy."""
+        return self._on_device[name].read() if name in self._on_device else self._on_host[name].copy()
+
+    def write(self, values: Mapping[str, Data]) -> None:
+        for name, value in values.items():
+            self.specs[name] = Spec(value.shape, value.dtype)
+            if name in self._on_device:
+                self._on_device[name].write(value)
+            else:
+                self._on_host[name] = np.array(value)
+
+    def variable(self, name: str, order: tuple[int, ...] | None = None) -> Variable:
+        """On the device. The first to ask for it chooses the order of its axes."""
+        if name not in self._on_device:
+            value = self._on_host[name]
+            self._on_device[name] = Variable(self._link, value, order or tuple(range(value.ndim)))
+            del self._on_host[name]
+        return self._on_device[name]
