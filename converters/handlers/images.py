@@ -1,0 +1,74 @@
+"""Warping images, as Keras's layers for random rotation, zoom, translation and shear do."""
+
+import numpy as np
+
+from onnxcl.converters.handlers.values import Value, translates
+
+
+@translates("ImageProjectiveTransformV3")
+def projective_transform(
+    images: Value, transforms: Value, size: Value, fill: Value, *, interpolation: str, fill_mode: str = "CONSTANT"
+) -> Value:
+    """Not GridSample, which has no wrapping and no fill value, and mirrors and rounds otherwise."""
+    batch, height, width, channels = (images.sizes(axis, axis + 1) for axis in range(4))
+    tall, wide = height.cast(np.float32), width.cast(np.float32)
+    rows, columns = (size.part(axis, axis + 1).cast(np.int64).count_up().cast(np.float32) for axis in range(2))
+    rows, columns = rows.apply("Unsqueeze", [0, 2, 3]), columns.apply("Unsqueeze", [0, 1, 3])
+    t = transforms.apply("Unsqueeze", [1, 2]).several(8, "Split", axis=3, num_outputs=8)
+    depth = t[6] * columns + t[7] * rows + 1
+    finite = depth.apply("Equal", 0).apply("Not")
+    depth = finite.where(depth, 1)
+    x = _folded((t[0] * columns + t[1] * rows + t[2]) / depth, wide, fill_mode)
+    y = _folded((t[3] * columns + t[4] * rows + t[5]) / depth, tall, fill_mode)
+
+    pixels = images.reshape(batch * height * width, channels)
+    tops = (batch.count_up() * height).apply("Unsqueeze", [1, 2, 3])
+    fill = fill.cast(images.dtype).cast(np.float32)
+
+    def read(row: Value, column: Value) -> Value:
+        near_row, near_column = _clamped(row, tall), _clamped(column, wide)
+        place = (tops + near_row.cast(np.int64)) * width + near_column.cast(np.int64)
+        value = pixels.apply("Gather", place.apply("Squeeze", [3]), axis=0).cast(np.float32)
+        if fill_mode != "CONSTANT":  # a neighbour beyond the edge then has no weight
+            return value
+        return (near_row.apply("Equal", row) & near_column.apply("Equal", column)).where(value, fill)
+
+    if interpolation == "NEAREST":
+        result = read(_rounded(y), _rounded(x))
+    else:
+        top, left = y.apply("Floor"), x.apply("Floor")
+        bottom, right = top + 1, left + 1
+        upper, lower = ((right - x) * read(row, left) + (x - left) * read(row, right) for row in (top, bottom))
+        result = (bottom - y) * upper + (y - top) * lower
+    return finite.where(result, fill).cast(images.dtype)
+
+
+def _folded(position: Value, length: Value, mode: str) -> Value:
+    """Where a position outside the image reads from. TensorFlow's wrapping is not quite periodic, and is kept so."""
+    if mode == "CONSTANT":
+        return position
+    last = length - 1
+    if mode == "REFLECT":
+        period = length * 2
+        before = position + period * (-position / period).apply("Floor")
+        before = (before < -length).where(before + period, -before - 1)
+        after = position - period * (position / period).apply("Floor")
+        after = (after < length).where(after, period - after - 1)
+    elif mode == "WRAP":
+        period = last.apply("Max", 1)
+        before = position + length * ((-position / period).apply("Floor") + 1)
+        after = position - length * (position / period).apply("Floor")
+    else:
+        return _clamped(position, length)
+    return _clamped((position < 0).where(before, (position > last).where(after, position)), length)
+
+
+def _clamped(position: Value, length: Value) -> Value:
+    return position.apply("Max", 0).apply("Min", length - 1)
+
+
+def _rounded(position: Value) -> Value:
+    """Halves go away from zero."""
+    distance = position.apply("Abs")
+    whole = distance.apply("Floor")
+    return (distance - whole < 0.5).where(whole, whole + 1) * position.apply("Sign")

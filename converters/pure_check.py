@@ -1,0 +1,97 @@
+"""A pure export has to prove itself too, on the first values that it is wanted for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.python.eager import record
+
+from onnxcl.converters.failures import explained, gist
+from onnxcl.converters.pure import Pure
+from onnxcl.errors import ConversionError, InputError
+
+Values = Mapping[str, NDArray[Any]]
+
+_TOLERANCE = {2: 2e-2, 4: 2e-3, 8: 2e-3}  # the largest error over the largest value, by the bytes of an element
+_NOISE = 1e-5  # what rounding leaves of a result that is truly zero, such as the mean of normalised values
+_REWRITE = "Rewrite that part of the model with other operations."
+
+
+def check_pure(pure: Pure, feed: Values) -> None:
+    """Compare with TensorFlow's own result. No variable changes, since TensorFlow works on copies."""
+    feed = {name: np.asarray(np.nan_to_num(value, posinf=0, neginf=0)) for name, value in feed.items()}
+    expected = _run_tensorflow(pure, feed)
+    actual = _run_onnx(pure.model, feed)
+    wrong = _first_wrong(list(expected), actual, expected)
+    if wrong in pure.updates.values():
+        # A metric jumps where two scores swap places, so it is fairly judged only on the very same scores.
+        actual = _run_onnx(*_given_outputs(pure, feed, expected))
+        wrong = _first_wrong(list(pure.updates.values()), actual, expected)
+    if wrong is not None:
+        raise ConversionError(f"The export disagrees with TensorFlow about '{wrong}'.\n{_REWRITE}")
+
+
+def _run_tensorflow(pure: Pure, feed: Values) -> Values:
+    function = pure.function
+    constants = [*[None] * len(pure.inputs), *function.captured_inputs][-len(pure.inputs) :]
+    with tf.init_scope(), record.stop_recording(), tf.device("CPU"):
+        copies, arguments = {}, []
+        for name, tensor, constant in zip(pure.inputs, function.inputs, constants, strict=False):
+            if name is not None and tensor.dtype == tf.resource:
+                copies[name] = tf.Variable(feed[name], trainable=False)
+                arguments.append(copies[name].handle)
+            else:
+                arguments.append(constant if name is None else tf.constant(feed[name]))
+        try:
+            results = function._inference_function.call_flat(*arguments)
+        except tf.errors.OpError as error:
+            raise InputError(f"The data does not fit the model. TensorFlow says: {gist(error)}") from error
+        values = dict(zip(pure.outputs, results or (), strict=True))
+        values |= {output: copies[name] for name, output in pure.updates.items()}
+        return {name: np.asarray(value.numpy()) for name, value in values.items()}
+
+
+def _run_onnx(model: onnx.ModelProto, feed: Values) -> Values:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
+    session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
+    with explained("onnxruntime cannot run the export", _REWRITE):
+        results = session(model.SerializeToString(), options, providers=["CPUExecutionProvider"]).run(None, feed)
+    return dict(zip((value.name for value in model.graph.output), results, strict=True))
+
+
+def _given_outputs(pure: Pure, feed: Values, expected: Values) -> tuple[onnx.ModelProto, Values]:
+    """The model with the function's outputs as inputs of whatever else is computed from them, and its feed."""
+    model, given = onnx.ModelProto(), dict(feed)
+    model.CopyFrom(pure.model)
+    producers = {name: node for node in model.graph.node for name in node.output}
+    for value in model.graph.output[: len(pure.outputs)]:
+        name = value.name
+        while name in producers and producers[name].op_type == "Identity" and name not in given:
+            name = producers[name].input[0]
+        if name in producers and name not in given:
+            outputs = producers[name].output
+            outputs[list(outputs).index(name)] = f"{name}.unused"
+            model.graph.input.add(name=name, type=value.type)
+            given[name] = expected[value.name]
+    return model, given
+
+
+def _first_wrong(names: Sequence[str], actual: Values, expected: Values) -> str | None:
+    return next((name for name in names if not _agree(actual[name], expected[name])), None)
+
+
+def _agree(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    if expected.dtype.kind != "f":
+        return np.array_equal(actual, expected)
+    finite = np.isfinite(expected)
+    error = np.abs(actual[finite].astype(np.float64) - expected[finite]).max(initial=0)
+    return bool(error <= _TOLERANCE[expected.itemsize] * np.abs(expected[finite]).max(initial=0) + _NOISE)

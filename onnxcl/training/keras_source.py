@@ -1,0 +1,286 @@
+"""A compiled Keras model. Each pass is Keras's own step, traced, so every loss and metric means what it does there."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import onnx
+import tensorflow as tf
+
+from onnxcl.converters import convert
+from onnxcl.converters.failures import gist
+from onnxcl.converters.pure import export_pure, portable_tracing
+from onnxcl.converters.pure_check import check_pure
+from onnxcl.converters.startup import quiet_tensorflow
+from onnxcl.errors import InputError, UnsupportedError
+from onnxcl.graph.dtypes import Data
+from onnxcl.training import keras_optimizers
+from onnxcl.training.keras_batches import Shape, fits, flattened, rebuilt, structure
+from onnxcl.training.optimizers import Optimizer
+from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
+
+_CHECKED_ROWS = 8  # with only a few, batch norm magnifies rounding
+_STEPS = {"train": "train_step", "evaluate": "test_step", "predict": "predict_step"}
+
+
+@dataclass(frozen=True)
+class _Exported:
+    shapes: Mapping[str, Shape]
+    result: Pass
+
+
+class KerasSource(Source):
+    def __init__(
+        self,
+        model: Any,
+        loss: Any = None,
+        optimizer: Optimizer | None = None,
+        metrics: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        """`optimizer` stands in for that of compile(), whose state is then left alone."""
+        if loss is not None or metrics is not None:
+            raise InputError("A Keras model brings its own loss and metrics. Give them to model.compile() instead.")
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            raise InputError(
+                f"The optimizer must be onnxcl's SGD, Adam, AdamW or RMSprop, not {type(optimizer).__name__}. "
+                "Give one of Keras's to model.compile() instead."
+            )
+        _refuse_unhonoured(model)
+        self.keras_model = model
+        self._layers = model._flatten_layers()
+        self._variables = _named(model.variables)
+        moved = set(map(id, model.trainable_weights))
+        self._weights = {name: variable for name, variable in self._variables.items() if id(variable) in moved}
+        self.trainable = list(self._weights)
+        self.optimizer = optimizer
+        self._keras_optimizer = getattr(model, "optimizer", None) if optimizer is None else None
+        self._setup = self._current_setup()
+        self._passes: dict[Hashable, _Exported] = {}
+        self._tallies: dict[str, Any] = {}
+        self._first_tallies: dict[str, Data] = {}
+        self._predicted: Any = None  # nested as the predictions are
+        self._signature: Any = None  # of x, for a model that does not declare its inputs
+        self._read_optimizer()
+        if seed is not None:
+            _reseed(self._layers, seed)
+
+    def read(self) -> Progress:
+        self._read_optimizer()
+        progress = Progress({name: _numpy(variable) for name, variable in self._variables.items()})
+        if self._keras_optimizer is not None:
+            slots = keras_optimizers.slot_variables(self._keras_optimizer, self._weights)
+            progress.slots = {key: _numpy(variable) for key, variable in slots}
+            progress.steps = int(self._keras_optimizer.iterations.numpy())
+        return progress
+
+    def feed(self, batch: Batch) -> dict[str, Data]:
+        return flattened(batch)
+
+    def pass_for(self, mode: Mode, batch: Batch) -> Pass:
+        batch = Batch(batch.x) if mode == "predict" else batch
+        feed = flattened(batch)
+        key = mode, structure(batch), *((x.dtype, x.ndim) for x in feed.values())
+        known = self._passes.get(key)
+        if known and all(fits(feed[name].shape, shape) for name, shape in known.shapes.items()):
+            return known.result
+        shapes: dict[str, Shape] = {name: (self._fixed_rows(), *x.shape[1:]) for name, x in feed.items()}
+        if known:  # a size that has changed once will change again
+            for name, shape in known.shapes.items():
+                shapes[name] = tuple(a if a == b else None for a, b in zip(shape, shapes[name], strict=True))
+        self._check_inputs(batch, feed)
+        with quiet_tensorflow():
+            self._passes[key] = _Exported(shapes, self._export_pass(mode, batch, feed, shapes))
+        return self._passes[key].result
+
+    def results(self, tallies: Values) -> dict[str, float]:
+        values = {**self._first_tallies, **tallies}
+        with keras.StatelessScope([(variable, values[name]) for name, variable in self._tallies.items()]):
+            logs = self.keras_model.get_metrics_result()
+        results = {}
+        for name, value in sorted(logs.items()):
+            for index, number in np.ndenumerate(np.asarray(value)):  # F1Score gives a number for each class
+                results["_".join([name, *map(str, index)])] = float(number)
+        return results
+
+    def structured(self, predictions: Sequence[Data]) -> Any:
+        return keras.tree.pack_sequence_as(self._predicted, list(predictions))
+
+    def export(self, variables: Values) -> onnx.ModelProto:
+        declared = bool(getattr(self.keras_model, "inputs", None))
+        if not declared and self._signature is None:
+            raise InputError(f"The model '{self.keras_model.name}' does not declare its inputs. Run a batch first.")
+        own = {name: _numpy(variable) for name, variable in self._variables.items()}
+        try:
+            self._assign(variables)
+            return convert(self.keras_model, input_signature=None if declared else [self._signature])
+        finally:
+            self._assign(own)
+
+    def write_back(self, progress: Progress) -> None:
+        self._assign(progress.variables)
+        if self._keras_optimizer is not None and self.optimizer is not None:
+            keras_optimizers.store(self._keras_optimizer, self._weights, self.optimizer, progress.slots, progress.steps)
+
+    def is_stale(self) -> bool:
+        return self._current_setup() != self._setup
+
+    def _current_setup(self) -> list[Any]:
+        """Each compile() makes a new loss tracker."""
+        compiled = [getattr(self.keras_model, name, None) for name in ("_loss_tracker", "optimizer")]
+        return [*compiled, *(x._trainable for x in self._layers), *(x._trainable for x in self._variables.values())]
+
+    def _read_optimizer(self) -> None:
+        if self._keras_optimizer is not None:
+            self.optimizer = keras_optimizers.translated(self._keras_optimizer)
+            self.undecayed = keras_optimizers.undecayed(self._keras_optimizer, self._weights)
+
+    def _assign(self, values: Values) -> None:
+        for name, value in values.items():
+            self._variables[name].assign(value)
+
+    def _fixed_rows(self) -> int | None:
+        """Stateful recurrent layers keep a row of state for each example."""
+        stateful = (x for x in self._layers if getattr(x, "stateful", False) and getattr(x, "states", None))
+        return next((keras.tree.flatten(layer.states)[0].shape[0] for layer in stateful), None)
+
+    def _check_inputs(self, batch: Batch, feed: Values) -> None:
+        """Keras's own check passes a size that the trace leaves open, and its message is a page long."""
+        model = self.keras_model
+        declared, given = getattr(model, "inputs", None) or [], keras.tree.flatten(rebuilt("x", batch.x, feed))
+        if (rows := self._fixed_rows()) not in (None, len(given[0])):
+            raise InputError(f"The model is stateful, so each batch must have {rows} rows, not {len(given[0])}.")
+        if len(declared) != len(given) or (isinstance(batch.x, Mapping) and len(given) > 1):
+            return
+        for wanted, x in zip(declared, given, strict=True):
+            if x is not None and x.ndim == len(wanted.shape) and not fits(x.shape[1:], wanted.shape[1:]):
+                raise InputError(f"Input '{wanted.name}' has shape {x.shape}, but the model wants {wanted.shape}.")
+
+    def _export_pass(self, mode: Mode, batch: Batch, feed: Values, shapes: Mapping[str, Shape]) -> Pass:
+        specs = {name: tf.TensorSpec(shapes[name], x.dtype) for name, x in feed.items()}
+        function = self._trace(mode, batch, specs)
+        self._signature = rebuilt("x", batch.x, specs)
+        if mode != "predict":
+            self._find_tallies()
+        pure = export_pure(function, [*feed, *self._captured_names(function)])
+        if mode == "train":
+            pure.refuse_altered_gradient()
+        if assigned := [name for name in pure.updates if name in self._weights]:
+            raise UnsupportedError(
+                f"The model assigns to its trainable weight '{assigned[0]}', which is not supported."
+            )
+        state = {name: _numpy(self._variables[name]) for name in self._variables if name in pure.inputs}
+        tallies = {name: value for name, value in self._first_tallies.items() if name in pure.inputs}
+        rows = self._fixed_rows() or _CHECKED_ROWS
+        check_pure(pure, {name: x[:rows] for name, x in feed.items()} | state | tallies)
+        for value in pure.model.graph.input[: len(feed)]:
+            if not self._fixed_rows():
+                value.type.tensor_type.shape.dim[0].dim_param = "batch"
+        if mode == "predict":
+            return Pass(pure.model, predictions=pure.outputs, updates=pure.updates)
+        return Pass(pure.model, loss=pure.outputs[0], updates=pure.updates, tallies=tallies)
+
+    def _trace(self, mode: Mode, batch: Batch, specs: Mapping[str, Any]) -> Any:
+        model = self.keras_model
+        if getattr(getattr(model, _STEPS[mode]), "__func__", None) is not getattr(keras.Model, _STEPS[mode]):
+            raise UnsupportedError(
+                f"The model overrides {_STEPS[mode]}, which onnxcl cannot honour. "
+                "Put the logic in call, compute_loss or compute_metrics."
+            )
+        if mode != "predict" and not model.compiled:
+            raise InputError(f"The model '{model.name}' has no loss yet. Call model.compile() first.")
+        training = mode == "train"
+
+        def step(*tensors: Any) -> list[Any]:
+            values = dict(zip(specs, tensors, strict=True))
+            x, y, weights = (rebuilt(name, part, values) for name, part in batch._asdict().items())
+            predicted = model(x, training=training) if model._call_has_training_arg else model(x)
+            outputs = [value for value in keras.tree.flatten(predicted) if value is not None]
+            if mode == "predict":
+                self._predicted = keras.tree.map_structure(lambda value: 0, predicted)
+                return outputs
+            loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
+            model._loss_tracker.update_state(loss, sample_weight=tf.shape(tensors[0])[0])
+            model.compute_metrics(x, y, predicted, sample_weight=weights)
+            return [tf.reduce_sum(loss), *outputs]  # a gradient tape sums a loss that has not been reduced
+
+        try:
+            with portable_tracing():
+                return tf.function(step).get_concrete_function(*specs.values())
+        except Exception as error:
+            given = ", ".join(f"{name} {spec.dtype.name}{spec.shape.as_list()}" for name, spec in specs.items())
+            raise InputError(f"Keras cannot run the model on a batch of {given}: {gist(error)}") from error
+
+    def _find_tallies(self) -> None:
+        """Metrics make their variables when they are first traced, and need not start from zero."""
+        variables = self.keras_model.metrics_variables
+        self._tallies = {f"metrics:{name}": variable for name, variable in _named(variables).items()}
+        own = [_numpy(variable) for variable in variables]
+        self.keras_model.reset_metrics()
+        self._first_tallies = {name: _numpy(variable) for name, variable in self._tallies.items()}
+        for variable, value in zip(variables, own, strict=True):
+            variable.assign(value)
+
+    def _captured_names(self, function: Any) -> list[str | None]:
+        names = {id(variable.handle): name for name, variable in (self._variables | self._tallies).items()}
+        for tensor in function.captured_inputs:
+            if tensor.dtype == tf.resource and id(tensor) not in names:
+                what = next((f"the variable '{x.name}'" for x in function.variables if x.handle is tensor), None)
+                if what is None:
+                    raise UnsupportedError("The model reads a lookup table. Do the lookup before the model.")
+                raise UnsupportedError(
+                    f"The model uses {what}, which none of its layers owns. Make it with add_weight; for random "
+                    "numbers, keep a keras.random.SeedGenerator in the layer and pass it as the seed."
+                )
+        return [names.get(id(tensor)) for tensor in function.captured_inputs]
+
+
+def _refuse_unhonoured(model: Any) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise UnsupportedError(f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow to train.")
+    if not isinstance(model, keras.Model):
+        raise InputError(f"Cannot train an object of type {type(model).__name__}. Give a keras.Model.")
+    if not model.built:
+        raise InputError(
+            f"The model '{model.name}' has no weights yet. Start it with keras.Input, or call it once on a batch."
+        )
+    for layer in model._flatten_layers():
+        if layer.dtype_policy.name != "float32" and layer.dtype_policy.compute_dtype.startswith(("float", "bfloat")):
+            raise UnsupportedError(
+                f"The layer '{layer.name}' has the dtype policy {layer.dtype_policy.name}, which is not supported. "
+                "Build the model in float32, and choose the Trainer's precision instead."
+            )
+    for weight in model.trainable_weights:
+        for setting in ("constraint", "overwrite_with_gradient"):
+            if getattr(weight, setting, None):
+                raise UnsupportedError(f"The weight '{weight.path}' has {setting} set, which is not supported.")
+
+
+def _named(variables: Iterable[Any]) -> dict[str, Any]:
+    """A variable's path need not be unique, and a shared one is listed more than once."""
+    named: dict[str, Any] = {}
+    for variable in {id(variable): variable for variable in variables}.values():
+        name, count = variable.path, 1
+        while name in named or name in Batch._fields:
+            count += 1
+            name = f"{variable.path}_{count}"
+        named[name] = variable
+    return named
+
+
+def _reseed(layers: Iterable[Any], seed: int) -> None:
+    """Generators that were seeded alike stay alike: that is how images and their masks get the same flips."""
+    numbers = np.random.default_rng(seed)
+    seeds: dict[int, int] = {}
+    for generator in (generator for layer in layers for generator in layer._seed_generators):
+        fresh = int(numbers.integers(1, 10**9))
+        chosen = fresh if generator._initial_seed is None else seeds.setdefault(generator._initial_seed, fresh)
+        generator.state.assign(np.array([chosen, 0]))
+
+
+def _numpy(variable: Any) -> Data:
+    return np.asarray(variable.numpy())
