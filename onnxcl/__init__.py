@@ -12,47 +12,81 @@ from onnxcl.errors import (
     FallbackWarning,
     InputError,
     ModelError,
+    TrainingError,
     UnsupportedError,
 )
 
 if TYPE_CHECKING:
     from onnxcl import backend
+    from onnxcl.bridges.tensorflow import keras_layer, tf_function
     from onnxcl.converters import convert
     from onnxcl.inference.check import check
     from onnxcl.inference.patch import patch_onnxruntime
     from onnxcl.inference.session import InferenceSession
     from onnxcl.runtime.array import Array, to_device
     from onnxcl.runtime.device import Device, devices
+    from onnxcl.training.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
+    from onnxcl.training.datasets import load_dataset
+    from onnxcl.training.history import History
+    from onnxcl.training.optimizers import SGD, Adam, AdamW, RMSprop
+    from onnxcl.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
     "Array",
+    "Callback",
     "ConversionError",
     "Device",
     "DeviceError",
+    "EarlyStopping",
     "Error",
     "FallbackWarning",
+    "History",
     "InferenceSession",
     "InputError",
+    "ModelCheckpoint",
     "ModelError",
+    "RMSprop",
+    "ReduceLROnPlateau",
+    "Trainer",
+    "TrainingError",
     "UnsupportedError",
     "backend",
     "check",
     "convert",
     "devices",
+    "load_dataset",
+    "keras_layer",
     "patch_onnxruntime",
+    "tf_function",
     "to_device",
 ]
 
 # Loaded on first use, so that converting a model opens no driver and listing devices imports no ONNX.
 _HOMES = {
+    "Adam": "training.optimizers",
+    "AdamW": "training.optimizers",
     "Array": "runtime.array",
+    "Callback": "training.callbacks",
     "Device": "runtime.device",
+    "EarlyStopping": "training.callbacks",
+    "History": "training.history",
     "InferenceSession": "inference.session",
+    "ModelCheckpoint": "training.callbacks",
+    "RMSprop": "training.optimizers",
+    "ReduceLROnPlateau": "training.callbacks",
+    "SGD": "training.optimizers",
+    "Trainer": "training.trainer",
     "check": "inference.check",
     "convert": "converters",
     "devices": "runtime.device",
+    "load_dataset": "training.datasets",
+    "keras_layer": "bridges.tensorflow",
     "patch_onnxruntime": "inference.patch",
+    "tf_function": "bridges.tensorflow",
     "to_device": "runtime.array",
 }
 

@@ -1,0 +1,41 @@
+"""The two ways in from TensorFlow. Nothing here imports it until one of them is used."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onnxcl.converters.startup import quiet_tensorflow
+from onnxcl.errors import InputError
+
+_OPTIONS = ("device", "precision", "fallback", "threads")
+
+
+def tf_function(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """As `tf.function`, but the function runs on an OpenCL device, and so do its gradients.
+
+    `options` are those of a session: `device`, `precision`, `fallback` and `threads`.
+    """
+    _check(options)
+    if function is None:
+        return functools.partial(tf_function, **options)
+    if not callable(function) or inspect.isclass(function):
+        raise InputError(f"tf_function takes a function, not {type(function).__name__}. Give options by keyword.")
+    with quiet_tensorflow():
+        from onnxcl.bridges.tensorflow_function import DeviceFunction
+    return DeviceFunction(function, options)
+
+
+def keras_layer(layer: Any, /, **options: Any) -> Any:
+    """A Keras layer that runs `layer`, a layer or a whole model, on an OpenCL device. They share their weights."""
+    _check(options)
+    with quiet_tensorflow():
+        from onnxcl.bridges.tensorflow_layer import DeviceLayer
+    return DeviceLayer(layer, options)
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise InputError(f"There is no option {unknown[0]!r}. The options are {', '.join(_OPTIONS)}.")
