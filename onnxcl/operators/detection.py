@@ -15,7 +15,7 @@ from onnxcl.graph.tensor import Tensor, concat, constant, full, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.checks import below, scalar, shaped, size_in
 from onnxcl.operators.registry import operator
-from onnxcl.operators.selection import true_places
+from onnxcl.operators.selection import leading_places, true_places
 from onnxcl.operators.windows import Ints, per_axis
 
 
@@ -39,16 +39,20 @@ def non_max_suppression(
     most = size_in(limit, "max_output_boxes_per_class") if limit else 0
     if most <= 0 or scores.size == 0:
         return full((0, 3), 0, INT64)
-    eligible = full(scores.shape, True, BOOL)
     if score_threshold:
-        # Usually few boxes pass. Reading how many keeps the loop short, and each turn small.
+        # Usually few boxes pass. Reading how many keeps the sort and the loop short, and each turn small.
         eligible = scores > scalar(score_threshold, "score_threshold")
-        (candidates,) = eligible.cast(INT64).sum(2).max().dims()
+        passed = eligible.cast(INT64).sum(2, keepdims=True)
+        (candidates,) = passed.max().dims()
         if candidates == 0:
             return full((0, 3), 0, INT64)
-    order = sort(where(eligible, scores, -math.inf), 2, descending=True)[1].slice(2, 0, candidates)
+        rows = along(iota(batch), 0, 3), along(iota(classes), 1, 3)
+        chosen, alive = leading_places(eligible, candidates), iota(candidates) < passed
+        ranks = sort(where(alive, scores.gather(0, *rows, chosen), -math.inf), 2, descending=True)[1]
+        order = chosen.gather(0, *rows, ranks)
+    else:
+        order, alive = sort(scores, 2, descending=True)[1], full(scores.shape, True, BOOL)
     ranked = boxes.gather(0, along(iota(batch), 0, 3), order)
-    alive = iota(candidates) < eligible.cast(INT64).sum(2, keepdims=True)
     threshold = scalar(iou_threshold, "iou_threshold") if iou_threshold else constant(0, boxes.dtype)
     picks = _picks(ranked, alive, threshold, smaller(candidates, most), bool(center_point_box))
     places = along(true_places((picks < candidates).reshape([picks.size])), 0, 2)

@@ -107,15 +107,24 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
 
 def true_places(mask: Tensor) -> Tensor:
     """The int64 positions at which a vector is true. Reading their number ends the stage."""
-    length = mask.size
-    ones = mask.cast(INT32 if length < 2**31 else INT64)
-    count: Dim = 0 if length == 0 else ones.sum().cast(INT64).dims()[0]
-    if count == 0:
-        return full([0], 0, INT64)
+    count: Dim = 0 if mask.size == 0 else _ones(mask).sum().cast(INT64).dims()[0]
+    return full([0], 0, INT64) if count == 0 else leading_places(mask, count)
+
+
+def leading_places(mask: Tensor, most: Dim) -> Tensor:
+    """`most` int64 positions along the last axis: those at which `mask` is true, which must fit, and then any."""
+    *rows, length = mask.shape
+    row = iota(product(rows)).reshape((*rows, 1))
     # Of the elements with k true ones before them, the last is itself true. Those ranks ascend, so nothing is sorted.
-    ranks = cumulative("add", ones, 0, exclusive=True).cast(INT64)
-    places = Tensor.make(Scatter(None), full((count + 1, 1), 0, INT64), ranks, iota(length).reshape((length, 1)))
-    return places.slice(0, 0, count).reshape([count])
+    ranks = cumulative("add", _ones(mask), -1, exclusive=True).cast(INT64) + row * (most + 1)
+    positions = iota(length).broadcast_to(mask.shape).reshape((mask.size, 1))
+    blank = full((row.size * (most + 1), 1), 0, INT64)
+    places = Tensor.make(Scatter(None), blank, ranks.reshape([mask.size]), positions)
+    return places.reshape((*rows, most + 1)).slice(-1, 0, most)
+
+
+def _ones(mask: Tensor) -> Tensor:
+    return mask.cast(INT32 if mask.shape[-1] < 2**31 else INT64)
 
 
 def _lexical_order(rows: Tensor) -> Tensor:

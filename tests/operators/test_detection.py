@@ -26,7 +26,7 @@ def regions(count):
     "case",
     [
         suppression(40, 3, 0.4, center_point_box=1),
-        pytest.param(suppression(40, 2**63 - 1, 0.2, 0.0), marks=slow),
+        suppression(40, 2**63 - 1, 0.2, 0.0),
         pytest.param(suppression(9, 9, None), marks=slow),
         pytest.param(suppression(9, 9, 0.5, 100), marks=slow),
         suppression(9, 0, 0.5),
