@@ -52,6 +52,7 @@ class Variant:
     executable: Executable
     known: dict[str, Constant]
     lowered: tuple[int, ...]
+    hosted: tuple[int, ...]
     fallback: dict[int, str]
     tasks: tuple[Region | int, ...]  # what the host does afterwards: a region to compute, or a node to drive
     live: frozenset[str]
@@ -121,10 +122,13 @@ class Runner:
             return self._kernels_built
         return self._kernels_built + sum(runner.kernels_built for runner in self._bodies.values())
 
-    def run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
+    def run(
+        self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0, may_wait: bool = False
+    ) -> tuple[dict[str, Any], list[Call]]:
         """The model's outputs, and the calls that made them, those in subgraphs included.
 
         Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
+        `may_wait` says that the caller has waited for the device, or soon will, so that an upload may do so too.
         """
         values, calls, is_done = dict(feed), list[Call](), False
         while not is_done:
@@ -134,7 +138,10 @@ class Runner:
             calls.append(call)
             variant, is_done = call.variant, call.variant.is_last
             reads_back = to_host and is_done and int not in map(type, variant.tasks)
-            values.update((variant.executable.run if reads_back else variant.executable.execute)(call.frame, values))
+            if reads_back:
+                values.update(variant.executable.run(call.frame, values))
+            else:
+                values.update(variant.executable.execute(call.frame, values, may_wait=may_wait or to_host))
             values.update(call.known)
             for task in variant.tasks:
                 if isinstance(task, Region):
@@ -149,14 +156,17 @@ class Runner:
         self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
     ) -> dict[str, Any]:
         model, node, device = self.model, self.model.nodes[number], self.link.device
+        is_branch = node.op_type == "If"  # which runs once, and only after its condition has been read
 
         def bound(body: Model) -> Body:
             @cache
             def captured() -> dict[str, Any]:
-                return {name: for_reuse(values[name], device) for name in body.captured if name in values}
+                given = {name: values[name] for name in body.captured if name in values}
+                return given if is_branch else {name: for_reuse(x, device) for name, x in given.items()}
 
             def run(*inputs: Any) -> list[Any]:
-                results, inner = self._bodies[body].run(captured() | body.bind(inputs), to_host=False, repeats=repeats)
+                feed = captured() | body.bind(inputs)
+                results, inner = self._bodies[body].run(feed, to_host=False, repeats=repeats, may_wait=is_branch)
                 calls.extend(inner)
                 return [results[value.name] for value in body.outputs]
 
@@ -230,6 +240,7 @@ class Runner:
             executable=executable,
             known=stage.known,
             lowered=stage.lowered,
+            hosted=stage.hosted,
             fallback=stage.fallback,
             tasks=self._tasks(stage),
             live=stage.live,
@@ -245,18 +256,22 @@ class Runner:
         for those that data decides.
         """
         is_hasty = is_large(self.model)
-        variants = [call.variant for call in earlier if call.variant.model is self.model]
-        from_plans = {name for variant in variants for name in (*variant.executable.plan.outputs, *variant.known)}
-        for name, value in values.items():
-            if is_hasty and name not in from_plans and isinstance(value, _TENSORS):
-                history.expect(name, open_axes(self.model, name, len(value.shape)))
-        for variant in variants:
+        for value in self.model.inputs if is_hasty else ():
+            history.expect(value.name, open_axes(value, len(getattr(values.get(value.name), "shape", ()))))
+        moving: set[int] = set()  # the present values of symbolic sizes
+        for variant, sizes, *_ in (call for call in earlier if call.variant.model is self.model):
+            moving.update(sizes.values())
             for name, spec in variant.executable.plan.outputs.items():
                 history.inherit(name, spec.shape)
+                moving.update(evaluate(size, sizes) for size in spec.shape if isinstance(size, Expr))
                 if is_hasty and is_integer(spec.dtype):
                     history.expect((name, "contents"), range(SMALL))
             for name, constant in variant.known.items():
                 history.inherit((name, "contents"), constant.value.flat)
+            # The host's results have no symbols to pass on, so their sizes can only be recognised.
+            for name in (name for number in variant.hosted for name in self.model.nodes[number].output if is_hasty):
+                shape = getattr(values.get(name), "shape", ())
+                history.expect(name, (axis for axis, size in enumerate(shape) if size in moving))
 
     def _restore(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled | None:
         for signature, key in self._archive.signatures(frozenset(specs)):

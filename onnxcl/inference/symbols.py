@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
+import onnx
+
 from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, hint, size_symbol
-from onnxcl.operators.model import Model
 from onnxcl.plan.signature import Signature
 
 
@@ -50,8 +51,7 @@ class History:
         return tuple(result)
 
 
-def open_axes(model: Model, name: str, rank: int) -> list[int]:
-    """The axes of a value whose sizes the model leaves open, but for the batch, which most programs keep as it is."""
-    declared = next((value.type for value in model.inputs if value.name == name), None) or model.type_of(name)
-    dims = declared.tensor_type.shape.dim
+def open_axes(declared: onnx.ValueInfoProto, rank: int) -> list[int]:
+    """The axes whose sizes the model leaves open, but for the batch, which most programs keep as it is."""
+    dims = declared.type.tensor_type.shape.dim
     return [axis for axis in range(rank > 1, rank) if len(dims) != rank or dims[axis].dim_value <= 0]

@@ -148,18 +148,27 @@ class Executable:
                 flags.check()
         return dict(zip(self.plan.outputs, results, strict=True))
 
-    def execute(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Array]:
-        """Results on the device, without waiting for them."""
-        allocate = self.link.allocate
+    def execute(self, frame: Frame, feed: Mapping[str, Data | Array], *, may_wait: bool = False) -> dict[str, Array]:
+        """Results on the device, without waiting for them.
+
+        A host array is copied into a new buffer, which waits for nothing. But a large new buffer is slow to touch, so
+        with `may_wait` it goes into our own, once earlier work is done.
+        """
         given = [self._given(feed, name) for name in self.plan.inputs]
-        inputs = [buffer_of(x) if isinstance(x, Array) else allocate(x.nbytes, x) for x in given]
         specs = list(zip(frame.shapes, (spec.dtype for spec in self.plan.outputs.values()), strict=True))
         with self._lock, driver_errors("running the model"):
             self._enter(frame)
             outputs = self._allocate_results([math.prod(shape) * dtype.itemsize for shape, dtype in specs])
-            for space, buffers in (("input", inputs), ("output", outputs)):
-                for number, buffer in enumerate(buffers):
-                    self._lend((space, number), buffer)
+            lent = {("output", number): buffer for number, buffer in enumerate(outputs)}
+            for number, x in enumerate(given):
+                if isinstance(x, Array):
+                    lent["input", number] = buffer_of(x)
+                elif may_wait and x.nbytes > _LEAST_ROOM:
+                    cl.enqueue_copy(self.link.queue, self._stage(("input", number), x.nbytes), as_bytes(x))
+                else:
+                    lent["input", number] = self.link.allocate(x.nbytes, x)
+            for key, buffer in lent.items():
+                self._lend(key, buffer)
             faults = self._launch(frame, feed)
             self.link.queue.flush()
         arrays = (Array(self.link, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))

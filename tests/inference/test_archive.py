@@ -47,3 +47,14 @@ def test_a_large_model_is_lowered_once_for_every_length(monkeypatch):
     for length in (6, 10, 31):
         assert_close(session.run(None, {"x": np.arange(length, dtype=np.int32) % 2}), [TABLE[None, 1:length:2]])
         monkeypatch.setattr(runner, "lower", None)
+
+
+def test_lengths_keep_their_symbols_through_the_host(monkeypatch):
+    nodes = [make_node("Neg", [f"v{i - 1}" if i else "x"], [f"v{i}"]) for i in range(2)]
+    nodes += [make_node("Identity", [f"v{i - 1}"], [f"v{i}"]) for i in range(2, 2000)]
+    nodes += [make_node("SequenceConstruct", ["v1999"], ["list"]), make_node("SequenceAt", ["list", "zero"], ["item"])]
+    model = make_model([*nodes, make_node("Neg", ["item"], ["y"])], {"x": TABLE}, constants={"zero": 0})
+    session = open_session(model, "cpu")
+    for length in (6, 10, 31):
+        assert_close(session.run(None, {"x": TABLE[:length]}), [-TABLE[:length]])
+        monkeypatch.setattr(runner, "lower", None)

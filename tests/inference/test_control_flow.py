@@ -3,10 +3,11 @@
 import numpy as np
 import onnx.parser
 import pytest
+from onnx.helper import make_node
 
 import onnxcl
 from onnxcl.runtime.array import Array
-from tests.support import assert_close, lower_whole, open_session, run_onnxruntime
+from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 X = np.random.default_rng(0).standard_normal((4, 3, 2)).astype(np.float32)
 
@@ -260,3 +261,17 @@ def test_a_keras_gru_needs_no_host(backwards, monkeypatch):
         feed = {session.get_inputs()[0].name: x}
         assert_close(session.run(None, feed), [np.asarray(network(x))])
         assert driven(session, feed) == []
+
+
+def test_a_branch_reads_a_large_host_array_as_it_was_when_the_call_was_made():
+    def branch(kind):
+        outputs = [onnx.helper.make_empty_tensor_value_info(kind)]
+        return onnx.helper.make_graph([make_node(kind, ["x"], [kind])], kind, [], outputs)
+
+    x = np.arange(50_000)
+    node = make_node("If", ["c"], ["y"], then_branch=branch("Neg"), else_branch=branch("Abs"))
+    session, results = open_session(make_model([node], {"x": x, "c": np.array(True)})), []
+    for turn in range(4):
+        results.append(session.execute({"x": x, "c": np.array(turn % 2 == 0)})["y"])
+        x += 1
+    assert_close([y.numpy() for y in results], [(np.arange(50_000) + n) * (-1) ** (n + 1) for n in range(4)])
