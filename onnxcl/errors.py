@@ -25,5 +25,9 @@ class ConversionError(Error):
     """A TensorFlow or Keras model could not be exported to ONNX."""
 
 
+class TrainingError(Error):
+    """The loss or the weights have stopped being finite."""
+
+
 class FallbackWarning(UserWarning):
     """Some of a model's operators run on the CPU instead of the OpenCL device."""

@@ -19,6 +19,7 @@ from onnxcl.cli.explain import explain
 from onnxcl.cli.profile import profile
 from onnxcl.cli.run import run
 from onnxcl.cli.terminal import reporting
+from onnxcl.cli.train import train
 from onnxcl.cli.tune import tune
 
 app = typer.Typer(
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, convert, run, check, explain, profile, tune, bench):
+for command in (demo, devices, convert, run, check, explain, profile, train, tune, bench):
     app.command()(command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 

@@ -1,0 +1,162 @@
+"""`onnxcl train`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import onnxcl
+from onnxcl.cli import options
+from onnxcl.cli.terminal import notify, show, show_json
+
+
+class Method(StrEnum):
+    sgd = "sgd"
+    adam = "adam"
+    adamw = "adamw"
+    rmsprop = "rmsprop"
+
+
+def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(*name.split(), metavar=metavar, help=text, **more)
+
+
+def train(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .keras or .h5 file.")],
+    data: Annotated[Path, _option("--data", "PATH", "A .npz file, IDX files, or a folder with a folder a class.")],
+    output: Annotated[
+        Path | None, _option("--output -o", "FILE", "The .onnx or .keras file to write; else MODEL-trained.onnx.")
+    ] = None,
+    epochs: Annotated[int, _option("--epochs", "N", "Passes over the data.", min=1)] = 10,
+    batch_size: Annotated[int, _option("--batch-size", "N", "Samples in a step.", min=1)] = 32,
+    loss: Annotated[str | None, _option("--loss", "NAME", "Else as compiled, or cross_entropy.")] = None,
+    optimizer: Annotated[Method | None, typer.Option("--optimizer", help="Else as compiled, or adam.")] = None,
+    learning_rate: Annotated[float | None, _option("--learning-rate --lr", "RATE", "Else the optimizer's.")] = None,
+    momentum: Annotated[float | None, _option("--momentum", "M", "For sgd and rmsprop.")] = None,
+    weight_decay: Annotated[float | None, _option("--weight-decay", "D", "Decoupled, as in AdamW.")] = None,
+    freeze: Annotated[
+        list[str] | None, _option("--freeze", "GLOB", "Weights, or Keras layers, to leave alone. Repeatable.")
+    ] = None,
+    validation_data: Annotated[Path | None, _option("--validation-data", "PATH", "Read as --data is.")] = None,
+    validation_split: Annotated[
+        float | None, _option("--validation-split", "FRACTION", "Set this share aside, at random; 0 for none.")
+    ] = None,
+    patience: Annotated[
+        int | None, _option("--patience", "N", "Stop after N epochs without a lower loss, and keep the best.", min=0)
+    ] = None,
+    preprocess: options.Preprocess = None,
+    image_size: Annotated[str | None, _option("--image-size", "HEIGHT,WIDTH", "If the model leaves it open.")] = None,
+    labels: Annotated[Path | None, _option("--labels", "FILE", "The names of the classes, one a line.")] = None,
+    checkpoint: Annotated[
+        Path | None, _option("--checkpoint", "FOLDER", "Keep the run here, and resume it from here.")
+    ] = None,
+    history: Annotated[Path | None, _option("--history", "FILE", "The logs as JSON; else beside the output.")] = None,
+    plot: Annotated[Path | None, _option("--plot", "FILE", "The curves as .png or .svg; else beside it too.")] = None,
+    seed: Annotated[int | None, _option("--seed", "N", "Makes the run repeat exactly.", min=0)] = None,
+    device: options.Device = None,
+    precision: options.Precision = options.Arithmetic.fp32,
+    as_json: options.Json = False,
+) -> None:
+    """Train a model. After an interruption, the same command goes on from where it was."""
+    from onnxcl.converters import needs_conversion
+    from onnxcl.training.checkpoint import locate
+    from onnxcl.training.display import describe
+
+    output = output or Path(f"{model.stem}-trained.onnx")
+    history, plot = history or output.with_suffix(".history.json"), plot or output.with_suffix(".png")
+    _check_destinations(model, output, history, plot)
+    size, is_keras = _parse_size(image_size), needs_conversion(model)
+    if not data.exists():
+        raise onnxcl.InputError(f"There is no '{data}'. Check the path (the current folder is {Path.cwd()}).")
+    if is_keras:
+        notify(f"Loading {model.name} ...")
+    # A compiled Keras file keeps its own optimizer, with its state, unless another is asked for.
+    keeps_own = is_keras and optimizer is None and momentum is None and weight_decay is None
+    trainer = onnxcl.Trainer(
+        model,
+        device,
+        precision.value,
+        seed,
+        loss=loss or (None if is_keras else "cross_entropy"),
+        optimizer=None if keeps_own else _optimizer(optimizer or Method.adam, momentum, weight_decay),
+        frozen=freeze or (),
+    )
+    if learning_rate is not None:
+        trainer.learning_rate = learning_rate
+    dataset = onnxcl.load_dataset(
+        data,
+        trainer,
+        preprocess=preprocess and preprocess.value,
+        image_size=size,
+        classes=labels,
+        validation_data=validation_data,
+        validation_split=validation_split,
+    )
+    for notice in dataset.notices:
+        notify(notice)
+    monitor = "val_loss" if dataset.validation else "loss"
+    stopping = onnxcl.EarlyStopping(monitor, patience=patience or 0, verbose=1, restore_best_weights=True)
+    kept = checkpoint or output.with_suffix(".checkpoint.safetensors")
+    notify(f"Training on {trainer.device.name}.")
+    try:
+        logs = trainer.fit(
+            dataset.x,
+            dataset.y,
+            batch_size,
+            epochs,
+            callbacks=[] if patience is None else [stopping],
+            validation_data=dataset.validation,
+            checkpoint=kept,
+        )
+    except KeyboardInterrupt:
+        notify(f"Interrupted. Run the same command again to go on from '{locate(kept)}'.")
+        raise typer.Exit(130) from None
+    if output.suffix == ".keras":
+        trainer.keras_model.save(output)
+    else:
+        trainer.export(output, classes=dataset.classes, preprocess=dataset.preprocess)
+    logs.save(history)
+    logs.plot(plot, model.stem)
+    if checkpoint is None:  # it was only there for an interruption, and would stand in the way of the next run
+        kept.unlink(missing_ok=True)
+    final = logs.logs[-1 if stopping.best_weights is None else logs.epoch.index(stopping.best_epoch)]
+    if as_json:
+        files = {"model": str(output), "history": str(history), "plot": str(plot)}
+        show_json({**files, "epochs": len(logs.epoch), "metrics": final, "device": trainer.device.name})
+    else:
+        show(f"{describe(final)}\nWrote {output}, {history} and {plot}.")
+
+
+def _optimizer(method: Method, momentum: float | None, weight_decay: float | None) -> Any:
+    if momentum is not None and method not in (Method.sgd, Method.rmsprop):
+        raise onnxcl.InputError(f"{method.value} takes no --momentum. Add --optimizer sgd, or leave it out.")
+    kind = {"sgd": onnxcl.SGD, "adam": onnxcl.Adam, "adamw": onnxcl.AdamW, "rmsprop": onnxcl.RMSprop}[method.value]
+    given = {"momentum": momentum, "weight_decay": weight_decay}
+    return kind(**{name: value for name, value in given.items() if value is not None})
+
+
+def _parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    sizes = [size.strip() for size in text.lower().replace("x", ",").split(",")]
+    if len(sizes) > 2 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise onnxcl.InputError(f"--image-size takes a height and a width, such as 224,224, not {text!r}.")
+    return int(sizes[0]), int(sizes[-1])
+
+
+def _check_destinations(model: Path, output: Path, history: Path, plot: Path) -> None:
+    """Now, and not after the hours of training."""
+    from onnxcl.converters import needs_conversion
+    from onnxcl.training.plot import SUFFIXES
+    from onnxcl.training.storage import prepare
+
+    models = (".onnx", ".keras") if needs_conversion(model) else (".onnx",)
+    for path, suffixes in ((output, models), (history, (".json",)), (plot, SUFFIXES)):
+        if path.suffix not in suffixes:
+            raise onnxcl.InputError(f"Cannot write '{path}'. Name a {' or '.join(suffixes)} file.")
+        prepare(path)
+    if output.exists() and model.exists() and output.samefile(model):
+        raise onnxcl.InputError(f"The output would replace the model '{model}'. Name another file.")

@@ -1,0 +1,194 @@
+"""Checkpoints: one safetensors file, whose metadata holds as JSON whatever is not an array."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from onnxcl.errors import InputError, TrainingError
+from onnxcl.graph.dtypes import Data
+from onnxcl.training.learner import Learner
+from onnxcl.training.optimizers import Optimizer
+from onnxcl.training.source import Progress
+from onnxcl.training.storage import write_durably
+
+_FORMAT, _VERSION = "onnxcl.checkpoint", 1
+ELSEWHERE = "Choose another place for this run's checkpoint, or delete that one to start again."
+
+
+@dataclass
+class Checkpoint:
+    progress: Progress
+    seed: int
+    learning_rate: float | None  # None under a schedule
+    optimizer: dict[str, Any]
+    trainable: list[str]
+    run: dict[str, Any] | None = None  # where `fit` had got to
+
+    @classmethod
+    def of(cls, learner: Learner, run: dict[str, Any] | None = None) -> Checkpoint:
+        source, progress = learner.source, learner.progress()
+        check_finite(progress, learner)
+        return cls(progress, learner.seed, fixed_rate(learner), _settings(source.optimizer), [*source.trainable], run)
+
+    def restore(self, learner: Learner) -> None:
+        learner.restore(self.progress)
+        learner.seed = self.seed
+        if self.learning_rate is not None and fixed_rate(learner) is not None:
+            learner.learning_rate = self.learning_rate
+
+    def fitted(self, learner: Learner, path: Path, advice: str) -> Checkpoint:
+        """With the learner's names for the variables. Raises InputError if it is not of that model and optimizer."""
+        own, variables = self, learner.weights()
+        # Keras numbers the layers of a process as they are made, so a model that is built again has other names.
+        plain = [[re.sub(r"_\d+", "", name) for name in names] for names in (self.progress.variables, variables)]
+        if learner.source.keras_model is not None and plain[0] == plain[1]:
+            own = self._renamed(dict(zip(self.progress.variables, variables, strict=True)))
+        stored, wanted = (
+            {name: f"{x.dtype}{list(x.shape)}" for name, x in values.items()}
+            for values in (own.progress.variables, variables)
+        )
+        trained, to_train = (dict.fromkeys(names, "trained") for names in (own.trainable, learner.source.trainable))
+        for what, found in (
+            ("another model", difference(stored, wanted)),
+            ("a run with other weights frozen", difference(trained, to_train, "frozen")),
+            ("another optimizer", difference(self.optimizer, _settings(learner.source.optimizer))),
+        ):
+            if found:
+                raise InputError(f"The checkpoint '{path}' is of {what}: {found}. {advice}")
+        return own
+
+    def _renamed(self, names: Mapping[str, str]) -> Checkpoint:
+        def rename(tree: Any) -> Any:
+            if not isinstance(tree, dict):
+                return tree
+            return {names.get(key, key): rename(item) for key, item in tree.items()}
+
+        slots = {(slot, names[name]): value for (slot, name), value in self.progress.slots.items()}
+        progress = Progress(rename(self.progress.variables), slots, self.progress.steps)
+        return replace(self, progress=progress, trainable=[names[n] for n in self.trainable], run=rename(self.run))
+
+    def write(self, path: Path) -> None:
+        arrays: dict[str, Data] = {}
+        slots: dict[str, dict[str, Data]] = {}
+        for (slot, name), value in self.progress.slots.items():
+            slots.setdefault(slot, {})[name] = value
+        tree = vars(self) | {"variables": self.progress.variables, "slots": slots, "steps": self.progress.steps}
+        del tree["progress"]
+        text = json.dumps(_encode(tree, "", arrays))
+        header = {"format": _FORMAT, "version": str(_VERSION), "state": text, "crc32": _checksum(text, arrays)}
+        write_durably(path, safetensors.numpy.save(arrays, header))
+
+    @classmethod
+    def read(cls, path: Path, advice: str) -> Checkpoint:
+        damaged = InputError(f"'{path}' is not a checkpoint, or is damaged or cut short. {advice}")
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                header = file.metadata() or {}
+                if header.get("format") != _FORMAT:
+                    raise InputError(f"'{path}' is a safetensors file, but not a checkpoint of onnxcl's. {advice}")
+                if int(header["version"]) > _VERSION:
+                    raise InputError(
+                        f"The checkpoint '{path}' has format {header['version']}, but this onnxcl reads up to "
+                        f"{_VERSION}. Upgrade onnxcl."
+                    )
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if _checksum(header["state"], arrays) != header["crc32"]:
+                raise damaged
+        except OSError as error:
+            raise InputError(f"The checkpoint '{path}' cannot be read. Check the path and its permissions.") from error
+        except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
+            raise damaged from error
+        tree = _decode(json.loads(header["state"]), arrays)
+        slots = {(slot, name): x for slot, values in tree.pop("slots").items() for name, x in values.items()}
+        return cls(Progress(tree.pop("variables"), slots, tree.pop("steps")), **tree)
+
+
+def locate(place: str | os.PathLike[str]) -> Path:
+    """The file that a user means. A name without a suffix is a folder to keep it in."""
+    path = Path(place).expanduser()
+    is_folder = path.is_dir() or os.fspath(place).endswith(("/", os.sep)) or not (path.suffix or path.exists())
+    return path / "checkpoint.safetensors" if is_folder else path
+
+
+def fixed_rate(learner: Learner) -> float | None:
+    optimizer = learner.source.optimizer
+    return None if optimizer is None or callable(optimizer.learning_rate) else float(learner.learning_rate)
+
+
+def check_finite(progress: Progress, learner: Learner) -> None:
+    trainable = set(learner.source.trainable)
+    for name, value in (*progress.variables.items(), *((name, x) for (_, name), x in progress.slots.items())):
+        # A frozen mask may well hold infinities.
+        if not np.isfinite(value).all() and (name in trainable or np.isnan(value).any()):
+            raise TrainingError(
+                f"Training diverged: {name!r} is not finite after step {progress.steps}. "
+                "Lower the learning rate, clip the gradients, or look for NaN in the data."
+            )
+
+
+def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any], absent: str = "absent") -> str | None:
+    for name in (*stored, *wanted):
+        if (there := stored.get(name, absent)) != (here := wanted.get(name, absent)):
+            return f"{name} is {there} there, but {here} here"
+    return None
+
+
+def _settings(optimizer: Optimizer | None) -> dict[str, Any]:
+    """All but the learning rate, which may change in the course of a run."""
+    if optimizer is None:
+        return {}
+    values = {item.name: getattr(optimizer, item.name) for item in fields(optimizer) if item.name != "learning_rate"}
+    # Keras hands some of them back rounded to float32.
+    numbers = {name: None if value is None else float(f"{value:.6g}") for name, value in values.items()}
+    return {"the kind": type(optimizer).__name__, **numbers}
+
+
+def _encode(value: Any, where: str, arrays: dict[str, Data]) -> Any:
+    """For JSON. Each array moves to `arrays`, under its path in the tree, such as "variables/dense/kernel"."""
+    if isinstance(value, np.ndarray):
+        while where in arrays:
+            where += "'"
+        # Safetensors cannot give NumPy the types that it lacks, such as bfloat16.
+        arrays[where] = np.asarray(value.view(f"u{value.itemsize}") if value.dtype.isbuiltin == 2 else value, order="C")
+        return {"$array": where, "dtype": value.dtype.name}
+    prefix = f"{where}/" if where else ""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _encode(item, prefix + key, arrays) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encode(item, f"{prefix}{n}", arrays) for n, item in enumerate(value)]
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "__array__"):
+        return _encode(np.asarray(value)[()], where, arrays)
+    raise InputError(
+        f"A checkpoint cannot hold {where!r}, a {type(value).__name__}. "
+        "Keep to numbers, text, arrays, lists, and dicts whose keys are text."
+    )
+
+
+def _decode(value: Any, arrays: Mapping[str, Data]) -> Any:
+    if isinstance(value, dict):
+        if "$array" in value:
+            return arrays[value["$array"]].view(value["dtype"])
+        return {key: _decode(item, arrays) for key, item in value.items()}
+    return [_decode(item, arrays) for item in value] if isinstance(value, list) else value
+
+
+def _checksum(text: str, arrays: Mapping[str, Data]) -> str:
+    total = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"

@@ -1,0 +1,162 @@
+"""Keeping a learner and the Keras model that it came from in agreement, whichever of them changes."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxcl.errors import TrainingError
+from onnxcl.graph.dtypes import Data
+from onnxcl.training.checkpoint import check_finite, fixed_rate
+from onnxcl.training.learner import Learner
+from onnxcl.training.source import Progress
+
+
+class Keeper:
+    """Holds the learner of a model that nobody else can change."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        self.is_ahead = False  # whether the device holds something that the model lacks
+
+    def current(self, quickly: bool = False) -> Learner:
+        """The learner, with the user's changes to the model. `quickly` trusts that no weight changed unannounced."""
+        return self.learner
+
+    def write_back(self) -> None:
+        self.is_ahead = False
+
+
+class KerasKeeper(Keeper):
+    """Pending steps are written back just before anything is assigned to a variable of the model.
+
+    So the model is either up to date, and whatever then differs in it is the user's doing, or it is untouched.
+    """
+
+    def __init__(self, make: Callable[[Learner | None], Learner], shares_optimizer: bool) -> None:
+        super().__init__(make(None))
+        self._make, self._shares_optimizer = make, shares_optimizer
+        self._model = self.learner.source.keras_model
+        self._optimizer: Any = None
+        self._rate: float | None = None  # as the model last had it; None if it has none of its own to follow
+        self._start()
+
+    def current(self, quickly: bool = False) -> Learner:
+        if self.learner.source.is_stale():
+            self.write_back()
+            rate, self.learner = fixed_rate(self.learner), self._make(self.learner)
+            if rate is not None and not self._shares_optimizer:
+                self.learner.learning_rate = rate
+            self._start()
+        self._take_rate()
+        if not (quickly and self.is_ahead):
+            self._take_weights()
+        return self.learner
+
+    def write_back(self) -> None:
+        self._take_rate()
+        self._take_weights()
+        if self.is_ahead:
+            check_finite(progress := self.learner.progress(), self.learner)
+            self.is_ahead = False  # first, since writing sets off the alarms
+            try:
+                self.learner.source.write_back(progress)
+            except BaseException:
+                self.is_ahead = True
+                raise
+            finally:
+                self._remember(self._read())
+        if self._rate is not None and np.float32(self.learner.learning_rate) != np.float32(self._rate):
+            self._optimizer.learning_rate = self.learner.learning_rate
+            self._rate = self._model_rate()
+
+    def yield_to_user(self) -> None:
+        """Weights that have diverged must not stand in the way of good ones: they are given up."""
+        try:
+            self.write_back()
+        except TrainingError:
+            self.learner.restore(self._seen)
+            self.is_ahead = False
+
+    def _start(self) -> None:
+        self._optimizer = getattr(self._model, "optimizer", None) if self._shares_optimizer else None
+        self._rate = None if self._optimizer is None or fixed_rate(self.learner) is None else self._model_rate()
+        self._remember(self._read())
+
+    def _read(self) -> Progress:
+        """Reading also takes the optimizer's settings from the model, whose rate may be behind ours."""
+        ours, progress = fixed_rate(self.learner), self.learner.source.read()
+        if fixed_rate(self.learner) is None:
+            self._rate = None
+        elif ours is not None:
+            self.learner.learning_rate = ours
+        return progress
+
+    def _model_rate(self) -> float:
+        return float(self._optimizer.learning_rate.numpy())
+
+    def _take_rate(self) -> None:
+        if self._rate is not None and (rate := self._model_rate()) != self._rate:
+            self._rate = self.learner.learning_rate = rate
+
+    def _take_weights(self) -> None:
+        now, seen = self._read(), self._seen
+        if now.steps == seen.steps and _equal(now.variables, seen.variables) and _equal(now.slots, seen.slots):
+            return
+        if self.is_ahead:
+            warnings.warn(
+                "The Keras model was trained by other means while the Trainer held steps that it had not written "
+                "back, so those steps are dropped. Call trainer.write_back() first.",
+                stacklevel=4,
+            )
+        if not self._shares_optimizer:
+            held = self.learner.progress()
+            self.learner.restore(Progress(now.variables, held.slots, held.steps))
+        else:
+            self.learner.restore(now)
+        self.is_ahead = False
+        self._remember(now)
+
+    def _remember(self, progress: Progress) -> None:
+        self._seen = progress
+        # The rate is left out, and asked for at each step, since some loops set it at each step.
+        rate = None if self._rate is None else self._optimizer.learning_rate
+        for variable in (*self._model.weights, *getattr(self._optimizer, "variables", ())):
+            if variable is not rate:
+                _Alarm.on(variable).keepers.add(self)
+
+
+class _Alarm:
+    """Stands in for the method through which Keras makes every assignment to a variable."""
+
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+        self.keepers: weakref.WeakSet[KerasKeeper] = weakref.WeakSet()
+
+    @classmethod
+    def on(cls, variable: Any) -> _Alarm:
+        if not isinstance(alarm := variable._direct_assign, cls):
+            alarm = variable._direct_assign = cls(variable)
+        return alarm
+
+    def __call__(self, value: Any) -> Any:
+        import tensorflow as tf
+
+        if tf.executing_eagerly():  # while tracing, nothing is assigned yet
+            for keeper in list(self.keepers):
+                if keeper.is_ahead:
+                    keeper.yield_to_user()
+        return type(self._variable)._direct_assign(self._variable, value)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return _Alarm, (self._variable,)
+
+
+def _equal(first: Mapping[Any, Data], second: Mapping[Any, Data]) -> bool:
+    return first.keys() == second.keys() and all(
+        np.array_equal(x, second[name]) or x.tobytes() == second[name].tobytes() for name, x in first.items()
+    )

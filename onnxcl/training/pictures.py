@@ -1,0 +1,110 @@
+"""Images as training data. They reach the model exactly as `onnxcl run` will later bring them to it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from onnxcl.errors import InputError
+from onnxcl.graph.dtypes import Data
+from onnxcl.inference.images import IMAGE_SUFFIXES, ImageFormat, _scale
+from onnxcl.training.batches import THREADS, Lazy, ahead
+
+_KEPT_BYTES = 2**30  # a folder's pixels stay in memory up to this size, and are decoded in each epoch beyond it
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.iterdir() if path.is_dir() and _is_visible(path.name)), key=lambda p: p.name)
+
+
+def list_classes(folder: Path, notices: list[str]) -> dict[str, list[Path]]:
+    """The images at any depth under each subfolder. The classes are in the order of their names, as in Keras."""
+    classes: dict[str, list[Path]] = {}
+    strays = [path for path in sorted(folder.iterdir()) if not path.is_dir() and _is_visible(path.name)]
+    for top in subfolders(folder):
+        files: list[Path] = []
+        for parent, folders, names in os.walk(top, onerror=_raise):
+            folders[:] = sorted(filter(_is_visible, folders))
+            files += [Path(parent, name) for name in sorted(filter(_is_visible, names))]
+        strays += [path for path in files if path.suffix.lower() not in IMAGE_SUFFIXES]
+        if images := [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]:
+            classes[top.name] = images
+        elif not files:
+            strays.append(top)
+    if not classes:
+        raise InputError(
+            f"'{folder}' has no folders of images. Make one for each class, as in {folder / 'cats/1.jpg'}."
+        )
+    _note_skipped("what is not an image of a class", strays, folder, notices)
+    return classes
+
+
+def read_files(paths: Sequence[Path], form: ImageFormat, folder: Path, notices: list[str]) -> tuple[Lazy, Data]:
+    """The images that can be read, and which those are. All are tried now, so that none ends a run hours later."""
+    plain = replace(form, axes="HWC", batch=1, dtype=np.dtype(np.uint8), preprocess="raw")
+    shape = (len(paths), form.height or 0, form.width or 0, form.channels)
+    kept = np.empty(shape, np.uint8) if np.prod(shape) <= _KEPT_BYTES else None
+
+    def is_readable(n: int) -> bool:
+        try:
+            pixels = plain.read([paths[n]])
+        except InputError:
+            return False
+        if kept is not None:
+            kept[n] = pixels
+        return True
+
+    def make(rows: Data) -> Data:
+        return _finished(np.stack([plain.read([paths[n]]) for n in rows]) if kept is None else kept[rows], form)
+
+    good = np.array(list(ahead(is_readable, range(len(paths)), THREADS)))
+    if not good.any():
+        raise InputError(f"None of the images in '{folder}' can be read. Check that they open in a viewer.")
+    _note_skipped("images that cannot be read", list(compress(paths, ~good)), folder, notices)
+    return Lazy(make, np.flatnonzero(good)), good
+
+
+def from_bytes(pixels: Data, form: ImageFormat) -> Lazy:
+    """`pixels` is NHWC, with 1, 3 or 4 channels."""
+    size = (form.width or pixels.shape[2], form.height or pixels.shape[1])
+    mode = {1: "L", 3: "RGB", 4: "RGBA"}[form.channels]
+
+    def fitted(image: Data) -> Data:
+        picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+        return np.atleast_3d(np.asarray(picture.convert(mode).resize(size, Image.Resampling.BILINEAR)))
+
+    fits = pixels.shape[1:] == (size[1], size[0], form.channels)
+    if not fits and len(pixels) * size[0] * size[1] * form.channels <= _KEPT_BYTES:
+        pixels, fits = np.stack([fitted(image) for image in pixels]), True
+
+    def make(rows: Data) -> Data:
+        return _finished(pixels[rows] if fits else np.stack([fitted(pixels[n]) for n in rows]), form)
+
+    return Lazy(make, np.arange(len(pixels)))
+
+
+def _finished(pixels: Data, form: ImageFormat) -> Data:
+    scaled = _scale(pixels.astype(np.float32), form.preprocess)
+    arranged = scaled[..., 0] if form.axes == "NHW" else scaled.transpose(*map("NHWC".index, form.axes))
+    return np.ascontiguousarray(arranged, form.dtype)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _note_skipped(what: str, paths: Sequence[Path], folder: Path, notices: list[str]) -> None:
+    if paths:
+        listed = ", ".join(str(path.relative_to(folder)) for path in paths[:3])
+        notices.append(f"Skipped {what} in '{folder}': {listed}{f' and {len(paths) - 3} more' * (len(paths) > 3)}.")

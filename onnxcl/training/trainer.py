@@ -1,0 +1,263 @@
+"""The public face of training."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import numpy as np
+import onnx
+
+from onnxcl.converters import needs_conversion
+from onnxcl.errors import InputError
+from onnxcl.graph.dtypes import Data
+from onnxcl.inference.images import PREPROCESSING
+from onnxcl.runtime.device import Device, choose_device
+from onnxcl.training import batches
+from onnxcl.training.checkpoint import Checkpoint, locate
+from onnxcl.training.display import Display, describe, say
+from onnxcl.training.fitting import Course, Run, evaluate
+from onnxcl.training.history import History
+from onnxcl.training.hooks import Hooks
+from onnxcl.training.keeper import Keeper, KerasKeeper
+from onnxcl.training.keras_files import freeze, open_model
+from onnxcl.training.learner import Learner
+from onnxcl.training.onnx_source import OnnxSource
+from onnxcl.training.storage import write_durably
+
+
+class Trainer:
+    """Trains a Keras model, a .keras or .h5 file, or an ONNX model, on an OpenCL device.
+
+    A Keras model brings its loss, optimizer and metrics from `compile`. `frozen` holds patterns of the names of an
+    ONNX model's weights.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        device: Device | int | str | None = None,
+        precision: str = "fp32",
+        seed: int | None = None,
+        *,
+        loss: Any = None,
+        optimizer: Any = None,
+        metrics: Any = None,
+        frozen: str | Sequence[str] = (),
+    ) -> None:
+        if seed is not None:
+            batches.check_count("seed", seed, 0)
+        chosen = choose_device(device)
+        # From Python's generator, which keras.utils.set_random_seed seeds too.
+        drawn = random.getrandbits(31) if seed is None else int(seed)
+        patterns = [frozen] if isinstance(frozen, str) else list(frozen)
+        is_path = isinstance(model, str | os.PathLike)
+        self.stop_training = False  # a callback sets it
+        self._keeper: Keeper
+        if isinstance(model, bytes | onnx.ModelProto) or (is_path and not needs_conversion(model)):
+            self._keeper = Keeper(
+                Learner(OnnxSource(model, loss, optimizer, metrics, patterns), chosen, precision, drawn)
+            )
+            return
+
+        if is_path:
+            model, loss, metrics = open_model(Path(model), loss, metrics), None, None
+        if "keras" not in sys.modules or not isinstance(model, sys.modules["keras"].Model):
+            raise InputError(f"Cannot train a {type(model).__name__}. Give a Keras model, an ONNX model, or a path.")
+        freeze(model, patterns)
+
+        from onnxcl.training.keras_source import KerasSource
+
+        def make(earlier: Learner | None) -> Learner:
+            source = KerasSource(model, loss, optimizer, metrics, None if earlier else seed)
+            return Learner(source, chosen, precision, earlier.seed if earlier else drawn)
+
+        self._keeper = KerasKeeper(make, shares_optimizer=optimizer is None)
+
+    @property
+    def device(self) -> Device:
+        return self._keeper.learner.device
+
+    @property
+    def keras_model(self) -> Any:
+        """The Keras model, with every step written back, or None for ONNX."""
+        self.write_back()
+        return self._keeper.learner.source.keras_model
+
+    @property
+    def steps(self) -> int:
+        return self._keeper.current(quickly=True).steps
+
+    @property
+    def learning_rate(self) -> float:
+        return self._keeper.current(quickly=True).learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._keeper.current(quickly=True).learning_rate = rate
+
+    def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> SupportsFloat:
+        """Start a step on one batch. `float` of the result waits for its loss."""
+        loss = self._keeper.current(quickly=True).train(batches.as_batch(x, y, sample_weight))
+        self._keeper.is_ahead = True
+        return loss
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Sequence[Any] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Collection[int] = 1,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 60.0,
+    ) -> History:
+        """As Keras's `fit`. With a `checkpoint`, it goes on from wherever an earlier call got to."""
+        batches.check_count("epochs", epochs, 0)
+        batches.check_count("initial_epoch", initial_epoch, 0)
+        if not isinstance(checkpoint_seconds, Real) or not checkpoint_seconds >= 0:
+            raise InputError(f"checkpoint_seconds must be a number of at least 0, not {checkpoint_seconds!r}.")
+        data = batches.batches_of(x, y, sample_weight, batch_size)
+        batches.check_ends(data, steps_per_epoch, "steps_per_epoch")
+        validation = None
+        if validation_batch_size is not None:
+            batches.check_count("validation_batch_size", validation_batch_size)
+        if validation_data is not None:
+            validation = batches.validation_batches(validation_data, validation_batch_size or batch_size)
+        elif validation_split:
+            if not isinstance(data, batches.Arrays):
+                raise InputError("validation_split needs arrays, but x yields batches. Pass validation_data instead.")
+            data, validation = data.split(validation_split, validation_batch_size)
+        if validation is not None:
+            batches.check_ends(validation, validation_steps, "validation_steps")
+        course = Course(
+            data=data,
+            weigh=None if class_weight is None else batches.class_weigher(class_weight),
+            shuffle=bool(shuffle),
+            epochs=range(initial_epoch, epochs),
+            steps=steps_per_epoch,
+            validation=validation,
+            validation_steps=validation_steps,
+            validates=_validating_epochs(validation_freq),
+            checkpoint=None if checkpoint is None else locate(checkpoint),
+            checkpoint_seconds=checkpoint_seconds,
+        )
+        steps = steps_per_epoch or data.length
+        display = Display(verbose, epochs, steps)
+        params = {"verbose": 1 if verbose == "auto" else verbose, "epochs": epochs, "steps": steps}
+        history, model = History(params), self._keeper.current().source.keras_model
+        self.stop_training = False
+        if model is not None:
+            model.stop_training, model.history = False, history
+        hooks = Hooks(callbacks, self, self._keeper, params | {"validates": validation is not None})
+        Run(course, self._keeper, hooks, display, history).run()
+        return history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int = 0,
+        sample_weight: Any = None,
+        steps: int | None = None,
+    ) -> dict[str, float]:
+        data = batches.batches_of(x, y, sample_weight, batch_size)
+        batches.check_ends(data, steps, "steps")
+        self._keeper.current()
+        logs = evaluate(self._keeper, data, steps)
+        if verbose:
+            say(describe(logs))
+        return logs
+
+    def predict(self, x: Any, batch_size: int | None = None, *, steps: int | None = None) -> Any:
+        data = batches.batches_of(x, batch_size=batch_size)
+        batches.check_ends(data, steps, "steps")
+        learner = self._keeper.current()
+        parts = [learner.predict(batch._replace(y=None, sample_weight=None)) for batch in batches.once(data, steps)]
+        return learner.source.structured([_joined(output) for output in zip(*parts, strict=True)])
+
+    def gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Data]:
+        """Of the loss on one batch, by the name of each weight that is trained. Nothing changes."""
+        return self._keeper.current().gradients(batches.as_batch(x, y, sample_weight))
+
+    def weights(self) -> dict[str, Data]:
+        return self._keeper.current().weights()
+
+    def set_weights(self, weights: Mapping[str, Data]) -> None:
+        self._keeper.current().set_weights(weights)
+        self._keeper.is_ahead = True
+
+    def write_back(self) -> None:
+        """Put the weights and the optimizer's state into the Keras model. `fit` does so itself."""
+        self._keeper.write_back()
+
+    def export(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        classes: Sequence[str] | None = None,
+        preprocess: str | None = None,
+    ) -> onnx.ModelProto:
+        """The model for inference, as ONNX. `onnxcl run` finds the other two arguments in its metadata."""
+        if path is not None and needs_conversion(path):
+            raise InputError(f"Cannot write ONNX to '{path}'. Name an .onnx file.")
+        if preprocess is not None and preprocess not in PREPROCESSING:
+            raise InputError(f"There is no preprocessing {preprocess!r}. Choose among {', '.join(PREPROCESSING)}.")
+        self.write_back()  # a Keras model is exported from its own variables
+        model = self._keeper.current().export()
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        if classes is not None:
+            metadata["onnxcl.classes"] = json.dumps(list(map(str, classes)))
+        if preprocess is not None:
+            metadata["onnxcl.preprocess"] = preprocess
+        onnx.helper.set_model_props(model, metadata)
+        if path is not None:
+            write_durably(Path(path), model.SerializeToString())
+        return model
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        Checkpoint.of(self._keeper.current()).write(locate(path))
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        file, learner = locate(path), self._keeper.current()
+        stored = Checkpoint.read(file, "Name a file that fit or save_checkpoint wrote.")
+        stored = stored.fitted(learner, file, "Set the Trainer up as it was when that was saved.")
+        stored.restore(learner)
+        self._keeper.is_ahead = True
+        self.write_back()
+
+
+def _validating_epochs(frequency: int | Collection[int]) -> Callable[[int], bool]:
+    if isinstance(frequency, Collection):
+        for epoch in frequency:
+            batches.check_count("Each of validation_freq", epoch)
+        return lambda epoch: epoch + 1 in frequency
+    batches.check_count("validation_freq", frequency)
+    return lambda epoch: (epoch + 1) % frequency == 0
+
+
+def _joined(parts: Sequence[Data]) -> Data:
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise InputError("The batches' predictions differ in shape, so they cannot be joined. Predict each by itself.")
+    return np.concatenate([np.atleast_1d(part) for part in parts])

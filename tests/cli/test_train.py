@@ -1,0 +1,108 @@
+# ruff: noqa: F811  (the fixture that is imported)
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import onnxcl
+from onnxcl.models.demo import CLASS_NAMES, IMAGES_PATH, load_images
+from tests.cli.test_commands import cli  # noqa: F401
+from tests.support import run_onnxruntime
+from tests.training.small_models import classifier, press_control_c
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(classifier((28, 28, 1), classes=10, hidden=32), "net.onnx")
+
+
+def metadata(path):
+    return {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+
+
+def test_a_small_network_learns_fashion_mnist(cli):
+    if not FASHION.exists():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    Path("names.txt").write_text("\n".join(CLASS_NAMES))
+    options = ["--epochs", 3, "--batch-size", 50, "--lr", 0.003, "--preprocess", "unit", "--labels", "names.txt"]
+    ran = cli(
+        "train",
+        "net.onnx",
+        "--data",
+        FASHION / "t10k-images-idx3-ubyte.gz",
+        "--validation-split",
+        0.2,
+        *options,
+        "--seed",
+        0,
+        "--json",
+    )
+    result = json.loads(ran.out)
+    assert result["metrics"]["val_accuracy"] > 0.78  # guessing gives 0.1
+    losses = json.loads(Path(result["history"]).read_text())["history"]["loss"]
+    assert losses == sorted(losses, reverse=True)
+    assert Image.open(result["plot"]).format == "PNG"
+    images, labels = load_images()
+    assert (run_onnxruntime(onnx.load(result["model"]), {"x": images / 255})[0].argmax(1) == labels).mean() > 0.7
+    assert metadata(result["model"]) == {"onnxcl.preprocess": "unit", "onnxcl.classes": json.dumps(CLASS_NAMES)}
+    assert sorted(path.name for path in Path().glob("*net-*")) == [
+        f"net-trained.{x}" for x in ("history.json", "onnx", "png")
+    ]
+
+
+def test_a_keras_file_learns_a_folder_and_run_then_prepares_photos_alike(cli):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(4, name="base"), keras.layers.Flatten(), keras.layers.Dense(2)]
+    keras.Sequential([keras.Input((4, 4, 3)), *layers]).save("net.keras")
+    for name in ("red", "blue"):
+        Path("photos", name).mkdir(parents=True)
+        for n in range(4):
+            Image.new("RGB", (9 + n, 9), name).save(f"photos/{name}/{n}.jpg")
+    command = ["train", "net.keras", "--data", "photos", "--preprocess", "tf", "--lr", 0.05, "--freeze", "base"]
+    assert "--loss cross_entropy" in cli(*command).err
+    assert "accuracy 1 " in cli(*command, "--loss", "cross_entropy", "--patience", 2).out
+    assert json.loads(metadata("net-trained.onnx")["onnxcl.classes"]) == ["blue", "red"]
+    ran = cli("run", "net-trained.onnx", "-i", "photos/red/0.jpg", "--json")
+    assert "preprocessing tf" in ran.err
+    assert json.loads(ran.out)["top"][0][0]["index"] == 1
+
+
+def test_the_same_command_goes_on_after_control_c(cli, monkeypatch):
+    command = ["train", "net.onnx", "--data", IMAGES_PATH, "--preprocess", "unit", "--epochs", 3, "--seed", 0]
+    with monkeypatch.context() as patch:
+        patch.setattr(onnxcl.EarlyStopping, "on_epoch_end", lambda *_: press_control_c())
+        assert cli(*command, "--patience", 9).status == 130
+    assert "at epoch 2" in cli(*command).err
+    cli(*command, "-o", "whole.onnx")
+    assert Path("whole.onnx").read_bytes() == Path("net-trained.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "nowhere"], "There is no 'nowhere'"),
+        (["--data", "net.onnx"], "not data that onnxcl reads"),
+        (["--data", "."], "no folders of images"),
+        (["--data", "x.npz"], "needs targets"),
+        (["-o", "net.onnx"], "would replace the model"),
+        (["--plot", "curves.pdf"], ".png or .svg"),
+        (["--momentum", 0.9], "--optimizer sgd"),
+        (["--lr", -1], "learning_rate"),
+        (["--image-size", "big"], "224,224"),
+        (["--validation-split", 20], "fraction"),
+    ],
+)
+def test_a_mistake_is_told_before_anything_is_written(cli, arguments, message):
+    np.savez("x.npz", x=load_images()[0])
+    ran = cli("train", "net.onnx", "--data", IMAGES_PATH, *arguments)
+    assert ran.status == 2
+    assert message in ran.err
+    assert sorted(path.name for path in Path().iterdir()) == ["net.onnx", "x.npz"]

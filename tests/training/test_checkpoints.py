@@ -1,0 +1,174 @@
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import onnxcl
+from onnxcl.training.checkpoint import Checkpoint
+from tests.training import killed_run
+from tests.training.small_models import Interrupt, assert_same_weights, fail, new_trainer, points, press_control_c
+
+X, Y = points(48)
+FILE = "checkpoint.safetensors"
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(30, marks=pytest.mark.slow)])
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(tmp_path, kills):
+    command = [sys.executable, "-m", killed_run.__name__, tmp_path / "run", tmp_path / "weights.npz"]
+    chance, reached = random.Random(0), []
+    for _ in range(kills):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as child:
+            for _ in range(chance.randrange(2, 90 // kills + 1)):
+                child.stdout.readline()
+            time.sleep(chance.random() * 0.004)
+            child.kill()
+        reached.append(Checkpoint.read(tmp_path / "run" / FILE, "").progress.steps)
+    assert 0 < reached[0] < reached[-1]
+    resumed, history = killed_run.run(tmp_path / "run")
+    whole, expected = killed_run.run(None)
+    assert_same_weights(resumed, whole)
+    assert history.history == expected.history
+    assert len(set(history.history["learning_rate"])) > 2
+
+
+class Reshuffling:
+    """As tf.data does, it gives another order each time it is read."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return ((X[rows], Y[rows]) for rows in self.rng.permutation(48).reshape(4, 12))
+
+
+def fit(checkpoint, *callbacks, data=lambda: {"x": X, "y": Y, "batch_size": 12}):
+    trainer = new_trainer(dropout=0.3, seed=1 if checkpoint is None or callbacks else None)
+    options = {"epochs": 3, "validation_data": (X[:12], Y[:12]), "verbose": 0}
+    return trainer, trainer.fit(**data(), **options, callbacks=callbacks, checkpoint=checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("event", "count", "act", "steps"),
+    [
+        ("on_train_batch_begin", 6, press_control_c, 6),
+        ("on_train_batch_end", 8, press_control_c, 8),
+        ("on_test_batch_begin", 2, press_control_c, 8),
+        ("on_epoch_begin", 2, press_control_c, 5),
+        ("on_train_batch_end", 7, fail, 7),
+        ("on_epoch_end", 2, fail, 8),
+    ],
+)
+def test_an_interruption_loses_no_step(tmp_path, event, count, act, steps):
+    with pytest.raises(KeyboardInterrupt if act is press_control_c else RuntimeError):
+        fit(tmp_path, Interrupt(event, count, act))
+    assert Checkpoint.read(tmp_path / FILE, "").progress.steps == steps
+    (resumed, history), (whole, expected) = fit(tmp_path), fit(None)
+    assert_same_weights(resumed, whole)
+    assert history.history == expected.history
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 3])
+def test_an_iterable_is_read_again_up_to_where_the_run_was(tmp_path, steps_per_epoch):
+    def data():
+        return {"x": Reshuffling(), "steps_per_epoch": steps_per_epoch}
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, Interrupt("on_train_batch_end", 6, press_control_c), data=data)
+    assert_same_weights(fit(tmp_path, data=data)[0], fit(None, data=data)[0])
+
+
+def test_a_run_that_is_resumed_at_its_short_batch_rounds_as_it_would_have(tmp_path):
+    def data():
+        return {"x": X, "y": Y, "batch_size": 13}
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, Interrupt("on_train_batch_end", 7, press_control_c), data=data)
+    (resumed, history), (whole, expected) = fit(tmp_path, data=data), fit(None, data=data)
+    assert_same_weights(resumed, whole)
+    assert history.history == expected.history
+
+
+def test_a_run_that_has_ended_stays_ended_unless_it_is_given_more_to_do(tmp_path):
+    def run(epochs, *callbacks):
+        trainer = new_trainer()
+        trainer.fit(X, Y, 48, epochs, verbose=0, callbacks=callbacks, checkpoint=tmp_path)
+        return trainer.steps
+
+    assert [run(2), run(2), run(3)] == [2, 2, 3]
+    assert [run(9, onnxcl.EarlyStopping("loss", min_delta=9)) for _ in range(2)] == [5, 5]
+    assert run(9) == 9
+
+
+def test_a_saved_checkpoint_carries_the_optimizer_the_rate_and_the_generator(tmp_path):
+    first, second = new_trainer(dropout=0.3), new_trainer(dropout=0.3, seed=7)
+    first.step(X, Y)
+    first.learning_rate = 0.05
+    first.save_checkpoint(tmp_path / "one.safetensors")
+    np.testing.assert_array_equal(
+        safetensors.numpy.load_file(tmp_path / "one.safetensors")["variables/w1"], first.weights()["w1"]
+    )
+    second.load_checkpoint(tmp_path / "one.safetensors")
+    assert float(first.step(X, Y)) == float(second.step(X, Y))
+    assert_same_weights(first, second)
+
+
+def newer(content, path):
+    with safetensors.safe_open(path, "np") as file:
+        return safetensors.numpy.save({}, file.metadata() | {"version": "2"})
+
+
+@pytest.mark.parametrize(
+    ("setup", "arguments", "change", "message"),
+    [
+        ({"hidden": 9}, {}, None, r"another model: w1 is float32\[4, 8\] there, but float32\[4, 9\] here"),
+        ({"frozen": "?1"}, {}, None, "w1 is trained there, but frozen here"),
+        ({"optimizer": onnxcl.SGD()}, {}, None, "Adam there, but SGD here"),
+        ({"optimizer": onnxcl.Adam(beta_1=0.5)}, {}, None, "beta_1 is 0.9 there"),
+        ({}, {"x": X[:40], "y": Y[:40]}, None, "samples is 48 there, but 40 here"),
+        ({}, {"batch_size": 12}, None, "batches is 1 there, but 4 here"),
+        ({}, {}, lambda content, path: content[:-10], "cut short"),
+        ({}, {}, lambda content, path: b"", "cut short"),
+        ({}, {}, lambda content, path: content[:-10] + b"0123456789", "damaged"),
+        ({}, {}, lambda content, path: safetensors.numpy.save({"w1": X}), "not a checkpoint of onnxcl's"),
+        ({}, {}, newer, "format 2.*Upgrade"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, setup, arguments, change, message):
+    usual, path = {"x": X, "y": Y, "batch_size": 48, "verbose": 0, "checkpoint": tmp_path}, tmp_path / FILE
+    new_trainer().fit(**usual)
+    if change:
+        path.write_bytes(change(path.read_bytes(), path))
+    before, trainer = path.read_bytes(), new_trainer(**setup)
+    with pytest.raises(onnxcl.InputError, match=message):
+        trainer.fit(**usual | arguments, epochs=2)
+    assert path.read_bytes() == before
+    assert_same_weights(trainer, new_trainer(**setup))
+
+
+def test_a_divergence_leaves_the_last_good_checkpoint_and_the_run_can_go_on_from_it(tmp_path):
+    x, good, trainer = X.copy(), new_trainer(), new_trainer()
+    good.fit(X, Y, 12, epochs=2, verbose=0)
+    spoil = Interrupt("on_epoch_begin", 3, lambda: x.fill(np.inf))
+    with pytest.raises(onnxcl.TrainingError, match="loss is nan at step 1 of epoch 3"):
+        trainer.fit(x, Y, 12, epochs=4, verbose=0, callbacks=[spoil], checkpoint=tmp_path)
+    assert_same_weights(trainer, good)
+    assert_same_weights(Checkpoint.read(tmp_path / FILE, "").progress.variables, good)
+    gentler = new_trainer(onnxcl.Adam(0.001))
+    assert gentler.fit(X, Y, 12, epochs=4, verbose=0, checkpoint=tmp_path).epoch == [0, 1, 2, 3]
+    assert gentler.learning_rate == 0.001
+
+
+def test_weights_that_are_not_finite_are_never_saved(tmp_path):
+    trainer = new_trainer(onnxcl.SGD(1e38))
+    with pytest.raises(onnxcl.TrainingError, match="is not finite after step 1"):
+        trainer.fit(X * 1e3, Y, 48, verbose=0, checkpoint=tmp_path)
+    trainer.step(X * 1e3, Y)
+    with pytest.raises(onnxcl.TrainingError):
+        trainer.save_checkpoint(tmp_path)
+    assert not list(tmp_path.iterdir())

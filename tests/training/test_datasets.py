@@ -1,0 +1,108 @@
+import gzip
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import onnxcl
+from onnxcl.inference.inputs import read_inputs
+from onnxcl.operators.model import Model
+from onnxcl.training import pictures
+from tests.training.small_models import classifier, new_trainer, points
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 5), np.uint8)
+LABELS = np.uint8([0, 1, 2, 2, 1, 0])
+
+
+def load(path, shape=(4, 5, 1), classes=3, **options):
+    return onnxcl.load_dataset(path, new_trainer(shape=shape, classes=classes), **options)
+
+
+def idx_bytes(array):
+    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+
+
+def photos(root, counts):
+    rng = np.random.default_rng(0)
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True)
+        for n in range(count):
+            Image.fromarray(rng.integers(0, 256, (9 + n, 7, 3), np.uint8)).save(root / name / f"{n}.png")
+    return root
+
+
+def test_idx_files_are_read_by_their_content(tmp_path):
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(PIXELS)))
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(idx_bytes(LABELS))
+    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx_bytes(PIXELS[:2]))
+    (tmp_path / "t10k-labels.idx1-ubyte").write_bytes(idx_bytes(LABELS[:2]))
+    data = load(tmp_path, (1, 4, 5), preprocess="unit")
+    np.testing.assert_allclose(data.x, PIXELS[:, None] / 255, rtol=1e-6)
+    assert (list(data.y), list(data.validation[1])) == (list(LABELS), [0, 1])
+    flat = load(tmp_path / "t10k-images.idx3-ubyte", (20,), preprocess="tf")
+    np.testing.assert_allclose(flat.x, PIXELS[:2].reshape(2, 20) / 127.5 - 1, atol=1e-6)
+    (tmp_path / "t10k-labels.idx1-ubyte").write_bytes(idx_bytes(LABELS[:2])[:-1])
+    with pytest.raises(onnxcl.InputError, match=r"t10k-labels.*cut short"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "x_train y_train x_test y_test",
+        "X Y X_val Y_val",
+        "train_images train_labels test_images test_labels",
+        "trainX trainY testX testY",
+    ],
+)
+def test_the_usual_names_of_arrays_are_known(tmp_path, names):
+    x, y = points(6)
+    np.savez(tmp_path / "data.npz", **dict(zip(names.split(), (x, y, x[:2], y[:2]), strict=True)), classes=list("abc"))
+    data = load(tmp_path / "data.npz", (4,))
+    np.testing.assert_equal((data.x, data.y, data.validation), (x, y, (x[:2], y[:2])))
+    assert (data.classes, data.preprocess) == (["a", "b", "c"], None)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({"a": PIXELS, "b": LABELS}, {}, "holds a, b. Name its arrays x and y"),
+        ({"x": PIXELS, "y": LABELS[:5]}, {}, "5 and 6 rows"),
+        ({"x": PIXELS, "y": LABELS + 1}, {}, "up to 3.*3 outputs"),
+        ({"x": PIXELS / 255, "y": LABELS}, {"preprocess": "unit"}, "already scaled"),
+        ({"x": PIXELS, "y": LABELS}, {"image_size": (8, 8)}, "fixes its images"),
+    ],
+)
+def test_arrays_that_do_not_fit_are_refused(tmp_path, arrays, options, message):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(onnxcl.InputError, match=message):
+        load(tmp_path / "data.npz", **options)
+
+
+@pytest.mark.parametrize("room", [0, 2**20])
+def test_a_folder_reaches_the_model_as_it_does_in_inference(tmp_path, monkeypatch, room):
+    monkeypatch.setattr(pictures, "_KEPT_BYTES", room)
+    photos(tmp_path, {"train": 2, "car": 1, ".ipynb_checkpoints": 1, "ship/old": 1, "empty": 0})
+    (tmp_path / "car/Thumbs.db").write_bytes(b"\0")
+    (tmp_path / "train/00.jpg").write_bytes(b"<html>")
+    data = load(tmp_path, (3, 6, 8), preprocess="torch")
+    assert (data.classes, list(data.y)) == (["car", "ship", "train"], [0, 1, 2, 2])
+    assert all(name in " ".join(data.notices) for name in ("Thumbs.db", "00.jpg", "empty"))
+    files = [str(tmp_path / name) for name in ("car/0.png", "ship/old/0.png", "train/0.png", "train/1.png")]
+    inference = read_inputs(Model(classifier((3, 6, 8))), files, {}, "torch")
+    np.testing.assert_array_equal(data.x, np.concatenate([batch.feed["x"] for batch in inference.batches()]))
+
+
+def test_a_split_takes_its_share_of_each_class(tmp_path):
+    data = load(photos(tmp_path, {"a": 8, "b": 4}), classes=2, validation_split=0.25)
+    assert (np.bincount(data.y).tolist(), np.bincount(data.validation[1]).tolist()) == ([6, 3], [2, 1])
+    assert len(np.unique(np.concatenate([data.x, data.validation[0]]), axis=0)) == 12
+
+
+def test_validation_folders_are_numbered_by_the_training_classes(tmp_path):
+    photos(tmp_path, {"Train/a": 1, "Train/b": 1, "Train/c": 1, "val/c": 2})
+    assert list(load(tmp_path).validation[1]) == [2, 2]
+    with pytest.raises(onnxcl.InputError, match="3 classes, but the model has 2 outputs"):
+        load(tmp_path, classes=2)
+    with pytest.raises(onnxcl.InputError, match="class 'd'"):
+        load(photos(tmp_path, {"val/d": 1}))
