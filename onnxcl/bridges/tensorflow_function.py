@@ -40,6 +40,7 @@ class DeviceFunction:
         bound: DeviceFunction = vars(instance)[name]
         return bound
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         given = tf.nest.map_structure(_as_argument, (arguments, dict(sorted(keywords.items()))))
         with portable_tracing():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-from keras.src import backend
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
@@ -84,10 +84,10 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _masks(nest: Any) -> list[Any]:
-    return [backend.get_keras_mask(leaf) if keras.ops.is_tensor(leaf) else None for leaf in keras.tree.flatten(nest)]
+    return [get_keras_mask(leaf) if keras.ops.is_tensor(leaf) else None for leaf in keras.tree.flatten(nest)]
 
 
 def _attach(nest: Any, masks: list[Any]) -> None:
     for leaf, mask in zip(keras.tree.flatten(nest), masks, strict=True):
         if mask is not None:
-            backend.set_keras_mask(leaf, mask)
+            set_keras_mask(leaf, mask)

@@ -210,7 +210,7 @@ class KerasSource(Source):
 
         try:
             with portable_tracing():
-                return tf.function(step).get_concrete_function(*specs.values())
+                return tf.function(step, autograph=False).get_concrete_function(*specs.values())
         except Exception as error:
             given = ", ".join(f"{name} {spec.dtype.name}{spec.shape.as_list()}" for name, spec in specs.items())
             raise InputError(f"Keras cannot run the model on a batch of {given}: {gist(error)}") from error
