@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from onnxcl.cli.terminal import show, show_table
 from onnxcl.errors import InputError
 from onnxcl.inference.batches import Results
 from onnxcl.inference.files import portable
-from onnxcl.inference.labels import Answer, find_scores, read_labels, top_answers
+from onnxcl.inference.labels import Answer, find_scores, read_labels, stored_labels, top_answers
 
 _ITEMS = 5  # shown of a sequence
 
 
-def rank(results: Results, labels: Path | None, top: int | None) -> list[list[Answer]] | None:
+def rank(
+    results: Results, labels: Path | None, top: int | None, metadata: Mapping[str, str]
+) -> list[list[Answer]] | None:
     """Each sample's best classes, if they were asked for or the model classifies images."""
     scores = find_scores(results.outputs)
     if scores is None or (results.paths and len(scores) != len(results.paths)):
@@ -26,7 +29,7 @@ def rank(results: Results, labels: Path | None, top: int | None) -> list[list[An
         return None
     if not (labels or top or results.paths):
         return None
-    names = read_labels(labels, scores.shape[1]) if labels else None
+    names = read_labels(labels, scores.shape[1]) if labels else stored_labels(metadata, scores.shape[1])
     return top_answers(scores, top or (5 if len(scores) == 1 else 1), names)
 
 

@@ -43,7 +43,7 @@ def run(
     if output is not None:
         write_tensors(output, results.outputs)
         notify(f"Wrote {output}.")
-    answers = rank(results, labels, top)
+    answers = rank(results, labels, top, job.session.get_modelmeta().custom_metadata_map)
     if not as_json:
         show_results(results, answers, job.session.device.name)
     report = job.check() if check else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,17 @@ def read_labels(path: Path, classes: int) -> list[str]:
         f"'{path}' has {len(filled)} labels, but the model has {classes} classes. "
         "Give a text file with one label a line, in the model's order, and no heading."
     )
+
+
+def stored_labels(metadata: Mapping[str, str], classes: int) -> list[str] | None:
+    """The names that training left in a model. It may have had more outputs than its data had classes."""
+    try:
+        names = json.loads(metadata["onnxcl.classes"])
+    except (KeyError, ValueError):
+        return None
+    if not isinstance(names, list) or len(names) > classes:
+        return None
+    return [*map(str, names), *[""] * (classes - len(names))]
 
 
 def _decode(content: bytes) -> str:

@@ -72,7 +72,7 @@ def test_a_keras_file_learns_a_folder_and_run_then_prepares_photos_alike(cli):
     assert json.loads(metadata("net-trained.onnx")["onnxcl.classes"]) == ["blue", "red"]
     ran = cli("run", "net-trained.onnx", "-i", "photos/red/0.jpg", "--json")
     assert "preprocessing tf" in ran.err
-    assert json.loads(ran.out)["top"][0][0]["index"] == 1
+    assert json.loads(ran.out)["top"][0][0]["label"] == "red"
 
 
 def test_the_same_command_goes_on_after_control_c(cli, monkeypatch):
