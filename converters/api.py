@@ -1,28 +1,52 @@
 """The entry point: checks what it can without TensorFlow, then exports and writes."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxcl.converters.files import check_destination, write_atomically
-from onnxcl.converters.formats import identify, needs_conversion
+from onnxcl.converters.formats import SavedSource, identify, needs_conversion
+from onnxcl.converters.settings import Settings
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError
 
 
-def convert(source: Any, output: str | os.PathLike[str] | None = None, input_signature: Any = None) -> onnx.ModelProto:
+def convert(
+    source: Any,
+    output: str | os.PathLike[str] | None = None,
+    input_signature: Any = None,
+    *,
+    example: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    signature: str | None = None,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    custom_objects: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    safe_mode: bool = True,
+) -> onnx.ModelProto:
     """Export a model to ONNX, check the export against TensorFlow's own result, and write it to `output` if given.
 
-    `source` is a Keras model, a `tf.function`, or the path of a `.keras` file, a `.h5` file or a SavedModel folder.
-    `input_signature` holds a `tf.TensorSpec` (or a list or dict of them) for each argument. Subclassed models and
-    functions that have no signature need it; for other sources it pins sizes and names.
+    `source` is a Keras model, a `tf.function`, or the path of a `.keras`, `.h5`, `.pb` or `.tflite` file or of a
+    SavedModel. `input_signature` holds a `tf.TensorSpec` (or a list or dict of them) for each argument. Sources that
+    do not know their inputs need it; for others it pins sizes and names.
+
+    `example` gives values to check with, by input name or as an `.npz` file; the other inputs are drawn.
+    `signature` picks one of a SavedModel or a `.tflite` file, and `inputs` and `outputs` name a frozen graph's tensors.
+    `custom_objects` (a dict, or a Python file that defines them) and `safe_mode` are those of Keras's `load_model`.
 
     Any failure is a `ConversionError`, and leaves `output` as it was.
     """
+    settings = Settings(input_signature, example, signature, inputs, outputs, custom_objects, safe_mode)
+    return convert_with(settings, source, output)
+
+
+def convert_with(settings: Settings, source: Any, output: str | os.PathLike[str] | None = None) -> onnx.ModelProto:
     if isinstance(source, str | os.PathLike):
         source = identify(Path(source))
+    loaded_format = "saved_model" if hasattr(source, "signatures") else "object"
+    settings.check(source.format if isinstance(source, SavedSource) else loaded_format)
     if output is not None:
         check_destination(Path(output))
         if needs_conversion(output):  # such a name could be the source's, and nothing would take the file for ONNX
@@ -30,7 +54,7 @@ def convert(source: Any, output: str | os.PathLike[str] | None = None, input_sig
     with quiet_tensorflow():
         from onnxcl.converters.export import export
 
-        model = export(source, input_signature)
+        model = export(source, settings)
     if output is not None:
         write_atomically(Path(output), model.SerializeToString())
     return model

@@ -5,12 +5,31 @@ import contextlib
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
-from onnxcl.converters.api import convert
+from onnxcl.converters.api import convert_with
 from onnxcl.converters.files import write_atomically
 from onnxcl.converters.formats import SavedSource, identify
+from onnxcl.converters.settings import Settings
 from onnxcl.errors import ConversionError
+
+_settings: ContextVar[Settings | None] = ContextVar("settings", default=None)
+
+
+@contextlib.contextmanager
+def exporting_with(settings: Settings) -> Iterator[None]:
+    """The settings of every `cached_export` in this block, so that a command need not hand them down to each one."""
+    token = _settings.set(settings)
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+def current_settings() -> Settings:
+    return _settings.get() or Settings()
 
 
 def cached_export(path: str | Path, cache_dir: Path) -> Path:
@@ -18,15 +37,16 @@ def cached_export(path: str | Path, cache_dir: Path) -> Path:
 
     If the cache cannot be written, the export is a temporary file that lasts until the process ends.
     """
-    source = identify(Path(path))
-    entry = cache_dir / f"{_key(source)}.onnx"
+    source, settings = identify(Path(path)), current_settings()
+    settings.check(source.format)
+    entry = cache_dir / f"{_key(source, settings)}.onnx"
     checksum = entry.with_suffix(".sha256")
     with contextlib.suppress(OSError):
         # A damaged weight would still parse, so only a checksum can tell.
         if checksum.read_bytes() == _digest(entry):
             return entry
 
-    content = convert(source.path).SerializeToString()
+    content = convert_with(settings, source.path).SerializeToString()
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
         write_atomically(entry, content)
@@ -39,12 +59,12 @@ def cached_export(path: str | Path, cache_dir: Path) -> Path:
     return entry
 
 
-def _key(source: SavedSource) -> str:
+def _key(source: SavedSource, settings: Settings) -> str:
     # The converter's own text is its version: nobody has to remember to raise a number.
     converter = sorted(Path(__file__).parent.rglob("*.py"))
-    key = hashlib.sha256()
+    key = hashlib.sha256(repr(settings).encode())
     try:
-        for file in (*converter, *_model_files(source)):
+        for file in (*converter, *_model_files(source), *settings.files()):
             key.update(_digest(file))
     except OSError as error:
         raise ConversionError(f"Cannot read '{error.filename}': {error.strerror}. Check its permissions.") from error

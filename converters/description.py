@@ -18,7 +18,7 @@ _IMAGENET_PIXEL_MEAN = (123.675, 116.28, 103.53)
 def describe_interface(model: onnx.ModelProto, traced: Traced, samples: Sequence[Sample]) -> None:
     """Declare inputs and outputs as TensorFlow knows them, in place of tf2onnx's `unk__123` dimensions."""
     model.graph.name, model.graph.doc_string = traced.name, ""
-    shared = shares_batch(traced)
+    shared = shares_batch(traced, samples)
     batched = [name for name, spec in traced.inputs.items() if spec.shape.as_list()[:1] == [None]]
     inputs = [
         _value(name, samples[0].inputs[name].dtype, spec.shape, name in (batched if shared else batched[:1]))

@@ -1,6 +1,8 @@
 """The way from a TensorFlow source to a checked ONNX model."""
 
 import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -8,30 +10,52 @@ import onnx
 from onnxcl.converters.description import describe_interface, record_preprocessing
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.freezing import freeze
+from onnxcl.converters.lite import LiteModel
 from onnxcl.converters.loading import load
-from onnxcl.converters.samples import draw_samples
-from onnxcl.converters.tracing import trace
+from onnxcl.converters.samples import Sample, draw_samples, read_example
+from onnxcl.converters.settings import Settings
+from onnxcl.converters.tracing import Traced, choose_signature, trace
 from onnxcl.converters.translation import translate
-from onnxcl.converters.validation import check_results, check_structure
+from onnxcl.converters.validation import Tolerance, check_results, check_structure, first_difference, tolerance_of
 from onnxcl.errors import ConversionError
 
 
-def export(source: Any, input_signature: Any) -> onnx.ModelProto:
-    if isinstance(source, SavedSource):
-        source = load(source)
-    traced = trace(source, input_signature)
+def export(source: Any, settings: Settings) -> onnx.ModelProto:
+    if isinstance(source, SavedSource) and source.format == "tflite":
+        lite = LiteModel(source.path, settings.signature)
+        return _checked(lite.traced(), settings, lite.translate, lite.tolerance)
+    # A SavedModel's variables live only as long as the loaded object, so `source` keeps it.
+    source = load(source, settings) if isinstance(source, SavedSource) else source
+    callee = source
+    if settings.signature is not None:
+        callee = source.signatures[choose_signature(source.signatures, settings.signature)]
+    traced = trace(callee, settings.input_signature)
     frozen = freeze(traced)
-    samples = draw_samples(traced)
+    model = _checked(
+        traced, settings, partial(translate, frozen), lambda _: tolerance_of(frozen), partial(first_difference, frozen)
+    )
+    record_preprocessing(model, source)
+    return model
 
-    def checked(*, optimize: bool) -> onnx.ModelProto:
-        model = translate(frozen, optimize=optimize)
+
+def _checked(
+    traced: Traced,
+    settings: Settings,
+    translated: Callable[..., onnx.ModelProto],
+    tolerance_for: Callable[[Sequence[Sample]], Tolerance],
+    locate: Callable[..., str] | None = None,
+) -> onnx.ModelProto:
+    samples = draw_samples(traced, read_example(settings.example, traced))
+    tolerance = tolerance_for(samples)
+
+    def attempt(*, optimize: bool) -> onnx.ModelProto:
+        model = translated(optimize=optimize)
         describe_interface(model, traced, samples)
-        record_preprocessing(model, source)
         check_structure(model)
-        check_results(model, frozen, samples, locate=not optimize)
+        check_results(model, samples, tolerance, None if optimize else locate)
         return model
 
     # tf2onnx's optimiser breaks some graphs. The plain translation is then still good, or shows the true fault.
     with contextlib.suppress(ConversionError):
-        return checked(optimize=True)
-    return checked(optimize=False)
+        return attempt(optimize=True)
+    return attempt(optimize=False)

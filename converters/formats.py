@@ -9,21 +9,21 @@ from typing import Literal
 from onnxcl.errors import ConversionError
 
 _HDF5_SUFFIXES = (".h5", ".hdf5")
-_UNREAD_FORMATS = {".pb": "a frozen graph", ".tflite": "a TensorFlow Lite model"}
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_ACCEPTED = "Give a .keras file, a .h5 file or a SavedModel folder."
+_LITE_MAGIC = b"TFL3"  # from the fifth byte on
+_ACCEPTED = "Give a .keras, .h5, .pb or .tflite file, or a SavedModel folder."
 
 
 @dataclass(frozen=True)
 class SavedSource:
     path: Path
-    format: Literal["keras", "h5", "saved_model"]
+    format: Literal["keras", "h5", "saved_model", "frozen", "tflite"]
 
 
 def needs_conversion(path: str | os.PathLike[str]) -> bool:
     """Whether the path names one of TensorFlow's formats, judging only by its suffix or its being a folder."""
     path = Path(path)
-    return path.suffix.lower() in (".keras", *_HDF5_SUFFIXES, *_UNREAD_FORMATS) or path.is_dir()
+    return path.suffix.lower() in (".keras", *_HDF5_SUFFIXES, ".pb", ".tflite") or path.is_dir()
 
 
 def identify(path: Path) -> SavedSource:
@@ -48,10 +48,13 @@ def _identify_folder(path: Path) -> SavedSource:
 
 def _identify_file(path: Path) -> SavedSource:
     suffix = path.suffix.lower()
-    if suffix in _UNREAD_FORMATS:
-        raise ConversionError(
-            f"'{path}' is named like {_UNREAD_FORMATS[suffix]}, which onnxcl cannot convert. {_ACCEPTED}"
-        )
+    if suffix == ".pb":
+        return SavedSource(path, "frozen")
+    if suffix == ".tflite":
+        with path.open("rb") as file:
+            if file.read(8)[4:] != _LITE_MAGIC:
+                raise ConversionError(f"'{path}' is not a TensorFlow Lite model, or is damaged. Convert it again.")
+        return SavedSource(path, "tflite")
     if suffix == ".onnx":
         raise ConversionError(f"'{path}' is ONNX already. Run it as it is.")
     if suffix not in (".keras", *_HDF5_SUFFIXES):

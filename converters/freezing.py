@@ -36,6 +36,7 @@ def freeze(traced: Traced) -> Frozen:
     outputs = dict(zip(traced.outputs, (tensor.name for tensor in function.outputs), strict=True))
     with explained(f"Cannot freeze '{traced.name}'"):
         graph = function.graph.as_graph_def()
+        _drop_idle_assignments(function, graph)
         _refuse_state(graph)
         _refuse_oversize(function)
         _allow_inlining(graph)
@@ -50,6 +51,21 @@ def all_nodes(graph: Any) -> Iterator[Any]:
     yield from graph.node
     for function in graph.library.function:
         yield from function.node_def
+
+
+def _drop_idle_assignments(function: Any, graph: Any) -> None:
+    """Some of Keras's augmentations advance their seed even in inference, where no output depends on it."""
+    needed, waiting = set(), [tensor.op for tensor in function.outputs]
+    while waiting:
+        if (operation := waiting.pop()).name not in needed:
+            needed.add(operation.name)
+            waiting += [tensor.op for tensor in operation.inputs]
+    handles = {tensor.op.name for tensor in function.inputs}
+    for node in graph.node:
+        if node.op == "AssignVariableOp" and node.input[0] in handles - needed:
+            node.op = "NoOp"
+            node.ClearField("input")
+            node.ClearField("attr")
 
 
 def _refuse_state(graph: Any) -> None:

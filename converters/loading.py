@@ -1,34 +1,79 @@
 """Reading saved models into TensorFlow."""
 
 import contextlib
+import json
+import os
 import re
+import runpy
 import shutil
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import tensorflow as tf
 
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
+from onnxcl.converters.graph_files import read_graph
+from onnxcl.converters.keras2 import keras2_objects
+from onnxcl.converters.settings import Settings
 from onnxcl.errors import ConversionError
 
-_LOAD_IT_YOURSELF = "load it yourself with keras.saving.load_model(…, {}) and pass the model to onnxcl.convert."
 
-
-def load(source: SavedSource) -> Any:
-    """A Keras model, or the object that holds a SavedModel's signatures and variables."""
+def load(source: SavedSource, settings: Settings) -> Any:
+    """A Keras model, a frozen graph, or the object that holds a SavedModel's signatures and variables."""
+    if source.format == "frozen":
+        return read_graph(source.path, settings.inputs, settings.outputs)
     if source.format == "saved_model":
         with explained(f"Cannot load the SavedModel '{source.path}'", "Export it again with model.export()."):
             return tf.saved_model.load(str(source.path))
+    custom = _custom_objects(settings.custom_objects)
     try:
+        if source.format == "keras":
+            _refuse_changed_meaning(source.path)
+        elif _is_from_keras2(source.path):
+            custom = keras2_objects(custom, settings.safe_mode)
         with _named_for_keras(source) as path:
-            mended = _keras2_layers() if source.format == "h5" else None
-            return keras.saving.load_model(path, custom_objects=mended, compile=False, safe_mode=True)
+            return keras.saving.load_model(path, custom_objects=custom, compile=False, safe_mode=settings.safe_mode)
+    except ConversionError:
+        raise
     except Exception as error:
         raise ConversionError(f"Cannot load '{source.path}': {_cause_and_fix(error)}") from error
+
+
+def _custom_objects(given: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
+    if not isinstance(given, str | os.PathLike):
+        with explained("custom_objects must be a dict, or the path of a Python file"):
+            return dict(given or {})
+    with explained(f"Cannot run '{given}'"):
+        names = runpy.run_path(os.fspath(given), run_name="custom_objects")
+    # What the file imports from Keras, such as Model, must not take the place of Keras's own way to load it.
+    return {
+        name: value
+        for name, value in names.items()
+        if callable(value) and not str(getattr(value, "__module__", "")).startswith("keras.")
+    }
+
+
+def _is_from_keras2(path: Path) -> bool:
+    with h5py.File(path, "r") as file:
+        version = file.attrs.get("keras_version", "3")
+    return (version.decode() if isinstance(version, bytes) else str(version)).startswith("2.")
+
+
+def _refuse_changed_meaning(path: Path) -> None:
+    """Keras 3 would load such a file without a word, and compute something else."""
+    with zipfile.ZipFile(path) as archive:
+        is_old = str(json.loads(archive.read("metadata.json")).get("keras_version")).startswith("2.")
+        if is_old and b'"hard_sigmoid"' in archive.read("config.json"):
+            raise ConversionError(
+                f"'{path}' is from Keras 2 and uses hard_sigmoid, whose slope Keras 3 has changed.\n"
+                "Save it from Keras 2 as .h5 or as a SavedModel."
+            )
 
 
 def _cause_and_fix(error: Exception) -> str:
@@ -36,16 +81,18 @@ def _cause_and_fix(error: Exception) -> str:
     if "safe_mode" in text or "enable_unsafe_deserialization" in text:
         return (
             "it holds Python code (a Lambda layer, say), which Keras's safe mode refuses to run.\n"
-            f"If you trust the file, {_LOAD_IT_YOURSELF.format('safe_mode=False')}"
+            "If you trust the file, pass safe_mode=False (--unsafe)."
         )
     if "No model config" in text:
         return "it holds no model, perhaps only weights. Save the whole model with model.save()."
     if unknown := re.search(r"(?:Could not locate \w+|Unknown \w+:) '([^']+)'", text):
         return (
             f"it uses '{unknown[1]}', which is not part of Keras.\n"
-            f"Import that, {_LOAD_IT_YOURSELF.format('custom_objects=…')}"
+            "Pass it in custom_objects=, or name the Python file that defines it with --custom-objects."
         )
-    return f"{gist(error)}\nSave it again with model.save()."
+    # Keras repeats a layer's whole configuration before it comes to the cause.
+    cause = text.rpartition("Exception encountered: ")[2]
+    return f"{gist(ValueError(cause) if cause else error)}\nSave it again with model.save(), or as a SavedModel."
 
 
 @contextlib.contextmanager
@@ -57,16 +104,3 @@ def _named_for_keras(source: SavedSource) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         yield shutil.copyfile(source.path, Path(folder) / f"model{suffix}")
-
-
-def _keras2_layers() -> dict[str, type]:
-    """Keras 2 wrote a meaningless `groups: 1` into these layers, which Keras 3 rejects."""
-
-    def without_groups(layer: Any) -> type:
-        def from_config(cls: type, config: dict[str, Any]) -> Any:
-            return layer.from_config({key: value for key, value in config.items() if (key, value) != ("groups", 1)})
-
-        return type(layer.__name__, (layer,), {"from_config": classmethod(from_config)})
-
-    names = ("DepthwiseConv1D", "DepthwiseConv2D", "Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
-    return {name: without_groups(getattr(keras.layers, name)) for name in names}

@@ -1,29 +1,40 @@
 """Seeded inputs, and TensorFlow's own results on them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from onnxcl.converters.failures import gist
+from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.tracing import Traced
 from onnxcl.errors import ConversionError
 
+Arrays = dict[str, NDArray[Any]]
 
-@dataclass(frozen=True)
-class Sample:
-    inputs: dict[str, NDArray[Any]]
-    outputs: dict[str, NDArray[Any]]
+_FEW = 16  # so few integers are often sizes or multiples, which must stay small for the result to fit in memory
+_SEARCH_EFFORT = 40_000  # attempts times operations
+_NO_KERNEL = re.compile(r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation", re.I)
 
 
 @dataclass(frozen=True)
 class _Recipe:
     size: int  # of each unknown dimension but the first
-    integers: tuple[int, int]
+    integers: tuple[int, int] | None  # None lets each input have a range of its own
     positive: bool = False
+    batch: int = 3
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Arrays
+    outputs: Arrays
 
 
 # Nothing says which sizes and values a model accepts, so these are tried in turn, the most revealing first.
@@ -38,59 +49,138 @@ _RECIPES = (
 )
 
 
-def draw_samples(traced: Traced) -> list[Sample]:
-    """Results at two batch sizes, since an export may have baked one in."""
-    errors: list[Exception] = []
-    samples: list[Sample] = []
-    for batch in (3, 1):
-        for recipe in _RECIPES:
-            try:
-                sample = _run(traced, recipe, [batch] * len(traced.inputs))
-            except tf.errors.OpError as error:
-                errors.append(error)
-                continue
-            samples.append(sample)
-            # NaN agrees with NaN whatever was computed, so look on for inputs that the model is defined on.
-            if all(np.isfinite(value).all() for value in sample.outputs.values() if value.dtype.kind == "f"):
-                break
+def read_example(example: Any, traced: Traced) -> Arrays:
+    if isinstance(example, str | os.PathLike):
+        with explained(f"Cannot read '{example}'", "Write it with numpy.savez."), np.load(example) as archive:
+            example = dict(archive)
+    if example is not None and not (isinstance(example, Mapping) and set(example) <= set(traced.inputs)):
+        raise ConversionError(f"The example must give values by input name. The inputs: {', '.join(traced.inputs)}.")
+    arrays = {}
+    for name, value in (example or {}).items():
+        spec = traced.inputs[name]
+        with explained(f"The example for '{name}' does not fit its type {spec.dtype.name} and shape {spec.shape}"):
+            arrays[name] = np.asarray(value).astype(_plain(spec.dtype), casting="same_kind")
+            spec.shape.assert_is_compatible_with(arrays[name].shape)
+    return arrays
+
+
+def draw_samples(traced: Traced, example: Arrays) -> list[Sample]:
+    """Results at two batch sizes, since an export may have baked one in. The inputs in `example` are not drawn."""
+    oracle = _Oracle(traced, example)
+    if len(example) == len(traced.inputs):
+        samples = oracle.accepted(_RECIPES[:1], wanted=1)
+    else:
+        samples = [x for batch in (3, 1) for x in oracle.accepted([replace(r, batch=batch) for r in _RECIPES], 1)]
+        # Axes, sizes and crops must fit each other, which only a search can bring about.
+        if not any(map(_is_revealing, samples)) or any(map(_is_few_integers, traced.inputs.values())):
+            samples += oracle.accepted(_search(traced), wanted=4)
     if not samples:
         raise ConversionError(
-            f"The export cannot be checked, because TensorFlow fails on seeded inputs: {gist(errors[0])}\n"
-            "If the model needs certain sizes, pin them with input_signature."
+            f"The export cannot be checked, because TensorFlow fails on {'the example' if example else 'seeded inputs'}"
+            f": {gist(oracle.errors[0])}\nGive inputs that the model accepts with example= (--example)."
         )
     return samples
 
 
-def shares_batch(traced: Traced) -> bool:
+def shares_batch(traced: Traced, samples: Sequence[Sample]) -> bool:
     """Whether the inputs' unknown first dimensions must be equal: a query's and a table's need not be."""
-    if sum(spec.shape.as_list()[:1] == [None] for spec in traced.inputs.values()) < 2:
+    batched = [name for name, spec in traced.inputs.items() if spec.shape.as_list()[:1] == [None]]
+    if len(batched) < 2:
         return True
-    for recipe in _RECIPES:
+    oracle = _Oracle(traced, {})
+    for sample in samples:
+        rows = {name: np.zeros(2 + number, int) for number, name in enumerate(batched)}
+        with contextlib.suppress(tf.errors.OpError, IndexError):
+            oracle.run({name: x[rows[name]] if name in rows else x for name, x in sample.inputs.items()})
+            return False
+    return all(len({len(sample.inputs[name]) for name in batched}) == 1 for sample in samples)
+
+
+def lacks_cpu_kernel(error: Any) -> bool:
+    """TensorFlow has none for many channels-first or dilated operations. Its XLA compiler does."""
+    return bool(_NO_KERNEL.search(error.message))
+
+
+class _Oracle:
+    def __init__(self, traced: Traced, example: Arrays) -> None:
+        self._traced, self._example, self._function = traced, example, traced.function
+        self.errors: list[Exception] = []
+
+    def accepted(self, recipes: Iterator[_Recipe] | Sequence[_Recipe], wanted: int) -> list[Sample]:
+        """Samples up to the `wanted`th revealing one, with only the first few of the others."""
+        revealing: list[Sample] = []
+        others: list[Sample] = []
+        for recipe in recipes:
+            rng = np.random.default_rng([recipe.batch, recipe.seed])
+            inputs = {name: _draw(rng, name, spec, recipe) for name, spec in self._traced.inputs.items()}
+            inputs |= self._example
+            try:
+                sample = Sample(inputs, self.run(inputs))
+            except tf.errors.OpError as error:
+                self.errors = self.errors or [error]
+                continue
+            if _is_revealing(sample):
+                revealing.append(sample)
+            elif len(others) < 2:
+                others.append(sample)
+            if len(revealing) == wanted:
+                break
+        return revealing + others
+
+    def run(self, inputs: Arrays) -> Arrays:
+        specs = self._traced.inputs
+        tensors = [tf.constant(x.view(specs[name].dtype.as_numpy_dtype)) for name, x in inputs.items()]
         try:
-            _run(traced, recipe, range(2, 2 + len(traced.inputs)))
-        except tf.errors.OpError:
-            continue
-        return False
-    return True
+            results = self._function(*tensors)
+        except tf.errors.OpError as error:
+            if self._function is not self._traced.function or not lacks_cpu_kernel(error):
+                raise
+            self._function = tf.function(lambda *values: self._traced.function(*values), jit_compile=True)
+            return self.run(inputs)
+        arrays = (np.asarray(result).view(_plain(result.dtype)) for result in results)
+        return dict(zip(self._traced.outputs, arrays, strict=True))
 
 
-def _run(traced: Traced, recipe: _Recipe, batches: Sequence[int]) -> Sample:
-    rng = np.random.default_rng(batches[0])
-    inputs = {
-        name: _draw(rng, name, spec, recipe, batch)
-        for (name, spec), batch in zip(traced.inputs.items(), batches, strict=True)
-    }
-    results = traced.function(*map(tf.constant, inputs.values()))
-    return Sample(inputs, {name: np.asarray(value) for name, value in zip(traced.outputs, results, strict=True)})
+def _is_revealing(sample: Sample) -> bool:
+    """NaN agrees with NaN, and nothing with nothing, whatever was computed."""
+    values = sample.outputs.values()
+    return any(x.size for x in values) and all(np.isfinite(x).all() for x in values if x.dtype != object)
 
 
-def _draw(rng: np.random.Generator, name: str, spec: Any, recipe: _Recipe, batch: int) -> NDArray[Any]:
-    shape = [(recipe.size if axis else batch) if size is None else size for axis, size in enumerate(spec.shape)]
-    values: NDArray[Any]
+def _is_few_integers(spec: Any) -> bool:
+    return bool(spec.dtype.is_integer and spec.shape.is_fully_defined() and spec.shape.num_elements() <= _FEW)
+
+
+def _search(traced: Traced) -> Iterator[_Recipe]:
+    """Small integers, and sizes that are either arbitrary or have many divisors."""
+    rng = np.random.default_rng(0)
+    for seed in range(1, max(_SEARCH_EFFORT // (traced.operations + 10), 20)):
+        size, batch = rng.choice([1, 2, 4, 12, 36, *rng.integers(1, 33, 2)], 2).tolist()
+        yield _Recipe(size, None, positive=seed % 2 == 0, batch=batch, seed=seed)
+
+
+def _plain(dtype: Any) -> np.dtype[Any]:
+    """TensorFlow's quantised types are integers under other names."""
+    plain: np.dtype[Any] = np.dtype(dtype.name[1:] if dtype.is_quantized else dtype.as_numpy_dtype)
+    return plain
+
+
+def _draw(rng: np.random.Generator, name: str, spec: Any, recipe: _Recipe) -> NDArray[Any]:
+    shape = [(recipe.size if axis else recipe.batch) if size is None else size for axis, size in enumerate(spec.shape)]
+    dtype = _plain(spec.dtype)
+    values: Any
     if spec.dtype.is_floating:
         values = rng.uniform(0.05, 0.95, shape) if recipe.positive else rng.standard_normal(shape)
-    elif spec.dtype.is_integer:
-        values = rng.integers(*recipe.integers, shape)
+    elif dtype.kind in "iu" and dtype.itemsize == 1 and recipe.integers == _RECIPES[0].integers:
+        values = rng.integers(0, 256, shape)  # pixels, or quantised values
+    elif dtype.kind in "iu" and recipe.integers:
+        low, high = recipe.integers
+        values = rng.integers(low, min(high, 4) if _is_few_integers(spec) else high, shape)
+    elif dtype.kind in "iu":
+        low, high = sorted(rng.choice(5, 2, replace=False).tolist())
+        values = np.array(rng.integers(low, high, shape))
+        if values.size and dtype.kind == "i" and rng.random() < 0.25:
+            values.flat[-1] = -1  # the last axis, or whatever size remains
     elif spec.dtype.is_bool:
         values = rng.integers(0, 2, shape)
     else:
@@ -98,4 +188,4 @@ def _draw(rng: np.random.Generator, name: str, spec: Any, recipe: _Recipe, batch
             f"Input '{name}' has type {spec.dtype.name}; only real numbers and booleans can be exported.\n"
             "Encode it before the model."
         )
-    return values.astype(spec.dtype.as_numpy_dtype)
+    return np.asarray(values).astype(dtype)

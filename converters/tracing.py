@@ -1,7 +1,7 @@
 """Every kind of source becomes one thing: a concrete function from flat tensors to flat tensors, with their names."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,11 @@ import keras
 import tensorflow as tf
 
 from onnxcl.converters.failures import explained
+from onnxcl.converters.graph_files import GraphFile, plain_name
+from onnxcl.converters.settings import Spec
 from onnxcl.errors import ConversionError
 
-_EXAMPLE = 'input_signature=[tf.TensorSpec((None, 28, 28, 1), tf.float32, name="image")]'
+_EXAMPLE = 'input_signature=[tf.TensorSpec((None, 28, 28, 1), tf.float32, name="image")] (--spec image=?,28,28,1)'
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Traced:
     function: Any
     inputs: dict[str, Any]  # tf.TensorSpec by name, in the function's order
     outputs: list[str]
+    operations: int = 0  # about how many, as a measure of what a call costs
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,22 @@ def trace(source: Any, input_signature: Any) -> Traced:
         return _trace(_concrete_callee(source, arguments))
     if isinstance(source, tf.types.experimental.PolymorphicFunction):
         return _trace(_function_callee(source, arguments))
+    if isinstance(source, GraphFile):
+        specs = _replaced(list(source.inputs.values()), arguments)
+        return _trace(_Callee(source.name, source, specs, (), list(map(plain_name, source.outputs))))
     if hasattr(source, "signatures"):
-        return _trace(_concrete_callee(_serving_signature(source), arguments))
+        return _trace(_concrete_callee(source.signatures[choose_signature(source.signatures, None)], arguments))
     raise ConversionError(
         f"Cannot convert an object of type {type(source).__name__}. "
-        "Give a Keras model, a tf.function, or the path of a .keras file, a .h5 file or a SavedModel folder."
+        "Give a Keras model, a tf.function, or the path of a .keras, .h5, .pb or .tflite file or of a SavedModel."
     )
 
 
 def _as_arguments(input_signature: Any) -> list[Any] | None:
     if input_signature is None:
         return None
+    if isinstance(input_signature, list) and all(isinstance(spec, Spec) for spec in input_signature):
+        input_signature = [tf.TensorSpec(*spec) for spec in input_signature]
     specs = tf.nest.flatten(input_signature)
     if not specs or not all(isinstance(spec, tf.TensorSpec) for spec in specs):
         raise ConversionError(f"input_signature must hold tf.TensorSpec objects, as in {_EXAMPLE}.")
@@ -59,16 +67,33 @@ def _as_arguments(input_signature: Any) -> list[Any] | None:
 def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
     if keras.backend.backend() != "tensorflow":
         raise ConversionError(f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow to convert.")
+    parameters = inspect.signature(model.call).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty] or ["input"]
     declared = _declared_inputs(model)
-    if arguments is None:
-        if declared is None:
-            raise ConversionError(f"The model '{model.name}' does not declare its inputs. Pass {_EXAMPLE}.")
-        inputs = declared
-    else:
-        # A Keras model takes all of its inputs as one argument.
-        inputs = _named_like(arguments[0] if len(arguments) == 1 else arguments, declared)
     output_names = [_layer_name(tensor) for tensor in model.outputs] if declared is not None else []
-    return _Callee(model.name, lambda x: model(x, training=False), [inputs], ["input"], output_names)
+    known = [declared] if declared is not None else _built_inputs(model, names)
+    if arguments is None and known is None:
+        raise ConversionError(f"The model '{model.name}' does not declare its inputs. Pass {_EXAMPLE}.")
+    if arguments is not None and len(arguments) != len(names):
+        arguments = [arguments]  # most Keras models take all of their inputs as one argument
+    inputs = known if arguments is None else _named_like(arguments, known)
+    return _Callee(model.name, lambda *x: model(*x, training=False), list(inputs or ()), names, output_names)
+
+
+def _built_inputs(model: Any, names: list[str]) -> list[Any] | None:
+    """A subclassed model remembers the shapes of its first call, but not the types."""
+    config = model.get_build_config() or {}
+    shapes = config.get("shapes_dict") or {f"{names[0]}_shape": config.get("input_shape")}
+
+    def specs(shape: Any) -> Any:
+        if isinstance(shape, dict):
+            return {key: specs(item) for key, item in shape.items()}
+        if all(size is None or isinstance(size, int) for size in shape):
+            return tf.TensorSpec([None, *shape[1:]] if len(shape) else [], model.variable_dtype)
+        return [specs(item) for item in shape]
+
+    found = [shapes.get(f"{name}_shape") for name in names]
+    return None if None in found else list(map(specs, found))
 
 
 def _declared_inputs(model: Any) -> Any:
@@ -88,12 +113,28 @@ def _layer_name(tensor: Any) -> str:
 
 
 def _named_like(specs: Any, declared: Any) -> Any:
-    """Pinning a size must not cost an input its name."""
-    given, known = tf.nest.flatten(specs), tf.nest.flatten(declared)
+    """Pinning a size must not cost an input its name, or its place in a list or a dict."""
+    given, known = tf.nest.flatten(specs), _leaves(declared)
     if declared is None or len(given) != len(known):
         return specs
-    named = [tf.TensorSpec(a.shape, a.dtype, a.name or b.name) for a, b in zip(given, known, strict=True)]
+    labels = [spec.name or path[-1] for path, spec in known]
+    by_label = {spec.name or path[-1]: spec for path, spec in _leaves(specs)}
+    if set(by_label) == set(labels) and len(by_label) == len(known):
+        given, specs = [by_label[label] for label in labels], declared
+    named = [tf.TensorSpec(a.shape, a.dtype, a.name or b.name) for a, (_, b) in zip(given, known, strict=True)]
     return tf.nest.pack_sequence_as(specs, named)
+
+
+def _replaced(declared: list[Any], arguments: list[Any] | None) -> list[Any]:
+    """The specs of a source whose inputs are fixed in number. Those given may stand for some of them, by name."""
+    specs = tf.nest.flatten(arguments or [])
+    by_name = {spec.name: spec for spec in specs}
+    if len(by_name) == len(specs) and set(by_name) <= {spec.name for spec in declared}:
+        return [by_name.get(spec.name, spec) for spec in declared]
+    if len(specs) != len(declared):
+        wanted = ", ".join(str(spec.name) for spec in declared)
+        raise ConversionError(f"input_signature has {len(specs)} entries. Give one for each of: {wanted}.")
+    return list(_named_like(specs, declared))
 
 
 def _function_callee(function: Any, arguments: list[Any] | None) -> _Callee:
@@ -106,17 +147,15 @@ def _function_callee(function: Any, arguments: list[Any] | None) -> _Callee:
     return _Callee(name, function, arguments, names)
 
 
-def _serving_signature(saved: Any) -> Any:
-    signatures = dict(saved.signatures)
-    if "serving_default" in signatures:
-        return signatures["serving_default"]
-    if len(signatures) == 1:
-        return next(iter(signatures.values()))
-    if not signatures:
-        raise ConversionError("The SavedModel has no signature. Save it with tf.saved_model.save(…, signatures=…).")
+def choose_signature(names: Collection[str], wanted: str | None) -> str:
+    if wanted is None and len(names) == 1:
+        return next(iter(names))
+    if (name := wanted or "serving_default") in names:
+        return name
+    if not names:
+        raise ConversionError("The model has no signature. Save it with tf.saved_model.save(…, signatures=…).")
     raise ConversionError(
-        f"The SavedModel has the signatures {', '.join(sorted(signatures))}, and no default. "
-        "Load it with tf.saved_model.load and pass one of its .signatures to onnxcl.convert."
+        f"The model has no signature '{name}'. Choose among {', '.join(sorted(names))} with signature= (--signature)."
     )
 
 
@@ -129,15 +168,6 @@ def _concrete_callee(function: Any, arguments: list[Any] | None) -> _Callee:
         for path, leaf in _leaves(structure)
         if isinstance(leaf, tf.TensorSpec)
     ]
-    specs = declared
-    if arguments is not None:
-        specs = tf.nest.flatten(arguments)
-        by_name = {spec.name: spec for spec in specs}
-        if len(specs) != len(declared):
-            wanted = ", ".join(str(spec.name) for spec in declared)
-            raise ConversionError(f"input_signature has {len(specs)} entries. Give one for each of: {wanted}.")
-        if all(spec.name in by_name for spec in declared):
-            specs = [by_name[spec.name] for spec in declared]
 
     def call(*tensors: Any) -> Any:
         # The other leaves are Python values, which the function was specialised on.
@@ -146,7 +176,7 @@ def _concrete_callee(function: Any, arguments: list[Any] | None) -> _Callee:
         positional, keywords = tf.nest.pack_sequence_as(structure, values)
         return function(*positional, **keywords)
 
-    return _Callee("model", call, _named_like(specs, declared))
+    return _Callee("model", call, _replaced(declared, arguments))
 
 
 def _trace(callee: _Callee) -> Traced:
@@ -166,12 +196,14 @@ def _trace(callee: _Callee) -> Traced:
         raise ConversionError(f"'{callee.name}' returns no tensor, so there is nothing to export.")
 
     taken: set[str] = set()
-    inputs = {_unique(spec.name or _input_name(callee, path), taken): spec for path, spec in leaves}
+    inputs = {unique(spec.name or _input_name(callee, path), taken): spec for path, spec in leaves}
     for name, spec in inputs.items():
         if spec.shape.rank is None:
             raise ConversionError(f"Input '{name}' has an unknown rank. Give it a shape, as in {_EXAMPLE}.")
-    outputs = [_unique(name, taken) for name in _output_names(callee, [path for path, _ in results])]
-    return Traced(callee.name, function, inputs, outputs)
+    outputs = [unique(name, taken) for name in _output_names(callee, [path for path, _ in results])]
+    graph = function.graph
+    operations = len(graph.get_operations()) + sum(len(f.cached_definition.node_def) for f in graph._functions.values())
+    return Traced(callee.name, function, inputs, outputs, operations)
 
 
 def _leaves(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
@@ -198,7 +230,7 @@ def _output_names(callee: _Callee, paths: list[tuple[Any, ...]]) -> list[str]:
     return [_path_name("output", path) for path in paths]
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique(name: str, taken: set[str]) -> str:
     """ONNX has one namespace for inputs and outputs."""
     candidate, count = name, 0
     while candidate in taken:

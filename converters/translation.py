@@ -1,14 +1,19 @@
 """A frozen graph becomes an ONNX model, through tf2onnx and the handlers."""
 
+import contextlib
 import logging
 import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import onnx
 import tensorflow as tf
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
-from tf2onnx import optimizer, tfonnx
+from tf2onnx import optimizer, tf_utils, tfonnx, utils
 
 from onnxcl.converters.failures import gist
 from onnxcl.converters.freezing import Frozen, all_nodes
@@ -20,13 +25,30 @@ _LARGEST_OPTIMISED_CONSTANT = 16_384  # elements; per-channel vectors stay, sinc
 
 
 def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
+    def describe(name: object) -> str:
+        return next((f"{node.op} at '{name}'" for node in all_nodes(frozen.graph) if node.name == name), f"'{name}'")
+
+    with _failures_named(describe), _more_types(frozen.graph.node):
+        # Not from_graph_def: it carries on after errors, and copies the whole graph before each optimisation.
+        with tf.Graph().as_default() as tf_graph:
+            tf.import_graph_def(frozen.graph, name="")
+            graph = _process(tf_graph, frozen.inputs, frozen.outputs, frozen.large_weights)
+        return _finish(graph, dict(frozen.large_weights), optimize)
+
+
+def translate_lite(path: Path, inputs: dict[str, str], outputs: dict[str, str], *, optimize: bool) -> onnx.ModelProto:
+    with _failures_named(lambda name: f"at '{name}'"):
+        return _finish(_process(None, inputs, outputs, (), tflite_path=str(path)), {}, optimize)
+
+
+@contextlib.contextmanager
+def _failures_named(describe: Callable[[object], str]) -> Iterator[None]:
     failed = _FailedNodes()
     logging.getLogger("tf2onnx").addHandler(failed)
     try:
-        return _run_tf2onnx(frozen, optimize)
+        yield
     except Exception as error:
-        culprits = [node for node in all_nodes(frozen.graph) if node.name in failed.names[:1]]
-        what = f"the operation {culprits[0].op} at '{culprits[0].name}'" if culprits else "the model"
+        what = f"the operation {describe(failed.names[0])}" if failed.names else "the model"
         raise ConversionError(
             f"tf2onnx cannot convert {what}: {gist(error)}\nRewrite that part, or pin its sizes with input_signature."
         ) from error
@@ -34,19 +56,33 @@ def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
         logging.getLogger("tf2onnx").removeHandler(failed)
 
 
-def _run_tf2onnx(frozen: Frozen, optimize: bool) -> onnx.ModelProto:
-    # Not from_graph_def: it carries on after errors, and copies the whole graph before each optimisation.
-    with tf.Graph().as_default() as tf_graph:
-        tf.import_graph_def(frozen.graph, name="")
-        graph = tfonnx.process_tf_graph(
-            tf_graph,
-            opset=OPSET,
-            input_names=[*frozen.inputs.values(), *frozen.large_weights],
-            output_names=list(frozen.outputs.values()),
-            tensors_to_rename={tensor: name for name, tensor in (frozen.inputs | frozen.outputs).items()},
-            custom_op_handlers={operation: _adapted(handler) for operation, handler in HANDLERS.items()},
-        )
-    weights = dict(frozen.large_weights)
+@contextlib.contextmanager
+def _more_types(nodes: Iterable[Any]) -> Iterator[None]:
+    """tf2onnx lacks most quantised types. It also takes bfloat16 for float16, which will not do for an input."""
+    types = {dtype: np.dtype(dtype.name[1:]) for dtype in (tf.qint8, tf.qint16, tf.quint16, tf.qint32)}
+    if any(node.op == "Placeholder" and node.attr["dtype"].type == tf.bfloat16 for node in nodes):
+        types[tf.bfloat16] = np.dtype(tf.bfloat16.as_numpy_dtype)
+    codes = {dtype.as_datatype_enum: helper.np_dtype_to_tensor_dtype(plain) for dtype, plain in types.items()}
+    with (
+        mock.patch.dict(tf_utils.TF_TO_ONNX_DTYPE, codes),
+        mock.patch.dict(utils.ONNX_TO_NUMPY_DTYPE, {onnx.TensorProto.BFLOAT16: tf.bfloat16.as_numpy_dtype}),
+    ):
+        yield
+
+
+def _process(graph: Any, inputs: dict[str, str], outputs: dict[str, str], weights: Iterable[str], **source: str) -> Any:
+    return tfonnx.process_tf_graph(
+        graph,
+        opset=OPSET,
+        input_names=[*inputs.values(), *weights],
+        output_names=list(outputs.values()),
+        tensors_to_rename={tensor: name for name, tensor in (inputs | outputs).items()},
+        custom_op_handlers={operation: _adapted(handler) for operation, handler in HANDLERS.items()},
+        **source,
+    )
+
+
+def _finish(graph: Any, weights: dict[str, NDArray[Any]], optimize: bool) -> onnx.ModelProto:
     if optimize:
         graph = _WeightFolder().optimize(graph, 0)
         weights |= _detach_weights(graph)
@@ -58,9 +94,10 @@ def _run_tf2onnx(frozen: Frozen, optimize: bool) -> onnx.ModelProto:
 
 def _optimize_fully(graph: Any) -> Any:
     """Some of the optimiser's passes do not report their changes, so it stops with work left."""
+    passes = {**optimizer._get_optimizers(), "reshape_optimizer": _ReshapeOptimizer}
     while True:
         before = len(graph.get_nodes())
-        graph = optimizer.optimize_graph(graph, catch_errors=False)
+        graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=passes)
         if len(graph.get_nodes()) >= before:
             return graph
 
@@ -81,6 +118,13 @@ class _WeightFolder(optimizer.ConstFoldOptimizer):  # type: ignore[misc]
 
     def _should_skip(self, node: Any) -> bool:
         return super()._should_skip(node) or not any(map(_is_weight, node.inputs))
+
+
+class _ReshapeOptimizer(optimizer.ReshapeOptimizer):  # type: ignore[misc]
+    """It writes a 0 for a size that is kept, which means an empty axis to a Reshape with `allowzero`."""
+
+    def _optimize_reshape(self, node: Any, graph: Any) -> bool:
+        return not node.get_attr_value("allowzero") and super()._optimize_reshape(node, graph)
 
 
 def _detach_weights(graph: Any) -> dict[str, NDArray[Any]]:

@@ -1,7 +1,7 @@
 """tf2onnx reports success for invalid and for wrong graphs, so every export has to prove itself."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import tensorflow as tf
 from numpy.typing import NDArray
+from onnx.reference import ReferenceEvaluator
 
 from onnxcl.converters.failures import explained
 from onnxcl.converters.freezing import Frozen
@@ -23,6 +24,12 @@ _HALF_TOLERANCE = 2e-2  # where any of the work is done in 16 bits
 _REWRITE = "Rewrite that part of the model with other operations."
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    relative: float = _TOLERANCE
+    absolute: Mapping[str, float] = field(default_factory=dict)  # further room for quantised outputs, by name
+
+
 def check_structure(model: onnx.ModelProto) -> None:
     left: dict[str, str] = {}
     for node in _nodes(model.graph):
@@ -35,16 +42,20 @@ def check_structure(model: onnx.ModelProto) -> None:
         onnx.checker.check_model(model)
 
 
-def check_results(model: onnx.ModelProto, frozen: Frozen, samples: Sequence[Sample], *, locate: bool) -> None:
-    """Compare with TensorFlow. `locate` spends another export on naming the first operation that differs."""
-    tolerance = _tolerance(frozen)
+def check_results(
+    model: onnx.ModelProto,
+    samples: Sequence[Sample],
+    tolerance: Tolerance,
+    locate: Callable[[Sample, float], str] | None,
+) -> None:
+    """Compare with TensorFlow. `locate` names the first operation that differs."""
     with explained("onnxruntime cannot run the export", _REWRITE):
-        session = _session(model)
+        session = reference_session(model)
         results = [session.run(list(sample.outputs), sample.inputs) for sample in samples]
     for sample, values in zip(samples, results, strict=True):
         for (name, expected), actual in zip(sample.outputs.items(), values, strict=True):
-            if difference := _difference(actual, expected, tolerance):
-                culprit = _first_difference(frozen, sample, tolerance) if locate else ""
+            if difference := _difference(actual, expected, tolerance.relative, tolerance.absolute.get(name, 0)):
+                culprit = locate(sample, tolerance.relative) if locate else ""
                 raise ConversionError(
                     f"The export disagrees with TensorFlow: output '{name}' {difference}.{culprit}\n{_REWRITE}"
                 )
@@ -58,13 +69,17 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from _nodes(attribute.g)
 
 
-def _tolerance(frozen: Frozen) -> float:
+def tolerance_of(frozen: Frozen) -> Tolerance:
     halves = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
     in_half = any("T" in node.attr and node.attr["T"].type in halves for node in frozen.graph.node)
-    return _HALF_TOLERANCE if in_half else _TOLERANCE
+    return Tolerance(_HALF_TOLERANCE if in_half else _TOLERANCE)
 
 
-def _session(model: onnx.ModelProto) -> Any:
+def reference_session(model: onnx.ModelProto) -> Any:
+    """onnxruntime, or ONNX's much slower reference where onnxruntime lacks a type."""
+    ports = (*model.graph.input, *model.graph.output)
+    if any(port.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for port in ports):
+        return ReferenceEvaluator(model)
     options = onnxruntime.SessionOptions()
     # The graph is on trial, not onnxruntime's rewrites of it; packing would only copy the weights once more.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -72,27 +87,33 @@ def _session(model: onnx.ModelProto) -> Any:
     options.log_severity_level = 4
     # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
     session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
-    return session(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    try:
+        return session(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+        return ReferenceEvaluator(model)
 
 
-def _difference(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> str | None:
+def _difference(actual: NDArray[Any], expected: NDArray[Any], tolerance: float, room: float = 0) -> str | None:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return f"is {actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
-    if expected.dtype.kind != "f":
-        wrong = np.count_nonzero(actual != expected)
+    if expected.dtype.kind in "biuO":
+        slack = room and room + tolerance * np.ptp(expected.astype(np.int64))
+        wrong = np.count_nonzero(np.abs(actual.astype(np.int64) - expected) > slack if room else actual != expected)
         return f"differs in {wrong} of {expected.size} values" if wrong else None
+    tiny = float(np.finfo(expected.dtype if expected.dtype.kind == "f" else np.float32).tiny)  # bfloat16's too
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     if not np.isfinite(actual[finite]).all() or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return "has NaN or infinity in other places"
-    error = np.abs(actual[finite].astype(np.float64) - expected[finite]).max(initial=0)
+    error = np.abs(actual[finite] - expected[finite]).max(initial=0)
     largest = float(np.abs(expected[finite]).max(initial=0))
     # Below the smallest normal number, runtimes differ in whether they flush to zero.
-    if error > tolerance * largest + float(np.finfo(expected.dtype).tiny):
+    if error > tolerance * largest + tiny + room:
         return f"is off by {error:.3g} where its largest value is {largest:.3g}"
     return None
 
 
-def _first_difference(frozen: Frozen, sample: Sample, tolerance: float) -> str:
+def first_difference(frozen: Frozen, sample: Sample, tolerance: float) -> str:
     """Export once more with every intermediate tensor as an output, and find the earliest wrong one."""
     try:
         with tf.Graph().as_default() as graph:
@@ -106,7 +127,7 @@ def _first_difference(frozen: Frozen, sample: Sample, tolerance: float) -> str:
         with tf.compat.v1.Session(graph=graph) as session:
             expected = session.run(tensors, feed)
         probed = replace(frozen, outputs={f"probe {tensor.name}": tensor.name for tensor in tensors})
-        actual = _session(translate(probed, optimize=False)).run(list(probed.outputs), sample.inputs)
+        actual = reference_session(translate(probed, optimize=False)).run(list(probed.outputs), sample.inputs)
     except Exception:  # only a diagnosis: the disagreement is reported with or without it
         return ""
     for tensor, ours, theirs in zip(tensors, actual, expected, strict=True):

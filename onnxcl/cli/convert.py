@@ -14,12 +14,16 @@ from onnxcl.cli.terminal import notify, show, show_json, show_table
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A .keras or .h5 file, or a SavedModel folder.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="A .keras, .h5, .pb or .tflite file, or a SavedModel folder.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The .onnx file to write.")],
     as_json: options.Json = False,
 ) -> None:
     """Export a Keras or TensorFlow model to ONNX, and verify it."""
     from onnxcl.converters import needs_conversion
+    from onnxcl.converters.api import convert_with
+    from onnxcl.converters.cache import current_settings
     from onnxcl.inference.feeds import Port
 
     # Such a name could overwrite the source, and no other command would take the file for ONNX.
@@ -27,7 +31,7 @@ def convert(
         raise onnxcl.InputError(f"Cannot write ONNX to '{output}'. Name an .onnx file, such as '{source.stem}.onnx'.")
     if source.exists() and needs_conversion(source):
         notify(f"Converting {source.name} ...")
-    graph = onnxcl.convert(source, output).graph
+    graph = convert_with(current_settings(), source, output).graph
     inputs, outputs = ([Port(value).describe() for value in values] for values in (graph.input, graph.output))
     if as_json:
         show_json({"path": str(output), "inputs": list(map(asdict, inputs)), "outputs": list(map(asdict, outputs))})

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
@@ -33,7 +36,7 @@ class Preprocessing(StrEnum):
 
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An .onnx, .keras or .h5 file, or a SavedModel folder.")
+    Path, typer.Argument(metavar="MODEL", help="An .onnx, .keras, .h5, .pb or .tflite file, or a SavedModel folder.")
 ]
 Device = Annotated[
     str | None,
@@ -62,6 +65,57 @@ Preprocess = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+def _conversion(kind: Any, flag: str, metavar: str | None, text: str) -> Any:
+    return Annotated[kind, typer.Option(flag, metavar=metavar, help=f"Converting: {text}")]
+
+
+_CONVERSION = {
+    "specs": _conversion(list[str] | None, "--spec", "NAME=[TYPE:]?,2,3", "an input; ? is an open size. Repeatable."),
+    "example": _conversion(Path | None, "--example", "FILE", "an .npz file of inputs to verify the export with."),
+    "signature": _conversion(str | None, "--signature", "NAME", "which one of a SavedModel or a .tflite file."),
+    "from_tensors": _conversion(list[str] | None, "--from-tensor", "NAME", "an input of a frozen graph. Repeatable."),
+    "to_tensors": _conversion(list[str] | None, "--to-tensor", "NAME", "an output of a frozen graph. Repeatable."),
+    "custom_objects": _conversion(Path | None, "--custom-objects", "FILE", "a Python file that defines custom layers."),
+    "unsafe": _conversion(
+        bool, "--unsafe", None, "let a Keras file run the code in it. Only for files that you trust."
+    ),
+}
+
+
+def converting(command: Callable[..., None]) -> Callable[..., None]:
+    """Give the options of a conversion to a command that takes a model. Any other command is returned as it is."""
+    own, hints = inspect.signature(command).parameters, get_type_hints(command, include_extras=True)
+    if not {"model", "models", "source"} & set(own):
+        return command
+
+    @functools.wraps(command)
+    def with_settings(**arguments: Any) -> None:
+        from onnxcl.converters.cache import exporting_with
+        from onnxcl.converters.settings import Settings, parse_spec
+
+        given = {name: arguments.pop(f"convert_{name}") or None for name in _CONVERSION}
+        settings = Settings(
+            input_signature=given["specs"] and list(map(parse_spec, given["specs"])),
+            example=given["example"],
+            signature=given["signature"],
+            inputs=given["from_tensors"],
+            outputs=given["to_tensors"],
+            custom_objects=given["custom_objects"],
+            safe_mode=not given["unsafe"],
+        )
+        with exporting_with(settings):
+            command(**arguments)
+
+    # typer reads a command's options from its signature and its annotations.
+    added = [
+        inspect.Parameter(f"convert_{name}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _CONVERSION.items()
+    ]
+    with_settings.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+    with_settings.__annotations__ = hints | {parameter.name: parameter.annotation for parameter in added}
+    return with_settings
+
+
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for text in texts or []:
@@ -76,9 +130,11 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
 def onnx_path(model: Path) -> Path:
     """The model as ONNX. One of TensorFlow's is exported the first time, and comes from the cache after that."""
     from onnxcl.converters import cached_export, needs_conversion
+    from onnxcl.converters.cache import current_settings
     from onnxcl.runtime.cache import cache_directory
 
     if not needs_conversion(model):
+        current_settings().check("onnx")
         return model
     if model.exists():
         notify(f"Loading {model.name} (converting it to ONNX the first time) ...")

@@ -7,6 +7,8 @@ import keras
 import numpy as np
 import onnxruntime
 
+import onnxcl
+
 
 def normal(*shape):
     return np.random.default_rng(99).standard_normal(shape, dtype=np.float32)
@@ -35,3 +37,14 @@ def python(code, *arguments):
     result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def on_device(source, **options):
+    """The export as a function of its inputs in order, which refuses the CPU fallback."""
+    session = onnxcl.InferenceSession(onnxcl.convert(source, **options), fallback="error")
+
+    def call(*inputs):
+        return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})
+
+    call.session = session
+    return call

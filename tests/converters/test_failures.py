@@ -70,10 +70,10 @@ def test_a_file_of_weights_is_no_model(tmp_path):
     [
         ("a.keras", "not a Keras model"),
         ("a.h5", "not a Keras model"),
-        ("a.tflite", "TensorFlow Lite"),
-        ("a.pb", "frozen graph"),
+        ("a.tflite", "not a TensorFlow Lite"),
+        ("a.pb", "not a frozen graph"),
         ("a.onnx", "ONNX already"),
-        ("a.txt", "Give a .keras file"),
+        ("a.txt", "Give a .keras, "),
         ("saved_model.pb", "Cannot load the SavedModel"),
     ],
 )

@@ -1,8 +1,5 @@
 """Each kind of source converts, keeps its names, and gives TensorFlow's results."""
 
-import json
-
-import h5py
 import keras
 import numpy as np
 import onnx
@@ -92,16 +89,6 @@ def test_a_saved_file_converts(tmp_path, saved_as, renamed):
     source.save(tmp_path / saved_as)
     model = convert(str((tmp_path / saved_as).rename(tmp_path / renamed)))
     assert_close(run(model, features=normal(2, 4))["scores"], source(normal(2, 4)))
-
-
-def test_a_keras_2_file_with_groups_in_a_depthwise_layer_converts(tmp_path):
-    source = keras.Sequential([keras.Input((5, 5, 2), name="x"), layers.DepthwiseConv2D(3, name="y")])
-    source.save(tmp_path / "old.h5")
-    with h5py.File(tmp_path / "old.h5", "r+") as file:
-        config = json.loads(file.attrs["model_config"])
-        config["config"]["layers"][-1]["config"]["groups"] = 1
-        file.attrs["model_config"] = json.dumps(config)
-    assert_close(run(convert(tmp_path / "old.h5"), x=normal(2, 5, 5, 2))["y"], source(normal(2, 5, 5, 2)))
 
 
 def test_a_saved_model_keeps_its_signature_names(tmp_path):

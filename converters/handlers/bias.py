@@ -1,0 +1,22 @@
+"""Adding a bias to each channel, and its gradient."""
+
+import numpy as np
+
+from onnxcl.converters.handlers.values import Value, translates
+
+
+@translates("BiasAdd", "BiasAddV1")
+def bias_add(x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
+    if data_format == "NCHW":
+        bias = bias.reshape(-1 if bias.known is not None else bias.sizes(), *[1] * (x.rank - 2))
+    return x + bias
+
+
+@translates("BiasAddGrad")
+def bias_add_grad(gradient: Value, *, data_format: str = "NHWC") -> Value:
+    channels = 1 if data_format == "NCHW" else gradient.rank - 1
+    # ONNX cannot sum short integers, and TensorFlow sums short floats in float32.
+    dtype = gradient.dtype
+    wide = dtype if dtype.itemsize >= 4 else np.dtype(np.int32 if dtype.kind in "iu" else np.float32)
+    axes = [axis for axis in range(gradient.rank) if axis != channels]
+    return gradient.cast(wide).apply("ReduceSum", axes, keepdims=0).cast(dtype)

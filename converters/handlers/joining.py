@@ -1,0 +1,97 @@
+"""Joining, splitting and interleaving tensors.
+
+ONNX wants an axis as an attribute. One that arrives at run time becomes the middle axis of a three-axis reshape.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxcl.converters.handlers.values import Value, translates
+
+
+class _Around(NamedTuple):
+    """The sizes on either side of an axis, whose place is a vector of one number."""
+
+    axis: Value
+    before: Value
+    after: Value
+
+    def fold(self, x: Value) -> Value:
+        length = x.sizes().apply("Gather", self.axis)
+        length = length.refusing(x.sizes() - x.vector(self.before, length, self.after))
+        return x.reshape(self.before.product(), length, self.after.product())
+
+    def unfold(self, x: Value) -> Value:
+        return x.reshape(self.before, x.sizes(1, 2), self.after)
+
+
+def _around(x: Value, axis: Value) -> _Around:
+    # Looking the axis up counts a negative one from the end, and refuses one that is out of range.
+    place = x.constant(range(x.rank)).apply("Gather", axis.reshape(1))
+    return _Around(place, x.sizes().part(0, place), x.sizes().part(place + 1, x.rank))
+
+
+@translates("Concat")
+def concat(axis: Value, *parts: Value) -> Value:
+    if (known := axis.known) is not None:
+        return parts[0].apply("Concat", *parts[1:], axis=known.item())
+    around = _around(parts[0], axis)
+    first, *rest = map(around.fold, parts)
+    return around.unfold(first.apply("Concat", *rest, axis=1))
+
+
+@translates("ConcatV2")
+def concat_v2(*inputs: Value) -> Value | None:
+    return None if inputs[-1].known is not None else concat(inputs[-1], *inputs[:-1])
+
+
+@translates("SplitV")
+def split_v(x: Value, sizes: Value, axis: Value, *, num_split: int) -> list[Value]:
+    sizes = sizes.cast(np.int64)
+    if (known := sizes.known) is None or -1 in known:
+        remainder = x.sizes().apply("Gather", axis.reshape(1)) - (sizes.apply("ReduceSum") + 1)
+        sizes = sizes.apply("Equal", -1).where(remainder, sizes)
+    return _split(x, axis, sizes, num_split)
+
+
+@translates("Split")
+def split(axis: Value, x: Value, *, num_split: int) -> list[Value] | None:
+    if axis.known is not None:
+        return None
+    size = x.sizes().apply("Gather", axis.reshape(1)) / num_split
+    return _split(x, axis, x.vector(*[size] * num_split), num_split)
+
+
+def _split(x: Value, axis: Value, sizes: Value, count: int) -> list[Value]:
+    if (known := axis.known) is not None:
+        return x.several(count, "Split", sizes, axis=known.item())
+    around = _around(x, axis)
+    return list(map(around.unfold, around.fold(x).several(count, "Split", sizes, axis=1)))
+
+
+@translates("DynamicStitch", "ParallelDynamicStitch")
+def dynamic_stitch(*inputs: Value) -> Value:
+    """Only the indices are scattered, to find each row's source. The data is then gathered in one pass."""
+    indices, data = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+    row = data[0].sizes(indices[0].rank)
+    rows = [part.reshape(places.sizes().product(), row) for places, part in zip(indices, data, strict=True)]
+    sources = _sources(row.vector(*(places.reshape(-1).cast(np.int64) for places in indices)))
+    if (known := sources.known) is None or -1 in known:
+        rows.append(row.constant(0, data[0].dtype).apply("Expand", row.vector(1, row)))
+    return rows[0].apply("Concat", *rows[1:], axis=0).apply("Gather", sources)
+
+
+def _sources(places: Value) -> Value:
+    """For each row of the result, the last position in `places` that names it, or else -1."""
+    if (known := places.known) is not None:
+        if (known < 0).any():
+            raise ValueError(f"it has the negative index {known.min()}")
+        sources = np.full(known.max(initial=-1) + 1, -1)
+        np.maximum.at(sources, known, np.arange(known.size))
+        return places.constant(sources)
+    length = places.vector(places, -1).apply("ReduceMax") + 1
+    # ONNX would count a negative index from the end, whereas TensorFlow refuses it.
+    checked = (places < 0).where(length, places)
+    positions = places.sizes().count_up()
+    return places.constant(-1).apply("Expand", length).apply("ScatterElements", checked, positions, reduction="max")

@@ -1,0 +1,220 @@
+"""Handlers written as formulas: inputs are `Value`s with ordinary operators, and attributes are keywords."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from onnx import TensorProto, helper
+from tf2onnx import handler, utils
+
+from onnxcl.converters.handlers.building import HANDLERS
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor of tf2onnx's graph. New nodes are named after `scope`, which holds the user's layer name."""
+
+    graph: Any
+    name: str
+    scope: str
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return helper.tensor_dtype_to_np_dtype(self.graph.get_dtype(self.name))
+
+    @property
+    def shape(self) -> list[int | None]:
+        if (sizes := self.graph.get_shape(self.name)) is None:
+            raise ValueError(f"the rank of '{self.name}' is unknown")
+        return [None if size is None or size < 0 else size for size in sizes]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def known(self) -> NDArray[Any] | None:
+        """The contents, if they are constant."""
+        node = self.graph.get_node_by_output(self.name)
+        while node is not None and node.type == "Identity":
+            node = node.inputs[0]
+        return np.asarray(node.get_tensor_value(as_list=False)) if node is not None and node.is_const() else None
+
+    def constant(self, contents: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
+        node = self.graph.make_const(utils.make_name(f"{self.scope}/constant"), np.array(contents, dtype))
+        return Value(self.graph, node.output[0], self.scope)
+
+    def several(self, count: int, operator: str, *others: Operand | None, **attributes: Any) -> list[Value]:
+        """An ONNX operator on this value and `others`. A number takes this value's type, and a list is int64."""
+        names = ["" if other is None else self._operand(other).name for other in others]
+        node = self.graph.make_node(operator, [self.name, *names], attributes, count, op_name_scope=self.scope)
+        for name in node.output:
+            if not self.graph.get_dtype(name):
+                self.graph.copy_dtype(self.name, name)
+        return [Value(self.graph, name, self.scope) for name in node.output]
+
+    def apply(self, operator: str, *others: Operand | None, **attributes: Any) -> Value:
+        return self.several(1, operator, *others, **attributes)[0]
+
+    def _arithmetic(self, operator: str, other: Operand) -> Value:
+        """Sizes that are known stay known."""
+        other = self._operand(other)
+        a, b = (x.known if x.dtype == np.int64 else None for x in (self, other))
+        if a is None or b is None or (operator == "Div" and ((a < 0).any() or (b <= 0).any())):
+            return self.apply(operator, other)
+        return self.constant(
+            {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.floor_divide}[operator](a, b)
+        )
+
+    def cast(self, dtype: DTypeLike) -> Value:
+        if self.dtype == dtype:
+            return self
+        if (known := self.known) is not None:
+            return self.constant(known.astype(dtype), dtype)
+        return self.apply("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def where(self, yes: Value, no: Operand) -> Value:
+        result = self.apply("Where", yes, yes._operand(no))
+        self.graph.copy_dtype(yes.name, result.name)
+        return result
+
+    def sizes(self, start: int = 0, end: int | None = None) -> Value:
+        """Part of the shape, as a vector."""
+        sizes = self.shape[start:end] if self.graph.get_shape(self.name) is not None else [None]
+        if None not in sizes:
+            return self.constant(np.array(sizes))
+        return self.apply("Shape").part(start, 2**31 - 1 if end is None else end)
+
+    def part(self, start: int | Value, end: int | Value) -> Value:
+        """Of a vector."""
+        if isinstance(start, int) and isinstance(end, int) and (known := self.known) is not None:
+            return self.constant(known[start:end], known.dtype)
+        return self.apply("Slice", *([bound] if isinstance(bound, int) else bound for bound in (start, end)))
+
+    def product(self) -> Value:
+        """Of a vector, as a vector."""
+        if (known := self.known) is not None:
+            return self.constant([known.prod()], known.dtype)
+        return self.vector(1, self).apply("ReduceProd")
+
+    def vector(self, *parts: int | Value) -> Value:
+        """Integers and int64 vectors, end to end. This value only lends its graph."""
+        contents = [np.array([part]) if isinstance(part, int) else part.known for part in parts]
+        if all(part is not None for part in contents):
+            return self.constant(np.concatenate([part for part in contents if part is not None]))
+        first, *rest = (self.constant([part]) if isinstance(part, int) else part for part in parts)
+        return first.apply("Concat", *rest, axis=0)
+
+    def reshape(self, *sizes: int | Value) -> Value:
+        if all(isinstance(size, int) for size in sizes) and (known := self.known) is not None:
+            return self.constant(known.reshape([size for size in sizes if isinstance(size, int)]), known.dtype)
+        shape = self.vector(*sizes) if sizes else self.constant([])
+        # ONNX forbids a -1 beside allowzero only where a size is 0 too, but then the -1 has no value anyway.
+        return self.apply("Reshape", shape, **({} if sizes == (-1,) else {"allowzero": 1}))
+
+    def transpose(self, *order: int) -> Value:
+        return self.apply("Transpose", perm=order)
+
+    def at_least(self, low: int) -> Value:
+        return self.apply("Max", low) if (known := self.known) is None else self.constant(known.clip(low), self.dtype)
+
+    def refusing(self, faults: Value) -> Value:
+        """These integers, if every one of `faults` is 0. ONNX has no assertion, but an index can be out of range."""
+        if (known := faults.known) is None:
+            return self + self.constant([0]).apply("Gather", faults.apply("Abs").apply("ReduceSum"))
+        if known.any():
+            raise ValueError("its arguments do not fit each other")
+        return self
+
+    def count_up(self) -> Value:
+        """0, 1, … up to this single number."""
+        return self.constant(0, self.dtype).apply("Range", self.reshape(), 1)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._arithmetic("Add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._arithmetic("Sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._arithmetic("Mul", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """Integers round towards zero."""
+        return self._arithmetic("Div", other)
+
+    def __neg__(self) -> Value:
+        return self.apply("Neg")
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.apply("Less", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.apply("LessOrEqual", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.apply("Greater", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.apply("GreaterOrEqual", other)
+
+    def __and__(self, other: Value) -> Value:
+        return self.apply("And", other)
+
+    def _operand(self, other: Operand) -> Value:
+        if isinstance(other, Value):
+            return other
+        return self.constant(other, np.int64 if isinstance(other, list) else self.dtype)
+
+
+Operand = Value | float | list[int]
+_Formula = TypeVar("_Formula", bound=Callable[..., Value | Sequence[Value] | None])
+
+
+def translates(*operations: str) -> Callable[[_Formula], _Formula]:
+    """Register a formula. It returns the operation's results, or None to leave this node to tf2onnx.
+
+    The keyword `result_shape` gets what TensorFlow knows of the first result's shape, with -1 for an unknown size.
+    """
+
+    def register(formula: _Formula) -> _Formula:
+        keywords = [name for name, p in inspect.signature(formula).parameters.items() if p.kind == p.KEYWORD_ONLY]
+
+        def handle(graph: Any, node: Any) -> None:
+            found = {name: node.get_attr_value(name) for name in keywords if name in node.attr}
+            attributes = {name: x.decode() if isinstance(x, bytes) else x for name, x in found.items()}
+            if "result_shape" in keywords:
+                attributes["result_shape"] = node.output_shapes[0]
+            results = formula(*(Value(graph, name, node.name) for name in node.input), **attributes)
+            if results is None:
+                _leave_to_tf2onnx(graph, node)
+            else:
+                _replace(graph, node, [results] if isinstance(results, Value) else results)
+
+        HANDLERS.update(dict.fromkeys(operations, handle))
+        return formula
+
+    return register
+
+
+def _replace(graph: Any, node: Any, results: Sequence[Value]) -> None:
+    outputs = list(zip(node.output, node.output_shapes, node.output_dtypes, results, strict=True))
+    graph.remove_node(node.name)
+    for name, shape, dtype, result in outputs:
+        if dtype in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):  # see spectra.py
+            shape, dtype = shape and [2, *shape], graph.get_dtype(result.name)
+        graph.make_node("Identity", [result.name], outputs=[name], op_name_scope=node.name, dtypes=[dtype])
+        if shape is not None:
+            graph.set_shape(name, shape)
+
+
+def _leave_to_tf2onnx(graph: Any, node: Any) -> None:
+    tables = handler.tf_op.get_opsets()[""][: graph.opset + 1]
+    function, options = next(table[node.type] for table in reversed(tables) if node.type in table)
+    operation, node.type = node.type, options.get("onnx_op", node.type)
+    function(graph, node, **{**options, "tf_op": operation}, initialized_tables={}, dequantize=False)
