@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,10 @@ class Batches(ABC):
     @abstractmethod
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
         """A lap from batch `start` on. `order` seeds a shuffle, where the data allows one."""
+
+    def fingerprint(self) -> int | None:
+        """Of a few samples, where they can be read without disturbing the data."""
+        return None
 
     def skip(self, laps: int) -> None:  # noqa: B027
         """Bring data that has a state of its own to where that many laps would leave it."""
@@ -112,6 +117,10 @@ class Arrays(Batches):
 
         lazy = any(isinstance(leaf, Lazy) for leaf in leaves(self._whole))
         return ahead(load, range(start, self.length), THREADS if lazy else 0)
+
+    def fingerprint(self) -> int:
+        rows = np.linspace(0, self.samples - 1, 3, dtype=int)
+        return zlib.crc32(b"".join(np.asarray(leaf[rows]).tobytes() for leaf in leaves(self._whole)))
 
     def split(self, fraction: float, batch_size: int | None) -> tuple[Arrays, Arrays]:
         """As in Keras, the last samples are the ones that are set aside."""

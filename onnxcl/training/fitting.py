@@ -77,6 +77,7 @@ class Run:
         self._losses: deque[tuple[int, int, SupportsFloat]] = deque()  # not looked at yet; with epoch and step
         self._shapes: dict[tuple[tuple[int, ...], ...], None] = {}  # of the batches, in the order that they first came
         self._is_primed = True
+        self._fingerprint = None if course.checkpoint is None else course.data.fingerprint()
         self._between_steps = False  # so that the position describes the learner and the callbacks
         self._interrupted = False
         self._began = time.monotonic()  # this process's share of the epoch
@@ -121,6 +122,8 @@ class Run:
         stored = Checkpoint.read(path, ELSEWHERE).fitted(self._keeper.learner, path, ELSEWHERE)
         if stored.run is not None and (found := difference(stored.run["data"], self._course.identity(), "unset")):
             raise InputError(f"The checkpoint '{path}' is of a run on other data: {found}. {ELSEWHERE}")
+        if stored.run is not None and stored.run["fingerprint"] != self._fingerprint:  # it may have been mended
+            warnings.warn(f"Resuming '{path}', although its data had other values. {ELSEWHERE}", stacklevel=4)
         # A rate that is neither the run's first nor its latest is a wish to change it, as after a divergence.
         known = [stored.learning_rate, stored.run and stored.run["position"]["first_rate"]]
         if (rate := self._at.first_rate) and not any(math.isclose(rate, k or 0, rel_tol=1e-6) for k in known):
@@ -292,6 +295,7 @@ class Run:
             history = self._history
             run = {
                 "data": self._course.identity(),
+                "fingerprint": self._fingerprint,
                 "position": asdict(replace(at, seconds=spent)),
                 "tallies": dict(learner.tallies("train")) if at.step else None,
                 "logs": self._logs,

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxcl.converters.cache import current_settings
 from onnxcl.converters.formats import identify
-from onnxcl.converters.settings import Settings
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError, InputError
 
@@ -27,7 +27,7 @@ def open_model(path: Path, loss: Any, metrics: Any) -> Any:
     with quiet_tensorflow():
         from onnxcl.converters.loading import load
 
-        model = load(saved, Settings())
+        model = load(saved, current_settings())
         try:
             (_compile_as_archived if saved.format == "keras" else _compile_as_in_hdf5)(model, path)
         except Exception as error:

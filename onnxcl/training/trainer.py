@@ -188,11 +188,13 @@ class Trainer:
             say(describe(logs))
         return logs
 
-    def predict(self, x: Any, batch_size: int | None = None, *, steps: int | None = None) -> Any:
+    def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0, steps: int | None = None) -> Any:
         data = batches.batches_of(x, batch_size=batch_size)
         batches.check_ends(data, steps, "steps")
         learner = self._keeper.current()
         parts = [learner.predict(batch._replace(y=None, sample_weight=None)) for batch in batches.once(data, steps)]
+        if verbose:
+            say(f"Predicted {len(parts)} batches.")
         return learner.source.structured([_joined(output) for output in zip(*parts, strict=True)])
 
     def gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Data]:

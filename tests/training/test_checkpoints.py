@@ -118,6 +118,12 @@ def test_a_saved_checkpoint_carries_the_optimizer_the_rate_and_the_generator(tmp
     assert_same_weights(first, second)
 
 
+def test_data_of_the_same_size_but_other_values_brings_a_warning(tmp_path):
+    new_trainer().fit(X, Y, 48, verbose=0, checkpoint=tmp_path)
+    with pytest.warns(UserWarning, match="other values"):
+        new_trainer().fit(X / 255, Y, 48, epochs=2, verbose=0, checkpoint=tmp_path)
+
+
 def newer(content, path):
     with safetensors.safe_open(path, "np") as file:
         return safetensors.numpy.save({}, file.metadata() | {"version": "2"})

@@ -217,10 +217,12 @@ def test_mobilenet_learns_from_a_folder_of_photos_first_frozen_and_then_partly_u
     options = {"image_size": (32, 32), "batch_size": 16, "validation_split": 0.25, "subset": "both", "seed": 1}
     training, validation = keras.utils.image_dataset_from_directory(tmp_path, **options)
     base = keras.applications.MobileNetV2((32, 32, 3), alpha=0.35, include_top=False, weights=None)
-    # In place of pretraining: without statistics of its own, an untrained MobileNet's features vanish.
+    # In place of pretraining. Without statistics of its own, an untrained MobileNet's features vanish; with them they
+    # are chaotic, in Keras too, unless its activations mostly stay in their linear range.
     norms = [layer for layer in base.layers if isinstance(layer, keras.layers.BatchNormalization)]
     for layer in norms:
         layer.momentum = 0.0
+        layer.beta.assign(np.full(layer.beta.shape, 3.0))
     base(np.concatenate([x for x, _ in training]) / 127.5 - 1, training=True)
     base.trainable = False
     x = inputs = keras.Input((32, 32, 3))
@@ -232,7 +234,7 @@ def test_mobilenet_learns_from_a_folder_of_photos_first_frozen_and_then_partly_u
         x = layer(x)
     x = base(keras.applications.mobilenet_v2.preprocess_input(x), training=False)
     x = keras.layers.Dropout(0.2)(keras.layers.GlobalAveragePooling2D()(x))
-    model = compiled(keras.Model(inputs, keras.layers.Dense(2, "softmax")(x)), 0.003)
+    model = compiled(keras.Model(inputs, keras.layers.Dense(2, "softmax")(x - 3)), 0.003)
     trainer, first = onnxcl.Trainer(model, seed=0), base.get_weights()
     stopping = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
     frozen = trainer.fit(training, validation_data=validation, epochs=15, callbacks=[stopping], verbose=0)
