@@ -28,7 +28,7 @@ for (idx item = first; item < last; item++) {
             const {{ vector }} {% for j in range(vectors) %}b{{ j }} = {{ hooks.weight("b[" ~ j ~ "]", lanes) }}{{ ";" if loop.last else ", " }}{% endfor +%}
             {% for i in range(tile.rows) %}
             {% for j in range(vectors) %}
-            sum{{ i }}_{{ j }} = multiply_add{{ lanes }}(a{{ i }}[k], b{{ j }}, sum{{ i }}_{{ j }});
+            sum{{ i }}_{{ j }} = multiply_add{{ lanes }}(a{{ i }}[k{{ " * %d" % hooks.stride if hooks.stride > 1 }}], b{{ j }}, sum{{ i }}_{{ j }});
             {% endfor %}
             {% endfor %}
         }

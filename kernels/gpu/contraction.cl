@@ -1,14 +1,14 @@
-{# A work-group computes one tile: a band of rows by a panel of columns. Both sides pass through two local buffers, the
-   left one transposed, and the next step is fetched into registers while this one is multiplied. A work-item holds its
-   sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With several slices,
-   each multiplies a part of every step, and the parts are added up in local memory. #}
+{# A work-group computes one tile: a band of rows by a panel of columns. Both sides pass through two local buffers, with
+   a line for each term of the sum, and the next step is fetched into registers while this one is multiplied. A work-item
+   holds its sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With several
+   slices, each multiplies a part of every step, and the parts are added up in local memory. #}
 {% import "common/epilogue.cl" as epilogue with context %}
 {% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
-{% set pitch = tile.rows // 4 + 1 %}
+{% set pitch, b_pitch = tile.rows // 4 + 1, tile.columns // 4 + (readings.right == "along") %}
 {% set quads = tile.depth // 4 %}
 {% set a_count, b_count = tile.rows * quads, tile.columns * quads %}
 {% set a_loads, b_loads = -(-a_count // tile.items), -(-b_count // tile.items) %}
-{% set stage = tile.depth * pitch + b_count %}
+{% set stage = tile.depth * (pitch + b_pitch) %}
 {% set side = [across, 8] | min %}
 local float4 memory[{{ tile.local_bytes // 16 }}];
 const int id = get_local_id(0), slice = id / {{ across * down }}, own = id % {{ across * down }};
@@ -17,7 +17,9 @@ const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own /
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = get_group_id(0), panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
+{% if not readings.right %}
 global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
+{% endif %}
 float4 a_next[{{ a_loads }}], b_next[{{ b_loads }}], sums[{{ tile.part_rows }}][{{ tile.part_columns // 4 }}];
 #pragma unroll
 for (int i = 0; i < {{ tile.part_rows }}; i++)
@@ -34,25 +36,44 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
         }
     }
 {% endmacro %}
+{# `line` is m or n. The tile starts at the `first` of the side's `lines`, and repeats the last where it reaches beyond. #}
+{% macro load(to, side, line, first, width, lines) %}
+{% if readings[side] == "along" %}
+    const idx {{ line }} = MIN({{ first }} * {{ width }} + at / {{ quads }}, {{ c(lines - 1) }}), k = along * {{ quads }} + at % {{ quads }};
+{% else %}
+    const idx {{ line }} = MIN({{ first }} * {{ width // 4 }} + at % {{ width // 4 }}, {{ c(lines // 4 - 1) }}), k = along * {{ tile.depth }} + at / {{ width // 4 }};
+{% endif %}
+    {{ hooks.load(to, side, "k" if readings[side] == "along" else line) }}
+{% endmacro %}
+{% macro stage_in(start, value, side, width, pitch) %}
+{% if readings[side] == "along" %}
+    local float *to = (local float *)(memory + {{ start }}) + at % {{ quads }} * {{ 16 * pitch }} + at / {{ quads }};
+    {% for lane in range(4) %}
+    to[{{ lane * 4 * pitch }}] = {{ value }}.s{{ lane }};
+    {% endfor %}
+{% else %}
+    memory[{{ start }} + at{{ " + at / %d" % (width // 4) if pitch > width // 4 }}] = {{ value }};
+{% endif %}
+{% endmacro %}
 {% macro fetch(step) %}
     const idx tap = QUO({{ step }}, per_tap), along = {{ step }} - tap * per_tap;
     {% call each(a_loads, a_count) %}
-        const idx m = MIN(band * {{ tile.rows }} + at / {{ quads }}, {{ c(rows - 1) }}), k = along * {{ quads }} + at % {{ quads }};
-        {{ hooks.load("a_next[i]", 4) }}
+        {{ load("a_next[i]", "left", "m", "band", tile.rows, rows) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
+        {% if readings.right %}
+        {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
+        {% else %}
         b_next[i] = {{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, tile.items), 4) }};
+        {% endif %}
     {% endcall %}
 {% endmacro %}
 {% macro put(buffer) %}
     {% call each(a_loads, a_count) %}
-        local float *to = (local float *)(memory + {{ buffer }} * {{ stage }}) + at % {{ quads }} * {{ 16 * pitch }} + at / {{ quads }};
-        {% for lane in range(4) %}
-        to[{{ lane * 4 * pitch }}] = a_next[i].s{{ lane }};
-        {% endfor %}
+        {{ stage_in("%s * %d" % (buffer, stage), "a_next[i]", "left", tile.rows, pitch) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
-        memory[{{ buffer }} * {{ stage }} + {{ tile.depth * pitch }} + at] = b_next[i];
+        {{ stage_in("%s * %d + %d" % (buffer, stage, tile.depth * pitch), "b_next[i]", "right", tile.columns, b_pitch) }}
     {% endcall %}
 {% endmacro %}
 
@@ -68,11 +89,11 @@ for (idx step = 0; step < steps; step++) {
     }
     {% set share = tile.depth // tile.slices %}
     local const float4 *left = memory + (step & 1) * {{ stage }} + slice * {{ share * pitch }} + y;
-    local const float4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ share * tile.columns // 4 }} + x;
+    local const float4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ share * b_pitch }} + x;
     #pragma unroll
     for (int k = 0; k < {{ share }}; k++) {
         {% for j in range(tile.part_columns // 4) %}
-        const float4 b{{ j }} = right[k * {{ tile.columns // 4 }} + {{ j * across }}];
+        const float4 b{{ j }} = right[k * {{ b_pitch }} + {{ j * across }}];
         {% endfor %}
         {% for i in range(tile.part_rows // 4) %}
         const float4 a{{ i }} = left[k * {{ pitch }} + {{ i * down }}];

@@ -4,21 +4,40 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnxcl.codegen.block import Block, lane
+from onnxcl.codegen.block import LANE, Block, lane
 from onnxcl.codegen.group import Group, Setting, offset_in_buffer
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value, suffix
 from onnxcl.codegen.tile_rules import CPU_CACHE_BYTES
-from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, hint, index_symbol, names, product, proven, same, substitute
+from onnxcl.graph.dims import (
+    Dim,
+    Shape,
+    ceil_div,
+    divide,
+    hint,
+    index_symbol,
+    multiple_of,
+    names,
+    product,
+    proven,
+    same,
+    substitute,
+    terms,
+)
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.primitives import Primitive, Spec
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.tiles import Problem, Tile
+
+# Which way a side's vectors lie in memory: along the sum, or across it.
+Reading: TypeAlias = Literal["along", "across"]
+_AXES = {"left": ("g", "m", "tap", "k"), "right": ("g", "tap", "k", "n")}
+_QUAD = 4  # floats that a GPU's work-item loads at once
 
 
 @dataclass(frozen=True)
@@ -28,18 +47,23 @@ class Contract(Primitive):
     The left side is a view of memory in which each run is contiguous. For a convolution that view is the image's
     windows, so addresses and padding are worked out once per row and tap, never per element. For tensor cores,
     taps and runs are merged and cut into steps, and the right side is [batch, panels, steps, tile.columns, tile.depth].
+
+    A GPU's ordinary template also reads a left side across its rows, and a right side that is not packed at all:
+    a view of [batch, taps, run, columns].
     """
 
     problem: Problem
     tile: Tile
     columns: Dim
+    left: Reading = "along"
+    right: Reading | None = None  # None if it is packed
 
     def infer(self, *inputs: Spec) -> Spec:
         return Spec((*inputs[0].shape[:2], self.columns), FLOAT32)
 
     def evaluate(self, *inputs: Data) -> Data:
         a, b = inputs
-        b = b if self.tile.unit == "fma" else b.swapaxes(3, 4)
+        b = b[:, None] if self.right else b if self.tile.unit == "fma" else b.swapaxes(3, 4)
         a = a.reshape(*a.shape[:2], -1)
         b = np.moveaxis(b, 1, 3).reshape(len(b), b.shape[2] * b.shape[3], -1)
         return a @ b[:, : a.shape[2], : self.columns]
@@ -54,10 +78,11 @@ class Run(NamedTuple):
     memory: Tensor
     offset: Dim
     conditions: list[Dim]
+    stride: int  # between its elements; only a CPU's template takes other than 1
 
 
 def find_run(left: Tensor) -> Run | None:
-    """The run at (g, m, tap) of a contraction's left side, if the views show it to be contiguous."""
+    """The run at (g, m, tap) of a contraction's left side, if the views show it to be evenly spaced."""
     step = index_symbol("k", left.shape[3])
     index, node, conditions = (*_position(left), step), left, list[Dim]()
     while isinstance(node.op, View):
@@ -66,10 +91,31 @@ def find_run(left: Tensor) -> Run | None:
             return None
         conditions += [c for c in node.op.conditions(index, source.shape) if not proven(c)]
         index, node = node.op.source(index, source.shape), source
-    offset = offset_in_buffer(node, index) - step
-    if any("k" in names(value) for value in (offset, *conditions)) or (conditions and names(left.shape[3])):
+    offset = offset_in_buffer(node, index)
+    stride = terms(offset).get(next(iter(terms(step))), 0) if names(step) else 1
+    offset -= step * stride
+    if stride < 1 or any("k" in names(value) for value in (offset, *conditions)):
         return None
-    return Run(node, offset, conditions)
+    return None if conditions and (names(left.shape[3]) or stride > 1) else Run(node, offset, conditions, stride)
+
+
+def has_vectors(x: Tensor, axis: int) -> bool:
+    """Whether the views of a contraction's side keep each four neighbours along `axis` together."""
+    if not multiple_of(x.shape[axis], _QUAD):
+        return False
+    index, conditions = _vector_index(x, ("a", "b", "c", "d"), axis), list[Dim]()
+    while isinstance(x.op, View):
+        (source,) = x.inputs
+        conditions += [divide(c, _QUAD)[0] for c in x.op.conditions(index, source.shape) if not proven(c)]
+        index, x = x.op.source(index, source.shape), source
+    return not any(LANE in names(value) for value in (offset_in_buffer(x, index) - lane(_QUAD), *conditions))
+
+
+def _vector_index(x: Tensor, variables: tuple[str, ...], axis: int) -> Shape:
+    return tuple(
+        index_symbol(name, divide(size, _QUAD)[0]) * _QUAD + lane(_QUAD) if n == axis else index_symbol(name, size)
+        for n, (name, size) in enumerate(zip(variables, x.shape, strict=True))
+    )
 
 
 def _position(left: Tensor) -> Shape:
@@ -87,6 +133,10 @@ class Hooks:
     @property
     def is_padded(self) -> bool:
         return bool(self._run.conditions)
+
+    @property
+    def stride(self) -> int:
+        return self._run.stride
 
     def image(self) -> str:
         return self.kernel.pointer(self._run.memory)
@@ -117,10 +167,10 @@ class Hooks:
         address = f"{self.image()} + ({self.kernel.text(self._run.offset)})"
         return f"{self.inside()} ? {address} : {self.kernel.pointer(self._zeros)}" if self.is_padded else address
 
-    def load(self, variable: str, lanes: int) -> str:
-        """Vector `k` of the run of row `m` at `tap`."""
-        step = index_symbol("k", divide(self.left.shape[3], lanes)[0]) * lanes + lane(lanes)
-        return str(Block(self.kernel, lanes).assign(variable, self.left, (*_position(self.left), step)))
+    def load(self, variable: str, side: str, counter: str) -> str:
+        """Four floats of the "left" or the "right" side. The variable `counter` counts vectors, the others elements."""
+        x, variables = getattr(self, side), _AXES[side]
+        return str(Block(self.kernel, _QUAD).assign(variable, x, _vector_index(x, variables, variables.index(counter))))
 
     def store(self, value: str, lanes: int) -> str:
         """Finish and store vector `n` of row `m`."""
@@ -148,7 +198,7 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
     hooks = Hooks(kernel)
     op = hooks.anchor.op
     assert isinstance(op, Contract)
-    (batch, rows, taps, run), panels = hooks.left.shape, hooks.right.shape[1]
+    (batch, rows, taps, run), panels = hooks.left.shape, ceil_div(op.columns, op.tile.columns)
     bands = ceil_div(rows, op.tile.rows)
     lanes = target.lanes if target.skeleton == "cpu" else 8 if op.problem.operands == "fp16" else 4
     return kernel.render(
@@ -158,6 +208,7 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
         hooks=hooks,
         tile=op.tile,
         lanes=lanes,
+        readings={"left": op.left, "right": op.right},
         operands=op.problem.operands,
         steps=hooks.right.shape[2],
         batch=batch,

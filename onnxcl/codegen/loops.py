@@ -128,7 +128,8 @@ def _team(rows: Walk, columns: Walk, size: int, target: Target) -> int:
     if len(rows.widths) > 1 or rows.strip > 1 or steps < 16:
         return 1
     along = not _rows_are_innermost(rows, columns)
-    team, most = 1, size if along else max(size // min(8, 1 << (items - 1).bit_length()), 1)
+    abreast = 8 if items >= 8 * target.cores else 2  # teams in a group: wide reads, unless that leaves cores idle
+    team, most = 1, size if along else max(size // min(abreast, 1 << (items - 1).bit_length()), 1)
     while team < most and 2 * team <= steps:
         if items * team >= target.cores * _GPU_THREADS and not (along and (team < 32 or 8 * team < steps)):
             break

@@ -10,11 +10,12 @@ from onnxcl.codegen.contraction import Contract, render_contraction
 from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
 from onnxcl.codegen.kernel import Fault, Rendered
 from onnxcl.codegen.loops import render_loops
+from onnxcl.codegen.mixing import Mix, render_mixing
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
 
-_TEMPLATES = {Contract: render_contraction, Attend: render_attention}
+_TEMPLATES = {Contract: render_contraction, Attend: render_attention, Mix: render_mixing}
 
 
 class Renderer:

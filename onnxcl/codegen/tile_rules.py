@@ -2,16 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnxcl.plan.target import Target
 from onnxcl.plan.tiles import Problem, Tile
 
 CPU_CACHE_BYTES = 512 * 1024  # what may be expected to stay in a core's second-level cache
 _REGISTERS = 65536  # of a GPU's core
+_CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
+_LAUNCH, _CPU_LAUNCH = 7000, 20000  # cycles
+_BYTES_PER_CYCLE = 10  # that a core moves
+_CPU_BYTES_PER_CYCLE = 10  # of weights, which come from memory that all cores share
+_CPU_ENDS = 12  # starting and storing a tile takes as long as this many terms
 
 
-def choose_tile(problem: Problem, target: Target) -> Tile:
+def choose_tile(problem: Problem, target: Target, *, whole_panels: bool = False) -> Tile:
     ranked, measured = rank_tiles(problem, target), target.tuned.get(problem)
-    return measured if measured is not None and measured in ranked else ranked[0]
+    if measured is not None and measured in ranked:
+        return measured
+    return next((tile for tile in ranked[:3] if whole_panels and problem.columns % tile.columns == 0), ranked[0])
+
+
+def cycles(problem: Problem, target: Target) -> float:
+    """About how long a product takes, for choosing between two ways to compute the same thing."""
+    tile = rank_tiles(problem, target)[0]
+    if target.skeleton == "gpu":
+        return _gpu_cost(tile, problem, target)
+    terms = problem.taps * problem.run
+    weights = 4 * problem.batch * terms * problem.columns
+    return _cpu_cost(tile, problem, target) * (terms + _CPU_ENDS) / (2 * target.cores) + weights / _CPU_BYTES_PER_CYCLE
+
+
+def cycles_to_move(size: int, target: Target) -> float:
+    """Likewise for a kernel that reads and writes `size` bytes in all."""
+    if target.skeleton == "gpu":
+        return _LAUNCH + size / (_BYTES_PER_CYCLE * target.cores)
+    return _CPU_LAUNCH + size / (_BYTES_PER_CYCLE * target.cores)
+
+
+def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int:
+    """Into how many parts to split the sum, of those `counts` that divide it, or 1."""
+    terms = problem.taps * problem.run
+    if target.skeleton == "cpu":  # so that a panel stays in the cache
+        return min([1, *counts], key=lambda count: abs(terms / count - _CPU_TERMS)) if terms > 2 * _CPU_TERMS else 1
+
+    def cost(count: int) -> float:
+        each = {"taps": problem.taps // count} if problem.taps > 1 else {"run": problem.run // count}
+        part = problem._replace(batch=problem.batch * count, **each)  # type: ignore[arg-type]
+        adding = cycles_to_move(8 * part.batch * part.rows * part.columns, target)
+        return _gpu_cost(rank_tiles(part, target)[0], part, target) + (count > 1) * adding
+
+    return min([1, *(count for count in counts if terms >= count * _GPU_TERMS)], key=cost)
 
 
 def rank_tiles(problem: Problem, target: Target) -> list[Tile]:

@@ -7,13 +7,14 @@ whatever is left is computed inside the kernels that read it, unless that would 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from onnxcl.codegen.attention import Attend, Scores
 from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, is_literal
+from onnxcl.codegen.mixing import Mix
 from onnxcl.graph.dims import hint, same
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.graph import Graph
@@ -43,11 +44,13 @@ class Use(NamedTuple):
 
 def fuse(graph: Graph, options: Options) -> list[Group]:
     loops, scores = loops_of(graph.nodes), _unstored_scores(graph)
-    homes = _join_anchors(graph, loops, scores, options)
+    counts = graph.uses()
+    homes = _join_anchors(graph, counts, loops, scores, options)
     groups = list(dict.fromkeys(homes.values()))
-    tensors = defaultdict[Group, int](int, {group: _tensor_count(group) for group in groups})
+    tensors = defaultdict[Group, int](int, {group: _tensor_count(group, counts) for group in groups})
     uses = defaultdict[Tensor, dict[Use, None]](dict)
     results = set(graph.outputs.values()) | {x for x in graph.nodes if isinstance(x.op, Start | Next)}
+    spare = _easily_recomputed(graph, homes)
     for node in reversed(graph.nodes):
         if isinstance(node.op, Input | Constant | Carried | Outcome) or (node in results and 0 in node.shape):
             continue
@@ -64,12 +67,15 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
             or (
                 options.fuse
                 and node not in results
-                and _may_inline(node, use, readers, home, tensors[use.group] + extra)
+                and _may_inline(node, use, readers, home is not None, node in spare, tensors[use.group] + extra)
             )
         ]
         if node in results or len(inlined) < len(readers):
             # Once it is stored anyway, others may as well read it.
             inlined = [use for use in inlined if use.group is home or (use.addressed and isinstance(node.op, View))]
+            if home is None and options.fuse and _may_share(node, readers, tensors[readers[0].group] if readers else 0):
+                home, inlined = readers[0].group, []
+                tensors[home] += 1
             if home is None:
                 groups.append(home := Group(loop=loops.get(node)))
                 tensors[home] = 2
@@ -93,20 +99,42 @@ def _unstored_scores(graph: Graph) -> set[Tensor]:
     return scores
 
 
-def _may_inline(node: Tensor, use: Use, readers: list[Use], home: Group | None, tensors: int) -> bool:
+def _easily_recomputed(graph: Graph, homes: dict[Tensor, Group]) -> set[Tensor]:
+    """The members that are a cheap function of others which their kernel stores anyway."""
+    stored = set(graph.outputs.values())
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Reshape) and node in stored:
+            stored.update(node.inputs)
+        stored.update(x for x in node.inputs if x in homes and homes[x] is not homes.get(node))
+    spare: set[Tensor] = set()
+    for node, home in homes.items():
+        is_cheap = isinstance(node.op, Reshape) or (isinstance(node.op, Map) and FUNCTIONS[node.op.function].cheap)
+        if is_cheap and all(x in stored or x in spare for x in node.inputs if homes.get(x) is home):
+            spare.add(node)
+    return spare
+
+
+def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_spare: bool, tensors: int) -> bool:
     op = node.op
     if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= _NODES or tensors > _TENSORS)):
         return False
     if isinstance(op, View | Iota | Turn):
         return len(use.path) < _VIEWS and len(readers) <= _NODES
-    if home is not None or isinstance(op, Copy):
-        return False
     repeats = sum(reader.repeats for reader in readers)
-    if isinstance(op, Cast | Bitcast) or (
-        isinstance(op, Map) and FUNCTIONS[op.function].cheap and not _extra_tensors(node)
-    ):
+    if is_member or isinstance(op, Copy):
+        return is_spare and repeats <= 1
+    large = {x for x in node.inputs if not is_literal(x) and hint(x.size) * _REPEATS > hint(node.size)}
+    if isinstance(op, Cast | Bitcast) or (isinstance(op, Map) and FUNCTIONS[op.function].cheap and len(large) <= 1):
         return repeats <= _REPEATS
     return repeats <= 1
+
+
+def _may_share(node: Tensor, readers: list[Use], tensors: int) -> bool:
+    """Whether the elementwise kernel that alone reads a node, in the same places, can store it as well."""
+    if len(readers) != 1 or readers[0] != Use(group := readers[0].group) or group.anchors:
+        return False
+    has_room = len(group.nodes) < _NODES and tensors < _TENSORS
+    return has_room and group.loop is None and isinstance(node.op, Map) and same(group.outputs[0].shape, node.shape)
 
 
 def _through(node: Tensor, position: int, use: Use) -> Use:
@@ -114,7 +142,7 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
     x = node.inputs[position]
     if isinstance(node.op, Contract):
         return Use(use.group, addressed=True)
-    if isinstance(node.op, Reduce) or (isinstance(node.op, Attend) and position == 0):
+    if isinstance(node.op, Reduce | Mix) or (isinstance(node.op, Attend) and position == 0):
         return Use(use.group)
     if isinstance(node.op, Scores | Attend):
         return Use(use.group, (x,), _REPEATS)
@@ -133,24 +161,29 @@ def _extra_tensors(node: Tensor) -> int:
     return max(0, len({x for x in node.inputs if not is_literal(x)}) - 1) + isinstance(node.op, Gather)
 
 
-def _tensor_count(group: Group) -> int:
-    """An upper bound on the arguments for the members: any of them may be stored."""
-    read = {x for node in group.members for x in node.inputs if not is_literal(x)}
-    return len(read | group.members) + 2
+def _tensor_count(group: Group, uses: Mapping[Tensor, int]) -> int:
+    """An upper bound on the arguments for the members: any that is also read from elsewhere may be stored."""
+    reads = Counter(x for node in group.members for x in node.inputs if not is_literal(x))
+    return len(reads.keys() - group.members) + sum(reads[x] < uses[x] for x in group.members) + 2
 
 
 def _join_anchors(
-    graph: Graph, loops: dict[Tensor, Turn], scores: set[Tensor], options: Options
+    graph: Graph, uses: Mapping[Tensor, int], loops: dict[Tensor, Turn], scores: set[Tensor], options: Options
 ) -> dict[Tensor, Group]:
     """The group of each anchor, and of each node that can run in an anchor's store.
 
     A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
-    keeps the kernels free of cycles.
+    keeps the kernels free of cycles. Reductions of one form that wait for the same group share a kernel too.
     """
     homes: dict[Tensor, Group] = {}
     groups: list[Group] = []
     latest: dict[Tensor, int] = {}
     orders: dict[Tensor, Hashable] = {}  # members with equal entries hold an element at the same offset
+    siblings: dict[Hashable, int] = {}  # the group of the reductions of one form that wait for one group
+
+    def has_room(group: Group, node: Tensor) -> bool:
+        return len(group.members) < _NODES and _tensor_count(group, uses) + len(node.inputs) < _TENSORS_JOINED
+
     for node in graph.nodes:
         latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
         inside = [x for x in node.inputs if latest[x] == number] if number >= 0 and node not in scores else []
@@ -158,15 +191,25 @@ def _join_anchors(
         through_members = (
             options.fuse and inside and all(x in homes and (x in loops) == (node in loops) for x in inside)
         )
-        if through_members and _tensor_count(groups[number]) + len(node.inputs) < _TENSORS_JOINED:
+        if through_members and has_room(groups[number], node):
             order = _order_in(groups[number], node, inside, orders)
-        if order is None and isinstance(node.op, Contract | Attend | Reduce):
+        if order is None and isinstance(node.op, Contract | Attend | Mix | Reduce):
             latest[node], order = len(groups), _ANCHOR
-            groups.append(Group(loop=loops.get(node)))
+            if isinstance(node.op, Reduce) and options.fuse:
+                kind = number, node.op.axes, str(node.inputs[0].shape), loops.get(node) and loops[node].loop
+                if (
+                    kind in siblings
+                    and has_room(twin := groups[siblings[kind]], node)
+                    and len(twin.anchors) < _REDUCTIONS
+                ):
+                    latest[node] = siblings[kind]
+                siblings[kind] = latest[node]
+            if latest[node] == len(groups):
+                groups.append(Group(loop=loops.get(node)))
         if order is not None:
             homes[node], orders[node] = groups[latest[node]], order
             homes[node].members.add(node)
-            if isinstance(node.op, Contract | Attend | Reduce):
+            if isinstance(node.op, Contract | Attend | Mix | Reduce):
                 homes[node].anchors.append(node)
     return homes
 
@@ -179,7 +222,7 @@ def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Ten
     op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
     if isinstance(op, Reshape):
         return first
-    if isinstance(op, Permute) and isinstance(anchor.op, Contract | Attend):
+    if isinstance(op, Permute) and isinstance(anchor.op, Contract | Attend | Mix):
         return first, str(inside[0].shape), op.order
     is_elementwise = isinstance(op, Map | Cast | Bitcast | Copy)
     if is_elementwise and all(orders[x] == first and same(x.shape, node.shape) for x in inside):

@@ -1,24 +1,25 @@
-"""Turn matmuls and convolutions into contractions: pick a tile, pack the weights, and copy where a run is broken."""
+"""Turn matrix products into contractions: pick a tile, pack the weights, and copy where a run is broken."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxcl.codegen.contraction import Contract, find_run
-from onnxcl.codegen.tile_rules import choose_tile
+from onnxcl.codegen.contraction import Contract, Reading, find_run, has_vectors
+from onnxcl.codegen.tile_rules import choose_parts, choose_tile
 from onnxcl.graph.dims import Dim, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
-from onnxcl.graph.primitives import Constant, Conv, Copy, Input, broadcast_shapes
+from onnxcl.graph.primitives import Constant, Copy, Input, broadcast_shapes
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.views import View
+from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
 from onnxcl.plan.tiles import Precision, Problem
 
-_SHORT_RUN = 8  # channels; with fewer, a tap has too little work to pay for its address
 _MANY_ROWS = 96
 _VIEW_DEPTH = 24  # views that a contraction sees through
 _CHUNK = {"fp32": 1, "tf32": 4, "fp16": 8}  # elements: tensor cores are fed 16 aligned bytes at a time
+_MOST_PARTS = 256  # of a split sum
+_STRIP, _STRIDED_RUN = 16, 64  # floats in a cache line, and the most terms in a run that is not contiguous
 
 
 def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
@@ -32,46 +33,26 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
         b = b.broadcast_to((*batch, run, columns))
     a = a.broadcast_to((*batch, *a.shape[-2:]))
     right = b.reshape((count, 1, run, columns))
-    if not _is_tiled(rows, right, target):
+    if not is_tiled(rows, right, target):
         return (a.reshape((count, rows, run, 1)).widen() * right.widen()).sum(2, keepdims=True)
-    operands = operands_for(right, target)
-    left = _left(a, lambda x: x.reshape((count, rows, 1, x.shape[-1])), operands, target)
-    return _contract(left, right, operands, target)
+    operands, left = operands_for(right, target), a.reshape((count, rows, 1, run))
+    if not _is_transposed(left, operands):
+        left = addressable(a, lambda x: x.reshape((count, rows, 1, x.shape[-1])), operands, target)
+        return contract_in_parts(left, right, operands, "along", target)
+    if target.skeleton == "gpu":
+        return contract_in_parts(left, right, "fp32", "across", target)
+    # A CPU takes the left side one number at a time anyway, so a run need only be evenly spaced.
+    a = _in_strips(a)
+    for length in (length for length in range(_STRIDED_RUN, 0, -1) if multiple_of(run, length)):
+        left = a.reshape((count, rows, run // length, length))
+        if find_run(left) is not None:
+            return contract_in_parts(
+                left, right.reshape((count, run // length, length, columns)), "fp32", "along", target
+            )
+    return contract_in_parts(Tensor.make(Copy(), a).reshape((count, rows, 1, run)), right, "fp32", "along", target)
 
 
-def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target) -> Tensor:
-    """Likewise. The left side is a view of the image's windows."""
-    *kernel, run, features = weights.shape
-    taps, columns, space = product(kernel), features // op.groups, len(kernel)
-    x = x.reshape((*x.shape[:-1], op.groups, run))
-
-    def windows(image: Tensor) -> Tensor:
-        """[N, *places, *kernel, groups, run]"""
-        for axis in reversed(range(space)):
-            image = image.window(axis + 1, kernel[axis], op.strides[axis], op.dilations[axis])
-        end = 2 * space + 1
-        return image.permute([0, *range(1, end, 2), *range(2, end, 2), end, end + 1])
-
-    rows = product(windows(x).shape[: 1 + space])
-    right = weights.reshape((taps, run, op.groups, columns)).permute((2, 0, 1, 3))
-    if (op.groups > 1 and same(run, 1)) or not _is_tiled(rows, right, target):
-        patches, factors = windows(x.widen()), weights.widen().reshape((*kernel, run, op.groups, columns))
-        terms = patches.reshape((*patches.shape, 1)) * factors.move_axis(-2, -3)
-        return terms.sum([*range(1 + space, 1 + 2 * space), -2], keepdims=True)
-
-    operands = operands_for(right, target)
-    if operands == "fp32" and op.groups == op.dilations[-1] == 1 and hint(run) < _SHORT_RUN:
-        taps, right = product(kernel[:-1]), right.reshape((1, product(kernel[:-1]), kernel[-1] * run, columns))
-
-    def as_left(image: Tensor) -> Tensor:
-        # Where the taps were merged above, a whole row of a window is one run, once its padding is stored.
-        length = right.shape[2] if operands == "fp32" else image.shape[-1]
-        return windows(image).reshape((rows, taps, op.groups, length)).permute((2, 0, 1, 3))
-
-    return _contract(_left(x, as_left, operands, target), right, operands, target).permute((1, 0, 2))
-
-
-def _is_tiled(rows: Dim, right: Tensor, target: Target) -> bool:
+def is_tiled(rows: Dim, right: Tensor, target: Target) -> bool:
     """Whether a product earns a tile. The rest are sums of elementwise products, which suit every type."""
     if widened(right.dtype) != FLOAT32 or (isinstance(right.shape[-1], int) and right.shape[-1] < 4):
         return False
@@ -90,7 +71,32 @@ def operands_for(right: Tensor, target: Target) -> Precision:
     return precision if right.dtype == FLOAT32 and not overflows else "fp32"
 
 
-def _left(x: Tensor, view: Callable[[Tensor], Tensor], operands: Precision, target: Target) -> Tensor:
+def _is_transposed(left: Tensor, operands: Precision) -> bool:
+    """Whether to read a left side across its rows, as it lies, which is how a gradient of weights meets its input.
+
+    Tensor cores cannot, and are worth a copy unless that would spell out overlapping windows.
+    """
+    if left.dtype != FLOAT32 or not _is_shallow(left) or not has_vectors(left, 1) or _is_addressable(left, "fp32"):
+        return False
+    return operands == "fp32" or hint(left.size) > 2 * hint(left.base.size)
+
+
+def _in_strips(x: Tensor) -> Tensor:
+    """The same views of a copy that holds any padding, and has the rows of one cache line for each term in turn."""
+    views, source = list[View](), x
+    while isinstance(source.op, View) and not isinstance(source.op, Pad):
+        views.append(source.op)
+        (source,) = source.inputs
+    channels = source.shape[-1]
+    strip = _STRIP if multiple_of(channels, _STRIP) else channels
+    strips = source.reshape((*source.shape[:-1], channels // strip, strip)).move_axis(-2, 0)
+    x = Tensor.make(Copy(), strips).move_axis(0, -2).reshape(source.shape)
+    for op in reversed(views):
+        x = Tensor.make(op, x)
+    return x
+
+
+def addressable(x: Tensor, view: Callable[[Tensor], Tensor], operands: Precision, target: Target) -> Tensor:
     """`view(x)`, of `x` as it is if the template can address that, and otherwise of a copy."""
     x = (x.widen() if target.skeleton == "cpu" else x).pad_to_multiple(-1, _CHUNK[operands])
     for left in (view(x), view(Tensor.make(Copy(), x))):
@@ -99,29 +105,57 @@ def _left(x: Tensor, view: Callable[[Tensor], Tensor], operands: Precision, targ
     return Tensor.make(Copy(), left)
 
 
+def _is_shallow(x: Tensor) -> bool:
+    """Whether `x` is a few views of something that can be in memory."""
+    depth = 0
+    while isinstance(x.op, View):
+        x, depth = x.inputs[0], depth + 1
+    return depth <= _VIEW_DEPTH and not (isinstance(x.op, Constant) and x.value is None)
+
+
 def _is_addressable(left: Tensor, operands: Precision) -> bool:
-    node, depth = left, 0
-    while isinstance(node.op, View):
-        node, depth = node.inputs[0], depth + 1
-    if depth > _VIEW_DEPTH or (isinstance(node.op, Constant) and node.value is None):
-        return False
-    if operands != "fp32" and isinstance(node.op, Input | Slot) and node.dtype == FLOAT32:
+    if operands != "fp32" and isinstance(left.base.op, Input | Slot) and left.base.dtype == FLOAT32:
         return False  # the caller's array, or a loop's, is not ours to narrow
-    run = find_run(left)
-    return run is not None and multiple_of(run.offset, _CHUNK[operands])
+    run = find_run(left) if _is_shallow(left) else None
+    return run is not None and run.stride == 1 and multiple_of(run.offset, _CHUNK[operands])
 
 
-def _contract(left: Tensor, right: Tensor, operands: Precision, target: Target) -> Tensor:
-    """[batch, rows, taps, run] by [batch, taps, run, columns]."""
+def contract_in_parts(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
+    """[batch, rows, taps, run] by [batch, taps, run, columns]. A long sum for a small result is split into a batch."""
     right = right.pad_to_multiple(2, _CHUNK[operands])
-    batch, taps, run, columns = right.shape
-    rows = left.shape[1]
+    (batch, taps, run, columns), rows = right.shape, left.shape[1]
+    by_run, parts = same(taps, 1), 1
+    if right.value is None:
+        whole, unit = (run, 32) if by_run else (taps, 1)
+        divisors = [count for count in range(2, _MOST_PARTS + 1) if multiple_of(whole, count * unit)]
+        parts = choose_parts(_problem(left, right, operands, target), divisors, target)
+    if parts == 1:
+        return _contract(left, right, operands, reading, target)
+    each = (1, run // parts) if by_run else (taps // parts, run)
+    left = left.reshape((batch, rows, parts, *each)).move_axis(2, 1).reshape((batch * parts, rows, *each))
+    sums = _contract(left, right.reshape((batch * parts, *each, columns)), operands, reading, target)
+    return sums.reshape((batch, parts, rows, columns)).sum(1)
+
+
+def _problem(left: Tensor, right: Tensor, operands: Precision, target: Target) -> Problem:
+    (batch, taps, run, columns), rows = right.shape, left.shape[1]
     if target.skeleton == "cpu" and not isinstance(rows, int):
         rows = max(hint(rows), _MANY_ROWS)  # one plan serves every size there, and a tile for few rows is slow on many
-    problem = Problem(hint(batch), hint(rows), hint(columns), hint(taps), hint(run), operands)
-    tile = choose_tile(problem, target)
+    return Problem(hint(batch), hint(rows), hint(columns), hint(taps), hint(run), operands)
+
+
+def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
+    batch, taps, run, columns = right.shape
+    problem = _problem(left, right, operands, target)
+    # A kernel can store straight into panels that need no padding.
+    tile = choose_tile(problem, target, whole_panels=right.value is None and target.skeleton == "cpu")
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
+        if target.skeleton == "gpu" and right.base.value is None and _is_shallow(right):
+            # It passes through local memory, which can pack it on the way.
+            readings: dict[Reading, int] = {"across": 3, "along": 2}
+            for way in (way for way, axis in readings.items() if has_vectors(right, axis)):
+                return Tensor.make(Contract(problem, tile, columns, reading, way), left, right)
     else:
         right = right.reshape((batch, 1, taps * run, columns)).pad_to_multiple(2, tile.depth)
         right = right.reshape((batch, ceil_div(taps * run, tile.depth), tile.depth, columns))
@@ -130,4 +164,4 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, target: Target) 
     packed = panels.permute((0, 3, 1, 2, 4) if operands == "fp32" else (0, 3, 1, 4, 2))
     if packed.value is None:
         packed = Tensor.make(Copy(), packed)
-    return Tensor.make(Contract(problem, tile, columns), left, packed)
+    return Tensor.make(Contract(problem, tile, columns, reading), left, packed)

@@ -22,18 +22,6 @@ def summed_product(a: Tensor, g: Tensor, shape: Shape) -> Tensor:
     return (stacked(a).move_axis(-1, -2) @ stacked(g)).reshape(shape)
 
 
-def weights_gradient(op: Conv, x: Tensor, shape: Shape, g: Tensor) -> Tensor:
-    """The image's windows by the cotangent, summed over every image and place."""
-    *kernel, run, features = shape
-    space, places, columns = len(kernel), product(g.shape[:-1]), features // op.groups
-    windows = x.reshape((*x.shape[:-1], op.groups, run)).windows(kernel, op.strides, op.dilations)
-    if op.groups > 1 and same(run, 1):  # depthwise: the channels stay innermost, which is what vectors need
-        factors = g.reshape((*g.shape[:-1], *[1] * space, op.groups, columns))
-        return (windows.widen() * factors.widen()).sum(range(space + 1)).reshape(shape)
-    left = windows.move_axis(-2, 0).reshape((op.groups, places, product(kernel) * run)).move_axis(-1, -2)
-    return (left @ g.reshape((places, op.groups, columns)).move_axis(1, 0)).move_axis(0, 1).reshape(shape)
-
-
 def image_gradient(op: Conv, x: Tensor, weights: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """The image without its padding, which nobody wants a gradient for, and its cotangent.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import singledispatch
 
-from onnxcl.gradients.products import image_gradient, summed_product, weights_gradient
+from onnxcl.gradients.products import image_gradient, summed_product
 from onnxcl.gradients.scalars import DERIVATIVES
 from onnxcl.graph.algorithms import scatter
 from onnxcl.graph.dims import Dim, Shape, hint, product, same
@@ -16,6 +16,7 @@ from onnxcl.graph.primitives import (
     Concat,
     Conv,
     Copy,
+    Correlate,
     Gather,
     Map,
     Marked,
@@ -37,6 +38,8 @@ def pull_back(y: Tensor, g: Tensor, position: int) -> tuple[Tensor, Tensor]:
     """The input at `position`, or a tensor that it is a view of, and its cotangent."""
     if isinstance(y.op, Conv) and position == 0:
         return image_gradient(y.op, y.inputs[0], y.inputs[1], g)
+    if isinstance(y.op, Correlate) and position == 0:
+        return image_gradient(y.op.conv, y.inputs[0], g, y.inputs[1])
     return y.inputs[position], _rule(y.op, y, g, position)
 
 
@@ -147,7 +150,12 @@ def _matmul(op: MatMul, y: Tensor, g: Tensor, position: int) -> Tensor:
 
 @_rule.register
 def _conv(op: Conv, y: Tensor, g: Tensor, position: int) -> Tensor:
-    return weights_gradient(op, y.inputs[0], y.inputs[1].shape, g)
+    return Tensor.make(Correlate(op, y.inputs[1].shape), y.inputs[0], g)
+
+
+@_rule.register
+def _correlate(op: Correlate, y: Tensor, g: Tensor, position: int) -> Tensor:
+    return Tensor.make(op.conv, y.inputs[0], g)
 
 
 @_rule.register

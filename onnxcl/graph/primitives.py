@@ -312,6 +312,24 @@ class Conv(Primitive):
         return total.swapaxes(0, 1).reshape(shape)
 
 
+@dataclass(frozen=True)
+class Correlate(Primitive):
+    """The gradient of a convolution's weights, of `shape`, from its image and the cotangent of its result."""
+
+    conv: Conv
+    shape: Shape
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec(self.shape, common_dtype(*inputs))
+
+    def evaluate(self, *inputs: Data) -> Data:
+        """It is a convolution too, in which the batch and the channels have traded places."""
+        (x, g), groups = inputs, self.conv.groups
+        image = x.reshape(*x.shape[:-1], groups, -1).swapaxes(0, -1).reshape(-1, *x.shape[1:-1], groups * len(x))
+        whole = Conv(self.conv.dilations, self.conv.strides, groups).evaluate(image, np.moveaxis(g, 0, -2))
+        return np.moveaxis(whole, 0, -2)[tuple(slice(int(size)) for size in self.shape)]
+
+
 def window_count(length: Dim, size: Dim, stride: int, dilation: int) -> Dim:
     """How many whole windows fit along an axis."""
     reach = (size - 1) * dilation + 1

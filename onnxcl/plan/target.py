@@ -19,6 +19,7 @@ class Options:
     sink_permutes: bool = True
     fold_scales: bool = True
     fuse: bool = True
+    winograd: bool = True
     reuse_memory: bool = True
     tuned: bool = True
     skeleton: Skeleton | None = None  # the family of kernels; None picks the device's own

@@ -40,5 +40,5 @@ class Tile(NamedTuple):
     def local_bytes(self) -> int:
         if self.unit != "fma":
             return self.stages * (self.rows + self.columns) * 128 + 1024 * (self.unit == "wgmma")
-        staged = self.stages * self.depth * (self.rows + 4 + self.columns)
+        staged = self.stages * self.depth * (self.rows + 4 + self.columns + 4)
         return 4 * max(staged, self.slices * self.rows * self.columns if self.slices > 1 else 0)

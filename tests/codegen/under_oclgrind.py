@@ -1,14 +1,17 @@
 """Run by test_oclgrind.py inside the simulator: small models that between them reach every template and hook."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from onnx.helper import make_node
 
 import onnxcl
+from onnxcl.compiler import winograd
 from onnxcl.plan.target import Options
 from tests.codegen.test_tiles import check_tiles
+from tests.gradients.test_operators import check, given, one
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
@@ -27,6 +30,15 @@ def teams(everything):
         feed = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
         model = make_model([make_node("Softmax", ["x"], ["y"], axis=axis)], feed)
         assert_close(run_onnxcl(model, feed, DEVICE), run_onnxruntime(model, feed))
+
+
+def gradients(everything):
+    """Unpacked and transposed sides, split sums, and Winograd's squares."""
+    for skeleton in ("gpu", "cpu")[: 1 + everything]:
+        check(*one("MatMul", given((130, 12), (12, 20))), device=DEVICE, skeleton=skeleton)
+        for size in (None, 4):
+            with mock.patch.object(winograd, "choose_size", return_value=size):
+                check(*one("Conv", given((2, 4, 5, 3), (4, 4, 3, 3)), pads=[1] * 4), device=DEVICE, skeleton=skeleton)
 
 
 def bad_indices(everything):

@@ -1,0 +1,97 @@
+"""The kernel that takes small squares of vectors into and out of Winograd's form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxcl.codegen.block import Block, lane
+from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.kernel import Kernel, Rendered
+from onnxcl.codegen.scalars import Value, literal, suffix
+from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, index_symbol, multiple_of, product, smaller
+from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.indexing import unflatten
+from onnxcl.graph.primitives import Primitive, Spec
+
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]
+_CPU_SHARE = 64  # squares of vectors that are worth waking another core for
+
+
+@dataclass(frozen=True)
+class Mix(Primitive):
+    """[…, n, n, channels] to […, m, m, channels]: `matrix` by each square by its transpose.
+
+    With `image`, the squares of [N, down, across, n, n, channels] tile [N, *image, channels], and may overhang it.
+    """
+
+    matrix: Matrix
+    image: Shape = ()
+
+    def infer(self, *inputs: Spec) -> Spec:
+        *lead, _, _, channels = inputs[0].shape
+        size = len(self.matrix)
+        return Spec((lead[0], *self.image, channels) if self.image else (*lead, size, size, channels), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        *lead, n, _, channels = inputs[0].shape
+        m, both = len(self.matrix), np.kron(self.matrix, self.matrix).astype(FLOAT32)
+        squares: Data = (both @ inputs[0].reshape(*lead, n * n, channels)).reshape(*lead, m, m, channels)
+        if not self.image:
+            return squares
+        whole = squares.swapaxes(2, 3).reshape(lead[0], lead[1] * m, lead[2] * m, channels)
+        return whole[:, : int(self.image[0]), : int(self.image[1])]
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        *lead, n, _, channels = inputs[0].shape
+        return 2 * int(np.count_nonzero(self.matrix)) * (n + len(self.matrix)) * product(lead) * channels
+
+
+class Hooks:
+    """What the template calls. It declares `square`, `c`, which counts vectors, and the `i` or `j` of its loop."""
+
+    def __init__(self, kernel: Kernel, op: Mix, lanes: int) -> None:
+        self.kernel, self.op, self.lanes = kernel, op, lanes
+        (self.anchor,) = kernel.group.anchors
+        (self.source,) = self.anchor.inputs
+        *lead, self.size, _, channels = self.source.shape
+        self.squares, self.vectors = product(lead), divide(channels, lanes)[0]
+        self._lead = tuple(index_symbol(f"at{axis}", size) for axis, size in enumerate(lead))
+        self._channel = index_symbol("c", self.vectors) * lanes + lane(lanes)
+
+    def places(self) -> list[str]:
+        return [*map(self.kernel.text, unflatten(index_symbol("square", self.squares), self.source.shape[:-3]))]
+
+    def load(self, variable: str, row: int) -> str:
+        index = (*self._lead, row, index_symbol("j", self.size), self._channel)
+        return str(Block(self.kernel, self.lanes).assign(variable, self.source, index))
+
+    def mixed(self, row: int, element: str) -> str:
+        """A row of the matrix by the values that `element` names, given their number."""
+        text = ""
+        for number, factor in enumerate(self.op.matrix[row]):
+            value, scale = element % number, f"(float{suffix(self.lanes)}){literal(factor, FLOAT32)}"
+            if factor in (1, -1):
+                text = f"({text} {'+-'[factor < 0]} {value})"
+            elif factor:
+                text = f"multiply_add{suffix(self.lanes)}({scale}, {value}, {text})" if text else f"({scale} * {value})"
+        return text
+
+    def store(self, value: str) -> str:
+        """Finish and store the vector at row `y` and column `x`, of the image if there is one, else of the square."""
+        lead, sizes = (self._lead[:1], self.op.image) if self.op.image else (self._lead, self.anchor.shape[-3:-1])
+        index = (*lead, index_symbol("y", sizes[0]), index_symbol("x", sizes[1]), self._channel)
+        block = Block(self.kernel, self.lanes, {self.anchor: Value(value, self.lanes)})
+        return str(block.store(self.kernel.group.outputs, index))
+
+
+def render_mixing(group: Group, setting: Setting) -> Rendered:
+    kernel, target, op = Kernel(group, setting), setting.target, group.anchors[0].op
+    assert isinstance(op, Mix)
+    is_cpu = target.skeleton == "cpu"
+    hooks = Hooks(kernel, op, target.lanes if is_cpu and multiple_of(group.anchors[0].shape[-1], target.lanes) else 1)
+    items, size = hooks.squares * hooks.vectors, 1 if is_cpu else min(target.group_size, 128)
+    groups = smaller(items, ceil_div(items, _CPU_SHARE)) if is_cpu else ceil_div(items, size)
+    return kernel.render("mixing", groups, size, hooks=hooks, items=items, image=op.image, m=len(op.matrix))

@@ -1,0 +1,112 @@
+"""3 × 3 convolutions with up to a quarter of the multiplications (Winograd's method; Lavin and Gray, 2016).
+
+The image is cut into overlapping squares. Mixed by a small matrix, each place of a square becomes a matrix product of
+its own over the channels, and the products are mixed back into a tile of the result.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from onnxcl.codegen.contraction import has_vectors
+from onnxcl.codegen.mixing import Matrix, Mix
+from onnxcl.codegen.tile_rules import cycles, cycles_to_move
+from onnxcl.compiler.products import matmul
+from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same
+from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.primitives import Conv, Copy
+from onnxcl.graph.tensor import Tensor
+from onnxcl.plan.target import Target
+from onnxcl.plan.tiles import Problem
+
+# By the size of a tile. Those of 4 are exact in binary, and round several times less than 0, ±1 and ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_MARGIN = 0.85  # it takes more memory and rounds more, so it must win clearly
+
+
+class Matrices(NamedTuple):
+    image: Data
+    weights: Data
+    result: Data
+
+
+def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Target) -> int | None:
+    """The size of the tiles, or None where the direct way is better. Known weights are mixed beforehand."""
+    is_plain = op == Conv((1, 1), (1, 1)) and same(weights[:2], (3, 3)) and x.dtype == FLOAT32
+    is_exact = target.options.precision == "fp32" or (target.options.precision == "tf32" and not target.units)
+    if not (target.options.winograd and is_plain and is_exact and all(multiple_of(n, 16) for n in weights[2:])):
+        return None
+    (batch, height, width, _), (_, _, channels, features) = map(hint, x.shape), map(hint, weights)
+
+    def cost(size: int | None) -> float:
+        if size is None:
+            return _MARGIN * cycles(Problem(1, batch * (height - 2) * (width - 2), features, 9, channels), target)
+        places, squares = (size + 2) ** 2, batch * -((2 - height) // size) * -((2 - width) // size)
+        mixed = [squares * channels, squares * features, *([] if is_known else [channels * features])]
+        mixing = sum(cycles_to_move(8 * places * count, target) for count in mixed)
+        return cycles(Problem(places, squares, features, 1, channels), target) + mixing
+
+    return min((None, *_POINTS), key=cost)
+
+
+def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
+    matrices, places, (_, _, channels, features) = _matrices(size), (size + 2) ** 2, weights.shape
+    squares = _squares(x, size)
+    if weights.value is not None:
+        right = _mix(matrices.weights, weights.reshape((3, 3, channels * features)))
+    elif target.skeleton == "gpu" and has_vectors(weights, 2) and not has_vectors(weights, 3):
+        right = _mix(matrices.weights, weights.move_axis(3, 0)).move_axis(0, 3)  # as the gradient's weights lie
+    else:
+        right = _mix(matrices.weights, weights.move_axis(2, 0)).move_axis(0, 2)
+    products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
+    products = _by_square(products, (*squares.shape[:-1], features))
+    return _mix(matrices.result, products, (x.shape[1] - 2, x.shape[2] - 2))
+
+
+def correlate(x: Tensor, g: Tensor, size: int, target: Target) -> Tensor:
+    """The gradient of the weights, from the squares that the convolution itself has mixed."""
+    matrices, (channels, features) = _matrices(size), (x.shape[-1], g.shape[-1])
+    tiles = g.pad_to_multiple(1, size).pad_to_multiple(2, size).windows((size, size), (size, size), (1, 1))
+    left, right = _by_place(_squares(x, size)), _by_place(_mix(matrices.result.T, tiles))
+    products = _by_square(matmul(left.move_axis(1, 2), right, target), (channels, size + 2, size + 2, features))
+    return _mix(matrices.weights.T, products).move_axis(0, 2)
+
+
+def _squares(x: Tensor, size: int) -> Tensor:
+    for axis in (1, 2):
+        x = x.pad(axis, 0, ceil_div(x.shape[axis] - 2, size) * size + 2 - x.shape[axis])
+    return _mix(_matrices(size).image, x.windows((size + 2, size + 2), (size, size), (1, 1)))
+
+
+def _by_place(squares: Tensor) -> Tensor:
+    *lead, side, _, channels = squares.shape
+    return squares.reshape((product(lead), side * side, channels)).move_axis(1, 0)
+
+
+def _by_square(products: Tensor, shape: Shape) -> Tensor:
+    """Stored that way too, so that mixing reads each square in one piece."""
+    *lead, side, _, features = shape
+    return Tensor.make(Copy(), products.reshape((side * side, product(lead), features)).move_axis(0, 1)).reshape(shape)
+
+
+def _mix(matrix: Data, x: Tensor, image: Shape = ()) -> Tensor:
+    rows: Matrix = tuple(map(tuple, matrix.astype(FLOAT32).tolist()))
+    return Tensor.make(Mix(rows, image), x)
+
+
+@cache
+def _matrices(size: int) -> Matrices:
+    """Toom and Cook's: polynomials are multiplied by their values at the points and at infinity."""
+    points = np.array(_POINTS[size])
+    others = [polyfromroots(np.delete(points, number)) for number in range(len(points))]
+    scales = np.array([polyval(point, other) for point, other in zip(points, others, strict=True)])
+
+    def powers(count: int) -> Data:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    image = np.vstack([*(np.append(other, 0) for other in others), polyfromroots(points)])
+    return Matrices(image, powers(3) / np.append(scales, 1)[:, None], powers(size).T)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from onnx.helper import make_node
+
+from onnxcl.compiler import winograd
+from tests.gradients.test_operators import check, given, one
+from tests.support import assert_close, make_model, open_session, run_onnxruntime
+
+SKELETONS = [{}, {"device": "pocl", "skeleton": "gpu"}]
+
+
+def layer(batch, height, width, channels=64, features=48):
+    rng = np.random.default_rng(0)
+    weights = {
+        "w": rng.standard_normal((features, channels, 3, 3), np.float32),
+        "b": rng.standard_normal(features, np.float32),
+    }
+    feed = {"x": rng.standard_normal((batch, channels, height, width), np.float32)}
+    nodes = [make_node("Conv", ["x", "w", "b"], ["c"], pads=[1, 0, 1, 2]), make_node("Relu", ["c"], ["y"])]
+    return make_model(nodes, feed, constants=weights), feed
+
+
+def mixes(session, feed):
+    return any(kernel.kernel.startswith("mixing") for kernel in session.profile(feed).kernels)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+def test_tiles_may_overhang_an_image_whose_size_changes(monkeypatch, size, options):
+    monkeypatch.setattr(winograd, "choose_size", lambda *_: size)
+    session = open_session(layer(1, 1, 1)[0], **options)
+    for shape in ((2, 9, 14), (3, 10, 11), (2, 13, 12), (2, 11, 13)):
+        model, feed = layer(*shape)
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert mixes(session, feed)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+def test_both_gradients_take_the_same_way(monkeypatch, size, options):
+    monkeypatch.setattr(winograd, "choose_size", lambda *_: size)
+    check(*one("Conv", given((3, 16, 7, 10), (32, 16, 3, 3)), pads=[1] * 4), **options)
+
+
+def test_it_is_chosen_where_it_saves_time_and_can_be_switched_off():
+    for shape, options, expected in (
+        ((1, 28, 28), {}, True),
+        ((1, 2, 2), {}, False),
+        ((1, 28, 28), {"winograd": False}, False),
+    ):
+        model, feed = layer(*shape)
+        assert mixes(open_session(model, "cpu", **options), feed) == expected
+
+
+def test_an_integer_convolution_stays_exact():
+    rng = np.random.default_rng(0)
+    feed = {"x": rng.integers(0, 256, (1, 64, 28, 28), np.uint8)}
+    weights = {"w": rng.integers(0, 16, (64, 64, 3, 3), np.uint8)}
+    model = make_model([make_node("ConvInteger", ["x", "w"], ["y"])], feed, constants=weights)
+    assert_close(open_session(model).run(None, feed), run_onnxruntime(model, feed))
