@@ -1,0 +1,74 @@
+"""Rebuilds the recipes' graphs from Keras: `python -m onnxcl.models.make_training_graphs`.
+
+An export for inference folds each batch norm into its convolution. These keep them, so that they can be trained where
+TensorFlow is not installed.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import onnx
+from onnx import helper
+
+from onnxcl.models.untrained import STARTS_KEY, TRAINABLE, Start, graph_path, keras_model
+
+
+def make_graph(model: Any) -> onnx.ModelProto:
+    """Every weight is an input, in the order of `model.weights`."""
+    nodes = [helper.make_node("Transpose", ["image"], ["planes"], "planes", perm=[0, 3, 1, 2])]
+    inputs = [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", *model.input_shape[1:]])]
+    starts = {}
+    for layer in model.layers[1:]:
+        sources = [x._keras_history.operation.name for x in keras.tree.flatten(layer.input)]
+        weights = {f"{layer.name}/{weight.name}": weight for weight in layer.weights}
+        nodes += _nodes(layer, [*("planes" if name == "image" else name for name in sources), *weights])
+        for name, weight in weights.items():
+            *taps, fan_in, fan_out = map(int, [1, *weight.shape])
+            shape = (fan_out, fan_in, *taps[1:]) if len(weight.shape) == 4 else weight.shape
+            inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+            starts[name] = _start(layer, weight.name, math.prod(taps) * fan_in, fan_out)
+    logits = helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["batch", model.output_shape[-1]])
+    graph = helper.make_graph(nodes, model.name, inputs, [logits])
+    result = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    helper.set_model_props(result, {STARTS_KEY: json.dumps(starts)})
+    onnx.checker.check_model(result, full_check=True)
+    return result
+
+
+def _nodes(layer: Any, inputs: list[str]) -> Iterator[onnx.NodeProto]:
+    def node(operator: str, **attributes: Any) -> onnx.NodeProto:
+        return helper.make_node(operator, inputs, [layer.name], layer.name, **attributes)
+
+    match type(layer).__name__:
+        case "Conv2D":
+            pads = []
+            for size, taps, stride in zip(layer.input.shape[1:3], layer.kernel_size, layer.strides, strict=True):
+                pads.append(max((math.ceil(size / stride) - 1) * stride + taps - size, 0))
+            yield node("Conv", strides=layer.strides, pads=[*(n // 2 for n in pads), *(n - n // 2 for n in pads)])
+        case "BatchNormalization":
+            yield node("BatchNormalization", epsilon=layer.epsilon, momentum=layer.momentum)
+        case "MaxPooling2D":
+            yield node("MaxPool", kernel_shape=layer.pool_size, strides=layer.strides)
+        case "GlobalAveragePooling2D":
+            yield helper.make_node("GlobalAveragePool", inputs, [f"{layer.name}_means"], f"{layer.name}_means")
+            yield helper.make_node("Flatten", [f"{layer.name}_means"], [layer.name], layer.name)
+        case kind:
+            yield node({"ReLU": "Relu", "Add": "Add", "Flatten": "Flatten", "Dense": "Gemm"}[kind])
+
+
+def _start(layer: Any, weight: str, fan_in: int, fan_out: int) -> Start:
+    match type(getattr(layer, f"{weight}_initializer")).__name__:
+        case "HeNormal":
+            return Start("truncated normal", math.sqrt(2 / fan_in))
+        case "GlorotUniform":
+            return Start("uniform", math.sqrt(2 / (fan_in + fan_out)))
+        case kind:
+            return Start("constant", {"Zeros": 0, "Ones": 1}[kind])
+
+
+if __name__ == "__main__":
+    for network in TRAINABLE:
+        onnx.save(make_graph(keras_model(network)), graph_path(network))
