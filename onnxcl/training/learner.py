@@ -37,7 +37,8 @@ from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 from onnxcl.training.store import Store
 
 Job: TypeAlias = Mode | Literal["gradients"]
-_PLANS = 4  # for each pass; the oldest makes room
+_EXACT_PLANS = 2  # for the first shapes: a full batch and a short last one, whichever comes first
+_PLANS = 6  # for each pass; the oldest symbolic one makes room
 _FRAMES = 256
 
 
@@ -243,11 +244,13 @@ class Learner:
             name: Spec(plans.history.generalise(name, map(int, spec.shape), symbols), spec.dtype)
             for name, spec in specs.items()
         }
+        if len(plans.variants) < _EXACT_PLANS:
+            patterns, symbols = specs, {}
         with recording() as guards:
             guard_bucket(self._builder.target, list(symbols.values()))
             stepper = self._compile(job, plans, patterns, tuple(symbol.key for symbol in symbols.values()))
         if len(plans.variants) >= _PLANS:
-            plans.variants.pop(0)[1].settle()
+            plans.variants.pop(_EXACT_PLANS)[1].settle()
             plans.frames.clear()
         plans.variants.append((Signature({**patterns}, {}, tuple(guards)), stepper))
         return self._select(job, plans, specs)
