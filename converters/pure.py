@@ -20,6 +20,7 @@ from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.translation import translate
 from onnxcl.converters.unbinding import as_placeholder, unbind, value_spec
 from onnxcl.converters.validation import check_structure
+from onnxcl.converters.windows import gather_random_windows
 from onnxcl.errors import ConversionError
 
 STOP_GRADIENT = "onnxcl.stop_gradient"
@@ -64,6 +65,7 @@ def export_pure(function: Any, inputs: Sequence[str | None]) -> Pure:
         _refuse_unexportable(graph)
         altered = next((node.name for node in all_nodes(graph) if _alters_gradient(node)), None)
         _settle_captures(graph, function, inputs)
+        gather_random_windows(graph)
         updates = {name: f"{name}.next" for name, tensor in named.items() if tensor.op.name in latest}
         sources = {f"output.{index}": tensor for index, tensor in enumerate(function.outputs)}
         outputs = list(sources)

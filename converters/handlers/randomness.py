@@ -98,8 +98,10 @@ def _pairs(halves: tuple[Value, Value]) -> Value:
 
 
 def _words(halves: tuple[Value, Value]) -> Value:
-    """Four for each block, uncut."""
-    return _shifted(_pairs(halves).apply("Unsqueeze", [2]), halves[0].constant([0, 32], np.uint64))
+    """Four for each block, uncut. They are chosen and not concatenated, so that a kernel reads them as one vector."""
+    first, second = (half.cast(np.int64) for half in halves)  # onnxruntime has no Where for uint64
+    chosen = first.constant([True, True, False, False], bool).where(first, second).cast(np.uint64)
+    return _shifted(chosen, first.constant([0, 32, 0, 32], np.uint64))
 
 
 def _arranged(numbers: Value, shape: Value) -> Value:

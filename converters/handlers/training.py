@@ -67,3 +67,34 @@ def sign_bit(graph: Any, node: Any) -> None:
         raise ValueError("ONNX cannot reinterpret bits")
     negative = x + x.constant(1, x.dtype) / x < 0
     become(graph, node, "Identity", (negative.cast(np.int32) * lowest).name)
+
+
+@translates("Log1p")
+def log1p(x: Value) -> Value:
+    """The second term gives back what the sum rounds away, and adds nothing to the gradient."""
+    small = (x.apply("Abs") < 0.5).where(x, 0)
+    return (x + 1).apply("Log") + (small - (small + 1 - 1)) / (small + 1)
+
+
+@translates("Expm1")
+def expm1(x: Value) -> Value:
+    """Near zero it goes through tanh, since subtracting 1 would cancel most digits."""
+    near = x.apply("Abs") < 0.5
+    tangent = (near.where(x, 0) * 0.5).apply("Tanh")
+    return near.where(tangent * 2 / (-tangent + 1), x.apply("Exp") - 1)
+
+
+@translates("ScatterNd")
+def scatter(indices: Value, updates: Value, shape: Value) -> Value:
+    """Repeated indices add up, as in a confusion matrix."""
+    zeros = updates.constant(0, updates.dtype).apply("Expand", shape.cast(np.int64))
+    return zeros.apply("ScatterND", indices.cast(np.int64), updates, reduction="add")
+
+
+@translates("UnsortedSegmentSum")
+def segment_sum(data: Value, segments: Value, count: Value) -> Value:
+    """No size depends on data, unlike in tf2onnx's. Negative segments go to a spare row at the start."""
+    rows = count.cast(np.int64).reshape(1) + 1
+    zeros = data.constant(0, data.dtype).apply("Expand", data.vector(rows, data.sizes(segments.rank)))
+    places = (segments.cast(np.int64) + 1).apply("Max", 0).apply("Unsqueeze", [-1])
+    return zeros.apply("ScatterND", places, data, reduction="add").part(1, rows)

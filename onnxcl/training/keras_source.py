@@ -53,7 +53,11 @@ class KerasSource(Source):
         _refuse_unhonoured(model)
         self.keras_model = model
         self._layers = model._flatten_layers()
-        self._variables = _named(model.variables)
+        # Stateful recurrent layers keep a row of state for each example, which Keras does not list as variables.
+        stateful = [layer for layer in self._layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
+        carried = keras.tree.flatten([list(layer.states) for layer in stateful])
+        self._rows: int | None = carried[0].shape[0] if carried else None
+        self._variables = _named([*model.variables, *carried])
         moved = set(map(id, model.trainable_weights))
         self._weights = {name: variable for name, variable in self._variables.items() if id(variable) in moved}
         self.trainable = list(self._weights)
@@ -88,7 +92,7 @@ class KerasSource(Source):
         known = self._passes.get(key)
         if known and all(fits(feed[name].shape, shape) for name, shape in known.shapes.items()):
             return known.result
-        shapes: dict[str, Shape] = {name: (self._fixed_rows(), *x.shape[1:]) for name, x in feed.items()}
+        shapes: dict[str, Shape] = {name: (self._rows, *x.shape[1:]) for name, x in feed.items()}
         if known:  # a size that has changed once will change again
             for name, shape in known.shapes.items():
                 shapes[name] = tuple(a if a == b else None for a, b in zip(shape, shapes[name], strict=True))
@@ -143,17 +147,12 @@ class KerasSource(Source):
         for name, value in values.items():
             self._variables[name].assign(value)
 
-    def _fixed_rows(self) -> int | None:
-        """Stateful recurrent layers keep a row of state for each example."""
-        stateful = (x for x in self._layers if getattr(x, "stateful", False) and getattr(x, "states", None))
-        return next((keras.tree.flatten(layer.states)[0].shape[0] for layer in stateful), None)
-
     def _check_inputs(self, batch: Batch, feed: Values) -> None:
         """Keras's own check passes a size that the trace leaves open, and its message is a page long."""
         model = self.keras_model
         declared, given = getattr(model, "inputs", None) or [], keras.tree.flatten(rebuilt("x", batch.x, feed))
-        if (rows := self._fixed_rows()) not in (None, len(given[0])):
-            raise InputError(f"The model is stateful, so each batch must have {rows} rows, not {len(given[0])}.")
+        if self._rows not in (None, len(given[0])):
+            raise InputError(f"The model is stateful, so each batch must have {self._rows} rows, not {len(given[0])}.")
         if len(declared) != len(given) or (isinstance(batch.x, Mapping) and len(given) > 1):
             return
         for wanted, x in zip(declared, given, strict=True):
@@ -175,10 +174,10 @@ class KerasSource(Source):
             )
         state = {name: _numpy(self._variables[name]) for name in self._variables if name in pure.inputs}
         tallies = {name: value for name, value in self._first_tallies.items() if name in pure.inputs}
-        rows = self._fixed_rows() or _CHECKED_ROWS
+        rows = self._rows or _CHECKED_ROWS
         check_pure(pure, {name: x[:rows] for name, x in feed.items()} | state | tallies)
         for value in pure.model.graph.input[: len(feed)]:
-            if not self._fixed_rows():
+            if not self._rows:
                 value.type.tensor_type.shape.dim[0].dim_param = "batch"
         if mode == "predict":
             return Pass(pure.model, predictions=pure.outputs, updates=pure.updates)

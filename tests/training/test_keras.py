@@ -125,7 +125,9 @@ def test_a_transformer_block_steps_as_keras_does():
             id="stacked",
             marks=pytest.mark.slow,
         ),
-        pytest.param(lambda: [layers.LSTM(4, dropout=0.2, recurrent_dropout=0.3)], id="dropout", marks=pytest.mark.slow),
+        pytest.param(
+            lambda: [layers.LSTM(4, dropout=0.2, recurrent_dropout=0.3)], id="dropout", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_masked_recurrent_layers_step_as_keras_does(body):
