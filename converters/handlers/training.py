@@ -69,21 +69,6 @@ def sign_bit(graph: Any, node: Any) -> None:
     become(graph, node, "Identity", (negative.cast(np.int32) * lowest).name)
 
 
-@translates("Log1p")
-def log1p(x: Value) -> Value:
-    """The second term gives back what the sum rounds away, and adds nothing to the gradient."""
-    small = (x.apply("Abs") < 0.5).where(x, 0)
-    return (x + 1).apply("Log") + (small - (small + 1 - 1)) / (small + 1)
-
-
-@translates("Expm1")
-def expm1(x: Value) -> Value:
-    """Near zero it goes through tanh, since subtracting 1 would cancel most digits."""
-    near = x.apply("Abs") < 0.5
-    tangent = (near.where(x, 0) * 0.5).apply("Tanh")
-    return near.where(tangent * 2 / (-tangent + 1), x.apply("Exp") - 1)
-
-
 @translates("ScatterNd")
 def scatter(indices: Value, updates: Value, shape: Value) -> Value:
     """Repeated indices add up, as in a confusion matrix."""

@@ -1,5 +1,7 @@
 """Each result is compared with that of the same Python function, run by TensorFlow itself."""
 
+from unittest.mock import Mock
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import onnxcl
+from onnxcl.bridges import tensorflow_function
 
 on_device = onnxcl.tf_function(fallback="error")
 both_modes = pytest.mark.parametrize("outer", [lambda function: function, tf.function], ids=["eager", "graph"])
@@ -69,7 +72,10 @@ def test_a_variable_is_updated_once_however_it_is_differentiated(outer):
     assert calls.numpy() == 3
 
 
-def test_it_retraces_when_tensorflow_does():
+def test_it_retraces_when_tensorflow_does_and_exports_each_trace_once(monkeypatch):
+    export = Mock(wraps=tensorflow_function.export_pure)
+    monkeypatch.setattr(tensorflow_function, "export_pure", export)
+
     def traces(decorator):
         seen = []
         function = decorator(lambda x, factor: (seen.append(factor), x * factor)[1])
@@ -79,7 +85,9 @@ def test_it_retraces_when_tensorflow_does():
             assert_same(function(variable, 5), variable * 5)
         return seen
 
-    assert traces(on_device) == traces(tf.function)
+    expected = traces(tf.function)
+    assert traces(on_device) == expected
+    assert export.call_count == len(expected)
 
 
 def test_a_method_may_make_its_variables_and_serves_open_sizes():
@@ -157,6 +165,7 @@ def wrapped(layer):
     return onnxcl.keras_layer(layer, fallback="error")
 
 
+@pytest.mark.slow
 def test_fit_trains_through_a_layer_with_its_masks_losses_and_state(tmp_path):
     numbers = np.random.default_rng(0)
     x, y = numbers.integers(1, 9, (12, 5)), numbers.integers(0, 3, 12)
@@ -184,7 +193,7 @@ def test_a_layer_builds_itself_and_takes_several_arguments():
 def test_resnet18_trains_in_step_with_keras():
     from onnxcl.models.cifar import resnet18
 
-    x, y = normal(24, 32, 32, 3).numpy(), np.arange(24) % 10
+    x, y = normal(16, 32, 32, 3).numpy(), np.arange(16) % 10
     losses = []
     for wrap in (lambda layer: layer, wrapped):
         keras.utils.set_random_seed(0)

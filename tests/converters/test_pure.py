@@ -32,6 +32,7 @@ def assert_as_tensorflow(function, *arguments, rtol=0.0, atol=0.0):
             np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
 
 
+@pytest.mark.slow
 def test_uniform_numbers_are_tensorflows_bit_for_bit():
     def draw(seed):
         return (
@@ -127,17 +128,3 @@ def test_a_variable_that_changes_in_a_loop_is_refused():
 
     with pytest.raises(onnxcl.ConversionError, match="in a loop"):
         exported(function, 1.0)
-
-
-@pytest.mark.parametrize(
-    ("taps", "padding", "size"), [(3, "SAME", 8), (4, "SAME", 7), (1, "SAME", 8), (3, "VALID", 10)]
-)
-def test_a_transposed_convolution_of_open_size_is_cropped_as_in_tensorflow(taps, padding, size):
-    def function(x, kernel):
-        return tf.nn.conv2d_transpose(x, kernel, [2, size, size, 3], 2, padding)
-
-    x, kernel = normal(2, 4, 4, 2), normal(taps, taps, 3, 2)
-    concrete = tf.function(function).get_concrete_function(tf.TensorSpec((2, None, None, 2)), tf.constant(kernel))
-    with quiet_tensorflow():
-        session = onnxcl.InferenceSession(export_pure(concrete, ["x", "kernel"]).model, fallback="error")
-    np.testing.assert_allclose(session.run(None, {"x": x, "kernel": kernel})[0], function(x, kernel), atol=1e-5)

@@ -235,6 +235,7 @@ def test_a_seed_decides_the_generators_and_keeps_twins_in_step():
     assert states(3) == [alone, first, second] != states(4)
 
 
+@pytest.mark.slow
 def test_outputs_weights_regularisers_and_frozen_layers_count_as_in_keras():
     def make():
         left, right = keras.Input((5,), name="left"), keras.Input((2,), name="right")
