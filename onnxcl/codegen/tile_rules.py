@@ -11,6 +11,7 @@ CPU_CACHE_BYTES = 512 * 1024  # what may be expected to stay in a core's second-
 _REGISTERS = 65536  # of a GPU's core
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
 _LAUNCH, _CPU_LAUNCH = 7000, 20000  # cycles
+_CYCLES_PER_COST = 0.36  # of `_gpu_cost`, by ResNet50 on an H100
 _BYTES_PER_CYCLE = 10  # that a core moves
 _CPU_BYTES_PER_CYCLE = 10  # of weights, which come from memory that all cores share
 _CPU_ENDS = 12  # starting and storing a tile takes as long as this many terms
@@ -27,7 +28,7 @@ def cycles(problem: Problem, target: Target) -> float:
     """About how long a product takes, for choosing between two ways to compute the same thing."""
     tile = rank_tiles(problem, target)[0]
     if target.skeleton == "gpu":
-        return _gpu_cost(tile, problem, target)
+        return _gpu_cost(tile, problem, target) * _CYCLES_PER_COST
     terms = problem.taps * problem.run
     weights = 4 * problem.batch * terms * problem.columns
     return _cpu_cost(tile, problem, target) * (terms + _CPU_ENDS) / (2 * target.cores) + weights / _CPU_BYTES_PER_CYCLE
@@ -50,7 +51,7 @@ def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int
         each = {"taps": problem.taps // count} if problem.taps > 1 else {"run": problem.run // count}
         part = problem._replace(batch=problem.batch * count, **each)  # type: ignore[arg-type]
         adding = cycles_to_move(8 * part.batch * part.rows * part.columns, target)
-        return _gpu_cost(rank_tiles(part, target)[0], part, target) + (count > 1) * adding
+        return cycles(part, target) + (count > 1) * adding
 
     return min([1, *(count for count in counts if terms >= count * _GPU_TERMS)], key=cost)
 

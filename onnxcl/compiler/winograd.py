@@ -63,7 +63,7 @@ def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
     else:
         right = _mix(matrices.weights, weights.move_axis(2, 0)).move_axis(0, 2)
     products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
-    products = _by_square(products, (*squares.shape[:-1], features))
+    products = _by_square(products, (*squares.shape[:-1], features), target)
     return _mix(matrices.result, products, (x.shape[1] - 2, x.shape[2] - 2))
 
 
@@ -72,7 +72,8 @@ def correlate(x: Tensor, g: Tensor, size: int, target: Target) -> Tensor:
     matrices, (channels, features) = _matrices(size), (x.shape[-1], g.shape[-1])
     tiles = g.pad_to_multiple(1, size).pad_to_multiple(2, size).windows((size, size), (size, size), (1, 1))
     left, right = _by_place(_squares(x, size)), _by_place(_mix(matrices.result.T, tiles))
-    products = _by_square(matmul(left.move_axis(1, 2), right, target), (channels, size + 2, size + 2, features))
+    products = matmul(left.move_axis(1, 2), right, target)
+    products = _by_square(products, (channels, size + 2, size + 2, features), target)
     return _mix(matrices.weights.T, products).move_axis(0, 2)
 
 
@@ -87,10 +88,11 @@ def _by_place(squares: Tensor) -> Tensor:
     return squares.reshape((product(lead), side * side, channels)).move_axis(1, 0)
 
 
-def _by_square(products: Tensor, shape: Shape) -> Tensor:
-    """Stored that way too, so that mixing reads each square in one piece."""
+def _by_square(products: Tensor, shape: Shape, target: Target) -> Tensor:
+    """A CPU stores them that way too, so that mixing reads each square in one piece."""
     *lead, side, _, features = shape
-    return Tensor.make(Copy(), products.reshape((side * side, product(lead), features)).move_axis(0, 1)).reshape(shape)
+    squares = products.reshape((side * side, product(lead), features)).move_axis(0, 1)
+    return (Tensor.make(Copy(), squares) if target.skeleton == "cpu" else squares).reshape(shape)
 
 
 def _mix(matrix: Data, x: Tensor, image: Shape = ()) -> Tensor:
