@@ -18,6 +18,7 @@ from onnxcl.errors import ConversionError
 Arrays = dict[str, NDArray[Any]]
 
 _FEW = 16  # so few integers are often sizes or multiples, which must stay small for the result to fit in memory
+_LARGEST_SIZES = (224, 224, 224, 36, 18, 8, 4)  # by how many sizes of one input are open, besides its batch
 _SEARCH_EFFORT = 40_000  # attempts times operations
 _NO_KERNEL = re.compile(r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation", re.I)
 
@@ -105,12 +106,15 @@ class _Oracle:
     def __init__(self, traced: Traced, example: Arrays) -> None:
         self._traced, self._example, self._function = traced, example, traced.function
         self.errors: list[Exception] = []
+        most_open = max((spec.shape.as_list()[1:].count(None) for spec in traced.inputs.values()), default=0)
+        self._largest = _LARGEST_SIZES[min(most_open, len(_LARGEST_SIZES) - 1)]
 
     def accepted(self, recipes: Iterator[_Recipe] | Sequence[_Recipe], wanted: int) -> list[Sample]:
         """Samples up to the `wanted`th revealing one, with only the first few of the others."""
         revealing: list[Sample] = []
         others: list[Sample] = []
         for recipe in recipes:
+            recipe = replace(recipe, size=min(recipe.size, self._largest))
             rng = np.random.default_rng([recipe.batch, recipe.seed])
             inputs = {name: _draw(rng, name, spec, recipe) for name, spec in self._traced.inputs.items()}
             inputs |= self._example
@@ -155,7 +159,7 @@ def _search(traced: Traced) -> Iterator[_Recipe]:
     """Small integers, and sizes that are either arbitrary or have many divisors."""
     rng = np.random.default_rng(0)
     for seed in range(1, max(_SEARCH_EFFORT // (traced.operations + 10), 20)):
-        size, batch = rng.choice([1, 2, 4, 12, 36, *rng.integers(1, 33, 2)], 2).tolist()
+        size, batch = rng.choice([1, 2, 4, 9, 12, 36, *rng.integers(1, 33, 2)], 2).tolist()
         yield _Recipe(size, None, positive=seed % 2 == 0, batch=batch, seed=seed)
 
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from onnxcl.errors import ConversionError
 
+_TYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 _ANY = ("keras", "h5", "saved_model", "frozen", "object")
 # Each setting that only some sources have: the option's names, and those sources.
 _LIMITED = {
@@ -62,7 +61,7 @@ class Spec(NamedTuple):
 
 def parse_spec(text: str) -> Spec:
     found = re.fullmatch(r"(.+)=(?:([a-z]+\d*):)?((?:\d+|\?)(?:,(?:\d+|\?))*)?", text.replace(", ", ","))
-    if not found or np.dtype(np.sctypeDict.get(found[2] or "float32", object)).kind not in "biuf":
+    if not found or (found[2] or "float32") not in _TYPES:
         raise ConversionError(
             f"--spec takes a name, perhaps a type, and sizes, such as 'ids=int32:?,128', not {text!r}."
         )

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -77,7 +78,26 @@ def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
     if arguments is not None and len(arguments) != len(names):
         arguments = [arguments]  # most Keras models take all of their inputs as one argument
     inputs = known if arguments is None else _named_like(arguments, known)
-    return _Callee(model.name, lambda *x: model(*x, training=False), list(inputs or ()), names, output_names)
+
+    def call(*tensors: Any) -> Any:
+        with mock.patch.object(keras.layers.TimeDistributed, "call", _over_all_steps):
+            return model(*tensors, training=False)
+
+    return _Callee(model.name, call, list(inputs or ()), names, output_names)
+
+
+def _over_all_steps(wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """TimeDistributed as one call. Keras makes one for each step, and miscounts them where their number is open."""
+
+    def merged(x: Any) -> Any:
+        return tf.reshape(x, [-1, *keras.ops.shape(x)[2:]])
+
+    layer = wrapper.layer
+    keywords = {"training": training} if layer._call_has_training_arg else {}
+    if layer._call_has_mask_arg and mask is not None:
+        keywords["mask"] = merged(mask)
+    result = layer.call(merged(inputs), **keywords)
+    return tf.reshape(result, [*keras.ops.shape(inputs)[:2], *keras.ops.shape(result)[1:]])
 
 
 def _built_inputs(model: Any, names: list[str]) -> list[Any] | None:

@@ -13,6 +13,7 @@ from onnxcl.cli import options
 from onnxcl.cli.terminal import notify, show, show_json, show_table
 
 
+@options.converting
 def convert(
     source: Annotated[
         Path, typer.Argument(metavar="SOURCE", help="A .keras, .h5, .pb or .tflite file, or a SavedModel folder.")

@@ -120,7 +120,7 @@ def split(rank, count, index=np.int32):
         shape, axis, lengths = sizes(rng, rank), rng.integers(-rank, rank), sizes(rng, count, low=0)
         lengths[0] += 1
         shape[axis] = sum(lengths)
-        if rng.random() < 0.6:
+        if rng.random() < 0.6 and count > 1:
             lengths[rng.integers(count)] = -1
         return data(shape), index(lengths), np.int32(axis)
 
@@ -155,6 +155,7 @@ OTHERS = {
         for (name, make), layout, rank in product(
             [("BiasAdd", bias_add), ("BiasAddGrad", bias_add_grad)], ["NHWC", "NCHW"], [2, 3, 5]
         )
+        if (layout, rank) != ("NCHW", 2)  # which TensorFlow cannot trace
     },
     "BiasAdd-NHWC-4": bias_add(4, "NHWC"),
     "BiasAddGrad-NCHW-4": bias_add_grad(4, "NCHW"),

@@ -147,6 +147,7 @@ MORE_MASKED = {
     "bidirectional lstm": lambda x: L.Bidirectional(L.LSTM(3), merge_mode="sum")(x),
     "two layers": lambda x: L.SimpleRNN(2)(L.LSTM(3, return_sequences=True)(x)),
     "time distributed": lambda x: L.GRU(2)(L.TimeDistributed(L.Dense(3))(x)),
+    "nested in time": lambda x: L.TimeDistributed(L.LSTM(2))(L.Reshape((-1, 2, 2))(x)),
     "dot-product attention": lambda x: L.Attention()([x, x]),
     "spectral norm": lambda x: L.SpectralNormalization(L.Dense(3))(x),
 }
