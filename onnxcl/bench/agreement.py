@@ -23,6 +23,11 @@ def relative_error(actual: Any, expected: Any) -> float:
         return math.inf
     if expected.dtype.kind in "biuOSU":
         return 0.0 if np.array_equal(actual, expected) else math.inf
+    if actual.dtype == expected.dtype == np.float32 and expected.size:  # which may be hundreds of megabytes
+        with np.errstate(all="ignore"):
+            worst, largest = (float(np.maximum(x.max(), -x.min())) for x in (actual - expected, expected))
+        if math.isfinite(worst):
+            return worst / (largest or 1)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     if not np.isfinite(actual[finite]).all() or not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from onnxcl.bench.agreement import relative_error
-from onnxcl.bench.contestant import Contestant, Unavailable
+from onnxcl.bench.contestant import OURS, Contestant, Unavailable
 from onnxcl.bench.results import Entry, finite_or_none
 from onnxcl.bench.timing import CallFailed, interleave
 from onnxcl.errors import Error
 
+_TRIAL_SECONDS = 0.15  # for each of a contestant's ways to run
+
 
 def contest(
     entrants: Mapping[str, Callable[[], Sequence[Contestant]]],
-    expected: Sequence[Any],
+    expected: Sequence[Any] | None,
     tolerance: float,
     seconds: float,
 ) -> dict[str, Entry]:
-    """Whatever goes wrong with one contestant is recorded in its entry, and the others go on."""
+    """Whatever goes wrong with one contestant is recorded in its entry, and the others go on.
+
+    `expected` is onnxruntime's answer. Without it, the first peer to answer sets the standard.
+    """
     entries: dict[str, Entry] = {}
-    calls: dict[str, Callable[[], object]] = {}
+    field: dict[str, Contestant] = {}
     for name, enter in entrants.items():
         try:
             contestants = enter()
@@ -31,11 +36,27 @@ def contest(
         except Exception as error:
             entries[name] = Entry("failed", describe(error))
         else:
-            entries |= {contestant.name: _qualify(contestant, expected, tolerance) for contestant in contestants}
-            calls |= {one.name: one.call for one in contestants if entries[one.name].status == "ok"}
+            field |= {one.name: one for one in contestants}
+            entries |= {x.name: Entry("ok", device=x.device, setup=x.setup, counts=x.counts) for x in contestants}
+    author = "onnxruntime"
+    for name in sorted(field, key=lambda name: name == OURS):
+        try:
+            # The answer of a later call, since the first may take another path than those that are timed.
+            field[name].call()
+            if (outputs := field[name].outputs) is None:
+                continue
+            if expected is not None:
+                entries[name] = _judged(entries[name], relative_error(outputs(), list(expected)), tolerance, author)
+            elif name == OURS:
+                entries[name] = replace(entries[name], reason="no peer gave an answer to compare with")
+            else:
+                expected, author = outputs(), name
+        except Exception as failure:
+            entries[name] = replace(entries[name], status="failed", reason=describe(failure))
+    calls = {name: one.call for name, one in field.items() if entries[name].status == "ok"}
     while True:
         try:
-            timings = interleave(calls, seconds)
+            timings = {name: timing.each_of(field[name].repeats) for name, timing in interleave(calls, seconds).items()}
         except CallFailed as failure:
             del calls[failure.name]
             entries[failure.name] = replace(entries[failure.name], status="failed", reason=describe(failure.__cause__))
@@ -43,20 +64,33 @@ def contest(
             return {name: replace(entry, timing=timings.get(name)) for name, entry in entries.items()}
 
 
+def fastest(ways: Iterable[Callable[[], Contestant]]) -> list[Contestant]:
+    """The winner of a short trial. Ways that fail are named in its setup, unless all do."""
+    candidates: dict[str, Contestant] = {}
+    failures: list[Exception] = []
+    for way in ways:
+        try:
+            (candidate := way()).call()
+        except Exception as error:
+            failures.append(error)
+        else:
+            candidates[str(len(candidates))] = candidate
+    if not candidates:
+        raise failures[0]
+    winner = candidates["0"]
+    if len(candidates) > 1:
+        timings = interleave({key: one.call for key, one in candidates.items()}, _TRIAL_SECONDS * len(candidates))
+        winner = candidates[min(timings, key=lambda key: timings[key].median)]
+    return [replace(winner, setup=winner.setup + "".join(f" (another way failed: {describe(x)})" for x in failures))]
+
+
 def describe(error: BaseException | None) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}".strip()
 
 
-def _qualify(contestant: Contestant, expected: Sequence[Any], tolerance: float) -> Entry:
-    entry = Entry("ok", device=contestant.device, setup=contestant.setup, counts=contestant.counts)
-    try:
-        # The answer of a later call, since the first may take another path than those that are timed.
-        contestant.call()
-        error = relative_error(contestant.outputs(), list(expected))
-    except Exception as failure:
-        return replace(entry, status="failed", reason=describe(failure))
+def _judged(entry: Entry, error: float, tolerance: float, author: str) -> Entry:
     entry = replace(entry, error=finite_or_none(error))
     if error <= tolerance:
         return entry
     how = "in shape, in an integer or in a NaN" if math.isinf(error) else f"by {error:.1e}, over {tolerance:.0e}"
-    return replace(entry, status="mismatch", reason=f"its outputs differ from onnxruntime's {how}")
+    return replace(entry, status="mismatch", reason=f"its outputs differ from {author}'s {how}")

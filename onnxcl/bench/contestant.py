@@ -12,6 +12,8 @@ from onnxcl.runtime.device import Device
 PRECISIONS = ("fp32", "tf32", "fp16")
 OURS = "onnxcl"
 OURS_FROM_HOST = "onnxcl.run"  # beside a GPU's time: the same with the transfers, from NumPy to NumPy
+COPY = "copy"  # the yardstick of bandwidth
+_QUEUED = 20
 
 
 class Unavailable(Exception):
@@ -24,6 +26,11 @@ class Conditions:
     precision: str
     threads: int | None  # None for every core of the device
 
+    @property
+    def repeats(self) -> int:
+        """Of a training step or an operator, between two waits. In real use nobody lets a GPU's queue run dry."""
+        return 1 if self.device.kind == "cpu" else _QUEUED
+
 
 @dataclass(frozen=True)
 class Contestant:
@@ -31,8 +38,9 @@ class Contestant:
     device: str  # as the runtime itself reports it
     setup: str  # how it runs, in a few words
     call: Callable[[], object]  # what is timed: it returns only once the result is complete
-    outputs: Callable[[], Sequence[Any]]  # the same call, with its results brought to NumPy
+    outputs: Callable[[], Sequence[Any]] | None  # the same call, with its results in NumPy; None for a yardstick
     counts: Mapping[str, int] = field(default_factory=dict)
+    repeats: int = 1  # how often `call` does the work
 
 
 Entrant = Callable[[Workload, Conditions], Sequence[Contestant]]

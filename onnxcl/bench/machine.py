@@ -40,7 +40,9 @@ def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "onnxcl": onnxcl.__version__}
     # The modules' own word, since a distribution may go by another name, such as onnxruntime-gpu.
     found |= {
-        name: str(sys.modules[name].__version__) for name in ("numpy", "onnx", "onnxruntime") if name in sys.modules
+        name: str(sys.modules[name].__version__)
+        for name in ("numpy", "onnx", "onnxruntime", "tensorflow")
+        if name in sys.modules
     }
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         found["pyopencl"] = importlib.metadata.version("pyopencl")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from onnxcl.bench.catalogue import Job
 from onnxcl.bench.contestant import Conditions, Contestant, Entrant, Unavailable
 from onnxcl.bench.workload import Workload
 from onnxcl.runtime.device import Device
@@ -14,17 +16,31 @@ from onnxcl.runtime.device import Device
 @dataclass(frozen=True)
 class Peer:
     library: str
-    adapter: str  # the module of this package whose `enter` makes the contestants
+    adapters: Mapping[Job, str]  # the "module.function" of this package that makes the contestants
 
     def __call__(self, workload: Workload, conditions: Conditions) -> list[Contestant]:
         if importlib.util.find_spec(self.library) is None:
             raise Unavailable(f"it is not installed (pip install {self.library})")
-        enter: Entrant = importlib.import_module(f"onnxcl.bench.{self.adapter}").enter
+        module, function = self.adapters[workload.job].split(".")
+        enter: Entrant = getattr(importlib.import_module(f"onnxcl.bench.{module}"), function)
         return list(enter(workload, conditions))
 
 
-PEERS = {"onnxruntime": Peer("onnxruntime", "onnxruntime_peer"), "pytorch": Peer("torch", "torch_peer")}
+PEERS = {
+    "onnxruntime": Peer("onnxruntime", {"inference": "onnxruntime_peer.enter"}),
+    "pytorch": Peer(
+        "torch",
+        {"inference": "torch_peer.enter", "training": "torch_training.enter", "bandwidth": "torch_bandwidth.enter"},
+    ),
+    "pytorch-eager": Peer("torch", {"training": "torch_training.enter_eager"}),
+    "tensorflow": Peer(
+        "tensorflow", {"training": "tensorflow_peer.enter_training", "bandwidth": "tensorflow_peer.enter_operator"}
+    ),
+}
 
 
-def default_peers(device: Device) -> tuple[str, ...]:
-    return ("onnxruntime",) if device.kind == "cpu" else ("pytorch",)
+def choose_peers(asked: Sequence[str] | None, device: Device, job: Job) -> dict[str, Peer]:
+    """Those that were asked for and do this job, or else the strongest on this kind of device."""
+    strongest = ("onnxruntime", "tensorflow") if device.kind == "cpu" else ("pytorch-eager", "pytorch")
+    able = [[name for name in names if job in PEERS[name].adapters] for names in (asked or (), strongest)]
+    return {name: PEERS[name] for name in able[0] or able[1]}

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from onnxcl.bench.catalogue import Job
 from onnxcl.bench.contestant import OURS, OURS_FROM_HOST
 from onnxcl.bench.timing import Timing
 
@@ -23,7 +24,7 @@ class Entry:
     reason: str = ""
     device: str = ""
     setup: str = ""
-    error: float | None = None  # against onnxruntime; None if there is no finite one
+    error: float | None = None  # against onnxruntime, or else the first peer; None if there is no finite one
     timing: Timing | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
 
@@ -36,6 +37,8 @@ class Case:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     entries: Mapping[str, Entry] = field(default_factory=dict)
     failure: str = ""  # why nobody could start
+    job: Job = "inference"
+    moved_bytes: int = 0  # an operator's inputs and outputs, each counted once
 
     @property
     def label(self) -> str:
@@ -44,6 +47,12 @@ class Case:
     @property
     def ok(self) -> bool:
         return not self.failure and all(entry.status in ("ok", "missing") for entry in self.entries.values())
+
+    @property
+    def bandwidths(self) -> dict[str, float]:
+        """Bytes a second, for an operator."""
+        timings = {name: entry.timing for name, entry in self.entries.items() if entry.timing and self.moved_bytes}
+        return {name: self.moved_bytes / timing.median for name, timing in timings.items()}
 
     @property
     def ratios(self) -> dict[str, float]:
@@ -60,6 +69,7 @@ class Summary:
     geometric_mean: float
     worst: float
     cases: int  # that have a ratio
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -76,16 +86,21 @@ class Results:
 
     @property
     def summaries(self) -> list[Summary]:
-        groups: dict[tuple[str, str], list[float]] = {}
+        groups: dict[tuple[str, str, Job], list[float]] = {}
         for case in self.cases:
             for peer, ratio in case.ratios.items():
-                groups.setdefault((peer, case.precision), []).append(ratio)
-        return [Summary(*key, statistics.geometric_mean(r), min(r), len(r)) for key, r in groups.items()]
+                groups.setdefault((peer, case.precision, case.job), []).append(ratio)
+        return [
+            Summary(peer, precision, statistics.geometric_mean(ratios), min(ratios), len(ratios), job)
+            for (peer, precision, job), ratios in groups.items()
+        ]
 
     def to_json(self) -> str:
         """Times are in seconds."""
         document = {"format_version": FORMAT_VERSION, "ok": self.ok, **asdict(self)}
-        document["cases"] = [asdict(case) | {"ratios": case.ratios} for case in self.cases]
+        document["cases"] = [
+            asdict(case) | {"ratios": case.ratios, "bandwidths": case.bandwidths} for case in self.cases
+        ]
         document["summaries"] = [asdict(summary) for summary in self.summaries]
         return json.dumps(document, indent=2, allow_nan=False)
 

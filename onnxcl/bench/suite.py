@@ -11,13 +11,14 @@ from functools import partial
 
 import onnx
 
-from onnxcl.bench import machine, ours
+from onnxcl.bench import machine, ours, plain_copy, training
+from onnxcl.bench.catalogue import check_source, job_of, members
 from onnxcl.bench.contest import contest, describe
-from onnxcl.bench.contestant import OURS, PRECISIONS, Conditions, Entrant
+from onnxcl.bench.contestant import COPY, OURS, PRECISIONS, Conditions, Entrant
 from onnxcl.bench.onnxruntime_peer import expected_outputs
-from onnxcl.bench.peers import PEERS, default_peers
+from onnxcl.bench.peers import PEERS, choose_peers
 from onnxcl.bench.results import Case, Results
-from onnxcl.bench.workload import check_source, load_model, make_workload
+from onnxcl.bench.workload import load_model, make_workload
 from onnxcl.errors import InputError
 from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device
@@ -48,14 +49,21 @@ class Settings:
 def run_suite(settings: Settings, device: DeviceChoice = None) -> Iterator[Results]:
     """The results so far, after each case, so that a caller can keep them whatever happens to the next."""
     chosen = choose_device(device)
-    if settings.peers is None:
-        settings = replace(settings, peers=default_peers(chosen))
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    results = Results(started, machine.hardware(chosen), {}, asdict(settings), ())
-    for source in settings.models:
-        for case in _model_cases(source, settings, chosen):
+    chosen_cases = members(settings.models, settings.batches)
+    peers = {name: None for source, _ in chosen_cases for name in choose_peers(settings.peers, chosen, job_of(source))}
+    results = Results(started, machine.hardware(chosen), {}, asdict(settings) | {"peers": list(peers)}, ())
+    for source, batches in chosen_cases:
+        narrowed = replace(settings, batches=batches, precisions=_precisions(source, settings.precisions))
+        for case in _model_cases(source, narrowed, chosen):
             results = replace(results, versions=machine.versions(), cases=(*results.cases, case))
             yield results
+
+
+def _precisions(source: str, asked: Sequence[str]) -> Sequence[str]:
+    """Training has no fp16, and bandwidth is that of float32."""
+    possible = {"inference": PRECISIONS, "training": tuple(training.TOLERANCES), "bandwidth": ()}[job_of(source)]
+    return [precision for precision in asked if precision in possible] or ["fp32"]
 
 
 def _model_cases(source: str, settings: Settings, device: Device) -> Iterator[Case]:
@@ -63,7 +71,7 @@ def _model_cases(source: str, settings: Settings, device: Device) -> Iterator[Ca
         model = load_model(source)
     except Exception as error:
         for batch in settings.batches:
-            yield from (Case(source, batch, precision, failure=describe(error)) for precision in settings.precisions)
+            yield from _failures(source, batch, settings, error)
         return
     for batch in settings.batches:
         yield from _batch_cases(source, model, batch, settings, device)
@@ -72,18 +80,28 @@ def _model_cases(source: str, settings: Settings, device: Device) -> Iterator[Ca
 def _batch_cases(
     source: str, model: onnx.ModelProto, batch: int | None, settings: Settings, device: Device
 ) -> Iterator[Case]:
+    job, threads = job_of(source), settings.threads or machine.cpu_threads(device)
     try:
+        if job != "inference" and device.kind == "cpu" and threads < machine.cpu_threads(device):
+            raise InputError("A training step and a plain copy use every core. Leave --threads out.")
         workload = make_workload(source, model, batch)
-        expected = expected_outputs(workload, settings.threads or machine.cpu_threads(device))
+        expected = expected_outputs(workload, threads) if job == "inference" else None
     except Exception as error:
-        yield from (Case(source, batch, precision, failure=describe(error)) for precision in settings.precisions)
+        yield from _failures(source, batch, settings, error)
         return
     shapes = {name: x.shape for name, x in workload.feed.items()}
-    batch = batch or next((shape[0] for shape in shapes.values() if shape), None)
-    entrants: dict[str, Entrant] = {OURS: ours.enter, **{name: PEERS[name] for name in settings.peers or ()}}
+    entrants: dict[str, Entrant] = {OURS: ours.enter, **choose_peers(settings.peers, device, job)}
+    if job == "bandwidth":
+        entrants[COPY] = plain_copy.enter
     for precision in settings.precisions:
         conditions = Conditions(device, precision, settings.threads)
         ready = {name: partial(enter, workload, conditions) for name, enter in entrants.items()}
-        entries = contest(ready, expected, choose_tolerance(model, precision).value, settings.seconds)
+        tolerance = training.TOLERANCES[precision] if job == "training" else choose_tolerance(model, precision).value
+        entries = contest(ready, expected, tolerance, settings.seconds)
         gc.collect()  # the next case needs this one's device memory
-        yield Case(source, batch, precision, shapes, entries)
+        yield Case(source, workload.batch, precision, shapes, entries, job=job, moved_bytes=workload.moved_bytes)
+
+
+def _failures(source: str, batch: int | None, settings: Settings, error: Exception) -> Iterator[Case]:
+    for precision in settings.precisions:
+        yield Case(source, batch, precision, failure=describe(error), job=job_of(source))

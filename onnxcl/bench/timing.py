@@ -38,6 +38,13 @@ class Timing:
         fastest, lower, median, upper = map(float, np.percentile(samples, [0, 25, 50, 75]))
         return cls(median, lower, upper, fastest, len(samples), tuple(float(np.median(turn)) for turn in rounds))
 
+    def each_of(self, repeats: int) -> Timing:
+        """For one of the `repeats` that a call holds."""
+        times = (self.median, self.lower_quartile, self.upper_quartile, self.fastest)
+        median, lower, upper, fastest = (seconds / repeats for seconds in times)
+        rounds = tuple(seconds / repeats for seconds in self.round_medians)
+        return Timing(median, lower, upper, fastest, self.calls * repeats, rounds)
+
     @property
     def spread(self) -> float:
         """Half the distance between the quartiles, as a share of the median."""

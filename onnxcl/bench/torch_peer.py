@@ -2,74 +2,85 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from onnxcl.bench.contest import fastest
 from onnxcl.bench.contestant import Conditions, Contestant, Unavailable
 from onnxcl.bench.machine import cpu_threads
-from onnxcl.bench.timing import interleave
 from onnxcl.bench.torch_network import Network, Style, styles
 from onnxcl.bench.torch_program import translate
 from onnxcl.bench.torch_rewrites import polish
 from onnxcl.bench.workload import Workload
 
-_TRIAL_SECONDS = 0.15  # for each style
 _WARMING_CALLS = 3
+Result = TypeVar("Result")
 
 
 def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
+    device = prepare(conditions)
+    floats = torch.float16 if conditions.precision == "fp16" else torch.float32
+    program = polish(translate(workload))
+    choices = styles(program)
+
+    def contestant(style: Style) -> Contestant:
+        network = Network(program, workload.feed, device, floats, style)
+        return _contestant(network, device, _describe(style) if len(choices) > 1 else [])
+
+    return fastest(partial(contestant, style) for style in choices)
+
+
+def prepare(conditions: Conditions) -> torch.device:
     device = _choose_device(conditions)
     torch.set_num_threads(conditions.threads or cpu_threads(conditions.device))
     # Convolutions use tf32 unless told not to. A graph keeps the kernels that were chosen at its capture.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = conditions.precision != "fp32"
     torch.backends.cudnn.benchmark = True
-    floats = torch.float16 if conditions.precision == "fp16" else torch.float32
-    program = polish(translate(workload))
-    choices = styles(program)
-    candidates = {}
-    for style in choices:
-        network = Network(program, workload.feed, device, floats, style)
-        contestant = _contestant(network, device, _describe(style) if len(choices) > 1 else [])
-        candidates[contestant.setup] = contestant
-    timings = interleave({setup: one.call for setup, one in candidates.items()}, _TRIAL_SECONDS * len(candidates))
-    return [candidates[min(timings, key=lambda setup: timings[setup].median)]]
+    return device
 
 
-class CapturedNetwork:
-    """A network as one CUDA graph."""
+def device_name(device: torch.device) -> str:
+    return f"{torch.cuda.get_device_name(device)} ({device})" if device.type == "cuda" else "cpu"
 
-    def __init__(self, network: Network) -> None:
-        self._network = network  # the graph reads its tensors, but does not keep them alive
-        self._stream = torch.cuda.current_stream()
-        # cuDNN tunes, and cuBLAS takes its workspace, on the first calls on a stream. Neither can be captured.
-        side = torch.cuda.Stream()
-        side.wait_stream(self._stream)
-        with torch.cuda.stream(side):
-            for _ in range(_WARMING_CALLS):
-                network()
+
+def capture(function: Callable[[], Result]) -> Callable[[], Result]:
+    """`function` as one CUDA graph, whose replay does not wait. It is called a few times first."""
+    # cuDNN tunes, and cuBLAS takes its workspace, on the first calls on a stream. Neither can be captured.
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side):  # around the capture too, which does not restore the stream if it fails
+        for _ in range(_WARMING_CALLS):
+            function()
         torch.cuda.synchronize()
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=side):
-            self._results = network()
+        with torch.cuda.graph(graph, stream=side):
+            result = function()
 
-    def __call__(self) -> list[torch.Tensor]:
-        self._graph.replay()
-        self._stream.synchronize()
-        return self._results
+    def replay(owner: object) -> Result:
+        graph.replay()
+        return result
+
+    return partial(replay, function)  # the graph reads the function's tensors, but does not keep them alive
 
 
 def _contestant(network: Network, device: torch.device, remarks: list[str]) -> Contestant:
-    call: Network | CapturedNetwork = network
-    name, how = "cpu", "eager"
+    call: Callable[[], list[torch.Tensor]] = network
     if device.type == "cuda":
-        call = CapturedNetwork(network)
-        name, how = f"{torch.cuda.get_device_name(device)} ({device})", "CUDA graph"
+        replay, stream = capture(network), torch.cuda.current_stream()
+
+        def call() -> list[torch.Tensor]:
+            results = replay()
+            stream.synchronize()
+            return results
 
     def outputs() -> list[Any]:
         return [x.cpu().numpy() for x in call()]
 
-    return Contestant("pytorch", name, ", ".join(["data on the device", how, *remarks]), call, outputs)
+    setup = ", ".join(["data on the device", "CUDA graph" if device.type == "cuda" else "eager", *remarks])
+    return Contestant("pytorch", device_name(device), setup, call, outputs)
 
 
 def _describe(style: Style) -> list[str]:

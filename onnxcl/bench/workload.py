@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
+import numpy as np
 import onnx
 
+from onnxcl.bench.catalogue import Job, job_of
 from onnxcl.converters import cached_export, needs_conversion
-from onnxcl.errors import InputError, ModelError
+from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.feeds import Port, random_feed
 from onnxcl.models import NETWORKS, load_network
 from onnxcl.models.bert import BERT, bert_feed
+from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
+from onnxcl.models.recipes import CLASSES, RECIPES
+from onnxcl.models.untrained import untrained_network
 from onnxcl.operators.model import read_proto
 from onnxcl.runtime.cache import cache_directory
+from onnxcl.training.optimizers import SGD, Adam
 
 
 @dataclass(frozen=True)
 class Workload:
     model: onnx.ModelProto
-    feed: Mapping[str, Data]
-
-
-def check_source(source: str) -> None:
-    if source not in NETWORKS and not Path(source).exists():
-        guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(source, NETWORKS, 1))
-        raise ModelError(f"{source!r} is neither a file nor a built-in network ({', '.join(NETWORKS)}).{guess}")
+    feed: Mapping[str, Data]  # in the order of the model's inputs; in training, then the labels
+    name: str = ""  # without its "train:" or "op:"
+    job: Job = "inference"
+    batch: int | None = None
+    optimizer: SGD | Adam | None = None
+    moved_bytes: int = 0  # an operator's inputs and outputs, each counted once
 
 
 def load_model(source: str) -> onnx.ModelProto:
-    """A built-in network by its name, an ONNX file, or the export of a Keras file."""
+    """A built-in model by its name, an ONNX file, or the export of a Keras file."""
+    if (job := job_of(source)) != "inference":
+        return (untrained_network if job == "training" else operator_graph)(source.partition(":")[2])
     if source in NETWORKS:
         return load_network(source)
     return read_proto(cached_export(source, cache_directory() / "exports") if needs_conversion(source) else source)
@@ -40,15 +45,32 @@ def load_model(source: str) -> onnx.ModelProto:
 
 def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     """Seeded inputs, with `batch` on each first axis that is open. None takes the model's own size, or else 1."""
-    if source == BERT:
-        return Workload(model, bert_feed(batch or 1))
+    if (job := job_of(source)) != "inference":
+        return (_step if job == "training" else _operator)(source.partition(":")[2], model, batch)
+    feed = bert_feed(batch or 1) if source == BERT else _random_feed(model, batch)
+    return Workload(model, feed, source, batch=batch or next((len(x) for x in feed.values() if x.shape), None))
+
+
+def _step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
+    recipe, rng = next(recipe for recipe in RECIPES.values() if recipe.network == name), np.random.default_rng(0)
+    batch = batch or recipe.batch
+    feed = {**_random_feed(model, batch), "labels": rng.integers(len(CLASSES), size=batch, dtype=np.int32)}
+    return Workload(model, feed, name, "training", batch, recipe.optimizer)
+
+
+def _operator(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
+    feed = operator_feed(name, batch or BATCH)
+    return Workload(model, feed, name, "bandwidth", batch or BATCH, moved_bytes=moved_bytes(name, feed))
+
+
+def _random_feed(model: onnx.ModelProto, batch: int | None) -> Mapping[str, Data]:
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
     feed = random_feed(inputs)
     if batch is None:
-        return Workload(model, feed)
+        return feed
     first_sizes = {port.name: port.shape[0] for port in map(Port, inputs) if port.shape}
     shapes = {name: (batch, *feed[name].shape[1:]) for name, size in first_sizes.items() if not isinstance(size, int)}
     if not shapes and batch not in first_sizes.values():
         raise InputError(f"The model's batch size is fixed, and is not {batch}. Leave --batch out.")
-    return Workload(model, random_feed(inputs, shapes))
+    return random_feed(inputs, shapes)

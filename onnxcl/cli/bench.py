@@ -12,7 +12,7 @@ from onnxcl.cli.terminal import FAILURE, MISMATCH, notify, show
 
 Models = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[MODEL]...", help="Built-in networks, .onnx or Keras files. [default: all built-in ones]"),
+    typer.Argument(metavar="[MODEL]...", help="Built-in cases, .onnx or Keras files. [default: the networks]"),
 ]
 Batches = Annotated[
     list[int] | None, typer.Option("--batch", metavar="N", help="Repeatable. [default: the model's own, or else 1]")
@@ -26,7 +26,7 @@ Peers = Annotated[
     typer.Option(
         "--peer",
         metavar="NAME",
-        help="onnxruntime or pytorch. Repeatable. [default: onnxruntime on a CPU, else pytorch]",
+        help="onnxruntime, pytorch, pytorch-eager or tensorflow. Repeatable. [default: the strongest for the device]",
     ),
 ]
 Seconds = Annotated[float, typer.Option("--seconds", metavar="S", help="Time spent timing each case.")]

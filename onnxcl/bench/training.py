@@ -1,0 +1,30 @@
+"""What the contestants in a training step share.
+
+Each starts from the same weights, and its answer is the losses of its first steps on one batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from onnxcl.bench.contestant import Contestant
+
+_CHECKED_STEPS = 3  # the third is the first whose loss depends on the optimizer's state
+# Of the largest loss. Each step magnifies the rounding of the one before, whereas a wrong update moves it by tenths.
+TOLERANCES = {"fp32": 2e-2, "tf32": 5e-2}
+
+
+def stepping(name: str, device: str, setup: str, step: Callable[[], Any], repeats: int) -> Contestant:
+    """`step` starts a step, and `float` of its result waits for the whole of it."""
+    losses = [float(step()) for _ in range(_CHECKED_STEPS)]
+
+    def call() -> float:
+        for _ in range(repeats - 1):
+            step()
+        return float(step())
+
+    setup = f"{setup}; first losses {', '.join(f'{loss:.4f}' for loss in losses)}"
+    return Contestant(name, device, setup, call, lambda: [np.array(losses)], repeats=repeats)
