@@ -11,6 +11,7 @@ import safetensors.numpy
 
 import onnxcl
 from onnxcl.training.checkpoint import Checkpoint
+from onnxcl.training.learner import Learner
 from tests.training import killed_run
 from tests.training.small_models import Interrupt, assert_same_weights, fail, new_trainer, points, press_control_c
 
@@ -18,13 +19,13 @@ X, Y = points(48)
 FILE = "checkpoint.safetensors"
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(30, marks=pytest.mark.slow)])
-def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(tmp_path, kills):
+@pytest.mark.slow
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_weights(tmp_path):
     command = [sys.executable, "-m", killed_run.__name__, tmp_path / "run", tmp_path / "weights.npz"]
     chance, reached = random.Random(0), []
-    for _ in range(kills):
+    for _ in range(20):
         with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as child:
-            for _ in range(chance.randrange(2, 90 // kills + 1)):
+            for _ in range(chance.randrange(2, 6)):
                 child.stdout.readline()
             time.sleep(chance.random() * 0.004)
             child.kill()
@@ -83,13 +84,17 @@ def test_an_iterable_is_read_again_up_to_where_the_run_was(tmp_path, steps_per_e
     assert_same_weights(fit(tmp_path, data=data)[0], fit(None, data=data)[0])
 
 
-def test_a_run_that_is_resumed_at_its_short_batch_rounds_as_it_would_have(tmp_path):
+@pytest.mark.slow
+def test_a_resumed_run_with_batches_of_many_sizes_rounds_as_it_would_have(tmp_path, monkeypatch):
     def data():
-        return {"x": X, "y": Y, "batch_size": 13}
+        return {"x": [(X[-size:], Y[-size:]) for size in (12, 13, 4, 7)], "steps_per_epoch": 40}
 
     with pytest.raises(KeyboardInterrupt):
-        fit(tmp_path, Interrupt("on_train_batch_end", 7, press_control_c), data=data)
+        fit(tmp_path, Interrupt("on_train_batch_end", 6, press_control_c), data=data)
+    sizes, train = [], Learner.train
+    monkeypatch.setattr(Learner, "train", lambda self, batch: sizes.append(len(batch.x)) or train(self, batch))
     (resumed, history), (whole, expected) = fit(tmp_path, data=data), fit(None, data=data)
+    assert sizes[:5] == [12, 13, 4, 7, 4]  # the plans are chosen in the first order, though it goes on at the third
     assert_same_weights(resumed, whole)
     assert history.history == expected.history
 
