@@ -26,6 +26,7 @@ class Scope:
     origin: tuple[int, ...] = ()
     # Gives a constant for a tensor whose contents a lowering asks for; symbolic sizes will do if the flag is true.
     read: Callable[[Any, bool], Any] | None = None
+    keep: Callable[[Any], Any] | None = None  # see `Tensor.kept`
     nodes: dict[tuple[Primitive, tuple[Any, ...]], Any] = field(default_factory=dict)
 
 

@@ -232,6 +232,12 @@ class Tensor(Node):
         """The elements as sizes, which may be symbolic. If the device must compute them, the stage ends here."""
         return [as_dim(size) for size in self._known(as_sizes=True).flat]
 
+    def kept(self) -> Tensor:
+        """The same values. If a later `dims` ends the stage, they stay on the device and are not computed again."""
+        keep = current_scope().keep
+        result: Tensor = self if keep is None else keep(self)
+        return result
+
     def numpy(self) -> Data:
         """The elements as numbers, for which the plan is then specialised."""
         value = self._known(as_sizes=False)

@@ -52,9 +52,10 @@ def non_max_suppression(
         order = chosen.gather(0, *rows, ranks)
     else:
         order, alive = sort(scores, 2, descending=True)[1], full(scores.shape, True, BOOL)
+    order = order.kept()
     ranked = boxes.gather(0, along(iota(batch), 0, 3), order)
     threshold = scalar(iou_threshold, "iou_threshold") if iou_threshold else constant(0, boxes.dtype)
-    picks = _picks(ranked, alive, threshold, smaller(candidates, most), bool(center_point_box))
+    picks = _picks(ranked, alive, threshold, smaller(candidates, most), bool(center_point_box)).kept()
     places = along(true_places((picks < candidates).reshape([picks.size])), 0, 2)
     row = places / picks.shape[2]
     image, kind = row / classes, row.map("rem", classes)

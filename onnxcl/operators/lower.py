@@ -96,8 +96,18 @@ def lower(
         answered.append(name)
         return read(name, as_sizes)
 
+    def keep(x: Tensor) -> Tensor:
+        name = f"\0{scope.origin[0]}.{next(questions)}"
+        if name in specs:
+            answered.append(name)
+            return value(name).reshape(x.shape)
+        if scope.origin[0] not in model.bodies and not isinstance(x.op, Constant | Input):
+            offered[name] = x
+        return x
+
     with building() as scope:
         for number in model.needed(wanted, specs):
+            scope.keep, offered = keep, dict[str, Tensor]()
             scope.origin, scope.read, questions, answered = (number,), contents, count(), list[str]()
             node, reads = model.nodes[number], model.reads[number]
             refusal = None
@@ -113,6 +123,7 @@ def lower(
                 except _Waiting:
                     waiting.append(number)
                     carried += answered
+                    asked |= offered
                 except UnsupportedError as error:
                     refusal = str(error)
             elif _is_for_the_host(model, number) and all(at_hand(name) or name in on_host for name in reads):

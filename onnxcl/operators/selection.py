@@ -88,7 +88,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     if length == 0:
         return [x, *[full([0], 0, INT64)] * 3]
     rows = x.move_axis(axis, 0).reshape((length, x.size // length))
-    order = _lexical_order(rows)
+    order = _lexical_order(rows).kept()
     ordered = rows.gather(0, order)
     previous = rows.gather(0, order.gather(0, (iota(length) - 1).maximum(0)))
     differs = ~ordered.equal(previous)

@@ -36,3 +36,13 @@ def test_sizes_reach_a_later_stage_without_the_device(monkeypatch):
     monkeypatch.setattr(Array, "numpy", None)
     for x in inputs:
         assert_close(session.run(None, {"x": x}), [x])
+
+
+def test_what_a_waiting_node_has_sorted_is_not_sorted_again():
+    feeds = [{"x": np.arange(length) % 7} for length in (1000, 900, 1001)]
+    session = open_session(make_model([make_node("Unique", ["x"], ["y"])], feeds[0]))
+    sorting = open_session(make_model([make_node("TopK", ["x", "k"], ["y", "i"])], feeds[0], constants={"k": [900]}))
+    for feed in feeds:
+        assert_close(session.run(None, feed), [np.arange(7)])
+        sorting.run(None, feed)
+        assert session.stats().launches < 2 * sorting.stats().launches
