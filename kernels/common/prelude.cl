@@ -1,5 +1,6 @@
 {# What every kernel of a program shares. Each kernel names its own index types, idx and uidx. #}
 {% import "common/narrow.cl" as narrow %}
+{% import "common/elementary.cl" as elementary %}
 {% import "gpu/ptx.cl" as ptx %}
 // A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
 #pragma OPENCL FP_CONTRACT OFF
@@ -25,6 +26,16 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 // Our vectors are explicit. Intel's CPU driver (2026.2) gets the mask wrong when it vectorises a loop that loads under
 // nested conditions, so no loop around fused operators is left to its vectoriser.
 #define AS_WRITTEN {{ '_Pragma("clang loop vectorize(disable)")' if target.skeleton == "cpu" else "" }}
+{% if target.prefetches %}
+#ifdef __has_builtin
+#if __has_builtin(__builtin_prefetch)
+#define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)
+#endif
+#endif
+{% endif %}
+#ifndef PREFETCH
+#define PREFETCH(address)
+#endif
 #define HELPER static inline __attribute__((always_inline))
 
 {% for n in ["", 4, 8, 16] if (n or 1) <= [target.lanes, 8] | max %}
@@ -36,6 +47,13 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
     return mad(a, b, c);
 {% endif %}
 }
+{% if target.skeleton == "cpu" %}
+{{ elementary.functions(n) }}
+{% else %}
+{% for name in ("exp", "erf", "tanh") %}
+#define own_{{ name }}{{ n }} {{ name }}
+{% endfor %}
+{% endif %}
 {% if "mma" in target.units %}
 {{ ptx.half_conversions(n) }}
 {% else %}

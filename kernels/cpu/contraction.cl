@@ -1,16 +1,22 @@
 {# Each work-item takes an equal, contiguous share of the tiles. A tile is a band of rows by a panel of columns, and its
-   sums stay in vector registers. Tiles are ordered so that a block of panels stays in the cache while the bands pass. #}
+   sums stay in vector registers. Tiles are ordered so that a block of panels stays in the cache while the bands pass.
+   With few bands a block is one panel, and each band fetches its share of the next while it works. #}
 {% import "common/epilogue.cl" as epilogue with context %}
 {% set vectors = tile.columns // lanes %}
 {% set vector = "float" ~ lanes %}
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, run = {{ c(run) }};
+const idx most = bands <= {{ few }} ? 1 : {{ block }};
 const widest tiles = ({{ c(batch) }}) * bands * panels;
 const idx first = tiles * get_global_id(0) / get_global_size(0), last = tiles * (get_global_id(0) + 1) / get_global_size(0);
 for (idx item = first; item < last; item++) {
     const idx g = QUO(item, bands * panels), rest = item - g * bands * panels;
-    const idx block = QUO(rest, bands * {{ block }}) * {{ block }}, width = MIN({{ block }}, panels - block);
+    const idx block = QUO(rest, bands * most) * most, width = MIN(most, panels - block);
     const idx band = QUO(rest - block * bands, width), panel = block + REM(rest - block * bands, width);
     global const {{ hooks.weight_type(lanes) }} *b = {{ hooks.weights(lanes) }} + (g * panels + panel) * ({{ c(taps * vectors) }}) * run;
+    {% if prefetches %}
+    const size_t pace = QUO(sizeof(*b) * {{ vectors }} + bands - 1, bands);
+    size_t ahead = (size_t)b + (sizeof(*b) * {{ vectors }} + band * pace) * ({{ c(taps) }}) * run;
+    {% endif %}
     {% for i in range(tile.rows) %}
     {{ vector }} {% for j in range(vectors) %}sum{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor +%}
     {% endfor %}
@@ -25,6 +31,10 @@ for (idx item = first; item < last; item++) {
         {% endfor %}
         #pragma unroll 1
         for (size_t k = 0; k < run; k++, b += {{ vectors }}) {
+            {% for line in range(prefetches) %}
+            PREFETCH(ahead + {{ 64 * line }});
+            {{ "ahead += pace;" if loop.last }}
+            {% endfor %}
             const {{ vector }} {% for j in range(vectors) %}b{{ j }} = {{ hooks.weight("b[" ~ j ~ "]", lanes) }}{{ ";" if loop.last else ", " }}{% endfor +%}
             {% for i in range(tile.rows) %}
             {% for j in range(vectors) %}

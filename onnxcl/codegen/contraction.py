@@ -25,6 +25,7 @@ from onnxcl.graph.dims import (
     product,
     proven,
     same,
+    smaller,
     substitute,
     terms,
 )
@@ -37,6 +38,8 @@ from onnxcl.plan.tiles import Problem, Tile
 # Which way a side's vectors lie in memory: along the sum, or across it.
 Reading: TypeAlias = Literal["along", "across"]
 _AXES = {"left": ("g", "m", "tap", "k"), "right": ("g", "tap", "k", "n")}
+_FEW_BANDS = 48  # up to here, a CPU would notice waiting for each panel of weights once
+_SHARE = 2**19  # weights, counted for each band, that are worth handing out as one more share of the work
 _QUAD = 4  # floats that a GPU's work-item loads at once
 
 
@@ -200,14 +203,17 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
     assert isinstance(op, Contract)
     (batch, rows, taps, run), panels = hooks.left.shape, ceil_div(op.columns, op.tile.columns)
     bands = ceil_div(rows, op.tile.rows)
+    tiles, work = batch * bands * panels, batch * bands * op.columns * taps * run
     lanes = target.lanes if target.skeleton == "cpu" else 8 if op.problem.operands == "fp16" else 4
     return kernel.render(
         "contraction" if op.tile.unit == "fma" else "tensor_cores",
-        batch * bands * panels,
+        smaller(tiles, target.cores * ceil_div(work, target.cores * _SHARE)) if target.skeleton == "cpu" else tiles,
         1 if target.skeleton == "cpu" else op.tile.items,
         hooks=hooks,
         tile=op.tile,
         lanes=lanes,
+        few=_FEW_BANDS,
+        prefetches=-(-op.tile.columns // (16 * hint(bands))) * (not isinstance(bands, int) or 1 < bands <= _FEW_BANDS),
         readings={"left": op.left, "right": op.right},
         operands=op.problem.operands,
         steps=hooks.right.shape[2],

@@ -48,7 +48,8 @@ def literal(number: Any, dtype: DType) -> str:
 def call(function: str, arguments: list[str], dtype: DType, lanes: int) -> str:
     """A row of FUNCTIONS, on arguments of `dtype` that all have `lanes` lanes."""
     signed = _SIGNED[c_type(dtype).removeprefix("u")] + suffix(lanes)
-    text = FUNCTIONS[function].c[element(dtype).kind]
+    texts, row = FUNCTIONS[function].c, element(dtype)
+    text = texts["double" if row.compute == "double" and "double" in texts else row.kind]
     return text.format(*arguments, T=c_type(dtype, lanes), S=signed, U="u" + signed, n=suffix(lanes))
 
 

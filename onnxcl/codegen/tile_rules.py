@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnxcl.plan.target import Target
@@ -13,7 +14,7 @@ _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CP
 _LAUNCH, _CPU_LAUNCH = 7000, 20000  # cycles
 _CYCLES_PER_COST = 0.36  # of `_gpu_cost`, by ResNet50 on an H100
 _BYTES_PER_CYCLE = 10  # that a core moves
-_CPU_BYTES_PER_CYCLE = 10  # of weights, which come from memory that all cores share
+_CPU_BYTES_PER_CYCLE = 6  # of weights, which come from memory that all cores share
 _CPU_ENDS = 12  # starting and storing a tile takes as long as this many terms
 
 
@@ -31,7 +32,8 @@ def cycles(problem: Problem, target: Target) -> float:
         return _gpu_cost(tile, problem, target) * _CYCLES_PER_COST
     terms = problem.taps * problem.run
     weights = 4 * problem.batch * terms * problem.columns
-    return _cpu_cost(tile, problem, target) * (terms + _CPU_ENDS) / (2 * target.cores) + weights / _CPU_BYTES_PER_CYCLE
+    work = _cpu_cost(tile, problem, target) * (terms + _CPU_ENDS) / (2 * target.cores)
+    return math.hypot(work, weights / _CPU_BYTES_PER_CYCLE)  # prefetching hides most of the smaller one
 
 
 def cycles_to_move(size: int, target: Target) -> float:
@@ -69,7 +71,7 @@ def _cpu_tiles(problem: Problem, target: Target) -> list[Tile]:
     """Every tile whose sums, one row of weights and one broadcast value fit the vector registers."""
     return [
         Tile(rows, vectors * target.lanes)
-        for vectors in (4, 3, 2, 1)
+        for vectors in (*[8] * (problem.rows == 1), 4, 3, 2, 1)
         for rows in range(1, min((target.registers - vectors - 1) // vectors, 12, problem.rows) + 1)
     ]
 

@@ -22,7 +22,7 @@ from onnxcl.graph.dtypes import Data
 @dataclass(frozen=True)
 class Function:
     numpy: Callable[..., Any]
-    c: Mapping[str, str]  # by the kind of the arguments; a kind that is missing is a type error
+    c: Mapping[str, str]  # by the kind of the arguments, or "double"; a kind that is missing is a type error
     sizes: Callable[..., Any] | None = None  # the same function on symbolic sizes
     predicate: bool = False  # whether the result is a bool
     cheap: bool = True  # whether computing it again beats storing it
@@ -56,6 +56,11 @@ def _test(text: str) -> str:
 
 def _library(name: str, numpy: Callable[..., Any], arguments: str = "{0}") -> Function:
     return Function(numpy, _floats(f"{name}({arguments})"), cheap=False)
+
+
+def _own(name: str, numpy: Callable[..., Any]) -> Function:
+    """A function of which the prelude has a faster form for floats."""
+    return Function(numpy, {"float": f"own_{name}{{n}}({{0}})", "double": f"{name}({{0}})"}, cheap=False)
 
 
 def _comparison(symbol: str, rule: Callable[..., Any]) -> Function:
@@ -140,11 +145,11 @@ FUNCTIONS: dict[str, Function] = {
     "where": Function(np.where, _any("convert_{S}({0}) != ({S})0 ? {1} : {2}"), lambda c, a, b: a if c else b),
     "pow": _library("pow", np.power, "{0}, {1}"),
     "sqrt": _library("sqrt", np.sqrt),
-    "exp": _library("exp", np.exp),
+    "exp": _own("exp", np.exp),
     "expm1": _library("expm1", np.expm1),
     "log": _library("log", np.log),
     "log1p": _library("log1p", np.log1p),
-    "erf": _library("erf", _through_math(math.erf)),
+    "erf": _own("erf", _through_math(math.erf)),
     "quick_erf": Function(_through_math(math.erf), _floats(_QUICK_ERF), cheap=False),
     "sin": _library("sin", np.sin),
     "cos": _library("cos", np.cos),
@@ -154,7 +159,7 @@ FUNCTIONS: dict[str, Function] = {
     "atan": _library("atan", np.arctan),
     "sinh": _library("sinh", np.sinh),
     "cosh": _library("cosh", np.cosh),
-    "tanh": _library("tanh", np.tanh),
+    "tanh": _own("tanh", np.tanh),
     "asinh": _library("asinh", np.arcsinh),
     "acosh": _library("acosh", np.arccosh),
     "atanh": _library("atanh", np.arctanh),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -59,10 +58,3 @@ class Plan:
     faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame
     sizes: tuple[str, ...]  # the symbols whose values kernels read
     size_dtype: DType  # what those are stored as
-
-    def dims(self) -> Iterator[Dim]:
-        """Every size that a call needs the value of."""
-        for launch in self.launches:
-            yield from (launch.groups, *(launch.loop or ())[1:])
-        yield from (size for spec in self.outputs.values() for size in spec.shape)
-        yield from (tensor.size for tensor in self.scratch)
