@@ -1,35 +1,37 @@
 """Decide which nodes share a kernel, and so which tensors are ever stored.
 
-Forwards, each elementwise node joins the anchor that produces its input, and runs as that kernel stores. Backwards,
-whatever is left is computed inside the kernels that read it, unless that would repeat real work.
+Once the anchors have their members, whatever is left is computed inside the kernels that read it, unless that would
+repeat real work.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from onnxcl.codegen.attention import Attend, Scores
 from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, is_literal
 from onnxcl.codegen.mixing import Mix
-from onnxcl.graph.dims import hint, same
+from onnxcl.compiler.anchors import NODES, join_anchors, tensor_count
+from onnxcl.graph.dims import hint, proven, same
+from onnxcl.graph.dtypes import is_float
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
 from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.views import Pad, Permute, Reshape, View
+from onnxcl.graph.views import Pad, Reshape, View
 from onnxcl.plan.target import Options
 
 # A device may limit a kernel's arguments to 1,024 bytes, and each tensor takes 16.
-_TENSORS_JOINED, _TENSORS = 32, 60
-_NODES = 100  # in a kernel: build time grows faster than its length
-_REDUCTIONS = 3  # in a kernel: each has its own local memory
+_TENSORS = 60
 _VIEWS = 10  # between a kernel and its memory: each makes the index arithmetic longer
+_ENDS = 6  # values of a loop that one kernel writes
+_FEW = 4  # integers that are computed wherever they are needed
 _REPEATS = 4  # how often a cheap node may be computed
 
 
@@ -45,12 +47,33 @@ class Use(NamedTuple):
 def fuse(graph: Graph, options: Options) -> list[Group]:
     loops, scores = loops_of(graph.nodes), _unstored_scores(graph)
     counts = graph.uses()
-    homes = _join_anchors(graph, counts, loops, scores, options)
+    homes, latest = join_anchors(graph, counts, loops, scores, options)
     groups = list(dict.fromkeys(homes.values()))
-    tensors = defaultdict[Group, int](int, {group: _tensor_count(group, counts) for group in groups})
+    tensors = defaultdict[Group, int](int, {group: tensor_count(group, counts) for group in groups})
     uses = defaultdict[Tensor, dict[Use, None]](dict)
     results = set(graph.outputs.values()) | {x for x in graph.nodes if isinstance(x.op, Start | Next)}
+    ends: dict[Hashable, Group] = {}
+    roots: dict[Group, tuple[int, Tensor]] = {}  # of each elementwise kernel: its number, and its last node
     spare = _easily_recomputed(graph, homes)
+
+    def host(node: Tensor, readers: list[Use]) -> Group | None:
+        """An elementwise kernel that can store `node` beside its own results, and so share their work."""
+        if isinstance(node.op, Start | Next):  # nothing in a loop waits for these
+            home = ends.get(kind := (isinstance(node.op, Next), node.op.loop, str(node.shape)))
+            if home is None or len(home.outputs) >= _ENDS:
+                groups.append(home := Group(loop=loops.get(node)))
+            ends[kind] = home
+            return home
+        if not isinstance(node.op, Map) or not readers or any(use.group not in roots for use in readers):
+            return None
+        # The first reader to run, and only if it waits for no more than the node does: that keeps out cycles.
+        home = max((use.group for use in readers), key=lambda group: roots[group][0])
+        root, own = roots[home][1], [use for use in readers if use.group is home]
+        if own != [Use(home)] or not same(root.shape, node.shape) or (root in loops) != (node in loops):
+            return None
+        has_room = len(home.nodes) < NODES and tensors[home] < _TENSORS
+        return home if has_room and (own == readers or latest[root] == latest[node]) else None
+
     for node in reversed(graph.nodes):
         if isinstance(node.op, Input | Constant | Carried | Outcome) or (node in results and 0 in node.shape):
             continue
@@ -73,12 +96,12 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
         if node in results or len(inlined) < len(readers):
             # Once it is stored anyway, others may as well read it.
             inlined = [use for use in inlined if use.group is home or (use.addressed and isinstance(node.op, View))]
-            if home is None and options.fuse and _may_share(node, readers, tensors[readers[0].group] if readers else 0):
-                home, inlined = readers[0].group, []
-                tensors[home] += 1
+            if home is None and options.fuse:
+                home = host(node, readers)
             if home is None:
                 groups.append(home := Group(loop=loops.get(node)))
-                tensors[home] = 2
+                roots[home] = len(roots), node
+            tensors[home] += 1 if home.outputs else 2
             home.outputs.insert(0, node)
             inlined.append(Use(home))
         for use in inlined:
@@ -116,25 +139,19 @@ def _easily_recomputed(graph: Graph, homes: dict[Tensor, Group]) -> set[Tensor]:
 
 def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_spare: bool, tensors: int) -> bool:
     op = node.op
-    if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= _NODES or tensors > _TENSORS)):
+    if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= NODES or tensors > _TENSORS)):
         return False
     if isinstance(op, View | Iota | Turn):
-        return len(use.path) < _VIEWS and len(readers) <= _NODES
+        return len(use.path) < _VIEWS and len(readers) <= NODES
     repeats = sum(reader.repeats for reader in readers)
     if is_member or isinstance(op, Copy):
         return is_spare and repeats <= 1
+    if isinstance(op, Map | Cast) and not is_float(node.dtype) and proven(_FEW - node.size):
+        return not isinstance(op, Map) or FUNCTIONS[op.function].cheap or repeats <= 1  # an index, such as a turn's
     large = {x for x in node.inputs if not is_literal(x) and hint(x.size) * _REPEATS > hint(node.size)}
     if isinstance(op, Cast | Bitcast) or (isinstance(op, Map) and FUNCTIONS[op.function].cheap and len(large) <= 1):
         return repeats <= _REPEATS
     return repeats <= 1
-
-
-def _may_share(node: Tensor, readers: list[Use], tensors: int) -> bool:
-    """Whether the elementwise kernel that alone reads a node, in the same places, can store it as well."""
-    if len(readers) != 1 or readers[0] != Use(group := readers[0].group) or group.anchors:
-        return False
-    has_room = len(group.nodes) < _NODES and tensors < _TENSORS
-    return has_room and group.loop is None and isinstance(node.op, Map) and same(group.outputs[0].shape, node.shape)
 
 
 def _through(node: Tensor, position: int, use: Use) -> Use:
@@ -159,81 +176,3 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
 def _extra_tensors(node: Tensor) -> int:
     """How many more arguments a kernel needs when it computes the node rather than reading it."""
     return max(0, len({x for x in node.inputs if not is_literal(x)}) - 1) + isinstance(node.op, Gather)
-
-
-def _tensor_count(group: Group, uses: Mapping[Tensor, int]) -> int:
-    """An upper bound on the arguments for the members: any that is also read from elsewhere may be stored."""
-    reads = Counter(x for node in group.members for x in node.inputs if not is_literal(x))
-    return len(reads.keys() - group.members) + sum(reads[x] < uses[x] for x in group.members) + 2
-
-
-def _join_anchors(
-    graph: Graph, uses: Mapping[Tensor, int], loops: dict[Tensor, Turn], scores: set[Tensor], options: Options
-) -> dict[Tensor, Group]:
-    """The group of each anchor, and of each node that can run in an anchor's store.
-
-    A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
-    keeps the kernels free of cycles. Reductions of one form that wait for the same group share a kernel too.
-    """
-    homes: dict[Tensor, Group] = {}
-    groups: list[Group] = []
-    latest: dict[Tensor, int] = {}
-    orders: dict[Tensor, Hashable] = {}  # members with equal entries hold an element at the same offset
-    siblings: dict[Hashable, int] = {}  # the group of the reductions of one form that wait for one group
-
-    def has_room(group: Group, node: Tensor) -> bool:
-        return len(group.members) < _NODES and _tensor_count(group, uses) + len(node.inputs) < _TENSORS_JOINED
-
-    for node in graph.nodes:
-        latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
-        inside = [x for x in node.inputs if latest[x] == number] if number >= 0 and node not in scores else []
-        order = None
-        through_members = (
-            options.fuse and inside and all(x in homes and (x in loops) == (node in loops) for x in inside)
-        )
-        if through_members and has_room(groups[number], node):
-            order = _order_in(groups[number], node, inside, orders)
-        if order is None and isinstance(node.op, Contract | Attend | Mix | Reduce):
-            latest[node], order = len(groups), _ANCHOR
-            if isinstance(node.op, Reduce) and options.fuse:
-                kind = number, node.op.axes, str(node.inputs[0].shape), loops.get(node) and loops[node].loop
-                if (
-                    kind in siblings
-                    and has_room(twin := groups[siblings[kind]], node)
-                    and len(twin.anchors) < _REDUCTIONS
-                ):
-                    latest[node] = siblings[kind]
-                siblings[kind] = latest[node]
-            if latest[node] == len(groups):
-                groups.append(Group(loop=loops.get(node)))
-        if order is not None:
-            homes[node], orders[node] = groups[latest[node]], order
-            homes[node].members.add(node)
-            if isinstance(node.op, Contract | Attend | Mix | Reduce):
-                homes[node].anchors.append(node)
-    return homes
-
-
-_ANCHOR, _FULL = "anchor", "full"  # the order of an anchor's result, and that of a reduction's input
-
-
-def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Tensor, Hashable]) -> Hashable | None:
-    """The order of a node's elements if it can join `group`, given its inputs from there."""
-    op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
-    if isinstance(op, Reshape):
-        return first
-    if isinstance(op, Permute) and isinstance(anchor.op, Contract | Attend | Mix):
-        return first, str(inside[0].shape), op.order
-    is_elementwise = isinstance(op, Map | Cast | Bitcast | Copy)
-    if is_elementwise and all(orders[x] == first and same(x.shape, node.shape) for x in inside):
-        return first
-    if not isinstance(anchor.op, Reduce):
-        return None
-    shapes = {_ANCHOR: anchor.shape, _FULL: anchor.inputs[0].shape}
-    if not all(same(x.shape, shapes[str(orders[x])]) for x in inside):
-        return None
-    if is_elementwise and same(node.shape, shapes[_FULL]):
-        return _FULL
-    if isinstance(op, Reduce) and op.axes == anchor.op.axes and first == _FULL and len(group.anchors) < _REDUCTIONS:
-        return _ANCHOR
-    return None

@@ -35,4 +35,7 @@ def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
 
     roots = (unit(writers[x]) for x in graph.outputs.values() if x in writers)
     units = in_order(roots, lambda whole: map(unit, parts(whole)))
-    return [group for whole in units for group in parts(whole) if unit(group) == whole]
+    order = [group for whole in units for group in parts(whole) if unit(group) == whole]
+    places = {group: place for place, group in enumerate(order)}
+    assert all(places[other] < places[group] for group in order for other in needs(group)), "kernels form a cycle"
+    return order

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx.helper import make_node
@@ -12,7 +14,7 @@ from onnxcl.graph.primitives import Map
 from onnxcl.graph.views import Permute
 from onnxcl.inference.feeds import random_feed
 from onnxcl.models import load_network
-from onnxcl.plan.target import Target
+from onnxcl.plan.target import Options, Target
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, lower_whole, make_model, run_onnxcl, run_onnxruntime
 
@@ -52,8 +54,8 @@ def test_a_keras_export_keeps_no_permute_and_no_batch_norm(resnet50):
 
 
 @pytest.mark.parametrize("target", [AVX512, GPU], ids=["cpu", "gpu"])
-def test_resnet50_takes_few_launches_and_little_memory(resnet50, target):
-    plan = compile_graph(resnet50, target)
+def test_resnet50_takes_few_launches_and_little_memory_with_direct_convolutions(resnet50, target):
+    plan = compile_graph(resnet50, replace(target, options=Options(winograd=False)))
     _, arenas = plan_memory(plan.scratch, [tensor.size for tensor in plan.scratch], 2**30)
     assert len(plan.launches) <= 65
     assert sum(arenas) <= 10e6

@@ -1,0 +1,102 @@
+"""The first half of fusion: each elementwise node joins the anchor that produces its input, to run as that stores."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+
+from onnxcl.codegen.attention import Attend
+from onnxcl.codegen.contraction import Contract
+from onnxcl.codegen.group import Group, is_literal
+from onnxcl.codegen.mixing import Mix
+from onnxcl.graph.dims import same
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.primitives import Bitcast, Cast, Copy, Map, Reduce
+from onnxcl.graph.recurrence import Turn
+from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.views import Permute, Reshape
+from onnxcl.plan.target import Options
+
+Tiled = Contract | Attend | Mix  # the anchors whose kernels can store each element anywhere
+NODES = 100  # in a kernel: build time grows faster than its length
+_TENSORS_JOINED = 32  # about half of a kernel's arguments, which leaves the rest for what its loads compute
+_REDUCTIONS = 3  # in a kernel: each has its own local memory
+
+
+def tensor_count(group: Group, uses: Mapping[Tensor, int]) -> int:
+    """An upper bound on the arguments for the members: any that is also read from elsewhere may be stored."""
+    reads = Counter(x for node in group.members for x in node.inputs if not is_literal(x))
+    return len(reads.keys() - group.members) + sum(reads[x] < uses[x] for x in group.members) + 2
+
+
+def join_anchors(
+    graph: Graph, uses: Mapping[Tensor, int], loops: dict[Tensor, Turn], scores: set[Tensor], options: Options
+) -> tuple[dict[Tensor, Group], dict[Tensor, int]]:
+    """The group of each anchor, and of each node that can run in an anchor's store; and for every node, the
+    number of the latest group that it depends on.
+
+    A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
+    keeps the kernels free of cycles. Reductions of one form that wait for the same group share a kernel too.
+    """
+    homes: dict[Tensor, Group] = {}
+    groups: list[Group] = []
+    latest: dict[Tensor, int] = {}
+    orders: dict[Tensor, Hashable] = {}  # members with equal entries hold an element at the same offset
+    siblings: dict[Hashable, int] = {}  # the group of the reductions of one form that wait for one group
+
+    def has_room(group: Group, node: Tensor) -> bool:
+        return len(group.members) < NODES and tensor_count(group, uses) + len(node.inputs) < _TENSORS_JOINED
+
+    for node in graph.nodes:
+        latest[node] = number = max((latest[x] for x in node.inputs), default=-1)
+        inside = [x for x in node.inputs if latest[x] == number] if number >= 0 and node not in scores else []
+        order = None
+        through_members = (
+            options.fuse and inside and all(x in homes and (x in loops) == (node in loops) for x in inside)
+        )
+        if through_members and has_room(groups[number], node):
+            order = _order_in(groups[number], node, inside, orders)
+        if order is None and isinstance(node.op, Tiled | Reduce):
+            latest[node], order = len(groups), _ANCHOR
+            if isinstance(node.op, Reduce) and options.fuse:
+                kind = number, node.op.axes, str(node.inputs[0].shape), loops.get(node) and loops[node].loop
+                if (
+                    kind in siblings
+                    and has_room(twin := groups[siblings[kind]], node)
+                    and len(twin.anchors) < _REDUCTIONS
+                ):
+                    latest[node] = siblings[kind]
+                siblings[kind] = latest[node]
+            if latest[node] == len(groups):
+                groups.append(Group(loop=loops.get(node)))
+        if order is not None:
+            homes[node], orders[node] = groups[latest[node]], order
+            homes[node].members.add(node)
+            if isinstance(node.op, Tiled | Reduce):
+                homes[node].anchors.append(node)
+    return homes, latest
+
+
+_ANCHOR, _FULL = "anchor", "full"  # the order of an anchor's result, and that of a reduction's input
+
+
+def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Tensor, Hashable]) -> Hashable | None:
+    """The order of a node's elements if it can join `group`, given its inputs from there."""
+    op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
+    if isinstance(op, Reshape):
+        return first
+    if isinstance(op, Permute) and isinstance(anchor.op, Tiled):
+        return first, str(inside[0].shape), op.order
+    is_elementwise = isinstance(op, Map | Cast | Bitcast | Copy)
+    if is_elementwise and all(orders[x] == first and same(x.shape, node.shape) for x in inside):
+        return first
+    if not isinstance(anchor.op, Reduce):
+        return None
+    shapes = {_ANCHOR: anchor.shape, _FULL: anchor.inputs[0].shape}
+    if not all(same(x.shape, shapes[str(orders[x])]) for x in inside):
+        return None
+    if is_elementwise and same(node.shape, shapes[_FULL]):
+        return _FULL
+    if isinstance(op, Reduce) and op.axes == anchor.op.axes and first == _FULL and len(group.anchors) < _REDUCTIONS:
+        return _ANCHOR
+    return None
