@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxcl.compiler import compile_graph
 from onnxcl.errors import InputError, ModelError, UnsupportedError
-from onnxcl.graph.dims import Expr, assume, evaluate, hint, product, recording
-from onnxcl.graph.dtypes import FLOAT16, Data, is_integer
+from onnxcl.graph.dims import Expr, evaluate, recording
+from onnxcl.graph.dtypes import Data, is_integer
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import SMALL
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.graph.tensor import Tensor
 from onnxcl.inference.archive import Archive, is_large
+from onnxcl.inference.building import Builder, guard_bucket
 from onnxcl.inference.drivers import Body, drive
 from onnxcl.inference.symbols import History, open_axes
 from onnxcl.inference.values import Tensors, detached, for_reuse
@@ -29,17 +29,13 @@ from onnxcl.operators.model import Model
 from onnxcl.plan.plan import Plan
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
-from onnxcl.runtime.array import Array
 from onnxcl.runtime.device import Link
-from onnxcl.runtime.executable import Executable, Frame, GroupTooLarge, Weights
+from onnxcl.runtime.executable import Executable, Frame, Weights
 from onnxcl.runtime.fallback import Region
-from onnxcl.runtime.probe import with_tensor_cores
 
 _PLANS = 8  # for each stage; the one unused for longest makes room
 _CALLS = 1024  # remembered combinations of sizes, for each stage
 _LAUNCHES = 2**18  # in those calls together, since their loops are unrolled
-_BUCKET = 8  # a GPU's tiles suit sizes within this factor of those that they were chosen for
-_TENSORS = (np.ndarray, Array)
 Compiled = tuple[Signature, Stage, Executable]
 
 
@@ -101,7 +97,7 @@ class Runner:
         draws: Iterator[int] | None = None,
     ) -> None:
         self.model, self.link, self._kernels_built = model, device, 0
-        self._target, self._threads, self._on_fallback = target, threads, on_fallback
+        self._builder, self._threads, self._on_fallback = Builder(device, target), threads, on_fallback
         self._wanted = [value.name for value in model.outputs]
         self._steps: dict[frozenset[str], Step] = {}
         self._weights = Weights() if weights is None else weights
@@ -301,11 +297,10 @@ class Runner:
             return Tensor.of(known[name], data.dtype)
 
         with recording() as guards:
-            stage = lower(self.model, patterns, read, self._target.lacking)
+            stage = lower(self.model, patterns, read, self._builder.target.lacking)
             self._on_fallback([Fallen(self.model, *entry) for entry in stage.fallback.items()])
-            if self._target.skeleton == "gpu":
-                _guard_bucket(list(symbols.values()))
-            executable = self._build(stage, tuple(symbol.key for symbol in symbols.values()))
+            guard_bucket(self._builder.target, list(symbols.values()))
+            executable = self._builder.build(stage.graph, tuple(x.key for x in symbols.values()), self._executable)
         signature = Signature(patterns, known, tuple(guards))
         self._archive.store(signature, executable.plan, {name: x for name, x in vars(stage).items() if name != "graph"})
         return signature, stage, executable
@@ -320,17 +315,6 @@ class Runner:
             else:
                 tasks += numbers
         return tuple(tasks)
-
-    def _build(self, stage: Stage, sizes: tuple[str, ...]) -> Executable:
-        while True:
-            target = self._target
-            if target.options.precision != "fp32" or any(x.dtype == FLOAT16 for x in stage.graph.nodes):
-                target = with_tensor_cores(self.link, target)
-            plan = compile_graph(stage.graph, target, sizes)
-            try:
-                return self._executable(plan)
-            except GroupTooLarge as refused:
-                self._target = replace(self._target, group_size=1 << (refused.args[0] - 1).bit_length() - 1)
 
     def _executable(self, plan: Plan) -> Executable:
         return Executable(plan, self.link, self._threads, self._weights, self._blame, self._draws)
@@ -353,11 +337,3 @@ def _spec(value: Any) -> Spec | None:
 def _key(values: Mapping[str, Any], contents: Mapping[str, Data]) -> Hashable:
     specs = [(name, x.shape, x.dtype) if isinstance(x, _TENSORS) else name for name, x in values.items()]
     return *specs, *map(np.ndarray.tobytes, contents.values())
-
-
-def _guard_bucket(symbols: list[Expr]) -> None:
-    work, low = product(symbols), 1
-    while low * _BUCKET <= hint(work):
-        low *= _BUCKET
-    assume(work - low)
-    assume(low * _BUCKET - 1 - work)
