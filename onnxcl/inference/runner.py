@@ -36,6 +36,7 @@ from onnxcl.runtime.fallback import Region
 _PLANS = 8  # for each stage; the one unused for longest makes room
 _CALLS = 1024  # remembered combinations of sizes, for each stage
 _LAUNCHES = 2**18  # in those calls together, since their loops are unrolled
+_TENSORS = (np.ndarray, Array)
 Compiled = tuple[Signature, Stage, Executable]
 
 
