@@ -29,6 +29,7 @@ from onnxcl.operators.model import Model
 from onnxcl.plan.plan import Plan
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
+from onnxcl.runtime.array import Array
 from onnxcl.runtime.device import Link
 from onnxcl.runtime.executable import Executable, Frame, Weights
 from onnxcl.runtime.fallback import Region
