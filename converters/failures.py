@@ -16,6 +16,8 @@ def gist(error: BaseException) -> str:
     # An error in a running graph starts with a stack; its cause stands just before the node's name.
     if found := re.search(r"([^\n]+)\n\s*\[\[\{\{node ([^}]+)\}\}\]\]", text):
         text = f"{found[1]} (at '{found[2]}')"
+    # So does one from tracing, where each frame is a line with the file and a line of code.
+    text = re.sub(r'in user code:\s*(?:File "[^\n]*\n[^\n]*\n\s*)+', "", text)
     text = re.split(r"Arguments received by|Full object config", text)[0]
     text = " ".join(text.split()) or type(error).__name__
     return text if len(text) <= _LONGEST else text[:_LONGEST] + "…"

@@ -71,7 +71,10 @@ def draw_samples(traced: Traced, example: Arrays) -> list[Sample]:
     if len(example) == len(traced.inputs):
         samples = oracle.accepted(_RECIPES[:1], wanted=1)
     else:
-        samples = [x for batch in (3, 1) for x in oracle.accepted([replace(r, batch=batch) for r in _RECIPES], 1)]
+        recipes = list(_RECIPES)
+        if any(spec.dtype == tf.bfloat16 for spec in traced.inputs.values()):
+            recipes.insert(0, _Recipe(2, (-9, 10)))  # TensorFlow's own long sums in this type are far off
+        samples = [x for batch in (3, 1) for x in oracle.accepted([replace(r, batch=batch) for r in recipes], 1)]
         # Axes, sizes and crops must fit each other, which only a search can bring about.
         if not any(map(_is_revealing, samples)) or any(map(_is_few_integers, traced.inputs.values())):
             samples += oracle.accepted(_search(traced), wanted=4)
@@ -99,7 +102,7 @@ def shares_batch(traced: Traced, samples: Sequence[Sample]) -> bool:
 
 def lacks_cpu_kernel(error: Any) -> bool:
     """TensorFlow has none for many channels-first or dilated operations. Its XLA compiler does."""
-    return bool(_NO_KERNEL.search(error.message))
+    return isinstance(error, tf.errors.UnimplementedError) or bool(_NO_KERNEL.search(error.message))
 
 
 class _Oracle:
@@ -136,10 +139,14 @@ class _Oracle:
         tensors = [tf.constant(x.view(specs[name].dtype.as_numpy_dtype)) for name, x in inputs.items()]
         try:
             results = self._function(*tensors)
+        except ValueError as error:  # XLA traces for each shape, and so finds one that does not fit earlier
+            raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
         except tf.errors.OpError as error:
             if self._function is not self._traced.function or not lacks_cpu_kernel(error):
                 raise
-            self._function = tf.function(lambda *values: self._traced.function(*values), jit_compile=True)
+            self._function = tf.function(
+                lambda *values: self._traced.function(*values), jit_compile=True, autograph=False
+            )
             return self.run(inputs)
         arrays = (np.asarray(result).view(_plain(result.dtype)) for result in results)
         return dict(zip(self._traced.outputs, arrays, strict=True))

@@ -209,5 +209,9 @@ def open_signature(form, arguments):
 
 
 def tensorflow_results(form, arguments):
-    function = form.function if form.on_cpu else tf.function(form.function, jit_compile=True)
-    return [np.asarray(x) for x in tf.nest.flatten(function(*map(tf.constant, arguments)))]
+    tensors = list(map(tf.constant, arguments))
+    try:
+        results = (form.function if form.on_cpu else tf.function(form.function, jit_compile=True))(*tensors)
+    except (tf.errors.NotFoundError, tf.errors.UnimplementedError):  # there is no kernel for this type
+        results = tf.function(form.function, jit_compile=True)(*tensors)
+    return [np.asarray(x) for x in tf.nest.flatten(results)]

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import onnxcl
-from tests.converters.core_operators import FORMS, MAIN, calls, stitch
+from tests.converters.core_operators import FORMS, calls, stitch
 from tests.support import assert_close
 
 DIFFERENTIATED = FORMS | {"DynamicStitch": stitch([1, 2, 0], 1, repeats=False)}
@@ -24,13 +24,17 @@ def gradients(function, arguments):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in MAIN else pytest.mark.slow) for name in DIFFERENTIATED]
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("DynamicStitch", "ResizeBilinear") else pytest.mark.slow)
+        for name in DIFFERENTIATED
+    ],
 )
 def test_gradients_equal_tensorflow_s(name):
     form = DIFFERENTIATED[name]
     ours = onnxcl.tf_function(form.function, fallback="error")
     theirs = form.function if form.on_cpu else tf.function(form.function, jit_compile=True)
-    for arguments in calls(form, count=1 if name in MAIN else 2, seed=3):
+    for arguments in calls(form, count=2, seed=3):
         assert_close(gradients(ours, arguments), gradients(theirs, arguments))
 
 

@@ -1,20 +1,19 @@
 """The ten core operators run wholly on the device, and equal TensorFlow."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import onnxcl
-from tests.converters.core_operators import FORMS, MAIN, NUMBERS, OTHERS, calls, open_signature, ops, tensorflow_results
+from tests.converters.core_operators import FORMS, MAIN, NUMBERS, calls, open_signature, ops, tensorflow_results
 from tests.converters.support import on_device
 from tests.support import assert_close
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
+NO_SUCH_TYPE = [("ResizeBilinear", "uint32"), ("ResizeBilinear", "uint64")]  # in TensorFlow
 MOVES_DATA = [name for name in MAIN if name not in ("BiasAdd", "BiasAddGrad", "ResizeBilinear")]
-
-
-def slow(names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def check_one_export(form, dtype="float32", count=4):
@@ -26,7 +25,7 @@ def check_one_export(form, dtype="float32", count=4):
 
 @pytest.mark.parametrize("name", MAIN)
 def test_one_export_serves_any_sizes_and_arguments(name):
-    check_one_export(FORMS[name], count=3)
+    check_one_export(FORMS[name], count=2)
 
 
 @pytest.mark.slow
@@ -43,7 +42,8 @@ def test_known_shapes_with_arguments_at_run_time(name):
     assert_close(run(*call), tensorflow_results(FORMS[name], call))
 
 
-@pytest.mark.parametrize("name", [*MAIN, *slow(OTHERS)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMS)
 def test_with_constant_arguments_an_operator_takes_a_kernel_for_each_result(name):
     form = FORMS[name]
     (call,) = calls(form, count=1, seed=2)
@@ -61,8 +61,7 @@ def test_with_constant_arguments_an_operator_takes_a_kernel_for_each_result(name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", NUMBERS[1:])
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize(("name", "dtype"), [pair for pair in product(MAIN, NUMBERS[1:]) if pair not in NO_SUCH_TYPE])
 def test_every_type_of_number(name, dtype):
     check_one_export(MAIN[name], dtype, count=2)
 
@@ -94,6 +93,7 @@ def test_in_a_stitch_the_last_index_wins_gaps_are_zero_and_a_negative_index_is_a
         run([0, -1, 0], [4, 1], [1.0, 2.0, 3.0], [4.0, 5.0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

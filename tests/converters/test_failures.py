@@ -38,6 +38,15 @@ def test_a_handler_that_fails_names_its_operation(monkeypatch):
     refused(r"Erfc at '.*culprit'", tf.function(lambda x: tf.math.erfc(x, name="culprit")), None, MATRIX)
 
 
+def test_an_error_of_tracing_gives_its_cause_without_a_stack():
+    refused("trace '<lambda>': ValueError: Dimensions must be equal", tf.function(lambda x: x + x[:2]), None, MATRIX)
+
+
+def test_an_untranslatable_operation_names_its_layer():
+    layer = keras.layers.Lambda(lambda x: tf.math.digamma(x), name="odd_layer")
+    refused(r"Digamma \(at '.*/odd_layer/", keras.Sequential([keras.Input((2,)), layer]))
+
+
 def test_a_function_that_changes_a_variable_is_refused_before_it_runs():
     count = tf.Variable(0.0)
     refused("AssignAddVariableOp.*no state", tf.function(lambda x: x + count.assign_add(1)), None, MATRIX)

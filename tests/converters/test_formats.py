@@ -16,8 +16,9 @@ from keras import layers
 from onnxcl import ConversionError, convert
 from tests.converters.support import assert_close, normal, on_device, run, shapes, small_model
 
-KERAS_2 = ["convolutions.h5", "hard_sigmoid.h5", "nested.h5", "operators.h5", "sequential.h5", "axes.h5"]
-MORE_KERAS_2 = "adapted attention constants convlstm embedding lines preprocessing recurrent states thresholded"
+KERAS_2 = ["convolutions.h5", "nested.h5", "operators.h5", "axes.h5"]
+MORE_KERAS_2 = """adapted attention constants convlstm embedding hard_sigmoid lines preprocessing recurrent sequential
+states thresholded"""
 
 
 @pytest.fixture(scope="module")

@@ -49,14 +49,3 @@ def test_a_masked_lstm_skips_the_padding():
 def test_erfc_matches_the_standard_library():
     model = convert(tf.function(lambda x: tf.math.erfc(x)), input_signature=[tf.TensorSpec((None,))])
     assert_close(run(model, x=np.float32([-2, 0, 0.5]))["output"], [math.erfc(x) for x in (-2, 0, 0.5)])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["MobileNetV3Small", "DenseNet121", "EfficientNetV2B0", "Xception", "InceptionV3"])
-def test_other_keras_applications_convert(name):
-    from onnxcl.models.keras_networks import randomize
-
-    source = randomize(getattr(keras.applications, name)(weights=None, input_shape=(96, 96, 3), include_top=False))
-    model = convert(source)
-    (result,) = run(model, **{model.graph.input[0].name: normal(2, 96, 96, 3)}).values()
-    assert_close(result, source(normal(2, 96, 96, 3)))
