@@ -3,17 +3,40 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
+
+import onnx
 
 from onnxcl.errors import ModelError
-from onnxcl.models import NETWORKS
+from onnxcl.graph.dtypes import Data
+from onnxcl.models import NETWORKS, load_network, published, sequences
+from onnxcl.models.bert import BERT, bert_feed
 from onnxcl.models.core_operators import CORE_OPERATORS
 from onnxcl.models.untrained import TRAINABLE
 
 Job: TypeAlias = Literal["inference", "training", "bandwidth"]
 
+
+class BuiltIn(NamedTuple):
+    load: Callable[[], onnx.ModelProto]
+    feed: Callable[[int], Mapping[str, Data]] | None = None  # for a batch size; None for random inputs
+
+
+BUILT_INS = {
+    **{name: BuiltIn(partial(load_network, name), bert_feed if name == BERT else None) for name in NETWORKS},
+    **{f"minilm-{n}": BuiltIn(published.minilm, partial(published.minilm_feed, tokens=n)) for n in (16, 128)},
+    "minilm-int8-128": BuiltIn(
+        partial(published.minilm, "model_quantized"), partial(published.minilm_feed, tokens=128)
+    ),
+    "decoder-step": BuiltIn(sequences.decoder_step, sequences.decoder_feed),
+    "lstm": BuiltIn(sequences.lstm),
+    "piper": BuiltIn(published.piper, published.piper_feed),
+    "one-node": BuiltIn(sequences.one_node),
+}
+ASIDES = ("minilm-int8-128", "one-node")  # they measure something else than the others, and so are in no mean
 _STEPS = [f"train:{name}" for name in TRAINABLE]
 _OPERATORS = [f"op:{name}" for name in CORE_OPERATORS]
 _OWN = (None,)
@@ -21,13 +44,17 @@ _OWN = (None,)
 GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
     "train:all": dict.fromkeys(_STEPS, _OWN),
     "op:all": dict.fromkeys(_OPERATORS, _OWN),
+    "suite:cpu": {
+        **dict.fromkeys(("resnet50", "mobilenetv2", "efficientnetb0", "convnexttiny", *TRAINABLE), (1, 16)),
+        **dict.fromkeys(("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", *ASIDES, *_STEPS), _OWN),
+    },
     "suite:gpu": {
         **dict.fromkeys(("resnet50", "vgg16", "mobilenetv2"), (1, 64)),
         "bert-base": (1, 32),
         **dict.fromkeys(_STEPS, _OWN),
     },
 }
-NAMES = (*NETWORKS, *_STEPS, *_OPERATORS, *GROUPS)
+NAMES = (*BUILT_INS, *_STEPS, *_OPERATORS, *GROUPS)
 
 
 def check_source(source: str) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 import onnxcl
 from onnxcl.runtime.device import Device, link
 
+_LIBRARIES = ("numpy", "onnx", "onnxruntime", "tensorflow", "openvino", "jax")
+
 
 def cpu_threads(device: Device) -> int:
     """As many threads as a CPU device's driver uses, or else as this process may."""
@@ -39,13 +41,10 @@ def hardware(device: Device) -> dict[str, Any]:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "onnxcl": onnxcl.__version__}
     # The modules' own word, since a distribution may go by another name, such as onnxruntime-gpu.
-    found |= {
-        name: str(sys.modules[name].__version__)
-        for name in ("numpy", "onnx", "onnxruntime", "tensorflow")
-        if name in sys.modules
-    }
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        found["pyopencl"] = importlib.metadata.version("pyopencl")
+    found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    for name in filter(sys.modules.__contains__, ("pyopencl", "tinygrad")):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
     if (torch := sys.modules.get("torch")) is not None:
         found["torch"] = str(torch.__version__)
         if torch.cuda.is_initialized():

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 
 from onnxcl.bench.contestant import Conditions, Contestant
@@ -26,6 +29,21 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
 
 def expected_outputs(workload: Workload, threads: int) -> list[Any]:
     return list(_open(workload, threads, spinning=False).run(None, dict(workload.feed)))
+
+
+def simplified(workload: Workload) -> onnx.ModelProto:
+    """For peers that fold nothing themselves: the same in standard operators, with batch norms and shapes folded."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    for value in (value for value in workload.model.graph.input if value.name in workload.feed):
+        for axis, size in zip(value.type.tensor_type.shape.dim, workload.feed[value.name].shape, strict=False):
+            if axis.dim_param:
+                options.add_free_dimension_override_by_name(axis.dim_param, size)
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
+        onnxruntime.InferenceSession(workload.model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return onnx.load(options.optimized_model_filepath)
 
 
 def _open(workload: Workload, threads: int, *, spinning: bool) -> Any:

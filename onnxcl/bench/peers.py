@@ -33,6 +33,9 @@ PEERS = {
         {"inference": "torch_peer.enter", "training": "torch_training.enter", "bandwidth": "torch_bandwidth.enter"},
     ),
     "pytorch-eager": Peer("torch", {"training": "torch_training.enter_eager"}),
+    "openvino": Peer("openvino", {"inference": "openvino_peer.enter"}),
+    "jax": Peer("jax", {"inference": "jax_peer.enter"}),
+    "tinygrad": Peer("tinygrad", {"inference": "tinygrad_peer.enter"}),
     "tensorflow": Peer(
         "tensorflow", {"training": "tensorflow_peer.enter_training", "bandwidth": "tensorflow_peer.enter_operator"}
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from onnxcl.bench.catalogue import ASIDES
 from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST
 from onnxcl.bench.results import Case, Entry, Results
 
@@ -77,8 +78,9 @@ def _table(cases: Sequence[Case]) -> Iterator[str]:
 
 
 def _summaries(results: Results) -> Iterator[str]:
+    counted = [case for case in results.cases if case.model not in ASIDES]
     for summary in results.summaries:
-        total = sum((case.precision, case.job) == (summary.precision, summary.job) for case in results.cases)
+        total = sum((case.precision, case.job) == (summary.precision, summary.job) for case in counted)
         job = "" if summary.job == "inference" else f" {summary.job}"
         yield (
             f"Against {summary.peer} in {summary.precision}{job}: geometric mean {summary.geometric_mean:.2f}, "

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from onnxcl.bench.catalogue import Job
+from onnxcl.bench.catalogue import ASIDES, Job
 from onnxcl.bench.contestant import OURS, OURS_FROM_HOST
 from onnxcl.bench.timing import Timing
 
@@ -87,7 +87,7 @@ class Results:
     @property
     def summaries(self) -> list[Summary]:
         groups: dict[tuple[str, str, Job], list[float]] = {}
-        for case in self.cases:
+        for case in (case for case in self.cases if case.model not in ASIDES):
             for peer, ratio in case.ratios.items():
                 groups.setdefault((peer, case.precision, case.job), []).append(ratio)
         return [

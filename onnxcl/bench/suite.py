@@ -11,16 +11,15 @@ from functools import partial
 
 import onnx
 
-from onnxcl.bench import machine, ours, plain_copy, training
+from onnxcl.bench import machine, ours, plain_copy
 from onnxcl.bench.catalogue import check_source, job_of, members
 from onnxcl.bench.contest import contest, describe
 from onnxcl.bench.contestant import COPY, OURS, PRECISIONS, Conditions, Entrant
 from onnxcl.bench.onnxruntime_peer import expected_outputs
 from onnxcl.bench.peers import PEERS, choose_peers
 from onnxcl.bench.results import Case, Results
-from onnxcl.bench.workload import load_model, make_workload
+from onnxcl.bench.workload import LOSS_TOLERANCES, load_model, make_workload, tolerance_for
 from onnxcl.errors import InputError
-from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device
 
 
@@ -62,7 +61,7 @@ def run_suite(settings: Settings, device: DeviceChoice = None) -> Iterator[Resul
 
 def _precisions(source: str, asked: Sequence[str]) -> Sequence[str]:
     """Training has no fp16, and bandwidth is that of float32."""
-    possible = {"inference": PRECISIONS, "training": tuple(training.TOLERANCES), "bandwidth": ()}[job_of(source)]
+    possible = {"inference": PRECISIONS, "training": tuple(LOSS_TOLERANCES), "bandwidth": ()}[job_of(source)]
     return [precision for precision in asked if precision in possible] or ["fp32"]
 
 
@@ -96,8 +95,7 @@ def _batch_cases(
     for precision in settings.precisions:
         conditions = Conditions(device, precision, settings.threads)
         ready = {name: partial(enter, workload, conditions) for name, enter in entrants.items()}
-        tolerance = training.TOLERANCES[precision] if job == "training" else choose_tolerance(model, precision).value
-        entries = contest(ready, expected, tolerance, settings.seconds)
+        entries = contest(ready, expected, tolerance_for(workload, precision), settings.seconds)
         gc.collect()  # the next case needs this one's device memory
         yield Case(source, workload.batch, precision, shapes, entries, job=job, moved_bytes=workload.moved_bytes)
 

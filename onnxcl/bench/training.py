@@ -13,8 +13,6 @@ import numpy as np
 from onnxcl.bench.contestant import Contestant
 
 _CHECKED_STEPS = 3  # the third is the first whose loss depends on the optimizer's state
-# Of the largest loss. Each step magnifies the rounding of the one before, whereas a wrong update moves it by tenths.
-TOLERANCES = {"fp32": 2e-2, "tf32": 5e-2}
 
 
 def stepping(name: str, device: str, setup: str, step: Callable[[], Any], repeats: int) -> Contestant:

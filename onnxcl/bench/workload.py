@@ -8,19 +8,21 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxcl.bench.catalogue import Job, job_of
+from onnxcl.bench.catalogue import BUILT_INS, Job, job_of
 from onnxcl.converters import cached_export, needs_conversion
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.feeds import Port, random_feed
-from onnxcl.models import NETWORKS, load_network
-from onnxcl.models.bert import BERT, bert_feed
+from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
 from onnxcl.models.recipes import CLASSES, RECIPES
 from onnxcl.models.untrained import untrained_network
 from onnxcl.operators.model import read_proto
 from onnxcl.runtime.cache import cache_directory
 from onnxcl.training.optimizers import SGD, Adam
+
+# Of the largest loss. Each step magnifies the rounding of the one before: VGG16's third differs by 3e-4 in fp32.
+LOSS_TOLERANCES = {"fp32": 5e-3, "tf32": 2e-2}
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ def load_model(source: str) -> onnx.ModelProto:
     """A built-in model by its name, an ONNX file, or the export of a Keras file."""
     if (job := job_of(source)) != "inference":
         return (untrained_network if job == "training" else operator_graph)(source.partition(":")[2])
-    if source in NETWORKS:
-        return load_network(source)
+    if source in BUILT_INS:
+        return BUILT_INS[source].load()
     return read_proto(cached_export(source, cache_directory() / "exports") if needs_conversion(source) else source)
 
 
@@ -47,8 +49,15 @@ def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Wor
     """Seeded inputs, with `batch` on each first axis that is open. None takes the model's own size, or else 1."""
     if (job := job_of(source)) != "inference":
         return (_step if job == "training" else _operator)(source.partition(":")[2], model, batch)
-    feed = bert_feed(batch or 1) if source == BERT else _random_feed(model, batch)
+    make = BUILT_INS[source].feed if source in BUILT_INS else None
+    feed = make(batch or 1) if make else _random_feed(model, batch)
     return Workload(model, feed, source, batch=batch or next((len(x) for x in feed.values() if x.shape), None))
+
+
+def tolerance_for(workload: Workload, precision: str) -> float:
+    if workload.job == "training":
+        return LOSS_TOLERANCES[precision]
+    return choose_tolerance(workload.model, precision).value
 
 
 def _step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onnxcl.cli import options
 from onnxcl.cli.terminal import FAILURE, MISMATCH, notify, show
+
+if TYPE_CHECKING:
+    from onnxcl.bench.suite import Settings
 
 Models = Annotated[
     list[str] | None,
@@ -26,10 +29,14 @@ Peers = Annotated[
     typer.Option(
         "--peer",
         metavar="NAME",
-        help="onnxruntime, pytorch, pytorch-eager or tensorflow. Repeatable. [default: the strongest for the device]",
+        help="onnxruntime, pytorch, pytorch-eager, tensorflow, openvino, jax or tinygrad. Repeatable. "
+        "[default: the strongest for the device]",
     ),
 ]
 Seconds = Annotated[float, typer.Option("--seconds", metavar="S", help="Time spent timing each case.")]
+Startup = Annotated[
+    bool, typer.Option("--startup", help="Measure the time to a first result, and peak memory, in new processes.")
+]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results as JSON.")]
 
 
@@ -41,6 +48,7 @@ def bench(
     precisions: Precisions = None,
     peers: Peers = None,
     seconds: Seconds = 3.0,
+    startup: Startup = False,
     as_json: options.Json = False,
     output: Output = None,
 ) -> None:
@@ -53,6 +61,9 @@ def bench(
     settings = Settings(models or NETWORKS, batches or [None], precisions or ["fp32"], peers or None, threads, seconds)
     if output:
         check_destination(output)
+    if startup:
+        _measure_startups(settings, device, as_json, output)
+        return
     for results in run_suite(settings, device):
         notify(progress(results.cases[-1]))
         if output:  # after every case, since a driver's crash would take the process with it
@@ -61,3 +72,21 @@ def bench(
     if not results.ok:
         is_mismatch = any(entry.status == "mismatch" for case in results.cases for entry in case.entries.values())
         raise typer.Exit(MISMATCH if is_mismatch else FAILURE)
+
+
+def _measure_startups(settings: Settings, choice: str | None, as_json: bool, output: Path | None) -> None:
+    from onnxcl.bench.startup import measure_startups, to_json
+    from onnxcl.converters.files import write_atomically
+    from onnxcl.runtime.device import choose_device
+
+    device, startups = choose_device(choice), []
+    for startup in measure_startups(settings, device):
+        startups.append(startup)
+        if output:
+            write_atomically(output, to_json(startups, device).encode())
+        if not as_json:
+            show(str(startup))
+    if as_json:
+        show(to_json(startups, device))
+    if not all(startup.agrees for startup in startups):
+        raise typer.Exit(MISMATCH)

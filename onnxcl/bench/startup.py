@@ -1,0 +1,131 @@
+"""From the start of a process to its first result, and its peak memory, each time in a new process."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from onnxcl.bench import first_result, machine
+from onnxcl.bench.agreement import relative_error
+from onnxcl.bench.catalogue import job_of, members
+from onnxcl.bench.results import FORMAT_VERSION, finite_or_none
+from onnxcl.bench.suite import Settings
+from onnxcl.bench.workload import load_model, make_workload, tolerance_for
+from onnxcl.converters import needs_conversion
+from onnxcl.errors import Error, InputError
+from onnxcl.runtime.device import Device, devices
+
+RUNS = 3  # from the cache, and of onnxruntime, taking turns
+_CACHES = ("ONNXCL_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "NEO_CACHE_DIR")  # ours, and the drivers' own
+
+
+@dataclass(frozen=True)
+class Startup:
+    model: str
+    batch: int | None
+    precision: str
+    empty_cache_seconds: float
+    cached_seconds: float
+    onnxruntime_seconds: float
+    cached_peak_bytes: float
+    idle_driver_bytes: int  # the part of that which opening the device takes
+    onnxruntime_peak_bytes: float
+    error: float | None  # against onnxruntime; None if there is no finite one
+    agrees: bool
+
+    def __str__(self) -> str:
+        own, theirs = self.cached_peak_bytes - self.idle_driver_bytes, self.onnxruntime_peak_bytes
+        label = ", ".join([self.model, *([f"batch {self.batch}"] if self.batch else []), self.precision])
+        return (
+            f"{label}{'' if self.agrees else ': THE OUTPUTS DIFFER from those of onnxruntime'}\n"
+            f"  first result, empty cache: {self.empty_cache_seconds:.2f} s\n"
+            f"  first result, from the cache: {self.cached_seconds:.2f} s, "
+            f"{self.cached_seconds / self.onnxruntime_seconds:.2f} times "
+            f"onnxruntime's {self.onnxruntime_seconds:.2f} s\n"
+            f"  peak memory, from the cache: {own / 1e6:.0f} MB beside {self.idle_driver_bytes / 1e6:.0f} MB of the "
+            f"idle driver, {own / theirs:.2f} times onnxruntime's {theirs / 1e6:.0f} MB"
+        )
+
+
+class _Run(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    outputs: Any
+
+
+def measure_startups(settings: Settings, device: Device) -> Iterator[Startup]:
+    cases = members(settings.models, settings.batches)
+    if others := [source for source, _ in cases if job_of(source) != "inference"]:
+        raise InputError(f"--startup measures inference, so not {others[0]!r}. Name a network or a file.")
+    if settings.peers and list(settings.peers) != ["onnxruntime"]:
+        raise InputError("--startup measures beside onnxruntime alone. Leave --peer out.")
+    for source, batches in cases:
+        for batch in batches:
+            for precision in settings.precisions:
+                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                    yield _measure(source, batch, precision, settings.threads, device, Path(folder))
+
+
+def to_json(startups: list[Startup], device: Device) -> str:
+    document = {"format_version": FORMAT_VERSION, "ok": all(startup.agrees for startup in startups)}
+    facts = {"hardware": machine.hardware(device), "versions": machine.versions()}
+    return json.dumps({**document, **facts, "startups": list(map(asdict, startups))}, indent=2, allow_nan=False)
+
+
+def _measure(
+    source: str, batch: int | None, precision: str, threads: int | None, device: Device, folder: Path
+) -> Startup:
+    workload, path = make_workload(source, load_model(source), batch), Path(source)
+    if not path.is_file() or needs_conversion(path):
+        onnx.save(workload.model, path := folder / "model.onnx")
+    (folder / "feed.pickle").write_bytes(pickle.dumps(dict(workload.feed)))
+    options = {"device": devices().index(device), "precision": precision, "threads": threads}
+    # First, so that no timed process is the one that reads the driver from the disk.
+    driver = _launch("driver", path, folder, options)
+    first, ours, theirs = _launch("onnxcl", path, folder, options), [], []
+    for _ in range(RUNS):
+        ours.append(_launch("onnxcl", path, folder, options))
+        theirs.append(_launch("onnxruntime", path, folder, {"threads": threads or machine.cpu_threads(device)}))
+    error = max(relative_error(run.outputs, theirs[0].outputs) for run in (first, *ours))
+    return Startup(
+        source,
+        workload.batch,
+        precision,
+        empty_cache_seconds=first.seconds,
+        cached_seconds=statistics.median(run.seconds for run in ours),
+        onnxruntime_seconds=statistics.median(run.seconds for run in theirs),
+        cached_peak_bytes=statistics.median(run.peak_bytes for run in ours),
+        idle_driver_bytes=driver.peak_bytes,
+        onnxruntime_peak_bytes=statistics.median(run.peak_bytes for run in theirs),
+        error=finite_or_none(error),
+        agrees=error <= tolerance_for(workload, precision),
+    )
+
+
+def _launch(runtime: str, model: Path, folder: Path, options: Mapping[str, Any]) -> _Run:
+    command = [sys.executable, "-P", first_result.__file__, runtime, str(model), str(folder), json.dumps(options)]
+    environment = os.environ | {name: str(folder / name) for name in _CACHES}
+    start, measured, last_words = time.perf_counter(), None, ""
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as child:
+        for line in child.stdout or ():
+            if line.startswith("bytes "):
+                measured = time.perf_counter() - start, int(line.split()[1])
+            last_words = line.strip() or last_words
+    if child.returncode or measured is None:
+        raise Error(f"The process that starts {runtime} ended with status {child.returncode}: {last_words}")
+    outputs = None if runtime == "driver" else pickle.loads((folder / "outputs.pickle").read_bytes())
+    return _Run(*measured, outputs)
