@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 from typing import Any
 
@@ -18,6 +19,9 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     if conditions.precision != "fp32" or conditions.threads:
         raise Unavailable("it is measured only in fp32, on the whole device")
     os.environ.setdefault("DEV", "CL")  # which it reads as it is imported
+    for file in importlib.metadata.files("pyopencl") or ():
+        if file.name.startswith("libOpenCL"):  # the loader that we use, since the system may have none
+            os.environ.setdefault("OPENCL_PATH", str(file.locate()))
     from tinygrad import Device, Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
 
