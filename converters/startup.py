@@ -25,6 +25,9 @@ def quiet_tensorflow() -> Iterator[None]:
 
 def _import_libraries() -> None:
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    if "tensorflow" not in sys.modules:
+        # Inputs that a model refused during the check make TensorFlow warn much later, as the process ends.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     for name in ("tensorflow", "keras", "tf2onnx"):
         try:
             importlib.import_module(name)

@@ -28,8 +28,9 @@ class _Around(NamedTuple):
 
 def _around(x: Value, axis: Value) -> _Around:
     # Looking the axis up counts a negative one from the end, and refuses one that is out of range.
-    place = x.constant(range(x.rank)).apply("Gather", axis.reshape(1))
-    return _Around(place, x.sizes().part(0, place), x.sizes().part(place + 1, x.rank))
+    before = x.sizes().part(0, x.constant(range(x.rank)).apply("Gather", axis.reshape(1)))
+    place = before.apply("Shape")  # the same number, but as a size, which is known without asking the device again
+    return _Around(place, before, x.sizes().part(place + 1, x.rank))
 
 
 @translates("Concat")

@@ -1,8 +1,8 @@
+import keras
 import onnx
 import pytest
 
 from onnxcl.converters import cache, cached_export, needs_conversion
-from onnxcl.models import demo
 from tests.converters.support import assert_close, normal, python, run, small_model
 
 
@@ -23,14 +23,17 @@ def test_formats_are_told_by_suffix_or_folder(tmp_path):
     assert not any(map(needs_conversion, ["a.onnx", "a.onnxcl", "keras", tmp_path / "missing"]))
 
 
-def test_the_first_export_is_silent_and_the_second_needs_no_tensorflow(tmp_path):
+def test_the_first_export_is_silent_and_the_second_needs_no_tensorflow(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
     code = """
 import pathlib, sys
 from onnxcl.converters import cached_export
 cached_export(sys.argv[1], pathlib.Path(sys.argv[2]))
 print("tensorflow" in sys.modules, file=sys.stderr)
 """
-    results = [python(code, demo.MODEL_PATH, tmp_path / "cache") for _ in range(2)]
+    # An embedding refuses some of the inputs that the export is checked with.
+    keras.Sequential([keras.Input((None,), dtype="int32"), keras.layers.Embedding(2, 2)]).save(tmp_path / "m.keras")
+    results = [python(code, tmp_path / "m.keras", tmp_path / "cache") for _ in range(2)]
     assert [(result.stdout, result.stderr) for result in results] == [("", "True\n"), ("", "False\n")]
 
 
