@@ -38,7 +38,7 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 #endif
 #define HELPER static inline __attribute__((always_inline))
 
-{% for n in ["", 4, 8, 16] if (n or 1) <= [target.lanes, 8] | max %}
+{% for n in ["", 4, 8, 16] if n != 16 or target.skeleton == "cpu" %}
 HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ n }} c) {
 {% if target.skeleton == "cpu" %}
     #pragma OPENCL FP_CONTRACT ON

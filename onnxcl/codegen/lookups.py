@@ -28,18 +28,24 @@ def look_up(block: Block, node: Tensor, index: Shape) -> Value:
     op = node.op
     if isinstance(op, Merge):
         return _merge(block, node, op, index)
-    return _scatter(block, node, op, index) if isinstance(op, Scatter) else _gather(block, node, index)
+    if isinstance(op, Scatter):
+        return _scatter(block, node, op, index)
+    assert isinstance(op, Gather)
+    return _gather(block, node, op, index)
 
 
-def _gather(block: Block, node: Tensor, index: Shape) -> Value:
+def _gather(block: Block, node: Tensor, op: Gather, index: Shape) -> Value:
     (x, *indices), axes, picked = node.inputs, looked_up_axes(node), []
     for positions, size in zip(indices, x.shape[axes.start :], strict=False):
         given = block.value(positions, broadcast_index(index[axes], positions.shape)).text
         name, limit = block.name(), f"({block.kernel.text(size)})"
         too_low = f" || {given} < -{limit}" * (element(positions.dtype).kind == "signed")
-        block.write(f"idx {name} = 0;")
-        block.write(f"if ({given} >= {limit}{too_low}) *{block.kernel.pointer(Fault(node))} = 1;")
-        block.write(f"else {name} = (idx){given} + ((idx){given} < 0 ? {limit} : 0);")
+        if op.is_safe:
+            block.write(f"const idx {name} = {given};")
+        else:
+            block.write(f"idx {name} = 0;")
+            block.write(f"if ({given} >= {limit}{too_low}) *{block.kernel.pointer(Fault(node))} = 1;")
+            block.write(f"else {name} = (idx){given} + ((idx){given} < 0 ? {limit} : 0);")
         picked.append(index_symbol(name, size))
     return block.value(x, (*index[: axes.start], *picked, *index[axes.stop :]))
 

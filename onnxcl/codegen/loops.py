@@ -21,6 +21,7 @@ from onnxcl.plan.target import Target
 
 _CPU_CHUNK = 2048  # elements that a CPU takes at a time, to pay for working out where they are
 _CPU_SHARE = 16384  # elements that are worth waking another core for
+_LONG_FOLD = 49  # elements; more than any window that a strip spells out
 _GPU_THREADS = 512  # work-items that keep one of a GPU's cores busy
 
 
@@ -146,6 +147,8 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     # A GPU's widest load is 16 bytes, which is 8 halves.
     halves = all(setting.storage(x).item_bytes <= 2 for x in group.outputs)
     widest = 8 if setting.target.skeleton == "gpu" and halves else setting.target.lanes
+    if setting.target.skeleton == "cpu" and hint(product(columns)) > _LONG_FOLD:
+        widest = 16  # a whole cache line, and on narrower vectors several sums that do not wait for each other
     candidates = [
         *((walk, plain_columns) for walk in vector_walks(plain_rows, widest)),
         *((plain_rows, walk) for walk in vector_walks(plain_columns, widest)),

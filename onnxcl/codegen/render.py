@@ -9,13 +9,15 @@ from onnxcl.codegen.attention import Attend, render_attention
 from onnxcl.codegen.contraction import Contract, render_contraction
 from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
 from onnxcl.codegen.kernel import Fault, Rendered
+from onnxcl.codegen.latest import render_latest
 from onnxcl.codegen.loops import render_loops
 from onnxcl.codegen.mixing import Mix, render_mixing
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.recurrence import Slot
+from onnxcl.graph.searches import Latest
 from onnxcl.graph.tensor import Tensor
 
-_TEMPLATES = {Contract: render_contraction, Attend: render_attention, Mix: render_mixing}
+_TEMPLATES = {Contract: render_contraction, Attend: render_attention, Mix: render_mixing, Latest: render_latest}
 
 
 class Renderer:

@@ -13,6 +13,7 @@ from onnxcl.compiler.lay_out import lay_out
 from onnxcl.compiler.narrow import narrow
 from onnxcl.compiler.schedule import schedule
 from onnxcl.compiler.sink_permutes import sink_permutes
+from onnxcl.compiler.trust_indices import trust_indices
 from onnxcl.graph.graph import Graph
 from onnxcl.plan.plan import Plan
 from onnxcl.plan.target import Target
@@ -29,6 +30,6 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = find_attention(graph, target)
     if target.units and target.options.precision != "fp32":
         graph = approximate(graph)
-    graph = lay_out(graph, target)
+    graph = lay_out(trust_indices(graph), target)
     groups = schedule(graph, fuse(graph, target.options))
     return emit(graph, groups, Setting(target, sizes, narrow(graph, groups, target)))

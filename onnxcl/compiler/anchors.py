@@ -13,6 +13,7 @@ from onnxcl.graph.dims import same
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Bitcast, Cast, Copy, Map, Reduce
 from onnxcl.graph.recurrence import Turn
+from onnxcl.graph.searches import Latest
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Permute, Reshape
 from onnxcl.plan.target import Options
@@ -56,7 +57,7 @@ def join_anchors(
         )
         if through_members and has_room(groups[number], node):
             order = _order_in(groups[number], node, inside, orders)
-        if order is None and isinstance(node.op, Tiled | Reduce):
+        if order is None and isinstance(node.op, Tiled | Reduce | Latest):
             latest[node], order = len(groups), _ANCHOR
             if isinstance(node.op, Reduce) and options.fuse:
                 kind = number, node.op.axes, str(node.inputs[0].shape), loops.get(node) and loops[node].loop
@@ -72,7 +73,7 @@ def join_anchors(
         if order is not None:
             homes[node], orders[node] = groups[latest[node]], order
             homes[node].members.add(node)
-            if isinstance(node.op, Tiled | Reduce):
+            if isinstance(node.op, Tiled | Reduce | Latest):
                 homes[node].anchors.append(node)
     return homes, latest
 
@@ -83,6 +84,8 @@ _ANCHOR, _FULL = "anchor", "full"  # the order of an anchor's result, and that o
 def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Tensor, Hashable]) -> Hashable | None:
     """The order of a node's elements if it can join `group`, given its inputs from there."""
     op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
+    if isinstance(anchor.op, Latest):
+        return None
     if isinstance(op, Reshape):
         return first
     if isinstance(op, Permute) and isinstance(anchor.op, Tiled):

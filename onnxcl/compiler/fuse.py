@@ -22,7 +22,7 @@ from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
-from onnxcl.graph.searches import Merge, Scatter
+from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Reshape, View
 from onnxcl.plan.target import Options
@@ -123,7 +123,7 @@ def _unstored_scores(graph: Graph) -> set[Tensor]:
 
 
 def _easily_recomputed(graph: Graph, homes: dict[Tensor, Group]) -> set[Tensor]:
-    """The members that are a cheap function of others which their kernel stores anyway."""
+    """Cheap functions of members that their kernel stores anyway; and gathers, with cheap functions of those."""
     stored = set(graph.outputs.values())
     for node in reversed(graph.nodes):
         if isinstance(node.op, Reshape) and node in stored:
@@ -131,8 +131,14 @@ def _easily_recomputed(graph: Graph, homes: dict[Tensor, Group]) -> set[Tensor]:
         stored.update(x for x in node.inputs if x in homes and homes[x] is not homes.get(node))
     spare: set[Tensor] = set()
     for node, home in homes.items():
-        is_cheap = isinstance(node.op, Reshape) or (isinstance(node.op, Map) and FUNCTIONS[node.op.function].cheap)
+        is_cheap = isinstance(node.op, Reshape) or _is_cheap(node)
         if is_cheap and all(x in stored or x in spare for x in node.inputs if homes.get(x) is home):
+            spare.add(node)
+    for node in (node for node in graph.nodes if node not in homes and is_float(node.dtype)):
+        large = _large_inputs(node)
+        if isinstance(node.op, Gather) or (
+            _is_cheap(node) and large and all(x in spare and x not in homes for x in large)
+        ):
             spare.add(node)
     return spare
 
@@ -146,12 +152,20 @@ def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_
     repeats = sum(reader.repeats for reader in readers)
     if is_member or isinstance(op, Copy):
         return is_spare and repeats <= 1
-    if isinstance(op, Map | Cast) and not is_float(node.dtype) and proven(_FEW - node.size):
-        return not isinstance(op, Map) or FUNCTIONS[op.function].cheap or repeats <= 1  # an index, such as a turn's
-    large = {x for x in node.inputs if not is_literal(x) and hint(x.size) * _REPEATS > hint(node.size)}
-    if isinstance(op, Cast | Bitcast) or (isinstance(op, Map) and FUNCTIONS[op.function].cheap and len(large) <= 1):
+    if (_is_cheap(node) or isinstance(op, Cast)) and not is_float(node.dtype) and proven(_FEW - node.size):
+        return True  # an index, such as a turn's
+    is_interpolated = is_spare and all(any(isinstance(x.op, Gather) for x in reader.path) for reader in readers)
+    if isinstance(op, Cast | Bitcast) or (_is_cheap(node) and len(_large_inputs(node)) <= 1) or is_interpolated:
         return repeats <= _REPEATS
     return repeats <= 1
+
+
+def _is_cheap(node: Tensor) -> bool:
+    return isinstance(node.op, Map) and FUNCTIONS[node.op.function].cheap
+
+
+def _large_inputs(node: Tensor) -> set[Tensor]:
+    return {x for x in node.inputs if not is_literal(x) and hint(x.size) * _REPEATS > hint(node.size)}
 
 
 def _through(node: Tensor, position: int, use: Use) -> Use:
@@ -159,7 +173,7 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
     x = node.inputs[position]
     if isinstance(node.op, Contract):
         return Use(use.group, addressed=True)
-    if isinstance(node.op, Reduce | Mix) or (isinstance(node.op, Attend) and position == 0):
+    if isinstance(node.op, Reduce | Mix | Latest) or (isinstance(node.op, Attend) and position == 0):
         return Use(use.group)
     if isinstance(node.op, Scores | Attend):
         return Use(use.group, (x,), _REPEATS)

@@ -46,7 +46,7 @@ def _is_layer(group: Group) -> bool:
     if isinstance(anchor.op, Reduce):
         anchor = anchor.inputs[0]
         return anchor.op == Map("mul") and any(x.value is not None and x.value.size > 1 for x in anchor.inputs)
-    return anchor.inputs[1].value is not None
+    return len(anchor.inputs) > 1 and anchor.inputs[1].value is not None
 
 
 def _is_activation(node: Tensor) -> bool:

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from onnxcl.errors import ModelError, UnsupportedError
-from onnxcl.graph.dims import Dim, product, proven, smaller
+from onnxcl.graph.dims import Dim, hint, product, proven, smaller
 from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
 from onnxcl.graph.node import current_scope
-from onnxcl.graph.primitives import ENTROPY, Input, Reduce
+from onnxcl.graph.primitives import ENTROPY, Input, Iota, Reduce
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn
-from onnxcl.graph.searches import Merge, Scatter
+from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 
 UINT32 = np.dtype("uint32")
+_FEW_PLACES = 2**20  # that one work-group goes through faster than the whole device sorts them
 _BLOCK = 32  # elements of a running sum that are added up directly
 
 
@@ -136,8 +137,14 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
     places = table.gather(0, *indices)
     if updates.shape != (*places.shape, *x.shape[len(indices) :]):
         raise ModelError(f"updates of shape {updates.shape} do not fit {places.shape} places in shape {x.shape}")
-    rows, order = sort(places.reshape([places.size]), 0)
     width = product(x.shape[len(indices) :])
+    # The greatest of ascending numbers is the last, which is how an export inverts indices.
+    is_last = function is None or (function == "max" and isinstance(updates.op, Iota))
+    if is_last and hint(table.size + places.size) <= _FEW_PLACES and places.size < 2**31:
+        source = Tensor.make(Latest(table.size), places.reshape([places.size]))
+        old, new = x.reshape((table.size, width)), updates.reshape((places.size, width)).gather(0, source.maximum(0))
+        return where(source.reshape((table.size, 1)) < 0, old, old.maximum(new) if function else new).reshape(x.shape)
+    rows, order = sort(places.reshape([places.size]), 0)
     ordered = updates.reshape((places.size, width)).gather(0, order)
     return Tensor.make(Scatter(function), x.reshape((table.size, width)), rows, ordered).reshape(x.shape)
 

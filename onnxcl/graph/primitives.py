@@ -207,6 +207,7 @@ class Gather(Primitive):
     """
 
     axis: int
+    is_safe: bool = False  # whether every index is known to be in range, and not negative
 
     def infer(self, *inputs: Spec) -> Spec:
         x, *indices = inputs

@@ -1,4 +1,4 @@
-"""The primitives that search sorted keys. Like a gather they compute each element on its own, so they fuse."""
+"""The primitives behind sorting and scattering. Those that search sorted keys fuse, as a gather does."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import INT32, Data
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.primitives import Primitive, Spec, common_dtype
@@ -29,6 +30,21 @@ class Merge(Primitive):
         ranks = np.unique(keys, return_inverse=True)[1].reshape(keys.shape) * (-1 if self.descending else 1)
         runs = range(0, keys.shape[1], width)
         return np.concatenate([start + np.argsort(ranks[:, start : start + width], stable=True) for start in runs], 1)
+
+
+@dataclass(frozen=True)
+class Latest(Primitive):
+    """For each of `size` places, the last position in a vector of places that names it, or else -1."""
+
+    size: Dim
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec((self.size,), INT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        result = np.full(int(self.size), -1)
+        np.maximum.at(result, inputs[0], np.arange(inputs[0].size))
+        return result
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,9 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = onn
             raise UnsupportedError("it counts in a type other than float32 or float64")
         first, step = (x.cast(FLOAT32 if stash_type == onnx.TensorProto.FLOAT else FLOAT64) for x in (first, step))
     count = _range_length(start, limit, delta)
-    return (iota(max(count, 0), first.dtype) * step + first).cast(start.dtype)
+    counted = iota(max(count, 0), first.dtype)
+    is_plain = first.value is not None and step.value is not None and first.value == 0 and step.value == 1
+    return (counted if is_plain else counted * step + first).cast(start.dtype)
 
 
 @operator("EyeLike", since=9)

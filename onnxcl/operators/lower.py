@@ -12,10 +12,11 @@ from functools import partial
 from itertools import count
 
 from onnxcl.errors import InputError, ModelError, UnsupportedError
+from onnxcl.graph.dims import hint
 from onnxcl.graph.dtypes import element
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.node import SMALL, building
-from onnxcl.graph.primitives import ENTROPY, Constant, Input, Spec
+from onnxcl.graph.primitives import ENTROPY, Concat, Constant, Input, Iota, Spec
 from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.operators.model import Model
@@ -61,6 +62,7 @@ def lower(
     fixed = set(model.initializers) - set(specs)  # values that depend on no input: a later stage lowers them afresh
     asked: dict[str, Tensor] = {}  # tensors whose contents a waiting node needs
     carried: list[str] = []  # and those that it has had already
+    arranged: dict[str, set[str]] = {}  # mere rearrangements of the values at hand, with the names of those
     supported: set[Tensor] = set()
     certain: set[Tensor] = set()
 
@@ -74,6 +76,10 @@ def lower(
         else:
             raise UnsupportedError(f"its input {name!r} is not a tensor")
         return values[name]
+
+    def sources_of(name: str) -> set[str] | None:
+        is_size = name in values and isinstance(values[name].op, Constant) and hint(values[name].size) <= SMALL
+        return {name} if name in specs or is_size else arranged.get(name)
 
     def at_hand(name: str) -> bool:
         return name in values or name in specs or name in model.initializers
@@ -120,6 +126,10 @@ def lower(
                     lowered.append(number)
                     if all(name in fixed for name in reads) and not _is_random(results, certain):
                         fixed.update(node.output)
+                    elif not answered and all(map(_is_arranged, results)):
+                        sources = [sources_of(name) for name in reads if name not in fixed]
+                        if None not in sources:
+                            arranged |= dict.fromkeys(node.output, set[str]().union(*filter(None, sources)))
                 except _Waiting:
                     waiting.append(number)
                     carried += answered
@@ -136,7 +146,11 @@ def lower(
                 if not is_driven(node):
                     fallback[number] = refusal
 
-    later = [name for number in waiting for name in model.reads[number] if name not in fixed] + carried
+    exported = {*wanted, *(name for number in hosted for name in model.reads[number])}
+    later = carried
+    for name in (name for number in waiting for name in model.reads[number] if name not in fixed):
+        is_put_off = name in arranged and name not in exported and hint(values[name].size) > SMALL
+        later += sorted(arranged[name]) if is_put_off else [name]
     computed = {name for number in lowered for name in model.nodes[number].output if name and name not in specs}
     exports = [*wanted, *later, *(name for number in hosted for name in model.reads[number])]
     outputs = {name: values[name] for name in exports if name in computed}
@@ -159,6 +173,12 @@ def without_lowering(model: Model) -> list[tuple[Model, int]]:
         for body in model.bodies.get(number, {}).values():
             found += without_lowering(body)
     return found
+
+
+def _is_arranged(x: Tensor) -> bool:
+    """Whether a later stage could read `x` where its elements are now, rather than from a copy."""
+    parts = x.base.inputs if isinstance(x.base.op, Concat) else [x]
+    return all(isinstance(part.base.op, Input | Constant | Iota) for part in parts)
 
 
 def _is_for_the_host(model: Model, number: int) -> bool:

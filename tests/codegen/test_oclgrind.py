@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SOME = [(part, "some") for part in ("tiles", "teams", "gradients", "bad_indices", "graphs")]
+SOME = [(part, "some") for part in ("tiles", "teams", "scatters", "gradients", "bad_indices", "graphs")]
 ALL = [pytest.param(part, "all", marks=pytest.mark.slow) for part in ("tiles", "graphs")]
 
 

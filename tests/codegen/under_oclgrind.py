@@ -41,6 +41,13 @@ def gradients(everything):
                 check(*one("Conv", given((2, 4, 5, 3), (4, 4, 3, 3)), pads=[1] * 4), device=DEVICE, skeleton=skeleton)
 
 
+def scatters(everything):
+    feed = {"x": np.zeros((300, 4), np.float32), "i": np.arange(600).reshape(-1, 1) % 290, "u": np.ones((600, 4), "f")}
+    feed["u"] *= np.arange(600)[:, None]
+    model = make_model([make_node("ScatterND", ["x", "i", "u"], ["y"])], feed)
+    assert_close(run_onnxcl(model, feed, DEVICE), run_onnxruntime(model, feed))
+
+
 def bad_indices(everything):
     feed = {"x": np.ones((5, 8), np.float32), "i": np.array([2, 5, -6, 2**40])}
     with pytest.raises(onnxcl.InputError, match="out of range"):

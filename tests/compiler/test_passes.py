@@ -123,3 +123,11 @@ def test_a_long_reduction_in_steps_folds_the_same_elements(shape, axes):
         make_model([make_node("ReduceSum", ["x", "axes"], ["y"])], feed, constants={"axes": axes}), feed
     )
     assert_close(lay_out(graph, GPU).evaluate(feed).values(), [feed["x"].sum(tuple(axes), keepdims=True)])
+
+
+@pytest.mark.parametrize(("low", "high", "is_checked"), [(0, 4, False), (0, 5, True), (-1, 4, True)])
+def test_a_gather_is_checked_unless_its_indices_are_clipped_into_range(low, high, is_checked):
+    feed = {"x": np.ones((5, 8), np.float32), "i": np.array([2, 9])}
+    nodes = [make_node("Clip", ["i", "low", "high"], ["j"]), make_node("Gather", ["x", "j"], ["y"])]
+    graph = lower_whole(make_model(nodes, feed, constants={"low": low, "high": high}), feed)
+    assert bool(compile_graph(graph, GPU).faults) == is_checked

@@ -9,7 +9,7 @@ import onnxcl
 from onnxcl.graph.tensor import constant
 from onnxcl.operators.registry import LOWERINGS, Lowering
 from onnxcl.runtime.array import Array
-from tests.support import assert_close, make_model, open_session
+from tests.support import assert_close, make_model, open_session, run_onnxruntime
 
 
 def test_a_lowering_that_asks_twice_gets_each_answer(monkeypatch):
@@ -46,3 +46,20 @@ def test_what_a_waiting_node_has_sorted_is_not_sorted_again():
         assert_close(session.run(None, feed), [np.arange(7)])
         sorting.run(None, feed)
         assert session.stats().launches < 2 * sorting.stats().launches
+
+
+def test_a_concatenation_is_not_copied_for_the_next_stage():
+    feed = {
+        "a": np.ones((300, 64), np.float32),
+        "b": np.zeros((300, 64), np.float32),
+        "keep": np.arange(600) % 200 == 0,
+    }
+    nodes = [
+        make_node("Concat", ["a", "b"], ["both"], axis=0),
+        make_node("NonZero", ["keep"], ["rows"]),
+        make_node("Gather", ["both", "rows"], ["y"]),
+    ]
+    model = make_model(nodes, feed)
+    session = open_session(model)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+    assert sum(kernel.bytes > feed["a"].nbytes for kernel in session.profile(feed).kernels) == 1
