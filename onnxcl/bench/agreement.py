@@ -25,7 +25,7 @@ def relative_error(actual: Any, expected: Any) -> float:
         return 0.0 if np.array_equal(actual, expected) else math.inf
     if actual.dtype == expected.dtype == np.float32 and expected.size:  # which may be hundreds of megabytes
         with np.errstate(all="ignore"):
-            worst, largest = (float(np.maximum(x.max(), -x.min())) for x in (actual - expected, expected))
+            worst, largest = (float(np.abs([x.min(), x.max()]).max()) for x in (actual - expected, expected))
         if math.isfinite(worst):
             return worst / (largest or 1)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)

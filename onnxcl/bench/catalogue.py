@@ -23,6 +23,7 @@ Job: TypeAlias = Literal["inference", "training", "bandwidth"]
 class BuiltIn(NamedTuple):
     load: Callable[[], onnx.ModelProto]
     feed: Callable[[int], Mapping[str, Data]] | None = None  # for a batch size; None for random inputs
+    tolerance: float = 0.0  # where the model itself magnifies rounding beyond the usual one
 
 
 BUILT_INS = {
@@ -33,7 +34,8 @@ BUILT_INS = {
     ),
     "decoder-step": BuiltIn(sequences.decoder_step, sequences.decoder_feed),
     "lstm": BuiltIn(sequences.lstm),
-    "piper": BuiltIn(published.piper, published.piper_feed),
+    # OpenVINO's waveform differs from onnxruntime's by 2e-4.
+    "piper": BuiltIn(published.piper, published.piper_feed, tolerance=1e-3),
     "one-node": BuiltIn(sequences.one_node),
 }
 ASIDES = ("minilm-int8-128", "one-node")  # they measure something else than the others, and so are in no mean

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,17 @@ def simplified(workload: Workload) -> onnx.ModelProto:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    for value in (value for value in workload.model.graph.input if value.name in workload.feed):
+    model = copy.deepcopy(workload.model)
+    for value in (value for value in model.graph.input if value.name in workload.feed):
         for axis, size in zip(value.type.tensor_type.shape.dim, workload.feed[value.name].shape, strict=False):
-            if axis.dim_param:
-                options.add_free_dimension_override_by_name(axis.dim_param, size)
+            axis.dim_value = size
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "model.onnx"))
-        onnxruntime.InferenceSession(workload.model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-        return onnx.load(options.optimized_model_filepath)
+        onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        model = onnx.load(options.optimized_model_filepath)
+    del model.opset_import[:]  # it lists every domain that onnxruntime knows, and others refuse some of those
+    model.opset_import.extend(workload.model.opset_import)
+    return model
 
 
 def _open(workload: Workload, threads: int, *, spinning: bool) -> Any:

@@ -57,7 +57,8 @@ def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Wor
 def tolerance_for(workload: Workload, precision: str) -> float:
     if workload.job == "training":
         return LOSS_TOLERANCES[precision]
-    return choose_tolerance(workload.model, precision).value
+    own = BUILT_INS[workload.name].tolerance if workload.name in BUILT_INS else 0
+    return max(own, choose_tolerance(workload.model, precision).value)
 
 
 def _step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
