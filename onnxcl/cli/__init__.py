@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import onnxcl
+from onnxcl.cli import options
 from onnxcl.cli.bench import bench
 from onnxcl.cli.check import check
 from onnxcl.cli.convert import convert
@@ -18,6 +19,7 @@ from onnxcl.cli.execute import execute
 from onnxcl.cli.explain import explain
 from onnxcl.cli.profile import profile
 from onnxcl.cli.run import run
+from onnxcl.cli.serve import serve
 from onnxcl.cli.terminal import reporting
 from onnxcl.cli.train import train
 from onnxcl.cli.tune import tune
@@ -30,8 +32,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, convert, run, check, explain, profile, train, tune, bench):
-    app.command()(command)
+for command in (demo, devices, convert, run, check, explain, profile, train, serve, tune, bench):
+    app.command()(options.converting(command))
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 
 
