@@ -78,20 +78,34 @@ def accuracy(loss: str, output: Tensor, target: Tensor) -> Tensor:
 
 
 def _class_axis(output: Tensor, target: Tensor) -> int:
-    """That of the softmax; else the last, or the second where only that fits the labels."""
+    """That of the softmax; else the last or the second, whichever fits the targets."""
     if output.rank < 2 or same(output.shape[1:], (1,)):
         raise InputError(
             f"Cross-entropy needs a score for each class, but the output has shape {output.shape}. With one score for "
             'each sample, use loss="binary_cross_entropy".'
         )
+    likely = [output.rank - 1, 1] if (known := _softmax_axis(output)) is None else [known]
+    shapes = {axis: (output.shape, replaced(output.shape, axis), replaced(output.shape, axis, 1)) for axis in likely}
+    fitting = [axis for axis in shapes if target.shape in shapes[axis]]
+    if not fitting:
+        raise InputError(
+            f"Targets of shape {target.shape} do not fit an output of shape {output.shape}. "
+            "Give each sample a class number, or a row of probabilities."
+        )
+    if len(fitting) > 1:
+        raise InputError(
+            f"In an output of shape {output.shape} with targets of shape {target.shape}, the classes may be on the "
+            "second axis or the last. Give class numbers with an axis of size 1 for the classes, or end with a Softmax."
+        )
+    return fitting[0]
+
+
+def _softmax_axis(output: Tensor) -> int | None:
+    if isinstance(output.op, Permute):
+        axis = _softmax_axis(output.inputs[0])
+        return None if axis is None else output.op.order.index(axis)
     found = softmax_of(output)
-    for axis in [found[1][0]] if found else [output.rank - 1, 1]:
-        if target.shape in (output.shape, replaced(output.shape, axis), replaced(output.shape, axis, 1)):
-            return axis
-    raise InputError(
-        f"Targets of shape {target.shape} do not fit an output of shape {output.shape}. "
-        "Give each sample a class number, or a row of probabilities."
-    )
+    return found[1][0] if found else None
 
 
 def _labels(output: Tensor, target: Tensor, axis: int) -> Tensor:

@@ -20,7 +20,7 @@ from onnxcl.inference.feeds import Port, check_names
 from onnxcl.operators.model import Model, ModelSource
 from onnxcl.runtime.array import plain
 from onnxcl.training.losses import LOSSES, accuracy
-from onnxcl.training.onnx_weights import enter_training, find_weights, untie
+from onnxcl.training.onnx_weights import enter_training, find_weights, hoist_constants, untie
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 
@@ -40,6 +40,7 @@ class OnnxSource(Source):
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise InputError(f"optimizer must be onnxcl's SGD, Adam, AdamW or RMSprop, not {optimizer!r}.")
         self._proto, self.optimizer = copy.deepcopy(Model(model).proto), optimizer
+        hoist_constants(self._proto.graph)
         untie(self._proto.graph)
         self._model = Model(self._proto)
         outputs = [value.name for value in self._model.outputs]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from itertools import count
 
 import numpy as np
@@ -21,31 +21,53 @@ _LEARNT = {
     "DeformConv": (1, 3),
     "Gather": (0,),
 }
-_VIEWS = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice", "Split")
+_VIEWS = ("Reshape", "Expand", "Tile", "Slice", "Split")  # whose sizes may come from the data
 _SCALES = ("Add", "Mul", "Concat")  # of a bias, a folded batch norm or a class token, if it is more than one number
 _HUGE = 1e4  # no weight is this large, but a mask is
 
 
+def hoist_constants(graph: onnx.GraphProto) -> None:
+    """Some exporters, such as PaddlePaddle's, write no initializers, and hold every weight in a Constant node."""
+    if graph.initializer:  # then a Constant is what it says
+        return
+    for number, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[number]
+
+
 def untie(graph: onnx.GraphProto) -> None:
-    """Exporters merge equal tensors, such as a fresh network's zero biases. Give each reader its own again."""
+    """Exporters merge equal tensors, such as a fresh network's zero biases. Give each layer its own again.
+
+    A layer that is used twice is told by its kernel, which is random, and so the same only if it is shared.
+    """
     initializers = {tensor.name: tensor for tensor in graph.initializer}
-    outputs = {value.name for value in graph.output}
     uniform = {name for name, tensor in initializers.items() if _is_uniform(tensor)}
-    copies = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
+    kernels = {name for name, tensor in initializers.items() if len(tensor.dims) > 1} - uniform
     taken = {*initializers, *(name for node in graph.node for name in node.output)}
-    seen: set[str] = set()
-    for node in graph.node:
-        for position, name in enumerate(node.input if node.op_type != "Identity" or node.output[0] in outputs else ()):
-            if (original := copies.get(name, name)) not in uniform:
+    originals = {name: name for name in initializers}
+    layers: dict[str, Hashable] = {}  # for the result of a node with a kernel, what that node is
+    owns = defaultdict[str, dict[Hashable, str]](dict)  # for a merged tensor, each layer's copy
+    for number, node in enumerate(graph.node):
+        node.input[:] = [originals.get(name, name) for name in node.input]
+        if node.op_type == "Identity" and node.input[0] in initializers:
+            originals[node.output[0]] = node.input[0]
+            continue
+        if node.op_type in _LEARNT and (read := [name for name in node.input if name in kernels]):
+            layers[node.output[0]] = (node.op_type, str(node.attribute), *read)
+        layer = next((layers[name] for name in (*node.output, *node.input) if name in layers), number)
+        for position, name in enumerate(node.input):
+            if name not in uniform:
                 continue
-            own = original
-            if original in seen:
-                own = next(new for number in count(1) if (new := f"{original}.{number}") not in taken)
-                graph.initializer.append(initializers[original])
-                graph.initializer[-1].name = own
-            seen.add(original)
-            taken.add(own)
-            node.input[position] = own
+            if (role := (layer, node.op_type, position)) not in owns[name]:
+                own = next(new for n in count(1) if (new := f"{name}.{n}") not in taken) if owns[name] else name
+                if own != name:
+                    graph.initializer.append(initializers[name])
+                    graph.initializer[-1].name = own
+                owns[name][role] = own
+                taken.add(own)
+            node.input[position] = owns[name][role]
 
 
 def _is_uniform(tensor: onnx.TensorProto) -> bool:
@@ -56,9 +78,12 @@ def _is_uniform(tensor: onnx.TensorProto) -> bool:
 
 
 def find_weights(model: Model) -> list[str]:
-    """The float initializers that some layer uses as its weights."""
+    """The float initializers that some layer uses as its weights, as they are or after steps that read no data."""
     readers = defaultdict[str, list[tuple[onnx.NodeProto, int]]](list)
+    varying = {value.name for value in model.inputs}
     for number in model.needed(value.name for value in model.outputs):
+        if varying.intersection(model.reads[number]):
+            varying.update(model.nodes[number].output)
         for position, name in enumerate(model.nodes[number].input):
             readers[name].append((model.nodes[number], position))
         for name in (name for body in model.bodies.get(number, {}).values() for name in body.captured):
@@ -71,8 +96,8 @@ def find_weights(model: Model) -> list[str]:
                 return True
             if node.op_type == "Add" and any(_follows_product(model, other) for other in node.input):
                 return True
-            if node.op_type in _VIEWS and position == 0:
-                pending += [reader for output in node.output for reader in readers[output]]
+            if position == 0 and node.op_type != "Shape" and (node.op_type in _VIEWS or node.output[0] not in varying):
+                pending += [x for output in node.output for x in readers[output] if x not in pending]
         return False
 
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
@@ -96,7 +121,8 @@ def enter_training(graph: onnx.GraphProto, opset: int, trainable: Collection[str
     stored, updates = {tensor.name for tensor in graph.initializer}, dict[str, str]()
     for node in list(graph.node):
         if node.op_type == "BatchNormalization" and node.input[1] in trainable and stored.issuperset(node.input[3:]):
-            statistics = {name: f"\0next {name}" for name in node.input[3:]}
+            statistics = {name: f"\0next {updates.get(name, name)}" for name in node.input[3:]}
+            node.input[3:] = [updates.get(name, name) for name in statistics]  # a shared layer moves them at each use
             node.output[1:] = [*statistics.values(), *([""] * 2 if opset < 14 else [])]
             if opset >= 14:
                 attributes = [attribute for attribute in node.attribute if attribute.name != "training_mode"]
