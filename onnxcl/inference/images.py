@@ -41,7 +41,7 @@ class ImageFormat:
 
     def read(self, paths: Sequence[Path]) -> Data:
         """One call's input. The last image fills up a batch of a fixed size."""
-        images = [_scale(self._pixels(path), self.preprocess) for path in paths]
+        images = [scale_pixels(self._pixels(path), self.preprocess) for path in paths]
         batch = np.stack(images + images[-1:] * (self.batch - len(images)))
         order = [*map("NHWC".index, self.axes), *(n for n, axis in enumerate("NHWC") if axis not in self.axes)]
         return np.ascontiguousarray(batch.transpose(order).squeeze(tuple(range(len(self.axes), 4))), self.dtype)
@@ -138,7 +138,7 @@ def _eight_bits(image: Image.Image, path: Path) -> Image.Image:
     return Image.fromarray(np.rint(pixels / 257).astype(np.uint8))
 
 
-def _scale(pixels: Data, preprocess: str) -> Data:
+def scale_pixels(pixels: Data, preprocess: str) -> Data:
     match preprocess:
         case "unit":
             pixels = pixels / 255

@@ -17,7 +17,7 @@ from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.feeds import Port
 from onnxcl.inference.files import read_tensors
-from onnxcl.inference.images import PREPROCESSING, ImageFormat, _scale, image_format
+from onnxcl.inference.images import PREPROCESSING, ImageFormat, image_format, scale_pixels
 from onnxcl.inference.labels import read_labels
 from onnxcl.training import idx, pictures
 from onnxcl.training.batches import Lazy, map_nest, shuffled, split_point
@@ -224,7 +224,7 @@ class _Reader:
         if mode != "raw" and x.dtype.kind == "f" and x.max() <= 1:
             raise InputError("The data is already scaled: it has no value above 1. Leave out the preprocessing.")
         self.notices.append(f"Data for {port.name!r}: preprocessing {mode} ({PREPROCESSING[mode]}), {why}.")
-        return Lazy(lambda rows: _scale(x[rows].astype(np.float32), mode).astype(port.dtype), np.arange(len(x)))
+        return Lazy(lambda rows: scale_pixels(x[rows].astype(np.float32), mode).astype(port.dtype), np.arange(len(x)))
 
     def _format(self, port: Port) -> ImageFormat:
         mode, why = self._mode()

@@ -13,7 +13,7 @@ from PIL import Image
 
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.images import IMAGE_SUFFIXES, ImageFormat, _scale
+from onnxcl.inference.images import IMAGE_SUFFIXES, ImageFormat, scale_pixels
 from onnxcl.training.batches import THREADS, Lazy, ahead
 
 _KEPT_BYTES = 2**30  # a folder's pixels stay in memory up to this size, and are decoded in each epoch beyond it
@@ -91,7 +91,7 @@ def from_bytes(pixels: Data, form: ImageFormat) -> Lazy:
 
 
 def _finished(pixels: Data, form: ImageFormat) -> Data:
-    scaled = _scale(pixels.astype(np.float32), form.preprocess)
+    scaled = scale_pixels(pixels.astype(np.float32), form.preprocess)
     arranged = scaled[..., 0] if form.axes == "NHW" else scaled.transpose(*map("NHWC".index, form.axes))
     return np.ascontiguousarray(arranged, form.dtype)
 
