@@ -1,116 +1,190 @@
-"""The compiled stages of large models, kept on disk so that the next process neither lowers nor renders them."""
+"""Compiled stages on disk, in the cache or in a saved model, so that the next process neither lowers nor renders."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
-from functools import cache, cached_property
-from importlib import resources
-from importlib.resources.abc import Traversable
-from typing import Any
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.dtypes import Data
-from onnxcl.operators.model import Model
+from onnxcl.inference.source import Source, compiler_digest, digest_of
+from onnxcl.plan.container import Blocks, write_container
 from onnxcl.plan.encoding import decode, encode
 from onnxcl.plan.plan import Plan
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
 from onnxcl.runtime import cache as disk
-from onnxcl.runtime.device import Link, as_bytes
+from onnxcl.runtime.device import Link
+from onnxcl.runtime.executable import Executable
+from onnxcl.runtime.program import Binary
 
-_FEWEST_NODES = 2000  # a smaller model compiles in about the time that reading its packed weights would take
-_MOST_BYTES = 2**30  # of weights: the cache has no size limit
-_PLANS = 8  # for each stage
+_PLANS = 8  # in the cache, for each stage
+_HEAVY = 2**16  # bytes. Plans for other sizes seldom differ in such weights, so those have a file of their own
 
 
-def is_large(model: Model) -> bool:
-    return len(model.nodes) >= _FEWEST_NODES
+class Compiled(NamedTuple):
+    signature: Signature
+    executable: Executable
+    details: dict[str, Any]  # plain data about the stage
+
+
+class Stored(NamedTuple):
+    plan: Plan
+    details: dict[str, Any]
+    digests: tuple[str, ...]  # of the plan's weights
+    binaries: Sequence[Binary] = ()
+
+
+class Offer(NamedTuple):
+    """A stored plan that has not been read yet."""
+
+    signature: Signature
+    key: str
+    is_saved: bool  # rather than cached
 
 
 class Archive:
     """Entries are keyed by the model, the device and the compiler's own source, so none outlives a change to them."""
 
-    def __init__(self, model: Model, device: Link, target: Target) -> None:
-        self._model, self._device, self._target = model, device, target
-        self._is_used = is_large(model)
+    def __init__(self, source: Source, device: Link, target: Target) -> None:
+        self._source, self._device, self._target = source, device, target
 
-    def signatures(self, names: frozenset[str]) -> list[tuple[Signature, str]]:
-        """For the stage that starts from the values `names`: each stored signature, and the key to `load` it by."""
-        return list(_read(self._key(names)) or ()) if self._is_used else []
+    def offers(self, names: frozenset[str]) -> Iterator[Offer]:
+        """For the stage that starts from the values `names`."""
+        if (saved := self._source.saved) is not None:
+            stage = self._saved_stage(names)
+            for key, entry in saved.contents["plans"].items():
+                if entry["stage"] == stage:
+                    yield Offer(decode(entry["signature"]), key, True)
+        for signature, key in self._cached(names):
+            yield Offer(signature, key, False)
 
-    def load(self, key: str) -> tuple[Plan, dict[str, Any]] | None:
-        found: tuple[Plan, dict[str, Any]] | None = _read(key)
-        return found
+    def load(self, offer: Offer) -> Stored | None:
+        if offer.is_saved:
+            saved = self._source.saved
+            assert saved is not None
+            entry = saved.contents["plans"][offer.key]
+            plan, details, specs = decode(json.loads(saved.read(offer.key).tobytes()))
+            binaries = [Binary(a, tuple(b), saved.read(name).tobytes()) for a, b, name in entry["binaries"]]
+            return _stored(plan, details, specs, {spec[0]: saved.read(spec[0]) for spec in specs}, binaries)
+        if not (text := disk.load("plans", offer.key)):
+            return None
+        (plan, details, specs), packs = decode(json.loads(text))
+        blocks: dict[str, Data] = {}
+        for digests in packs:
+            if (pack := disk.load_blocks("weights", digest_of(digests))) is None:
+                return None
+            try:
+                blocks |= {digest: pack.view(digest) for digest in digests}
+            except (OSError, ModelError):
+                disk.discard("weights", digest_of(digests))
+                return None
+        return _stored(plan, details, specs, blocks)
 
-    def store(self, signature: Signature, plan: Plan, details: dict[str, Any]) -> None:
-        if self._is_used and sum(data.nbytes for data in plan.weights) <= _MOST_BYTES:
-            names = frozenset(signature.specs)
-            key = self._key(names, signature)
-            _write(key, (plan, details))
-            others = [entry for entry in self.signatures(names) if entry[1] != key]
-            _write(self._key(names), (*others[1 - _PLANS :], (signature, key)))
+    def store(self, compiled: Compiled) -> None:
+        signature, executable, _ = compiled
+        weights = executable.plan.weights
+        if self._source.key is None or not disk.has_room_for(sum(data.nbytes for data in weights)):
+            return
+        numbers = {digest: number for number, digest in enumerate(executable.digests)}
+        heavy = {digest for digest, number in numbers.items() if weights[number].nbytes >= _HEAVY}
+        packs = tuple(tuple(sorted(pack)) for pack in (heavy, numbers.keys() - heavy) if pack)
+        for pack in packs:
+            disk.store_blocks("weights", digest_of(pack), ((x, executable.read_weight(numbers[x])) for x in pack))
+        names = frozenset(signature.specs)
+        key = digest_of(self._setting, names, signature)
+        disk.store("plans", key, _text((_record(compiled), packs)))
+        others = [entry for entry in self._cached(names) if entry[1] != key]
+        disk.store("plans", digest_of(self._setting, names), _text((*others[1 - _PLANS :], (signature, key))))
 
-    def _key(self, *parts: Any) -> str:
-        return _fingerprint(self._setting, *parts)
+    def blocks(self, compiled: Compiled, plans: dict[str, Any]) -> Blocks:
+        """A stage as part of a saved model. It is entered in `plans`."""
+        signature, executable, _ = compiled
+        stage = self._saved_stage(frozenset(signature.specs))
+        binaries = {hashlib.sha256(binary.code).hexdigest(): binary for binary in executable.binaries()}
+        key = digest_of(stage, signature)
+        plans[key] = {
+            "stage": stage,
+            "signature": encode(signature),
+            "binaries": [(binary.setting, binary.kernels, name) for name, binary in binaries.items()],
+            "blocks": [key, *binaries, *executable.digests],
+        }
+        yield key, _text(_record(compiled))
+        yield from ((name, binary.code) for name, binary in binaries.items())
+        yield from ((digest, executable.read_weight(number)) for number, digest in enumerate(executable.digests))
+
+    def _cached(self, names: frozenset[str]) -> Sequence[tuple[Signature, str]]:
+        text = self._source.key and disk.load("plans", digest_of(self._setting, names))
+        return decode(json.loads(text)) if text else ()
+
+    def _saved_stage(self, names: frozenset[str]) -> str:
+        """A saved plan also serves the same device where it was not tuned, or has another number of cores."""
+        return digest_of(self._source.place, names, replace(self._target, cores=0, tuned={}), self._driver)
 
     @cached_property
     def _setting(self) -> str:
+        return digest_of(compiler_digest(), self._source.key, self._target, self._driver)
+
+    @cached_property
+    def _driver(self) -> tuple[str, ...]:
         handle = self._device.handle
-        return _fingerprint(_compiler(), _facts(self._model), self._target, handle.name, handle.driver_version)
+        return handle.platform.name, handle.name, handle.driver_version
 
 
-def _facts(model: Model) -> tuple[Any, ...]:
-    nodes = tuple(_digest(node.SerializeToString(deterministic=True)) for node in model.nodes)
-    weights = {name: _fingerprint(model.initializer(name)) for name in model.initializers}
-    bodies = tuple(_facts(body) for named in model.bodies.values() for body in named.values())
-    return nodes, weights, bodies, tuple(value.name for value in model.outputs), model.opsets
+def save(path: str | os.PathLike[str], source: Source, stages: Iterable[tuple[Archive, Compiled]]) -> None:
+    """The model with `stages`, and with the plans of the file that it came from.
 
+    Any later version of onnxcl reads the model's blocks, "identity" and "compiler". The rest is for this compiler.
+    """
+    from onnxcl.operators.weights import model_blocks
 
-def _fingerprint(*parts: Any) -> str:
-    return _digest(json.dumps(encode(parts, lambda data: _digest(_contents(data)))).encode())
+    plans: dict[str, Any] = {}
+    contents = {"compiler": compiler_digest(), "facts": source.facts(), "plans": plans}
 
+    def blocks() -> Blocks:
+        digests = []
+        for name, block in model_blocks(source.model.proto):
+            digests.append(hashlib.sha256(block).hexdigest())
+            yield name, block
+        contents["identity"] = digest_of(*digests)
+        for archive, compiled in stages:
+            yield from archive.blocks(compiled, plans)
+        if (saved := source.saved) is not None:
+            for key, entry in saved.contents["plans"].items():
+                if plans.setdefault(key, entry) is entry:
+                    yield from ((name, saved.read(name)) for name in entry["blocks"])
 
-def _write(key: str, value: Any) -> None:
-    def keep(data: Data) -> str:
-        name = _digest(contents := _contents(data))
-        if disk.load("arrays", name) is None:
-            disk.store("arrays", name, contents)
-        return name
-
-    disk.store("plans", key, json.dumps(encode(value, keep)).encode())
-
-
-def _read(key: str) -> Any:
-    def fetch(name: str) -> bytes:
-        if (contents := disk.load("arrays", name)) is None:
-            raise FileNotFoundError(name)
-        return contents
-
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise InputError(f'A session is saved to the path of a file, such as "model.onnxcl", not {path!r}.')
+    if Path(path).suffix.lower() == ".onnx":
+        raise InputError(f"A saved session is not an ONNX file. Name it {Path(path).with_suffix('.onnxcl').name!r}.")
     try:
-        return (text := disk.load("plans", key)) and decode(json.loads(text), fetch)
-    except FileNotFoundError:
-        return None
+        with disk.replacing(Path(path)) as file:
+            write_container(file, blocks(), contents)
+    except OSError as error:
+        raise InputError(f"{os.fspath(path)!r} cannot be written: {error.strerror}. Choose another path.") from None
 
 
-def _contents(data: Data) -> bytes:
-    return as_bytes(np.ascontiguousarray(data)).tobytes()
+def _record(compiled: Compiled) -> tuple[Any, ...]:
+    plan = compiled.executable.plan
+    specs = tuple(
+        (digest, x.dtype, x.shape) for digest, x in zip(compiled.executable.digests, plan.weights, strict=True)
+    )
+    return replace(plan, weights=()), compiled.details, specs
 
 
-def _digest(contents: bytes) -> str:
-    return hashlib.sha256(contents).hexdigest()
+def _stored(
+    plan: Plan, details: dict[str, Any], specs: Any, blocks: dict[str, Data], binaries: Sequence[Binary] = ()
+) -> Stored:
+    weights = tuple(blocks[digest].view(dtype).reshape(shape) for digest, dtype, shape in specs)
+    return Stored(replace(plan, weights=weights), details, tuple(spec[0] for spec in specs), binaries)
 
 
-@cache
-def _compiler() -> str:
-    def sources(folder: Traversable) -> Iterator[bytes]:
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-            if entry.is_dir():
-                yield from sources(entry)
-            elif entry.name.endswith((".py", ".cl")):
-                yield entry.read_bytes()
-
-    folders = ("graph", "plan", "operators", "codegen", "compiler", "inference", "kernels")
-    return _digest(b"".join(text for name in folders for text in sources(resources.files(f"onnxcl.{name}"))))
+def _text(value: Any) -> bytes:
+    return json.dumps(encode(value)).encode()

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.dtypes import Data, DType
-from onnxcl.runtime.array import Array, plain
+from onnxcl.runtime.array import Array, buffer_of, plain
 from onnxcl.runtime.device import Device
+
+if TYPE_CHECKING:
+    import onnx
 
 _MOST_MADE_UP = 2**32  # elements
 
@@ -32,7 +33,9 @@ class Port:
     """What the model declares about one input or output."""
 
     def __init__(self, value: onnx.ValueInfoProto) -> None:
-        self.name = value.name
+        import onnx
+
+        self.name: str = value.name
         tensor = value.type.tensor_type
         self.dtype: DType | None = None  # None for a sequence, a map or an optional
         if tensor.elem_type:
@@ -42,20 +45,46 @@ class Port:
                 raise ModelError(f"The model is invalid: {self.name!r} has an unknown element type.") from None
         self.shape = [_size(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
         self.is_optional = value.type.HasField("optional_type")
-        self._type = value.type
+        self._type = _type_name(value.type)
+        self._element: Port | None = None  # of an optional or a sequence
+        if self.is_optional or value.type.HasField("sequence_type"):
+            inner = value.type.optional_type if self.is_optional else value.type.sequence_type
+            self._element = Port(onnx.ValueInfoProto(name=self.name, type=inner.elem_type))
+            if (
+                not self.is_optional
+            ):  # exporters declare one element's shape, and onnxruntime does not hold others to it
+                self._element.shape = None
+        self._fitted: tuple[int, ...] | None = None  # the last shape that was accepted
+
+    def facts(self) -> dict[str, Any]:
+        """Plain data for `restored`, which needs no import of onnx."""
+        shape = None if self.shape is None else tuple(self.shape)
+        return vars(self) | {"shape": shape, "_element": self._element and self._element.facts(), "_fitted": None}
+
+    @classmethod
+    def restored(cls, facts: Mapping[str, Any]) -> Port:
+        port = cls.__new__(cls)
+        vars(port).update(facts, _element=facts["_element"] and cls.restored(facts["_element"]))
+        port.shape = None if port.shape is None else list(port.shape)
+        return port
 
     def describe(self) -> NodeArg:
-        return NodeArg(self.name, _type_name(self._type), list(self.shape or []))
+        return NodeArg(self.name, self._type, list(self.shape or []))
 
     def accept(self, value: Any, device: Device) -> Any:
         """`value` as the runner takes it."""
-        if self.is_optional:
-            return None if value is None else self._inner(self._type.optional_type).accept(value, device)
-        if self._type.HasField("sequence_type"):
-            return self._accept_sequence(value, device)
+        if type(value) is np.ndarray and value.shape == self._fitted and value.dtype == self.dtype:
+            return value if value.flags.c_contiguous else plain(value)
+        if self._element is not None:
+            if self.is_optional:
+                return None if value is None else self._element.accept(value, device)
+            if not isinstance(value, list | tuple):
+                raise InputError(f"Input {self.name!r} is a sequence: pass a list, not {type(value).__name__}.")
+            return [self._element.accept(x, device) for x in value]
         if self.dtype is None:
             return value
         if isinstance(value, Array):
+            buffer_of(value)  # a freed array is refused even if no kernel reads it
             if value.device is not device:
                 value = value.numpy()
         else:
@@ -66,17 +95,8 @@ class Port:
                 f"Convert it with .astype({self.dtype.name!r})."
             )
         self.check_shape(value.shape)
+        self._fitted = value.shape
         return value
-
-    def _inner(self, container: onnx.TypeProto.Optional | onnx.TypeProto.Sequence) -> Port:
-        return Port(onnx.ValueInfoProto(name=self.name, type=container.elem_type))
-
-    def _accept_sequence(self, value: Any, device: Device) -> list[Any]:
-        if not isinstance(value, list | tuple):
-            raise InputError(f"Input {self.name!r} is a sequence: pass a list, not {type(value).__name__}.")
-        element = self._inner(self._type.sequence_type)
-        element.shape = None  # exporters declare the shape of one element, and onnxruntime does not hold others to it
-        return [element.accept(x, device) for x in value]
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if self._fits(shape):
@@ -116,16 +136,19 @@ class Port:
         return "Resize or reshape it to fit."
 
 
-def check_names(given: Iterable[str], known: Iterable[str], kind: str) -> None:
-    known = list(known)
+def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, 1)
+            import difflib
+
+            close = difflib.get_close_matches(str(name), list(known), 1)
             guess = f" Did you mean {close[0]!r}?" if close else ""
             raise InputError(f"The model has no {kind} {name!r}. Its {kind}s are: {_listed(known)}.{guess}")
 
 
 def accept_feed(feed: Any, ports: Mapping[str, Port], required: Sequence[str], device: Device) -> dict[str, Any]:
+    if type(feed) is dict and list(feed) == required:
+        return {name: ports[name].accept(value, device) for name, value in feed.items()}
     if not isinstance(feed, Mapping):
         raise InputError(
             f"The inputs must be a dict of arrays by name ({_listed(required)}), not {type(feed).__name__}."
@@ -137,13 +160,13 @@ def accept_feed(feed: Any, ports: Mapping[str, Port], required: Sequence[str], d
 
 
 def random_feed(
-    inputs: Iterable[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]] | None = None, seed: int = 0
+    inputs: Iterable[onnx.ValueInfoProto | Port], shapes: Mapping[str, Sequence[int]] | None = None, seed: int = 0
 ) -> dict[str, Data]:
     """Seeded inputs: normal floats, any bytes, and integers of 0 or 1, which suit indices and masks.
 
     An open size that `shapes` does not give is 1 on the first axis and 64 on any other.
     """
-    ports, shapes = {value.name: Port(value) for value in inputs}, shapes or {}
+    ports, shapes = {x.name: x if isinstance(x, Port) else Port(x) for x in inputs}, shapes or {}
     check_names(shapes, ports, "input")
     named: dict[int | str | None, int] = {}
     for name, shape in shapes.items():
@@ -181,8 +204,11 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def _type_name(proto: onnx.TypeProto) -> str:
+    import onnx
+
     def element(code: int) -> str:
-        return str(onnx.TensorProto.DataType.Name(code)).lower()
+        known = onnx.TensorProto.DataType
+        return str(known.Name(code)).lower() if code in known.values() else "undefined"
 
     if proto.HasField("sequence_type"):
         return f"seq({_type_name(proto.sequence_type.elem_type)})"

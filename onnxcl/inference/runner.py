@@ -5,49 +5,49 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import count, groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.dims import Expr, evaluate, recording
 from onnxcl.graph.dtypes import Data, is_integer
-from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import SMALL
 from onnxcl.graph.primitives import Constant, Spec
-from onnxcl.graph.tensor import Tensor
-from onnxcl.inference.archive import Archive, is_large
-from onnxcl.inference.building import Builder, guard_bucket
-from onnxcl.inference.drivers import Body, drive
+from onnxcl.inference.archive import Archive, Compiled
+from onnxcl.inference.source import Fallen, Source
 from onnxcl.inference.symbols import History, open_axes
 from onnxcl.inference.values import Tensors, detached, for_reuse
 from onnxcl.inference.values import on_host as on_host
-from onnxcl.operators.lower import Stage, lower
-from onnxcl.operators.model import Model
 from onnxcl.plan.plan import Plan
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
 from onnxcl.runtime.array import Array
 from onnxcl.runtime.device import Link
 from onnxcl.runtime.executable import Executable, Frame, Weights
-from onnxcl.runtime.fallback import Region
+
+# These import onnx or the compiler, which a start from stored plans does without.
+if TYPE_CHECKING:
+    from onnxcl.inference.building import Builder
+    from onnxcl.operators.model import Model
+    from onnxcl.runtime.fallback import Region
 
 _PLANS = 8  # for each stage; the one unused for longest makes room
 _CALLS = 1024  # remembered combinations of sizes, for each stage
 _LAUNCHES = 2**18  # in those calls together, since their loops are unrolled
 _TENSORS = (np.ndarray, Array)
-Compiled = tuple[Signature, Stage, Executable]
 
 
 @dataclass(eq=False)
 class Variant:
     """One stage, compiled for the calls that fit `signature`."""
 
-    model: Model
+    source: Source
     signature: Signature
     executable: Executable
+    details: dict[str, Any]  # what is stored with the plan
     known: dict[str, Constant]
     lowered: tuple[int, ...]
     hosted: tuple[int, ...]
@@ -56,6 +56,10 @@ class Variant:
     live: frozenset[str]
     is_last: bool
     last_used: int = 0
+
+    @property
+    def model(self) -> Model:
+        return self.source.model
 
 
 class Call(NamedTuple):
@@ -77,20 +81,12 @@ class Step:
     history: History = field(default_factory=History)
 
 
-class Fallen(NamedTuple):
-    """A node that the CPU computes."""
-
-    model: Model
-    number: int
-    reason: str
-
-
 class Runner:
     """Runs a model, or one of its subgraphs."""
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Source,
         device: Link,
         target: Target,
         threads: int | None,
@@ -98,27 +94,40 @@ class Runner:
         weights: Weights | None = None,
         draws: Iterator[int] | None = None,
     ) -> None:
-        self.model, self.link, self._kernels_built = model, device, 0
-        self._builder, self._threads, self._on_fallback = Builder(device, target), threads, on_fallback
-        self._wanted = [value.name for value in model.outputs]
+        self.source = model if isinstance(model, Source) else Source(model)
+        self.link, self._target, self._threads, self._on_fallback = device, target, threads, on_fallback
+        self._wanted, self._kernels_built = self.source.outputs, 0
         self._steps: dict[frozenset[str], Step] = {}
         self._weights = Weights() if weights is None else weights
         self._draws = draws or count()
         self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
-        self._bodies: dict[Model, Runner] = {
-            body: Runner(body, device, target, threads, on_fallback, self._weights, self._draws)
-            for bodies in model.bodies.values()
-            for body in bodies.values()
-        }
-        self._archive = Archive(model, device, target)
+        self._bodies: dict[tuple[int, str], Runner] = {}  # by node and attribute
+        self._archive = Archive(self.source, device, target)
         self._lock = threading.Lock()
         self._clock = 0
+
+    @property
+    def model(self) -> Model:
+        return self.source.model
+
+    @cached_property
+    def _builder(self) -> Builder:
+        from onnxcl.inference.building import Builder
+
+        return Builder(self.link, self._target)
+
+    def stages(self) -> list[tuple[Archive, Compiled]]:
+        """What has been compiled so far, in subgraphs too."""
+        with self._lock:
+            variants = [variant for step in self._steps.values() for variant in step.variants]
+        own = [(self._archive, Compiled(x.signature, x.executable, x.details)) for x in variants]
+        return own + [stage for runner in list(self._bodies.values()) for stage in runner.stages()]
 
     @property
     def kernels_built(self) -> int:
         if not self._bodies:
             return self._kernels_built
-        return self._kernels_built + sum(runner.kernels_built for runner in self._bodies.values())
+        return self._kernels_built + sum(runner.kernels_built for runner in list(self._bodies.values()))
 
     def run(
         self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0, may_wait: bool = False
@@ -135,17 +144,16 @@ class Runner:
                 call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
             calls.append(call)
             variant, is_done = call.variant, call.variant.is_last
-            reads_back = to_host and is_done and int not in map(type, variant.tasks)
-            if reads_back:
+            if to_host and is_done and (not variant.tasks or int not in map(type, variant.tasks)):
                 values.update(variant.executable.run(call.frame, values))
             else:
                 values.update(variant.executable.execute(call.frame, values, may_wait=may_wait or to_host))
             values.update(call.known)
             for task in variant.tasks:
-                if isinstance(task, Region):
-                    values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
-                else:
+                if isinstance(task, int):
                     values.update(self._drive(task, variant, values, calls, repeats))
+                else:
+                    values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
             if not is_done:
                 values = {name: values[name] for name in variant.live}
         return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
@@ -153,10 +161,14 @@ class Runner:
     def _drive(
         self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
     ) -> dict[str, Any]:
+        from onnxcl.inference.drivers import Body, drive
+
         model, node, device = self.model, self.model.nodes[number], self.link.device
         is_branch = node.op_type == "If"  # which runs once, and only after its condition has been read
 
-        def bound(body: Model) -> Body:
+        def bound(attribute: str, body: Model) -> Body:
+            runner = self._body(number, attribute)
+
             @cache
             def captured() -> dict[str, Any]:
                 given = {name: values[name] for name in body.captured if name in values}
@@ -164,21 +176,21 @@ class Runner:
 
             def run(*inputs: Any) -> list[Any]:
                 feed = captured() | body.bind(inputs)
-                results, inner = self._bodies[body].run(feed, to_host=False, repeats=repeats, may_wait=is_branch)
+                results, inner = runner.run(feed, to_host=False, repeats=repeats, may_wait=is_branch)
                 calls.extend(inner)
                 return [results[value.name] for value in body.outputs]
 
             return Body(body, run)
 
         def fall_back(reason: str) -> None:
-            self._on_fallback([Fallen(model, number, reason)])
+            self._on_fallback([Fallen.of(model, number, reason)])
             variant.fallback[number] = reason
 
         for name in node.input:
             if name and name not in values and name not in self._defaults:
                 self._defaults[name] = for_reuse(model.initializer(name), device)
         inputs = [values[name] if name in values else self._defaults.get(name) for name in node.input]
-        bodies = {name: bound(body) for name, body in model.bodies.get(number, {}).items()}
+        bodies = {name: bound(name, body) for name, body in model.bodies.get(number, {}).items()}
         try:
             results = drive(node, model.opset, inputs, Tensors(device, fall_back), bodies)
         except (ModelError, InputError, UnsupportedError) as error:
@@ -190,11 +202,17 @@ class Runner:
             if name
         }
 
+    def _body(self, number: int, attribute: str) -> Runner:
+        if (runner := self._bodies.get((number, attribute))) is None:
+            shared = self.link, self._target, self._threads, self._on_fallback, self._weights, self._draws
+            runner = self._bodies.setdefault((number, attribute), Runner(self.source.body(number, attribute), *shared))
+        return runner
+
     def select(self, values: Mapping[str, Any], earlier: Sequence[Call] = ()) -> Call:
         """The next stage's call, after those that were made `earlier` in this run."""
         with self._lock:
             step = self._steps.get(names := frozenset(values)) or self._steps.setdefault(names, Step())
-            contents = {name: on_host(values[name]) for name in step.deciding}
+            contents = {name: on_host(values[name]) for name in step.deciding} if step.deciding else {}
             call = step.calls.get(_key(values, contents)) or self._add_call(step, values, contents, earlier)
             call.variant.last_used = self._clock = self._clock + 1
             return call
@@ -227,22 +245,24 @@ class Runner:
                 step.deciding.append(name)
             return contents[name]
 
-        signature, stage, executable = self._restore(step, specs, look) or self._compile(step, specs, look)
+        self.link.check()
+        signature, executable, details = self._restore(step, specs, look) or self._compile(step, specs, look)
         self._kernels_built += executable.kernels_built
         if len(step.variants) >= _PLANS:
             step.variants.remove(min(step.variants, key=lambda variant: variant.last_used))
             step.calls, step.launches = {}, 0
         variant = Variant(
-            model=self.model,
+            source=self.source,
             signature=signature,
             executable=executable,
-            known=stage.known,
-            lowered=stage.lowered,
-            hosted=stage.hosted,
-            fallback=stage.fallback,
-            tasks=self._tasks(stage),
-            live=stage.live,
-            is_last=stage.is_last,
+            details=details,
+            known=details["known"],
+            lowered=details["lowered"],
+            hosted=details["hosted"],
+            fallback=dict(details["fallback"]),
+            tasks=self._tasks(details["hosted"], details["fallback"], details["live"]),
+            live=details["live"],
+            is_last=details["is_last"],
         )
         step.variants.append(variant)
         return variant
@@ -253,11 +273,12 @@ class Runner:
         A large model takes too long to compile twice, so there the same goes for the sizes that it declares open, and
         for those that data decides.
         """
-        is_hasty = is_large(self.model)
-        for value in self.model.inputs if is_hasty else ():
-            history.expect(value.name, open_axes(value, len(getattr(values.get(value.name), "shape", ()))))
+        is_hasty = self.source.is_large
+        for name in self.source.required if is_hasty else ():
+            rank = len(getattr(values.get(name), "shape", ()))
+            history.expect(name, open_axes(self.source.ports[name].shape or (), rank))
         moving: set[int] = set()  # the present values of symbolic sizes
-        for variant, sizes, *_ in (call for call in earlier if call.variant.model is self.model):
+        for variant, sizes, *_ in (call for call in earlier if call.variant.source is self.source):
             moving.update(sizes.values())
             for name, spec in variant.executable.plan.outputs.items():
                 history.inherit(name, spec.shape)
@@ -272,22 +293,35 @@ class Runner:
                 history.expect(name, (axis for axis, size in enumerate(shape) if size in moving))
 
     def _restore(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled | None:
-        for signature, key in self._archive.signatures(frozenset(specs)):
-            step.history.recall(signature)
-            sizes = signature.match(specs, {name: look(name) for name in signature.contents})
-            if sizes is not None and (found := self._archive.load(key)) is not None:
-                stage = Stage(graph=Graph({}), **found[1])
-                self._on_fallback([Fallen(self.model, *entry) for entry in stage.fallback.items()])
-                return signature, stage, self._executable(found[0])
+        """The cache gives a small model only the plan that it would compile, so earlier processes change nothing."""
+        for offer in self._archive.offers(frozenset(specs)):
+            signature = offer.signature
+            if self.source.is_large:
+                step.history.recall(signature)
+            if any((spec is None) != (specs[name] is None) for name, spec in signature.specs.items()):
+                continue
+            contents = {name: look(name) for name in signature.contents}
+            if signature.match(specs, contents) is None:
+                continue
+            is_expected = _would_compile(step.history, signature, specs, contents)
+            if (is_expected or offer.is_saved or self.source.is_large) and (stored := self._archive.load(offer)):
+                plan, details, digests, binaries = stored
+                self._on_fallback([Fallen.of(self.model, *entry) for entry in details["fallback"].items()])
+                blame = details["messages"].__getitem__
+                executable = Executable(
+                    plan, self.link, self._threads, self._weights, blame, self._draws, digests, binaries
+                )
+                return Compiled(signature, executable, details)
         return None
 
     def _compile(self, step: Step, specs: Mapping[str, Spec | None], look: Callable[[str], Data]) -> Compiled:
+        from onnxcl.graph.tensor import Tensor
+        from onnxcl.inference.building import guard_bucket
+        from onnxcl.operators.lower import lower
+
         symbols: dict[tuple[int, int], Expr] = {}
         known: dict[str, Data] = {}
-        patterns = {
-            name: spec and Spec(step.history.generalise(name, map(int, spec.shape), symbols), spec.dtype)
-            for name, spec in sorted(specs.items())
-        }
+        patterns = _patterns(step.history, specs, symbols)
 
         def read(name: str, as_sizes: bool) -> Tensor:
             data = look(name)
@@ -300,20 +334,26 @@ class Runner:
 
         with recording() as guards:
             stage = lower(self.model, patterns, read, self._builder.target.lacking)
-            self._on_fallback([Fallen(self.model, *entry) for entry in stage.fallback.items()])
+            self._on_fallback([Fallen.of(self.model, *entry) for entry in stage.fallback.items()])
             guard_bucket(self._builder.target, list(symbols.values()))
             executable = self._builder.build(stage.graph, tuple(x.key for x in symbols.values()), self._executable)
-        signature = Signature(patterns, known, tuple(guards))
-        self._archive.store(signature, executable.plan, {name: x for name, x in vars(stage).items() if name != "graph"})
-        return signature, stage, executable
+        details = {name: x for name, x in vars(stage).items() if name != "graph"}
+        details["messages"] = {origin: self._blame(origin) for origin in executable.plan.faults}
+        compiled = Compiled(Signature(patterns, known, tuple(guards)), executable, details)
+        self._archive.store(compiled)
+        return compiled
 
-    def _tasks(self, stage: Stage) -> tuple[Region | int, ...]:
+    def _tasks(
+        self, hosted: Sequence[int], fallback: Mapping[int, str], live: frozenset[str]
+    ) -> tuple[Region | int, ...]:
         tasks: list[Region | int] = []
-        for is_fallback, group in groupby(stage.hosted, stage.fallback.__contains__):
+        for is_fallback, group in groupby(hosted, fallback.__contains__):
             numbers = list(group)
             if is_fallback:
-                others = set(stage.hosted).difference(numbers)
-                tasks.append(Region(self.model, numbers, stage.live.union(*(self.model.reads[n] for n in others))))
+                from onnxcl.runtime.fallback import Region
+
+                others = set(hosted).difference(numbers)
+                tasks.append(Region(self.model, numbers, live.union(*(self.model.reads[n] for n in others))))
             else:
                 tasks += numbers
         return tuple(tasks)
@@ -324,6 +364,31 @@ class Runner:
     def _blame(self, origin: tuple[int, ...]) -> str:
         nodes = " or ".join(map(self.model.label, origin))
         return f"{nodes} was given an index that is out of range. Check the inputs that it indexes with."
+
+
+def _patterns(
+    history: History, specs: Mapping[str, Spec | None], symbols: dict[tuple[int, int], Expr]
+) -> dict[str, Spec | None]:
+    return {
+        name: spec and Spec(history.generalise(name, map(int, spec.shape), symbols), spec.dtype)
+        for name, spec in sorted(specs.items())
+    }
+
+
+def _would_compile(
+    history: History, signature: Signature, specs: Mapping[str, Spec | None], contents: Mapping[str, Data]
+) -> bool:
+    """Whether `signature` has its symbols where compiling now would put them. `history` sees the call either way."""
+    symbols: dict[tuple[int, int], Expr] = {}
+    pairs: list[tuple[Any, Any]] = [
+        (spec.shape, stored.shape)
+        for name, spec in _patterns(history, specs, symbols).items()
+        if spec and (stored := signature.specs[name])
+    ]
+    for name, data in signature.contents.items():
+        if data.dtype == object:
+            pairs.append((history.generalise((name, "contents"), map(int, contents[name].flat), symbols), data.flat))
+    return all(list(map(str, ours)) == list(map(str, theirs)) for ours, theirs in pairs)  # `==` would add a guard
 
 
 def _evaluated(known: Constant, sizes: Mapping[str, int]) -> Data:

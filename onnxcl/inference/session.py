@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
 from numbers import Integral
-from typing import Any, Self, cast, get_args
+from typing import TYPE_CHECKING, Any, Self, cast, get_args
 
 from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
-from onnxcl.inference.explain import Explanation, explain
-from onnxcl.inference.feeds import NodeArg, Port, accept_feed, check_names, random_feed
-from onnxcl.inference.profile import Profile, profile
-from onnxcl.inference.runner import Call, Fallen, Runner
+from onnxcl.inference.archive import save
+from onnxcl.inference.feeds import NodeArg, accept_feed, check_names, random_feed
+from onnxcl.inference.runner import Call, Runner
+from onnxcl.inference.source import Fallen, open_source
+from onnxcl.inference.streaming import stream
 from onnxcl.inference.values import detached, on_device, on_host
-from onnxcl.operators.lower import NO_LOWERING, without_lowering
-from onnxcl.operators.model import Model, ModelSource
 from onnxcl.plan.target import Options
 from onnxcl.plan.tiles import Precision
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
 from onnxcl.runtime.tuning import load_tiles
+
+# These are imported where they are used, since a start from stored plans does without them.
+if TYPE_CHECKING:
+    from onnxcl.inference.explain import Explanation
+    from onnxcl.inference.profile import Profile
+    from onnxcl.inference.replicas import Replicas
+    from onnxcl.operators.model import Model, ModelSource
 
 
 @dataclass(frozen=True)
@@ -48,8 +58,8 @@ class FallbackPolicy:
         self._reported: set[str] = set()
 
     def __call__(self, fallen: Sequence[Fallen]) -> None:
-        fresh = {node.model.nodes[node.number].op_type: node for node in reversed(fallen)}
-        listed = [f"{x.model.label(x.number)} ({x.reason})" for kind, x in fresh.items() if kind not in self._reported]
+        fresh = {node.op_type: node for node in reversed(fallen)}
+        listed = [f"{x.label} ({x.reason})" for kind, x in fresh.items() if kind not in self._reported]
         if not listed or self._policy == "allow":
             return
         nodes = "; ".join(reversed(listed))
@@ -69,7 +79,7 @@ class InferenceSession:
         providers: object = None,
         provider_options: object = None,
         *,
-        device: DeviceChoice = None,
+        device: DeviceChoice | Sequence[DeviceChoice] = None,
         precision: str = "fp32",
         fallback: str = "warn",
         shapes: Mapping[str, Sequence[int]] | None = None,
@@ -83,20 +93,30 @@ class InferenceSession:
             raise InputError(f'fallback must be "allow", "warn" or "error", not {fallback!r}.')
         if threads is not None and (not isinstance(threads, Integral) or threads < 1):
             raise InputError(f"threads must be a positive whole number, or None for all cores, not {threads!r}.")
-        self._model = parsed = Model(model)
-        self.device: Device = choose_device(device)
-        self._ports = {value.name: Port(value) for value in parsed.proto.graph.input}
-        self._required = [value.name for value in parsed.inputs]
-        self._outputs = [value.name for value in parsed.outputs]
+        self._origin = source = open_source(model)
+        chosen = list(map(choose_device, cast(Any, device if isinstance(device, list | tuple) else [device])))
+        if not chosen:
+            raise InputError("The list of devices is empty. Name at least one, or pass None for the best.")
+        self.device: Device = chosen[0]
+        self._ports, self._required, self._outputs = source.ports, source.required, source.outputs
         policy = FallbackPolicy(fallback)
-        policy([Fallen(*node, NO_LOWERING) for node in without_lowering(parsed)])
+        policy(source.without_lowering)
         options = replace(_options or Options(), precision=cast(Precision, precision))
-        target = replace(link(self.device).target(options), tuned=load_tiles(self.device) if options.tuned else {})
-        self._runner: Runner | None = Runner(parsed, link(self.device), target, threads and int(threads), policy)
-        self._stats = Stats(0, 0, 0)
+        self._runners: list[Runner] = []
+        draws = count()  # shared, or replicas would draw the same numbers
+        for home in map(link, chosen):
+            target = replace(home.target(options), tuned=load_tiles(home.device) if options.tuned else {})
+            self._runners.append(Runner(source, home, target, threads and int(threads), policy, draws=draws))
+        self._replicas: Replicas | None = None
+        if len(chosen) > 1:
+            from onnxcl.inference import replicas
+
+            self._replicas = replicas.Replicas(source, self._runners)
+        self._latest: list[Call] = []
+        self._last_stats = Stats(0, 0, 0)
         self._shapes = shapes
         if shapes is not None:
-            self._run(random_feed(parsed.inputs, shapes), to_host=True)
+            self._run(self._or_made_up(None), to_host=True)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
@@ -104,10 +124,10 @@ class InferenceSession:
         """The named outputs, or all of them, as NumPy arrays."""
         if isinstance(output_names, str):
             raise InputError(f"Output names come in a list: pass [{output_names!r}], or None for all of them.")
-        output_names = list(output_names or self._outputs)
-        check_names(output_names, self._outputs, "output")
+        if output_names:
+            check_names(output_names := list(output_names), self._outputs, "output")
         results, _ = self._run(input_feed, to_host=True)
-        return [self._own(name, on_host(results[name])) for name in output_names]
+        return [self._own(name, on_host(results[name])) for name in output_names or self._outputs]
 
     def execute(self, feed: Mapping[str, Any], donate: Iterable[str] = ()) -> dict[str, Any]:
         """The outputs as Arrays, without waiting for them. The inputs named in `donate` may be overwritten.
@@ -118,38 +138,62 @@ class InferenceSession:
         results, _ = self._run(feed, to_host=False)
         return {name: on_device(self._own(name, x), self.device) for name, x in results.items()}
 
+    def stream(self, feeds: Iterable[Mapping[str, Any]], depth: int = 2) -> Iterator[list[Any]]:
+        """What `run` gives for each feed, in order, with up to `depth` calls in flight. Each feed is copied."""
+        if not isinstance(depth, Integral) or depth < 1:
+            raise InputError(f"depth must be a positive whole number, not {depth!r}.")
+        if isinstance(feeds, Mapping) or not isinstance(feeds, Iterable):
+            raise InputError(f"A stream takes a list or a generator of feeds, not {type(feeds).__name__}.")
+        if self._replicas is not None:
+            return (InferenceSession.run(self, None, feed) for feed in feeds)
+
+        def start(feed: dict[str, Any]) -> list[Any]:
+            results, _ = self._dispatch(feed, to_host=False)
+            return [self._own(name, results[name]) for name in self._outputs]
+
+        return stream(map(self._accept, feeds), start, self._open()[0].link, int(depth))
+
     def explain(self, feed: Mapping[str, Any] | None = None) -> Explanation:
         """Run once, on made-up inputs if there is no `feed`, and say where each node ran."""
-        return explain(self._model, self.device.name, self._run(self._or_made_up(feed), to_host=True)[1])
+        from onnxcl.inference.explain import explain
+
+        _, calls = self._dispatch(self._accept(self._or_made_up(feed)), to_host=True, whole=True)
+        return explain(self._origin.model, self.device.name, calls)
 
     def profile(self, feed: Mapping[str, Any] | None = None) -> Profile:
         """The device's time in each kernel: the median of a few runs, on made-up inputs if there is no `feed`."""
-        return profile(self.device.name, self._run(self._or_made_up(feed), to_host=True, repeats=9)[1])
+        from onnxcl.inference.profile import profile
+
+        _, calls = self._dispatch(self._accept(self._or_made_up(feed)), to_host=True, whole=True, repeats=9)
+        return profile(self.device.name, calls)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model and the plans compiled so far to one file, which a session opens like a model."""
+        save(path, self._origin, [stage for runner in self._open() for stage in runner.stages()])
 
     def stats(self) -> Stats:
-        return self._stats
+        calls, runners = self._latest, self._runners
+        if not runners:
+            return self._last_stats
+        return Stats(
+            kernels_built=sum(runner.kernels_built for runner in runners),
+            launches=sum(len(call.frame.launches) for call in calls),
+            arena_bytes=sum(variant.executable.arena_bytes for variant in {call.variant for call in calls}),
+        )
 
     def get_inputs(self) -> list[NodeArg]:
         return [self._ports[name].describe() for name in self._required]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [Port(value).describe() for value in self._model.inferred_outputs]
+        return [port.describe() for port in self._origin.results]
 
     def get_modelmeta(self) -> ModelMetadata:
-        proto = self._model.proto
-        return ModelMetadata(
-            producer_name=proto.producer_name,
-            graph_name=proto.graph.name,
-            graph_description=proto.graph.doc_string,
-            domain=proto.domain,
-            description=proto.doc_string,
-            version=proto.model_version if proto.HasField("model_version") else 2**63 - 1,  # as onnxruntime has it
-            custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
-        )
+        return ModelMetadata(**deepcopy(self._origin.metadata))
 
     def close(self) -> None:
         """Release the session's device memory. Arrays that it returned stay valid."""
-        self._runner = None
+        self._last_stats = InferenceSession.stats(self)
+        self._runners, self._replicas, self._latest = [], None, []
 
     def __enter__(self) -> Self:
         return self
@@ -157,25 +201,40 @@ class InferenceSession:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> Runner:
-        if self._runner is None:
+    @cached_property
+    def _model(self) -> Model:
+        return self._origin.model
+
+    def _open(self) -> list[Runner]:
+        if not (runners := self._runners):
             raise InputError("This session is closed. Make a new one.")
-        return self._runner
+        return runners
 
     def _or_made_up(self, feed: Mapping[str, Any] | None) -> Mapping[str, Any]:
-        return random_feed(self._model.inputs, self._shapes) if feed is None else feed
+        return random_feed([self._ports[name] for name in self._required], self._shapes) if feed is None else feed
 
-    def _run(self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0) -> tuple[dict[str, Any], list[Call]]:
-        runner, feed = self._open(), accept_feed(feed, self._ports, self._required, self.device)
+    def _accept(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        self._open()
+        return accept_feed(feed, self._ports, self._required, self.device)
+
+    def _run(self, feed: Mapping[str, Any], *, to_host: bool) -> tuple[dict[str, Any], list[Call]]:
+        return self._dispatch(self._accept(feed), to_host=to_host)
+
+    def _dispatch(
+        self, feed: dict[str, Any], *, to_host: bool, whole: bool = False, repeats: int = 0
+    ) -> tuple[dict[str, Any], list[Call]]:
+        """With `whole`, the first device takes all of the batch."""
+        replicas, runner = self._replicas, self._open()[0]
         try:
-            results, calls = runner.run(feed, to_host=to_host, repeats=repeats)
+            if replicas is None or whole:
+                results, calls = runner.run(feed, to_host=to_host, repeats=repeats)
+            else:
+                results, calls = replicas.run(feed)
         except MemoryError as error:
             raise DeviceError(f"The host ran out of memory ({error}). Try smaller inputs.") from None
-        launches = sum(len(call.frame.launches) for call in calls)
-        arena_bytes = sum(variant.executable.arena_bytes for variant in {call.variant for call in calls})
-        self._stats = Stats(runner.kernels_built, launches, arena_bytes)
+        self._latest = calls if self._runners else []
         return results, calls
 
     def _own(self, name: str, value: Any) -> Any:
         """A result is the caller's to keep, even when it is just an input or a weight."""
-        return value if name in self._model.producers else detached(value)
+        return value if name in self._origin.computed else detached(value)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-
-import onnx
+from collections.abc import Hashable, Iterable, Sequence
 
 from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, hint, size_symbol
 from onnxcl.plan.signature import Signature
@@ -51,7 +49,7 @@ class History:
         return tuple(result)
 
 
-def open_axes(declared: onnx.ValueInfoProto, rank: int) -> list[int]:
+def open_axes(declared: Sequence[int | str | None], rank: int) -> list[int]:
     """The axes whose sizes the model leaves open, but for the batch, which most programs keep as it is."""
-    dims = declared.type.tensor_type.shape.dim
-    return [axis for axis in range(rank > 1, rank) if len(dims) != rank or dims[axis].dim_value <= 0]
+    is_fixed = [len(declared) == rank and isinstance(size, int) and size > 0 for size in declared]
+    return [axis for axis in range(rank > 1, rank) if axis >= len(is_fixed) or not is_fixed[axis]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar, cast
@@ -15,7 +15,8 @@ from onnxcl.errors import Error, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
 from onnxcl.operators.registry import find, is_driven
-from onnxcl.operators.weights import inline_functions, outline, tensors_in
+from onnxcl.operators.weights import inline_functions, model_from, outline, tensors_in
+from onnxcl.plan.container import Container, is_container
 
 T = TypeVar("T")
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -170,14 +171,15 @@ class Model:
             raise ModelError(f"The model is invalid: nothing defines its output {missing[0]!r}.")
 
 
-def read_proto(source: ModelSource) -> onnx.ModelProto:
+def read_proto(source: ModelSource, on_external: Callable[[str], object] = str) -> onnx.ModelProto:
+    """`on_external` is told of each file of weights, by its path from the model's folder, once it has been read."""
     advice = "Pass an .onnx file, or make one with `onnxcl convert`."
     if isinstance(source, onnx.ModelProto):
         proto, what = source, "The ModelProto"
     elif isinstance(source, bytes | str | os.PathLike):
         what = "The data" if isinstance(source, bytes) else repr(os.fspath(source))
         try:
-            proto = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source, "protobuf")
+            proto = _load(source, on_external)
         except FileNotFoundError:
             raise ModelError(f"There is no file {what}. Check the path (the current folder is {Path.cwd()}).") from None
         except OSError as error:
@@ -198,6 +200,20 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
             f"{what} keeps the weights {absent[0]!r} in another file, but has no folder to find that in. "
             "Pass the model's path."
         )
+    return proto
+
+
+def _load(source: str | os.PathLike[str] | bytes, on_external: Callable[[str], object]) -> onnx.ModelProto:
+    if is_container(source):
+        return model_from(Container(source))
+    if isinstance(source, bytes):
+        return onnx.load_from_string(source)
+    proto = onnx.load(source, "protobuf", load_external_data=False)
+    outside = (tensor for tensor in tensors_in(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL)
+    places = {entry.value for tensor in outside for entry in tensor.external_data if entry.key == "location"}
+    onnx.load_external_data_for_model(proto, str(Path(source).absolute().parent))
+    for place in sorted(places):
+        on_external(place)
     return proto
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import onnx
 import onnx.inliner
 
+from onnxcl.plan.container import Container
+
 _LARGE = 1024  # elements: shape inference reads the contents of smaller tensors
 
 
@@ -75,3 +77,28 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
             tensor.CopyFrom(large[tensor.external_data[0].value])
             tensor.name = name
     return result
+
+
+def model_blocks(model: onnx.ModelProto) -> Iterator[tuple[str, bytes]]:
+    """A model as a container's blocks: its outline, and each large tensor's raw data, or else the whole tensor."""
+    light, large = outline(model)
+    for tensor in tensors_in(light):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            place = tensor.external_data[0]
+            if (whole := large[place.value]).HasField("raw_data"):
+                place.key = "raw_data"
+            yield place.value, whole.raw_data if place.key == "raw_data" else whole.SerializeToString()
+    yield "model", light.SerializeToString()
+
+
+def model_from(container: Container) -> onnx.ModelProto:
+    model: onnx.ModelProto = onnx.ModelProto.FromString(container.read("model").tobytes())
+    for tensor in tensors_in(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            place = tensor.external_data.pop()
+            tensor.ClearField("data_location")
+            if place.key == "raw_data":
+                tensor.raw_data = container.read(place.value).tobytes()
+            else:
+                tensor.ParseFromString(container.read(place.value).tobytes())
+    return model

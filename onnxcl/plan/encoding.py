@@ -1,7 +1,8 @@
-"""Plans as JSON, with their arrays kept apart. Nothing is unpickled: only the listed types can come back."""
+"""Plans as JSON. Nothing is unpickled: only the listed types can come back."""
 
 from __future__ import annotations
 
+from base64 import b64decode, b64encode
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxcl.graph.dims import Call, Expr, Guard, Symbol, hint
-from onnxcl.graph.dtypes import Data
+from onnxcl.graph.dtypes import DType
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
 from onnxcl.plan.signature import Signature
@@ -32,20 +33,33 @@ _RECORDS = (
     Target,
     Tile,
 )
+
+
+def _dtype(name: str) -> DType:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes  # slow to import, and few models need it
+
+        dtype: DType = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+
+
 _MAKERS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in _RECORDS},
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),
     "dict": lambda *pairs: dict(pairs),
     "bytes": bytes.fromhex,
-    "dtype": np.dtype,
+    "dtype": _dtype,
+    "array": lambda text, dtype, shape: np.frombuffer(b64decode(text), dtype).reshape(shape),
     "Expr": Expr,
     "sizes": lambda shape, sizes: np.array(sizes, object).reshape(shape),
 }
 
 
-def encode(value: Any, keep: Callable[[Data], str]) -> Any:
-    """A list stands for a call: the maker's name, then its arguments. `keep` stores an array and names it.
+def encode(value: Any) -> Any:
+    """A list stands for a call: the maker's name, then its arguments. Large arrays are better kept apart.
 
     A plan repeats a few long expressions thousands of times, so each is spelled out once and then known by its number.
     """
@@ -67,18 +81,15 @@ def encode(value: Any, keep: Callable[[Data], str]) -> Any:
             numbers[key] = len(numbers)
             return spelled
         if isinstance(value, np.ndarray) and value.dtype != object:
-            return call("array", keep(value), value.dtype, value.shape)
+            return call("array", b64encode(value.tobytes()).decode(), value.dtype, value.shape)
         return call(*_recipe(value))
 
     return visit(value)
 
 
-def decode(value: Any, fetch: Callable[[str], bytes]) -> Any:
+def decode(value: Any) -> Any:
     expressions: list[Expr] = []
-    makers: dict[str, Callable[..., Any]] = _MAKERS | {
-        "again": expressions.__getitem__,
-        "array": lambda name, dtype, shape: np.frombuffer(fetch(name), dtype).reshape(shape),
-    }
+    makers: dict[str, Callable[..., Any]] = _MAKERS | {"again": expressions.__getitem__}
 
     def visit(call: list[Any]) -> Any:
         result = makers[call[0]](*[visit(x) if isinstance(x, list) else x for x in call[1:]])

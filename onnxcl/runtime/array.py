@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import INT32, Data, DType, element
-from onnxcl.runtime.device import Device, DeviceChoice, Link, as_bytes, check_process, choose_device, link
+from onnxcl.runtime.device import Device, DeviceChoice, Link, as_bytes, choose_device, link
 from onnxcl.runtime.driver import cl, driver_errors
+from onnxcl.runtime.ledger import Counted, Lease
 
 _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
 
@@ -26,9 +27,9 @@ class Faults:
         self.buffer = device.allocate(self._flags.nbytes, self._flags)
         self.is_read = False
 
-    def check(self) -> None:
+    def check(self, queue: cl.CommandQueue | None = None) -> None:
         if not self.is_read:
-            cl.enqueue_copy(self._link.queue, self._flags, self.buffer)
+            cl.enqueue_copy(queue or self._link.queue, self._flags, self.buffer)
             self.is_read = True
         if self._flags.any():
             raise InputError(self._messages[int(self._flags.argmax())])
@@ -42,33 +43,41 @@ class Array:
     """A tensor on a device, made by `to_device` or by `InferenceSession.execute`. It may still be being computed."""
 
     def __init__(
-        self, device: Link, buffer: cl.Buffer, shape: tuple[int, ...], dtype: DType, faults: Sequence[Faults] = ()
+        self,
+        device: Link,
+        buffer: cl.Buffer,
+        shape: tuple[int, ...],
+        dtype: DType,
+        faults: Sequence[Faults] = (),
+        lease: Lease | None = None,
     ) -> None:
         self.shape, self.dtype = shape, dtype
         self.device: Device = device.device
         self._link, self._faults = device, faults
         self._memory: cl.Buffer | None = buffer
+        self._lease = None if isinstance(buffer, Counted) else lease or Lease(device.ledger, buffer.size)
+        device.enrol(self)
 
     def numpy(self) -> Data:
         """A copy on the host, once the array is ready."""
-        buffer, result = buffer_of(self), np.empty(self.shape, self.dtype)
-        with driver_errors("reading a result"):
-            if result.size:
-                cl.enqueue_copy(self._link.queue, as_bytes(result), buffer)
-            self._check()
-        return result
+        return download(self, self._link.queue)
 
     def wait(self) -> Array:
         """Return when the array is ready. An index that was out of range on the way to it is reported here."""
+        pending = self._faults
         buffer_of(self)
         with driver_errors("waiting for a result"):
             self._link.queue.finish()
-            self._check()
+            for faults in pending:
+                faults.check()
         return self
 
     def free(self) -> None:
         """Give the memory back now. Work that is already queued still completes."""
-        self._memory = None
+        self._memory, self._lease, self._faults = None, None, ()
+
+    def _release(self) -> None:
+        self.free()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Data:
         if copy is False:
@@ -78,16 +87,24 @@ class Array:
     def __repr__(self) -> str:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
 
-    def _check(self) -> None:
-        for faults in self._faults:
-            faults.check()
-
 
 def buffer_of(array: Array) -> cl.Buffer:
-    check_process()
-    if array._memory is None:
+    buffer = array._memory
+    array._link.check()
+    if buffer is None:
         raise InputError("This array was freed. Keep it until its last use, or make it again with to_device.")
-    return array._memory
+    return buffer
+
+
+def download(array: Array, queue: cl.CommandQueue) -> Data:
+    """On any queue but the device's main one, the array must be ready."""
+    pending, buffer, result = array._faults, buffer_of(array), np.empty(array.shape, array.dtype)
+    with driver_errors("reading a result"):
+        if result.size:
+            cl.enqueue_copy(queue, as_bytes(result), buffer)
+        for faults in pending:
+            faults.check(queue)
+    return result
 
 
 def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
@@ -102,7 +119,7 @@ def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
 
 def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
     """Another array on the same buffer."""
-    return Array(x._link, buffer_of(x), shape, x.dtype, x._faults)
+    return Array(x._link, buffer_of(x), shape, x.dtype, x._faults, x._lease)
 
 
 def sliced(x: Array, axis: int, start: int, size: int) -> Array:

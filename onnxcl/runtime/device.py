@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import platform
 import threading
-from functools import cache
-from typing import TypeAlias, cast
+from functools import cache, cached_property
+from numbers import Integral
+from typing import Protocol, TypeAlias, cast
+from weakref import WeakSet
 
-from onnxcl.errors import DeviceError
+import numpy as np
+
+from onnxcl.errors import DeviceError, InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.plan.container import ALIGNMENT, aligned_bytes
 from onnxcl.plan.target import Options, Target
 from onnxcl.runtime.driver import ImmediateAllocator, MemoryPool, cl, driver_errors, install_advice
+from onnxcl.runtime.ledger import Counted, Lease, Ledger
 
 DeviceChoice: TypeAlias = "Device | int | str | None"
 _KINDS = ("gpu", "accelerator", "cpu", "emulator")
@@ -23,7 +29,8 @@ class Device:
     """An OpenCL device. `kind` is "gpu", "accelerator", "cpu" or "emulator", and `memory` is in bytes."""
 
     def __init__(self, handle: cl.Device) -> None:
-        self._handle = handle
+        self._handle, self._ledger = handle, Ledger()
+        self._parts: dict[int, list[Device]] = {}  # kept for good, since some drivers crash when they are released
         self.name: str = handle.name.strip()
         self.platform: str = handle.platform.name.strip()
         self.memory: int = handle.global_mem_size
@@ -37,35 +44,135 @@ class Device:
             else "accelerator"
         )
 
+    @property
+    def live_bytes(self) -> int:
+        """What this process's arrays, sessions and trainers now hold on the device."""
+        return self._ledger.live
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that they have held at once, since the last `reset`."""
+        return self._ledger.peak
+
+    def reset(self) -> None:
+        """Release everything on the device. Arrays, sessions and trainers from before then fail; new ones work."""
+        with _lock:
+            check_process()
+            old = _links.pop(self, None)
+        if old is not None:
+            old.close()
+        self._ledger.peak = self._ledger.live
+
+    def split(self, count: int) -> list[Device]:
+        """A CPU as `count` devices, with an equal number of its cores each."""
+        check_process()
+        handle, equally = self._handle, cl.device_partition_property.EQUALLY
+        most = min(handle.partition_max_sub_devices, handle.max_compute_units)
+        if equally not in cast(list[int], handle.partition_properties) or most < 2:
+            raise DeviceError(f"{self.name} cannot be split. Use it whole.")
+        if not isinstance(count, Integral) or not 1 <= count <= most:
+            raise InputError(f"{self.name} splits into 1 to {most} devices, not {count!r}.")
+        with _lock, driver_errors(f"splitting {self.name}"):
+            if (cores := handle.max_compute_units // int(count)) not in self._parts:
+                self._parts[cores] = list(map(Device, handle.create_sub_devices([equally, cores])))
+            return self._parts[cores][:count]
+
     def __repr__(self) -> str:
         return f"Device({self.name!r}, kind={self.kind!r}, platform={self.platform!r})"
 
 
+class Holder(Protocol):
+    def _release(self) -> None:
+        """Drop every buffer, because the device was reset."""
+
+
 class Link:
-    """The context and the in-order queue that all work on one device shares."""
+    """The context and the in-order queue that all work on one device shares, until the device is reset."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.handle = device, device._handle
+        self.device, self.handle, self.ledger = device, device._handle, device._ledger
         with driver_errors(f"opening {device.name}"):
             self.context = cl.Context([self.handle])
             self.queue = cl.CommandQueue(self.context)
         self.allocation_bytes: int = self.handle.max_mem_alloc_size
+        self.process, self._is_closed = os.getpid(), False
+        self._holders, self._lock = WeakSet[Holder](), threading.RLock()
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._is_closed and self.process == os.getpid()
+
+    def check(self) -> None:
+        if not self.is_usable:
+            check_process()
+            raise DeviceError(
+                f"{self.device.name} was reset, which ended its arrays, sessions and trainers. Make new ones."
+            )
+
+    def enrol(self, holder: Holder) -> None:
+        with self._lock:
+            self.check()
+            self._holders.add(holder)
+
+    def close(self) -> None:
+        """Buffers are dropped rather than released, so that one which another thread is using stays valid."""
+        with self._lock:
+            self._is_closed, holders = True, list(self._holders)
+        for holder in holders:
+            holder._release()
+
+    @cached_property
+    def transfers(self) -> cl.CommandQueue:
+        """For copies that run beside the kernels, rather than after them."""
+        return cl.CommandQueue(self.context)
+
+    @cached_property
+    def shares_memory(self) -> bool:
+        """Whether buffers from `wrap` are the host's memory itself. OpenCL lets a driver work on a copy instead."""
+        if self.device.kind != "cpu" or self.handle.mem_base_addr_align > 8 * ALIGNMENT:
+            return False
+        source, target = aligned_bytes(ALIGNMENT), aligned_bytes(ALIGNMENT)
+        with driver_errors(f"opening {self.device.name}"):
+            buffers = self.wrap(target), self.wrap(source)
+            for value in (1, 2):
+                source[:], target[:] = value, 0
+                cl.enqueue_copy(self.transfers, *buffers).wait()
+                if np.any(target != value):
+                    return False
+        return True
+
+    def can_wrap(self, data: Data) -> bool:
+        return self.shares_memory and 0 < data.nbytes <= self.allocation_bytes and not data.ctypes.data % ALIGNMENT
+
+    def wrap(self, data: Data) -> cl.Buffer:
+        """A buffer on aligned host memory. It must be kept until the work on it is done, since the driver will not."""
+        self.check_size(data.nbytes)
+        access = cl.mem_flags.READ_WRITE if data.flags.writeable else cl.mem_flags.READ_ONLY
+        return self._buffer(access | cl.mem_flags.USE_HOST_PTR, data.nbytes, as_bytes(data))
 
     def allocate(self, size: int, contents: Data | None = None, pool: MemoryPool | None = None) -> cl.Buffer:
-        """A buffer of `size` bytes. OpenCL has no empty ones."""
-        check_process()
+        """A buffer of `size` bytes. OpenCL has no empty ones. One from a pool is counted by the array that gets it."""
+        self.check_size(size)
+        if pool is not None and size <= self.allocation_bytes // 2:  # a pool rounds sizes up
+            with driver_errors(f"allocating {size:,} bytes"):
+                return cast(cl.Buffer, pool.allocate(max(size, 1)))
+        if contents is None or not size:
+            return self._buffer(cl.mem_flags.READ_WRITE, max(size, 1), None)
+        return self._buffer(cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, contents.nbytes, as_bytes(contents))
+
+    def check_size(self, size: int) -> None:
+        self.check()
         if size > self.allocation_bytes:
             raise DeviceError(
-                f"A tensor needs {size:,} bytes, but {self.device.name} allows {self.allocation_bytes:,} in one piece. "
-                "Try a smaller batch."
+                f"A tensor needs {size:,} bytes of memory, but {self.device.name} allows {self.allocation_bytes:,} "
+                "in one piece. Try a smaller batch."
             )
+
+    def _buffer(self, flags: int, size: int, host: Data | None) -> cl.Buffer:
         with driver_errors(f"allocating {size:,} bytes"):
-            if pool is not None and size <= self.allocation_bytes // 2:  # a pool rounds sizes up
-                return cast(cl.Buffer, pool.allocate(max(size, 1)))
-            if contents is None or not size:
-                return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
-            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            return cl.Buffer(self.context, flags, hostbuf=as_bytes(contents))
+            buffer = Counted(self.context, flags, size, host)
+        buffer.lease = Lease(self.ledger, size)
+        return buffer
 
     def new_pool(self) -> MemoryPool:
         """The queue is in order, so a buffer can be handed out again while earlier work on it is still waiting."""
@@ -149,6 +256,8 @@ def choose_device(choice: DeviceChoice = None) -> Device:
     """A Device, an index into `devices()`, a kind, or part of a name; else ONNXCL_DEVICE; else the best."""
     if isinstance(choice, Device):
         return choice
+    if isinstance(choice, list | tuple):
+        raise InputError("Only an InferenceSession takes a list of devices. Pass one device.")
     available = devices()
     if not available:
         raise DeviceError(f"No OpenCL device was found. {install_advice()}")

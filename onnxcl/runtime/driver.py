@@ -7,8 +7,7 @@ import os
 import platform
 import site
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from onnxcl.errors import DeviceError
@@ -57,12 +56,20 @@ except ImportError as error:
 __all__ = ["ImmediateAllocator", "MemoryPool", "cl", "driver_errors", "embedded_driver", "install_advice"]
 
 
-@contextmanager
-def driver_errors(doing: str) -> Iterator[None]:
-    """Report the driver's failures as our own."""
-    try:
-        yield
-    except cl.MemoryError as error:
-        raise DeviceError(f"The device ran out of memory while {doing} ({error}). Try a smaller batch.") from error
-    except cl.Error as error:
-        raise DeviceError(f"The OpenCL driver failed while {doing}: {error}") from error
+class driver_errors:
+    """Report the driver's failures as our own. It is a class since a generator would cost a small call too much."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, cl.MemoryError):
+            advice = "Try a smaller batch."
+            raise DeviceError(f"The device ran out of memory while {self._doing} ({error}). {advice}") from error
+        if isinstance(error, cl.Error):
+            raise DeviceError(f"The OpenCL driver failed while {self._doing}: {error}") from error

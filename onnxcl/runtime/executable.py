@@ -5,30 +5,34 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
-import secrets
+import os
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, groupby, repeat
+from typing import Any
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
-from onnxcl.compiler.plan_memory import plan_memory
 from onnxcl.graph.dims import Dim, Expr
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.evaluator import evaluator
 from onnxcl.graph.primitives import ENTROPY
+from onnxcl.plan.container import aligned_bytes
 from onnxcl.plan.plan import Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
-from onnxcl.runtime.device import Link, as_bytes, check_process
-from onnxcl.runtime.driver import cl, driver_errors
-from onnxcl.runtime.program import build
+from onnxcl.runtime.device import Link, as_bytes
+from onnxcl.runtime.driver import MemoryPool, cl, driver_errors
+from onnxcl.runtime.plan_memory import plan_memory
+from onnxcl.runtime.program import Binary, binaries_of, build
 
 _GROWTH = 1.5  # headroom once a buffer has proved too small, so that a size that creeps up seldom binds again
 _LEAST_ROOM = 2**16  # bytes, for a tensor whose size varies: small ones would outgrow any headroom every few calls
+_WORTH_WRAPPING = 2**18  # bytes: a smaller array is copied in less time than a buffer takes to make and bind
 _PATTERN = 128  # bytes: the longest that a fill takes
 _UINT32 = struct.Struct("I").pack
 _SHARES_PER_CORE = 8  # of an elastic launch, so that a core that falls behind is not waited for
@@ -40,12 +44,13 @@ class GroupTooLarge(Exception):
 
 @dataclass(frozen=True)
 class Weight:
-    data: Data
+    outline: Data  # its shape and type, without a second copy of its contents
+    digest: str
     buffer: cl.Buffer
 
 
 Enqueued = tuple[cl.Kernel, tuple[int, int], tuple[int, int], tuple[int, int] | None]  # sizes and offset
-Weights = WeakValueDictionary[tuple[str, bytes], Weight]  # by contents, so that a session's plans share them
+Weights = WeakValueDictionary[tuple[str, str], Weight]  # by contents, so that a session's plans share them
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,13 @@ class Executable:
         weights: Weights,
         blame: Callable[[tuple[int, ...]], str],
         draws: Iterator[int] | None = None,
+        digests: Sequence[str] = (),
+        binaries: Sequence[Binary] = (),
     ) -> None:
-        """`draws` numbers the calls for seeded random operators. A session's plans share it, so that none repeats."""
+        """`draws` numbers the calls for seeded random operators. A session's plans share it, so that none repeats.
+
+        A plan that was stored brings its weights' `digests`. Those weights never change, so a CPU uses them in place.
+        """
         self.link, self.kernels_built, self.arena_bytes = device, 0, 0
         self._shares = threads or device.handle.max_compute_units * _SHARES_PER_CORE
         self._messages = [blame(origin) for origin in plan.faults]
@@ -78,21 +88,39 @@ class Executable:
         self._readers: dict[tuple[str, int], list[tuple[cl.Kernel, int, int]]] = {}
         self._staging: dict[tuple[str, int], cl.Buffer] = {}
         self._bound: dict[tuple[str, int], cl.Buffer | None] = {}  # setting an argument does not keep its buffer alive
+        self._shared: dict[tuple[str, int], tuple[Data, cl.Buffer]] = {}  # staging that the host reads and writes
         self._offsets: dict[tuple[str, int], int] = {}
         self._capacities: list[int] | None = None  # bytes, for each of `_needs`
         self._frame: Frame | None = None
         self._draws = draws or count()
         self._number_sizes(plan)
         self._pool = device.new_pool()  # results that the caller has dropped, for later calls of about their size
-        finalize(self, self._pool.stop_holding)
+        self._weights: list[Weight] = []
+        self._retire = finalize(self, _retire, device, self._pool, self._weights, self._shared)
         with driver_errors("preparing kernels"):
+            self._programs, self.kernels_built = build(device, plan.prelude, plan.kernels, binaries)
             self._create_kernels(plan)
-            self._weights = [self._upload(data, weights) for data in plan.weights]
-            for number, weight in enumerate(self._weights):
-                self._bind(("weight", number), weight.buffer)
-            self._sizes = device.allocate(8 * len(plan.sizes) + _PATTERN)
-            self._bind(("sizes", 0), self._sizes)
-        self.plan = replace(plan, weights=tuple(weight.data for weight in self._weights))
+            for number, data in enumerate(plan.weights):
+                self._weights.append(self._upload(data, digests[number] if digests else None, weights))
+                self._bind(("weight", number), self._weights[-1].buffer)
+            self._bind(("sizes", 0), device.allocate(8 * len(plan.sizes) + _PATTERN))
+        self.plan = replace(plan, weights=tuple(weight.outline for weight in self._weights))
+        self.digests = tuple(weight.digest for weight in self._weights)
+        self._dtypes = [spec.dtype for spec in plan.outputs.values()]
+        device.enrol(self)
+
+    def read_weight(self, number: int) -> Data:
+        """The bytes of one of the plan's weights."""
+        with self._lock, driver_errors("reading a weight"):
+            self.link.check()
+            data = np.empty(self.plan.weights[number].nbytes, np.uint8)
+            if data.size:
+                cl.enqueue_copy(self.link.queue, data, self._weights[number].buffer)
+            return data
+
+    def binaries(self) -> list[Binary]:
+        self.link.check()
+        return binaries_of(self.link, self.plan.prelude, self._programs)
 
     def frame(self, sizes: Mapping[str, int]) -> Frame:
         """A plan has many sizes but few distinct ones, so each is evaluated once and a new size costs little."""
@@ -116,7 +144,7 @@ class Executable:
         """The median seconds that each launch takes on the device, when the whole plan runs."""
         with self._lock, driver_errors("profiling the model"):
             queue = cl.CommandQueue(self.link.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            self.run(frame, feed)  # which leaves everything bound and uploaded
+            self._run_by_copies(frame, feed)  # which leaves everything bound and uploaded
             rounds = [[cl.enqueue_nd_range_kernel(queue, *launch) for launch in frame.launches] for _ in range(repeats)]
             queue.finish()
             seconds = [[(event.profile.end - event.profile.start) * 1e-9 for event in events] for events in rounds]
@@ -126,8 +154,52 @@ class Executable:
 
     def run(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         """Results on the host."""
-        queue, specs = self.link.queue, self.plan.outputs.values()
-        results = [np.empty(shape, spec.dtype) for shape, spec in zip(frame.shapes, specs, strict=True)]
+        if not self.link.shares_memory:
+            return self._run_by_copies(frame, feed)
+        with self._lock, driver_errors("running the model"):
+            self._enter(frame)
+            wrapped: list[cl.Buffer] = []
+            try:
+                return self._run_in_place(frame, feed, wrapped)
+            except BaseException:
+                self.link.queue.finish()  # kernels may still be using the memory of `wrapped`
+                raise
+
+    def _run_in_place(
+        self, frame: Frame, feed: Mapping[str, Data | Array], wrapped: list[cl.Buffer]
+    ) -> dict[str, Data]:
+        """On a device that shares the host's memory, only kernels are enqueued, and large tensors are not copied."""
+        device = self.link
+        for number, name in enumerate(self.plan.inputs):
+            if isinstance(x := self._given(feed, name), Array):
+                self._lend(("input", number), buffer_of(x))
+            elif x.nbytes >= _WORTH_WRAPPING and x.flags.c_contiguous and device.can_wrap(x):
+                wrapped.append(device.wrap(x))
+                self._lend(("input", number), wrapped[-1])
+            else:
+                np.ndarray(x.shape, x.dtype, self._share(("input", number), x.nbytes))[...] = x
+        results, staged = {}, []
+        for number, name in enumerate(self.plan.outputs):
+            shape, dtype = frame.shapes[number], self._dtypes[number]
+            if _WORTH_WRAPPING <= (size := math.prod(shape) * dtype.itemsize) <= device.allocation_bytes:
+                wrapped.append(device.wrap(memory := aligned_bytes(size)))
+                self._lend(("output", number), wrapped[-1])
+            else:
+                memory = self._share(("output", number), size)
+                staged.append(name)
+            results[name] = np.ndarray(shape, dtype, memory)
+        faults, last = self._launch(frame, feed)
+        if last is not None:
+            last.wait()
+        for flags in faults:
+            flags.check()
+        for name in staged:
+            results[name] = results[name].copy()
+        return results
+
+    def _run_by_copies(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
+        queue = self.link.queue
+        results = [np.empty(shape, dtype) for shape, dtype in zip(frame.shapes, self._dtypes, strict=True)]
         with self._lock, driver_errors("running the model"):
             self._enter(frame)
             transfers = []  # dropping a transfer's event would wait for it
@@ -138,7 +210,7 @@ class Executable:
                     staging = self._stage(("input", number), x.nbytes)
                     transfers.append(cl.enqueue_copy(queue, staging, as_bytes(x), is_blocking=False))
             buffers = [self._stage(("output", number), result.nbytes) for number, result in enumerate(results)]
-            faults = self._launch(frame, feed)
+            faults, _ = self._launch(frame, feed)
             for result, buffer in zip(results, buffers, strict=True):
                 if result.size:
                     transfers.append(cl.enqueue_copy(queue, as_bytes(result), buffer, is_blocking=False))
@@ -155,7 +227,7 @@ class Executable:
         with `may_wait` it goes into our own, once earlier work is done.
         """
         given = [self._given(feed, name) for name in self.plan.inputs]
-        specs = list(zip(frame.shapes, (spec.dtype for spec in self.plan.outputs.values()), strict=True))
+        specs = list(zip(frame.shapes, self._dtypes, strict=True))
         with self._lock, driver_errors("running the model"):
             self._enter(frame)
             outputs = self._allocate_results([math.prod(shape) * dtype.itemsize for shape, dtype in specs])
@@ -169,7 +241,7 @@ class Executable:
                     lent["input", number] = self.link.allocate(x.nbytes, x)
             for key, buffer in lent.items():
                 self._lend(key, buffer)
-            faults = self._launch(frame, feed)
+            faults, _ = self._launch(frame, feed)
             self.link.queue.flush()
         arrays = (Array(self.link, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))
         return dict(zip(self.plan.outputs, arrays, strict=True))
@@ -177,29 +249,32 @@ class Executable:
     def _given(self, feed: Mapping[str, Data | Array], name: str) -> Data | Array:
         if name != ENTROPY:
             return feed[name]
-        return np.array([next(self._draws) % 2**32, secrets.randbits(32), secrets.randbits(32)], np.uint32)
+        return np.array([next(self._draws) % 2**32, *struct.unpack("II", os.urandom(8))], np.uint32)
 
-    def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> list[Faults]:
-        faults = inherited_faults(feed.values())
+    def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> tuple[list[Faults], cl.Event | None]:
+        """The flags to check afterwards, and the last launch."""
+        faults, last = inherited_faults(feed.values()), None
         if self._messages:
             faults.append(Faults(self.link, self._messages))
             for number in range(len(self._messages)):
                 self._bind(("fault", number), faults[-1].buffer, 4 * number)
         queue, enqueue = self.link.queue, cl.enqueue_nd_range_kernel
         for launch in frame.launches:
-            enqueue(queue, *launch)
-        return faults
+            last = enqueue(queue, *launch)
+        return faults, last
 
     def _enter(self, frame: Frame) -> None:
-        check_process()
+        self.link.check()
         if frame is self._frame:
             return
         self._frame = None
         needs = frame.values[: len(self._needs)]
         if self._capacities is None or any(map(operator.gt, needs, self._capacities)):
             self._make_room(needs)
+        buffer = self._bound["sizes", 0]
+        assert buffer is not None
         for number, row in enumerate(frame.sizes):  # a fill takes its pattern at once, so nothing has to wait for it
-            cl.enqueue_fill_buffer(self.link.queue, self._sizes, row, number * _PATTERN, _PATTERN)
+            cl.enqueue_fill_buffer(self.link.queue, buffer, row, number * _PATTERN, _PATTERN)
         self._frame = frame
 
     def _make_room(self, needs: list[int]) -> None:
@@ -239,6 +314,22 @@ class Executable:
         if self._bound.get(key) is not buffer:
             self._bind(key, buffer)
         return buffer
+
+    def _share(self, key: tuple[str, int], size: int) -> Data:
+        """Our own host memory of at least `size` bytes, bound. Whichever call uses it also waits for its kernels."""
+        shared = self._shared.get(key)
+        if shared is None or shared[0].size < size:
+            self.link.check_size(size)
+            memory = aligned_bytes(self._grown(size, shared[0].size) if shared else max(size, 1))
+            shared = self._shared[key] = memory, self.link.wrap(memory)
+        if self._bound.get(key) is not shared[1]:
+            self._bind(key, shared[1])
+        return shared[0]
+
+    def _release(self) -> None:
+        with self._lock:
+            self._retire()
+            self._staging, self._bound = {}, {}
 
     def _lend(self, key: tuple[str, int], buffer: cl.Buffer) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
@@ -282,7 +373,6 @@ class Executable:
         self._evaluate = evaluator(distinct)
 
     def _create_kernels(self, plan: Plan) -> None:
-        self._programs, self.kernels_built = build(self.link, plan.prelude, plan.kernels)
         for launch in plan.launches:
             kernel = cl.Kernel(self._programs[launch.kernel], launch.kernel)
             allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.link.handle)
@@ -292,9 +382,21 @@ class Executable:
             for position, (space, number, item_bytes) in enumerate(launch.operands):
                 self._readers.setdefault((space, number), []).append((kernel, 2 * position, item_bytes))
 
-    def _upload(self, data: Data, weights: Weights) -> Weight:
-        key = data.dtype.str, hashlib.sha256(as_bytes(data).data).digest()
+    def _upload(self, data: Data, digest: str | None, weights: Weights) -> Weight:
+        key = data.dtype.str, digest or hashlib.sha256(as_bytes(data).data).hexdigest()
         weight = weights.get(key)
         if weight is None:
-            weight = weights[key] = Weight(data, self.link.allocate(data.nbytes, data))
+            in_place = digest is not None and self.link.can_wrap(data)
+            buffer = self.link.wrap(data) if in_place else self.link.allocate(data.nbytes, data)
+            weight = weights[key] = Weight(np.broadcast_to(np.zeros((), data.dtype), data.shape), key[1], buffer)
         return weight
+
+
+def _retire(device: Link, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
+    """Weights that lie in the host's memory must outlast the kernels that are still queued."""
+    pool.stop_holding()
+    if device.process == os.getpid() and any(weight.buffer.hostbuf is not None for weight in weights):
+        with suppress(cl.Error):
+            device.queue.finish()
+    weights.clear()
+    shared.clear()

@@ -11,7 +11,7 @@ import hashlib
 import platform
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -28,17 +28,27 @@ class Built(NamedTuple):
     from_source: int  # how many kernels
 
 
-def build(device: Link, prelude: str, kernels: Mapping[str, str]) -> Built:
-    handle = device.handle
-    flags = ["-w"]
-    if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        flags.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
-    setting = _digest(f"{driver} {platform.machine()} {flags} {prelude}")
-    homes = {name: home.decode() for name in kernels if (home := cache.load("kernels", setting + name))}
+class Binary(NamedTuple):
+    """A built program, as a saved model carries it."""
+
+    setting: str  # the driver and the options that built it
+    kernels: tuple[str, ...]
+    code: bytes
+
+
+def build(device: Link, prelude: str, kernels: Mapping[str, str], binaries: Iterable[Binary] = ()) -> Built:
+    flags, setting = _flags(device), _setting(device, prelude)
+    homes: dict[str, str] = {}
+    codes: dict[str, bytes] = {}
+    for binary in (binary for binary in binaries if binary.setting == setting):
+        codes[digest := hashlib.sha256(binary.code).hexdigest()] = binary.code
+        homes |= dict.fromkeys(binary.kernels, digest)
+    for name in kernels:
+        if name not in homes and (home := cache.load("kernels", setting + name)):
+            homes[name] = home.decode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log a line even for a clean build
-        loaded = {home: _load(device, home, flags) for home in set(homes.values())}
+        loaded = {home: _load(device, home, codes.get(home), flags) for home in set(homes.values())}
         programs = {name: program for name, home in homes.items() if (program := loaded[home]) is not None}
         missing = [name for name in kernels if name not in programs]
         if missing:
@@ -52,8 +62,27 @@ def build(device: Link, prelude: str, kernels: Mapping[str, str]) -> Built:
     return Built(programs, len(missing))
 
 
-def _load(device: Link, home: str, flags: list[str]) -> cl.Program | None:
-    if binary := cache.load("programs", home):
+def binaries_of(device: Link, prelude: str, programs: Mapping[str, cl.Program]) -> list[Binary]:
+    names: dict[int, list[str]] = {}
+    for name, program in programs.items():
+        names.setdefault(id(program), []).append(name)
+    with driver_errors("saving kernels"):
+        return [Binary(_setting(device, prelude), tuple(x), bytes(programs[x[0]].binaries[0])) for x in names.values()]
+
+
+def _flags(device: Link) -> list[str]:
+    can_round = device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if can_round else ["-w"]
+
+
+def _setting(device: Link, prelude: str) -> str:
+    handle = device.handle
+    driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
+    return _digest(f"{driver} {platform.machine()} {_flags(device)} {prelude}")
+
+
+def _load(device: Link, home: str, code: bytes | None, flags: list[str]) -> cl.Program | None:
+    if binary := code or cache.load("programs", home):
         if (program := _in_use.get((device, home))) is not None:
             return program
         with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update

@@ -16,7 +16,7 @@ from onnxcl.graph.dtypes import INT32, Data
 from onnxcl.graph.views import inverse
 from onnxcl.plan.plan import Plan
 from onnxcl.runtime.array import plain
-from onnxcl.runtime.device import Link, as_bytes, check_process
+from onnxcl.runtime.device import Link, as_bytes
 from onnxcl.runtime.driver import cl, driver_errors
 from onnxcl.runtime.executable import Enqueued, Executable, Frame, Weights
 
@@ -30,8 +30,16 @@ class Variable:
     def __init__(self, device: Link, value: Data, order: tuple[int, ...]) -> None:
         stored = plain(value.transpose(order))
         self._link, self.order, self.shape, self.dtype = device, order, stored.shape, stored.dtype
-        self.current = device.allocate(stored.nbytes, stored)
+        self._current: cl.Buffer | None = device.allocate(stored.nbytes, stored)
         self._spare: cl.Buffer | None = None
+        device.enrol(self)
+
+    @property
+    def current(self) -> cl.Buffer:
+        if (buffer := self._current) is None:
+            self._link.check()
+        assert buffer is not None
+        return buffer
 
     @property
     def spare(self) -> cl.Buffer:
@@ -39,17 +47,20 @@ class Variable:
         return self._spare
 
     def trade(self) -> None:
-        self.current, self._spare = self.spare, self.current
+        self._current, self._spare = self.spare, self.current
+
+    def _release(self) -> None:
+        self._current = self._spare = None
 
     def read(self) -> Data:
-        check_process()
+        self._link.check()
         stored = np.empty(self.shape, self.dtype)
         with driver_errors("reading a weight"):
             cl.enqueue_copy(self._link.queue, as_bytes(stored), self.current)
         return plain(stored.transpose(inverse(self.order)))
 
     def write(self, value: Data) -> None:
-        check_process()
+        self._link.check()
         with driver_errors("writing a weight"):
             cl.enqueue_copy(self._link.queue, self.current, as_bytes(plain(value.transpose(self.order))))
 
@@ -93,7 +104,6 @@ class Stepper(Executable):
         self._odd_launches: tuple[Frame | None, list[Enqueued]] = None, []
         self._pending: dict[bool, Pending] = {}
         with driver_errors("preparing kernels"):
-            self._transfers = cl.CommandQueue(device.context)  # beside the kernels, rather than after them
             self._flags = [self._new_flags(prefix) for prefix in ("", _ODD)]
 
     def step(self, frame: Frame, feed: Mapping[str, Data]) -> Pending:
@@ -101,12 +111,13 @@ class Stepper(Executable):
         is_odd, queue = self._is_odd, self.link.queue
         inputs, outputs = _ODD * is_odd + "input", _ODD * is_odd + "output"
         with self._lock, driver_errors("running the model"):
+            self.link.check()
             if is_odd in self._pending:
                 self._pending[is_odd].settle()
             self._enter(frame)
             uploads = [
                 cl.enqueue_copy(
-                    self._transfers,
+                    self.link.transfers,
                     self._stage((inputs, n), feed[name].nbytes),
                     as_bytes(feed[name]),
                     is_blocking=False,
@@ -133,8 +144,8 @@ class Stepper(Executable):
             for _, variable in self._updates:
                 variable.trade()
             self._is_odd = not is_odd
-            transfers, flags, messages = self._transfers, self._flags[is_odd], self._messages
-            self._pending[is_odd] = Pending(lambda: _fetch(transfers, done, results, flags, messages))
+            device, flags, messages = self.link, self._flags[is_odd], self._messages
+            self._pending[is_odd] = Pending(lambda: _fetch(device, done, results, flags, messages))
             return self._pending[is_odd]
 
     def settle(self) -> None:
@@ -142,6 +153,11 @@ class Stepper(Executable):
         for is_odd in (self._is_odd, not self._is_odd):
             if is_odd in self._pending:
                 self._pending[is_odd].settle()
+
+    def _release(self) -> None:
+        with self._lock:
+            super()._release()
+            self._flags, self._pending = [], {}
 
     def _odd(self, frame: Frame) -> list[Enqueued]:
         if self._odd_launches[0] is not frame:
@@ -168,14 +184,14 @@ class Stepper(Executable):
 
 
 def _fetch(
-    queue: cl.CommandQueue,
+    device: Link,
     done: cl.Event,
     results: Mapping[str, tuple[Data, cl.Buffer]],
     flags: cl.Buffer,
     messages: list[str],
 ) -> tuple[dict[str, Data], str | None]:
-    check_process()
-    raised = np.zeros(len(messages), INT32)
+    device.check()
+    queue, raised = device.transfers, np.zeros(len(messages), INT32)
     with driver_errors("reading a result"):
         done.wait()
         for array, buffer in (*results.values(), (raised, flags)):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from onnxcl.inference import runner
+from onnxcl.operators import lower
 from tests.support import assert_close, make_model, open_session
 
 TABLE = np.arange(200, dtype=np.float32)
@@ -27,7 +27,7 @@ def empty_cache(monkeypatch, tmp_path):
 
 def test_the_next_session_lowers_nothing_whatever_its_size(monkeypatch):
     check(large_model(), 6)
-    monkeypatch.delattr(runner, "lower")
+    monkeypatch.delattr(lower, "lower")
     check(large_model(), 6)
     check(large_model(), 15)
 
@@ -35,7 +35,7 @@ def test_the_next_session_lowers_nothing_whatever_its_size(monkeypatch):
 def test_other_weights_or_a_damaged_entry_are_compiled_afresh(tmp_path):
     check(large_model(), 6)
     check(large_model(-TABLE), 6, -TABLE)
-    arrays = list((tmp_path / "arrays").iterdir())
+    arrays = list((tmp_path / "weights").iterdir())
     assert arrays
     for entry in arrays:
         entry.write_bytes(entry.read_bytes()[:-1] + b"?")
@@ -46,7 +46,7 @@ def test_a_large_model_is_lowered_once_for_every_length(monkeypatch):
     session = open_session(large_model(), "cpu")
     for length in (6, 10, 31):
         assert_close(session.run(None, {"x": np.arange(length, dtype=np.int32) % 2}), [TABLE[None, 1:length:2]])
-        monkeypatch.setattr(runner, "lower", None)
+        monkeypatch.setattr(lower, "lower", None)
 
 
 def test_lengths_keep_their_symbols_through_the_host(monkeypatch):
@@ -57,4 +57,4 @@ def test_lengths_keep_their_symbols_through_the_host(monkeypatch):
     session = open_session(model, "cpu")
     for length in (6, 10, 31):
         assert_close(session.run(None, {"x": TABLE[:length]}), [-TABLE[:length]])
-        monkeypatch.setattr(runner, "lower", None)
+        monkeypatch.setattr(lower, "lower", None)

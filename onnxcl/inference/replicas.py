@@ -1,0 +1,72 @@
+"""One model on several devices, each of which takes some rows of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from onnxcl.errors import InputError
+from onnxcl.inference.runner import Call, Runner
+from onnxcl.inference.source import Source
+from onnxcl.inference.values import on_host
+
+_ADVICE = "A batch cannot be split among devices for this model. Pass one device."
+
+
+class Replicas:
+    """An input whose first size is open holds the batch. Every device gets the others whole."""
+
+    def __init__(self, source: Source, runners: Sequence[Runner]) -> None:
+        self._runners, self._batched = runners, []
+        for name in source.required:
+            port = source.ports[name]
+            if port.dtype is None:
+                raise InputError(f"Input {name!r} is not a tensor. {_ADVICE}")
+            if port.shape is None or (port.shape and not isinstance(port.shape[0], int)):
+                self._batched.append(name)
+        if not self._batched:
+            raise InputError(f"No input has an open size on its first axis. {_ADVICE}")
+        for port in source.results:
+            if port.shape is not None and (not port.shape or isinstance(port.shape[0], int)):
+                raise InputError(f"Output {port.name!r} has no open size on its first axis. {_ADVICE}")
+        self._workers = [ThreadPoolExecutor(1, "onnxcl replica") for _ in runners[1:]]
+
+    def run(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], list[Call]]:
+        feed = {name: on_host(x) for name, x in feed.items()}
+        counts = {name: len(feed[name]) for name in self._batched if feed[name].ndim}
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"{count} in {name!r}" for name, count in counts.items())
+            raise InputError(
+                f"The inputs differ in their rows ({listed}). Give each the whole batch, or pass one device."
+            )
+        rows = max(counts.values(), default=0)
+        if (shares := min(rows, len(self._runners))) < 2:
+            return self._runners[0].run(feed, to_host=True)
+        spans = list(pairwise(-(-rows * n // shares) for n in range(shares + 1)))
+
+        def share(number: int) -> tuple[dict[str, Any], list[Call]]:
+            start, end = spans[number]
+            part = feed | {name: feed[name][start:end] for name in counts}
+            results, calls = self._runners[number].run(part, to_host=True)
+            results = {name: on_host(x) for name, x in results.items()}
+            for name, x in results.items():
+                if not isinstance(x, np.ndarray) or x.shape[:1] != (end - start,):
+                    raise InputError(f"Output {name!r} does not have one row for each row of the inputs. {_ADVICE}")
+            return results, calls
+
+        others = [self._workers[number - 1].submit(share, number) for number in range(1, shares)]
+        try:
+            first = share(0)
+        finally:
+            for other in others:
+                other.exception()  # waits, since the caller may change its arrays once we return
+        parts, calls = zip(first, *(other.result() for other in others), strict=True)
+        for name in first[0]:
+            if len({part[name].shape[1:] for part in parts}) > 1:
+                raise InputError(f"The rows of output {name!r} differ in shape from device to device. {_ADVICE}")
+        joined = {name: np.concatenate([part[name] for part in parts]) for name in first[0]}
+        return joined, [call for some in calls for call in some]

@@ -1,0 +1,230 @@
+"""Where a session's model comes from. It is read only if something must be compiled or computed on the host.
+
+Importing onnx and parsing a model take longer than all the rest of a start from the cache.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from onnxcl.errors import ModelError
+from onnxcl.inference.feeds import Port
+from onnxcl.plan.container import Container, is_container
+from onnxcl.plan.encoding import decode, encode
+from onnxcl.runtime import cache as disk
+
+if TYPE_CHECKING:
+    from onnxcl.operators.model import Model, ModelSource
+
+_LARGE = 2000  # nodes
+_COMPILER = ("graph", "gradients", "plan", "operators", "codegen", "compiler", "runtime", "inference", "kernels")
+
+
+class Fallen(NamedTuple):
+    """A node that the CPU computes."""
+
+    op_type: str
+    label: str
+    reason: str
+
+    @classmethod
+    def of(cls, model: Model, number: int, reason: str) -> Fallen:
+        return cls(model.nodes[number].op_type, model.label(number), reason)
+
+
+class Source:
+    """A model or a subgraph, and what a session needs to know of it before anything is compiled."""
+
+    def __init__(self, model: Model | Callable[[], Model], facts: dict[str, Any] | None = None) -> None:
+        """A function that reads the model comes with the `facts` of an earlier Source."""
+        self._model, self._lock = model, threading.Lock()
+        self._facts = facts = facts or _facts(self.model)
+        self.ports = {port.name: port for port in map(Port.restored, facts["ports"])}
+        self.required: list[str] = list(facts["required"])
+        self.outputs: list[str] = list(facts["outputs"])
+        self.computed: frozenset[str] = facts["computed"]  # the outputs that are neither inputs nor weights
+        self.metadata: dict[str, Any] = facts["metadata"]
+        self.is_large: bool = facts["is_large"]  # and so too slow to compile twice
+        self.identity: str | None = None  # a digest of the model, if it came from a file or from bytes
+        self.saved: Container | None = None  # the file that `save` wrote, if it came from one
+        self.place = ""  # a subgraph's way from the whole model
+
+    @property
+    def model(self) -> Model:
+        with self._lock:
+            if callable(self._model):
+                self._model = self._model()
+            return self._model
+
+    @cached_property
+    def key(self) -> str | None:
+        """What its plans are cached by. A ModelProto has paid for onnx already, so only a large one gains by that."""
+        if self.identity is not None:
+            return self.identity + self.place
+        return _proto_digest(self.model) + self.place if self.is_large else None
+
+    @cached_property
+    def results(self) -> list[Port]:
+        """The outputs, with what shape inference adds to their declarations."""
+        if "results" in self._facts:
+            return list(map(Port.restored, self._facts["results"]))
+        return list(map(Port, self.model.inferred_outputs))
+
+    @cached_property
+    def without_lowering(self) -> list[Fallen]:
+        if "fallen" in self._facts:
+            return [Fallen(*node) for node in self._facts["fallen"]]
+        from onnxcl.operators.lower import NO_LOWERING, without_lowering
+
+        return [Fallen.of(*node, NO_LOWERING) for node in without_lowering(self.model)]
+
+    def facts(self) -> Any:
+        """As JSON."""
+        results, fallen = tuple(port.facts() for port in self.results), tuple(map(tuple, self.without_lowering))
+        return encode(self._facts | {"results": results, "fallen": fallen})
+
+    def body(self, number: int, attribute: str) -> Source:
+        body = Source(self.model.bodies[number][attribute])
+        body.identity, body.saved, body.place = self.identity, self.saved, f"{self.place}/{number}.{attribute}"
+        return body
+
+
+def open_source(given: ModelSource) -> Source:
+    if isinstance(given, bytes | str | os.PathLike):
+        with suppress(OSError):  # reading the model will say what is wrong
+            if is_container(given):
+                return _from_saved(Container(given))
+            if isinstance(given, bytes):
+                return _from_bytes(given)
+            if Path(given).is_file():
+                return _from_file(given)
+    return Source(_parsed(given))
+
+
+def _from_saved(saved: Container) -> Source:
+    """Only the model itself is taken from a file that another version of onnxcl wrote."""
+    saved.verify()
+    contents = saved.contents
+    if not isinstance(contents, dict):
+        raise ModelError("This file is a part of onnxcl's cache. Pass an .onnx file, or one from `onnxcl compile`.")
+    is_ours = contents["compiler"] == compiler_digest()
+    source = Source(lambda: _parsed(saved), decode(contents["facts"]) if is_ours else None)
+    source.identity, source.saved = contents["identity"], saved if is_ours else None
+    return source
+
+
+def _from_bytes(data: bytes) -> Source:
+    identity = hashlib.sha256(data).hexdigest()
+    known = disk.load("plans", key := f"bytes {compiler_digest()} {identity}")
+    source = Source(lambda: _parsed(data), (known and decode(json.loads(known))) or None)
+    if not known:
+        disk.store("plans", key, json.dumps(source.facts()).encode())
+    source.identity = identity
+    return source
+
+
+def _from_file(given: str | os.PathLike[str]) -> Source:
+    """The cache holds a copy of the model too, so that a session outlives whatever is later done to its file."""
+    path = Path(given).absolute()
+
+    def identify(places: list[str]) -> str:
+        return digest_of(*(disk.file_digest(file) for file in (path, *(path.parent / place for place in places))))
+
+    def read_later() -> Model:
+        with suppress(OSError, ModelError):
+            if identify(places) == identity and (model := _parsed(path)) and identify(places) == identity:
+                return model
+        try:
+            assert copy is not None
+            return _parsed(copy)
+        except ModelError:
+            disk.discard("models", identity)
+            raise ModelError(f"{str(path)!r} has changed since this session opened it. Make a new session.") from None
+
+    key = f"file {compiler_digest()} {(digest := disk.file_digest(path))}"
+    places: list[str] = []  # of the files of weights
+    before = None
+    if known := disk.load("plans", key):
+        places, facts = json.loads(known)
+        before = identity = identify(places)
+        if (copy := disk.load_blocks("models", identity)) is not None:
+            source = Source(read_later, decode(facts))
+            source.identity = identity
+            return source
+    from onnxcl.operators.model import Model, read_proto
+    from onnxcl.operators.weights import model_blocks
+
+    places, began = [], time.time_ns()
+    source = Source(Model(read_proto(given, places.append)))
+    identity = identify(places)
+    files = [path.parent / place for place in places]
+    # Whatever changed while it was being read must not be stored under the digest of something else.
+    if identity == before or (
+        disk.file_digest(path) == digest and all(disk.is_older(file.stat(), began) for file in files)
+    ):
+        source.identity = identity
+        if disk.has_room_for(sum(file.stat().st_size for file in (path, *files))):
+            disk.store_blocks("models", identity, model_blocks(source.model.proto))
+    if disk.file_digest(path) == digest:
+        disk.store("plans", key, json.dumps([places, source.facts()]).encode())
+    return source
+
+
+def _parsed(given: ModelSource | Container) -> Model:
+    from onnxcl.operators.model import Model
+    from onnxcl.operators.weights import model_from
+
+    return Model(model_from(given) if isinstance(given, Container) else given)
+
+
+def _facts(model: Model) -> dict[str, Any]:
+    proto, outputs = model.proto, tuple(value.name for value in model.outputs)
+    return {
+        "ports": tuple(Port(value).facts() for value in model.graph.input),
+        "required": tuple(value.name for value in model.inputs),
+        "outputs": outputs,
+        "computed": frozenset(name for name in outputs if name in model.producers),
+        "is_large": len(model.nodes) >= _LARGE,
+        "metadata": {
+            "producer_name": proto.producer_name,
+            "graph_name": proto.graph.name,
+            "graph_description": proto.graph.doc_string,
+            "domain": proto.domain,
+            "description": proto.doc_string,
+            "version": proto.model_version if proto.HasField("model_version") else 2**63 - 1,  # as in onnxruntime
+            "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
+        },
+    }
+
+
+def _proto_digest(model: Model) -> str:
+    from onnxcl.operators.weights import model_blocks
+
+    return digest_of(*(hashlib.sha256(block).hexdigest() for _, block in model_blocks(model.proto)))
+
+
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(encode(parts)).encode()).hexdigest()
+
+
+@cache
+def compiler_digest() -> str:
+    """Of the compiler's own text, so that no plan outlives a change to it. None of it is imported for that."""
+
+    digest = hashlib.sha256()
+    for name in _COMPILER:
+        spec = find_spec(f"onnxcl.{name}")
+        assert spec is not None and spec.origin is not None
+        for path in sorted(x for x in Path(spec.origin).parent.rglob("*") if x.suffix in (".py", ".cl")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,55 @@
+"""Keeping a few calls in flight, so that one's transfers overlap another's kernels."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from onnxcl.graph.dtypes import ELEMENTS
+from onnxcl.graph.node import SMALL
+from onnxcl.inference.values import detached
+from onnxcl.runtime.array import Array
+from onnxcl.runtime.conveyor import Conveyor
+from onnxcl.runtime.device import Link
+
+
+def stream(
+    feeds: Iterable[dict[str, Any]], start: Callable[[dict[str, Any]], list[Any]], device: Link, depth: int
+) -> Iterator[list[Any]]:
+    """The results of `start` for each feed, on the host. A failure comes in its turn, after the results before it."""
+    conveyor, flying = Conveyor(device), deque[tuple[list[Any], Any, list[Any]]]()
+
+    def sent(x: Any, used: list[Any]) -> Any:
+        # A small tensor may decide shapes, so it is more use on the host.
+        is_bulky = isinstance(x, np.ndarray) and x.size > SMALL and x.dtype.name in ELEMENTS
+        return conveyor.upload(x, used) if is_bulky else detached(x)
+
+    def fetched(x: Any) -> Any:
+        if isinstance(x, list):
+            return list(map(fetched, x))
+        return conveyor.download(x) if isinstance(x, Array) else x
+
+    def land() -> list[Any]:
+        results, marker, used = flying.popleft()
+        conveyor.finish(marker, used)
+        return list(map(fetched, results))
+
+    remaining, failure = iter(feeds), None
+    while True:
+        try:
+            if (feed := next(remaining, None)) is None:
+                break
+            used: list[Any] = []
+            flying.append((start({name: sent(x, used) for name, x in feed.items()}), conveyor.mark(), used))
+        except Exception as error:
+            failure = error
+            break
+        if len(flying) >= depth:
+            yield land()
+    while flying:
+        yield land()
+    if failure is not None:
+        raise failure

@@ -1,0 +1,150 @@
+"""One file that holds JSON and named blocks of bytes, each with a checksum. Saved models and cached weights use it.
+
+    the magic, the version, where the index lies and how long it is, and its SHA-256     `_HEADER`, little-endian
+    the blocks, aligned so that a device can use them where they lie
+    the index: {"blocks": {name: [offset, size, checksum]}, "contents": anything}
+
+Saved models must load for ever, so a change to any of this, `checksum` included, needs a new version.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import mmap
+import os
+import struct
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+from weakref import finalize
+
+import numpy as np
+
+from onnxcl.errors import ModelError
+from onnxcl.graph.dtypes import Data
+
+Blocks: TypeAlias = Iterable[tuple[str, bytes | Data]]
+ALIGNMENT = 256  # bytes
+_MAGIC, _VERSION = b"\x89onnxcl\n", 1
+_HEADER = struct.Struct("<8sQQQ32s")
+_ROW = 4096  # bytes that `checksum` adds up
+_CHUNK = 2**20  # bytes; a file that is no larger is read at once, and then holds no descriptor
+
+
+def is_container(source: object) -> bool:
+    if isinstance(source, bytes):
+        return source.startswith(_MAGIC)
+    try:
+        if not isinstance(source, str | os.PathLike) or not Path(source).is_file():  # looking would use up a pipe
+            return False
+        with Path(source).open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def write_container(file: BinaryIO, blocks: Blocks, contents: Any) -> None:
+    """`contents` is read only after the last block has been drawn."""
+    places: dict[str, tuple[int, int, str]] = {}
+    file.write(bytes(_HEADER.size))
+    for name, block in blocks:
+        if name not in places:
+            data = np.frombuffer(block, np.uint8)
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            places[name] = file.tell(), data.size, checksum([data])
+            file.write(data.data)
+    index, offset = json.dumps({"blocks": places, "contents": contents}).encode(), file.tell()
+    file.write(index)
+    file.seek(0)
+    file.write(_HEADER.pack(_MAGIC, _VERSION, offset, len(index), hashlib.sha256(index).digest()))
+
+
+class Container:
+    """It keeps its file open, so that deleting or replacing that takes nothing away."""
+
+    def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
+        self._what = "The data" if isinstance(source, bytes) else repr(os.fspath(source))
+        self._lock = threading.Lock()
+        self._file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+        finalize(self, self._file.close)
+        size = self._file.seek(0, os.SEEK_END)
+        if size <= _CHUNK:
+            with self._file:
+                self._file = io.BytesIO(self._read(0, size).data)
+        magic, version, offset, length, digest = _HEADER.unpack(self._read(0, _HEADER.size).data)
+        if magic == _MAGIC and version > _VERSION:
+            raise ModelError(
+                f"{self._what} has format version {version}, and this onnxcl reads up to {_VERSION}. "
+                "Upgrade onnxcl, or save it again from the ONNX model."
+            )
+        if (magic, version, offset + length) != (_MAGIC, _VERSION, size):
+            raise self._damaged()
+        if hashlib.sha256(text := self._read(offset, length).tobytes()).digest() != digest:
+            raise self._damaged()
+        index = json.loads(text)
+        self._blocks: dict[str, tuple[int, int, str]] = index["blocks"]
+        self.contents: Any = index["contents"]
+
+    def read(self, name: str) -> Data:
+        """A copy of a block, which is aligned."""
+        offset, size, _ = self._blocks[name]
+        return self._checked(name, self._read(offset, size))
+
+    def view(self, name: str) -> Data:
+        """A block without a copy. Only for files that nobody writes in place, since a view would change with them."""
+        if isinstance(self._file, io.BytesIO):
+            return self.read(name)
+        offset, size, _ = self._blocks[name]
+        return self._checked(name, self._mapped[offset : offset + size])
+
+    def verify(self) -> None:
+        for offset, size, expected in self._blocks.values():
+            chunks = (self._read(offset + start, min(_CHUNK, size - start)) for start in range(0, size, _CHUNK))
+            if checksum(chunks) != expected:
+                raise self._damaged()
+
+    @cached_property
+    def _mapped(self) -> Data:
+        return np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+
+    def _read(self, offset: int, size: int) -> Data:
+        data = aligned_bytes(size)
+        with self._lock:
+            self._file.seek(offset)
+            if self._file.readinto(data.data) != size:  # type: ignore[attr-defined]
+                raise self._damaged()
+        return data
+
+    def _checked(self, name: str, data: Data) -> Data:
+        if checksum([data]) != self._blocks[name][2]:
+            raise self._damaged()
+        return data
+
+    def _damaged(self) -> ModelError:
+        return ModelError(
+            f"{self._what} is damaged, cut short, or was overwritten while in use. "
+            "Copy it again, or make it again with `onnxcl compile`."
+        )
+
+
+def checksum(chunks: Iterable[Data]) -> str:
+    """SHA-256 over the sum of each row's 64-bit words: it finds damage at the speed of memory, but not forgery.
+
+    All chunks but the last hold whole rows.
+    """
+    digest = hashlib.sha256()
+    for data in chunks:
+        whole = data.size - data.size % _ROW
+        digest.update(data[:whole].view("<u8").reshape(-1, _ROW // 8).sum(axis=1).astype("<u8").data)
+        digest.update(data[whole:].data)
+    return digest.hexdigest()
+
+
+def aligned_bytes(size: int) -> Data:
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % ALIGNMENT
+    return room[start : start + size]

@@ -1,0 +1,42 @@
+"""Uploads and downloads that run beside a device's kernels, rather than in turn with them."""
+
+from __future__ import annotations
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.runtime.array import Array, download
+from onnxcl.runtime.device import Link, as_bytes
+from onnxcl.runtime.driver import cl, driver_errors
+
+
+class Conveyor:
+    """The transfers of one call after another."""
+
+    def __init__(self, device: Link) -> None:
+        self._link = device
+        self._spare: list[cl.Buffer] = []  # from the last call that ended
+
+    def upload(self, data: Data, used: list[cl.Buffer]) -> Array:
+        """A copy of a contiguous array. Its buffer is added to `used`, for `finish`."""
+        self._link.check()
+        fitting = [n for n, buffer in enumerate(self._spare) if data.nbytes <= buffer.size <= 2 * data.nbytes]
+        used.append(self._spare.pop(fitting[0]) if fitting else self._link.allocate(data.nbytes))
+        with driver_errors("uploading an input"):
+            cl.enqueue_copy(self._link.transfers, used[-1], as_bytes(data), is_blocking=False).wait()
+        return Array(self._link, used[-1], data.shape, data.dtype)
+
+    def mark(self) -> cl.Event:
+        """The end of the work that is queued so far."""
+        with driver_errors("running the model"):
+            marker = cl.enqueue_marker(self._link.queue)
+            self._link.queue.flush()
+        return marker
+
+    def finish(self, marker: cl.Event, used: list[cl.Buffer]) -> None:
+        """Wait for one call and not for those behind it. Download its results before the next upload."""
+        self._link.check()
+        with driver_errors("running the model"):
+            marker.wait()
+        self._spare = used
+
+    def download(self, array: Array) -> Data:
+        return download(array, self._link.transfers)
