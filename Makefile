@@ -8,7 +8,7 @@ else
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: conformance demo test test-slow lint
+.PHONY: conformance demo test test-ray test-slow lint
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
@@ -19,6 +19,10 @@ test: $(VENV)/.installed-dev
 # One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.
 test-slow: $(VENV)/.installed-slow
 	$(RUN) -m pytest -m slow
+
+# A local cluster, on loopback alone. `make test-slow` includes it.
+test-ray: $(VENV)/.installed-dev
+	$(RUN) -m pytest -m slow -s tests/bridges/test_ray.py
 
 # The onnx package's node tests. `make conformance ONLY=resize` runs those whose names match.
 conformance: $(VENV)/.installed-dev

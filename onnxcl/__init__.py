@@ -18,6 +18,8 @@ from onnxcl.errors import (
 
 if TYPE_CHECKING:
     from onnxcl import backend
+    from onnxcl.bridges.ray_predictor import RayPredictor
+    from onnxcl.bridges.ray_trainer import RayTrainer
     from onnxcl.bridges.tensorflow import keras_layer, tf_function
     from onnxcl.converters import convert
     from onnxcl.inference.check import check
@@ -50,6 +52,8 @@ __all__ = [
     "ModelCheckpoint",
     "ModelError",
     "RMSprop",
+    "RayPredictor",
+    "RayTrainer",
     "ReduceLROnPlateau",
     "Trainer",
     "TrainingError",
@@ -77,6 +81,8 @@ _HOMES = {
     "InferenceSession": "inference.session",
     "ModelCheckpoint": "training.callbacks",
     "RMSprop": "training.optimizers",
+    "RayPredictor": "bridges.ray_predictor",
+    "RayTrainer": "bridges.ray_trainer",
     "ReduceLROnPlateau": "training.callbacks",
     "SGD": "training.optimizers",
     "Trainer": "training.trainer",

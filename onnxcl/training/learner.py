@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Literal, TypeAlias, cast
+from typing import Literal, SupportsFloat, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -29,14 +29,14 @@ from onnxcl.plan.tiles import Precision
 from onnxcl.runtime.array import plain
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
 from onnxcl.runtime.executable import Frame, Weights
-from onnxcl.runtime.stepper import Pending, Stepper
+from onnxcl.runtime.stepper import Pending, Stepper, Variable
 from onnxcl.runtime.tuning import load_tiles
 from onnxcl.training import step
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 from onnxcl.training.store import Store
 
-Job: TypeAlias = Mode | Literal["gradients"]
+Job: TypeAlias = Mode | Literal["gradients", "share"]
 _EXACT_PLANS = 2  # for the first shapes: a full batch and a short last one, whichever comes first
 _PLANS = 6  # for each pass; the oldest symbolic one makes room
 _FRAMES = 256
@@ -92,6 +92,9 @@ class Learner:
         self._plans: dict[tuple[Job, int], _Plans] = {}
         self._tallies: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
         self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
+        self._appliers: dict[tuple[str, ...], tuple[Stepper, Frame]] = {}  # by the weights that have gradients
+        self.delegate: Callable[[Learner, Batch], float] | None = None  # takes each step, and ends it with `apply`
+        self.edits = 0  # calls of `set_weights`
         start = source.read()
         self._names, self.steps = list(start.variables), 0
         self._store.write(start.variables)
@@ -112,12 +115,34 @@ class Learner:
             raise InputError("The learning rate follows a schedule, so it cannot be set. Give the optimizer a number.")
         self.source.optimizer = replace(self._optimizer, learning_rate=float(rate) if isinstance(rate, Real) else rate)
 
-    def train(self, batch: Batch) -> Loss:
-        rate = self.learning_rate
-        rates = np.array([rate, self._optimizer._step_size(rate, self.steps)], FLOAT32)
+    def train(self, batch: Batch) -> SupportsFloat:
+        rates = self._rates()
+        if self.delegate is not None:
+            return self.delegate(self, batch)
         loss = Loss(self._run("train", batch, {step.RATES: rates}))
         self.steps += 1
         return loss
+
+    def share(self, batch: Batch) -> tuple[float, dict[str, Data]]:
+        """A step without the optimizer: statistics and tallies move, and the loss and its gradients are returned."""
+        results = self._run("share", batch, {}).result()
+        return float(results[step.LOSS]), self._slopes(results)
+
+    def apply(self, mode: Pass, slopes: Values, state: Values, counted: Values) -> None:
+        """The rest of a step that others have shared: `state` replaces variables, and `counted` adds to tallies."""
+        feed, store = {step.RATES: self._rates()}, self._store
+        if (names := tuple(slopes)) not in self._appliers:
+            variables = {name: store.variable(name) for name in names}
+            stored = {name: Spec(x.shape, x.dtype) for name, x in variables.items()}
+            graph = step.given_slopes(self._optimizer, self.source.undecayed, stored)
+            stepper = self._stepper(graph, (), variables, str)
+            self._appliers[names] = stepper, stepper.frame({})
+        stepper, frame = self._appliers[names]
+        feed |= {step.slope_name(name): plain(x.transpose(store.variable(name).order)) for name, x in slopes.items()}
+        stepper.step(frame, feed).settle()
+        homes = self._tally_homes("train", mode)
+        store.write({homes[name]: np.asarray(store.read(homes[name]) + x) for name, x in counted.items()} | {**state})
+        self.steps += 1
 
     def test(self, batch: Batch) -> None:
         self._run("evaluate", batch, {})
@@ -128,11 +153,9 @@ class Learner:
 
     def gradients(self, batch: Batch) -> dict[str, Data]:
         """Of the loss in training mode, before any clipping. Nothing is changed."""
-        results, specs = self._run("gradients", batch, {}).result(), self._store.specs
+        slopes, specs = self._slopes(self._run("gradients", batch, {}).result()), self._store.specs
         return {
-            name: plain(results[name].transpose(inverse(self._store.variable(name).order)))
-            if name in results
-            else np.zeros(tuple(map(int, specs[name].shape)), specs[name].dtype)
+            name: slopes[name] if name in slopes else np.zeros(tuple(map(int, specs[name].shape)), specs[name].dtype)
             for name in self.source.trainable
         }
 
@@ -158,9 +181,9 @@ class Learner:
             self._store.write({name: np.zeros(tuple(map(int, spec.shape)), spec.dtype)})
         self._store.write({_tally_name(mode, name): np.asarray(x) for name, x in values.items()})
 
-    def weights(self) -> dict[str, Data]:
+    def weights(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Data]:
         self._settle()
-        return {name: self._store.read(name) for name in self._names}
+        return {name: self._store.read(name) for name in filter(wanted, self._names)}
 
     def set_weights(self, values: Values) -> None:
         check_names(values, self._names, "weight")
@@ -168,6 +191,7 @@ class Learner:
         if any(x.tobytes() != self._store.read(name).tobytes() for name, x in fitting.items() if name in self._fixed):
             self._forget_plans()
         self._store.write(fitting)
+        self.edits += 1
 
     def progress(self) -> Progress:
         slots = {key: self._store.read(step.slot_name(*key)) for key in self._slots()}
@@ -195,6 +219,19 @@ class Learner:
             raise InputError("There is no optimizer. Pass one, such as optimizer=onnxcl.Adam(), or compile the model.")
         return self.source.optimizer
 
+    def _rates(self) -> Data:
+        """For the next step. Plans that were made for another optimizer are dropped."""
+        if self._optimizer is not self._compiled_for:
+            if self._compiled_for != replace(self._optimizer, learning_rate=_rate_of(self._compiled_for)):
+                self._forget_plans()
+            self._compiled_for = self._optimizer
+        rate = self.learning_rate
+        return np.array([rate, self._optimizer._step_size(rate, self.steps)], FLOAT32)
+
+    def _slopes(self, results: Values) -> dict[str, Data]:
+        found = (name for name in self.source.trainable if name in results)
+        return {name: plain(results[name].transpose(inverse(self._store.variable(name).order))) for name in found}
+
     def _slots(self) -> list[tuple[str, str]]:
         slots = self.source.optimizer._slots if self.source.optimizer else ()
         return [(slot, name) for name in self.source.trainable for slot in slots]
@@ -213,14 +250,11 @@ class Learner:
     def _forget_plans(self) -> None:
         self._settle()
         self._plans.clear()
+        self._appliers.clear()
 
     def _run(self, job: Job, batch: Batch, extra: Mapping[str, Data]) -> Pending:
-        if job == "train" and self._optimizer is not self._compiled_for:
-            if self._compiled_for != replace(self._optimizer, learning_rate=_rate_of(self._compiled_for)):
-                self._forget_plans()
-            self._compiled_for = self._optimizer
         feed = {name: plain(x) for name, x in self.source.feed(batch).items()}
-        mode = self.source.pass_for("train" if job == "gradients" else job, batch)
+        mode = self.source.pass_for("train" if job == "gradients" or job == "share" else job, batch)
         if (job, id(mode)) not in self._plans:
             self._plans[job, id(mode)] = _Plans(mode, Model(mode.model))
         plans, specs = self._plans[job, id(mode)], {name: Spec(x.shape, x.dtype) for name, x in feed.items()}
@@ -258,7 +292,7 @@ class Learner:
     def _compile(self, job: Job, plans: _Plans, feed: dict[str, Spec], sizes: tuple[str, ...]) -> Stepper:
         mode, model, store, trainable = plans.mode, plans.model, self._store, set(self.source.trainable)
         homes = {name: name for name in self._names} | self._tally_homes(job, mode)
-        if job in ("train", "gradients"):
+        if job in ("train", "gradients", "share"):
             self._fixed = set(self._names) - trainable - set(mode.updates)
         specs = {name: store.specs[home] for name, home in homes.items()}
         graph = step.lower_pass(model, mode, specs | feed, self._builder.target.lacking)
@@ -269,13 +303,11 @@ class Learner:
         graph = step.bind(graph, constants, {name: variable.order for name, variable in variables.items()})
         if job == "gradients":
             graph = step.differentiate(Graph({step.LOSS: graph.outputs[step.LOSS]}), model, trainable, lambda _, g: g)
+        elif job == "share":
+            graph = step.differentiate(graph, model, trainable, lambda _, g: g)
         elif job == "train":
             update = partial(step.update, self._optimizer, self.source.undecayed)
             graph = step.differentiate(graph, model, trainable, update)
-            for slot, name in self._slots():
-                if (held := step.slot_name(slot, name)) in graph.inputs:
-                    variables[held] = store.variable(held, variables[name].order)
-        updates = {step.next_name(name): variable for name, variable in variables.items()}
 
         def blame(origin: Iterable[int]) -> str:
             nodes = " or ".join(map(model.label, origin))
@@ -283,6 +315,19 @@ class Learner:
                 f"{nodes} was given an index that is out of range. Check the labels, and the inputs that are indices."
             )
 
+        return self._stepper(graph, sizes, variables, blame)
+
+    def _stepper(
+        self,
+        graph: Graph,
+        sizes: tuple[str, ...],
+        variables: dict[str, Variable],
+        blame: Callable[[Iterable[int]], str],
+    ) -> Stepper:
+        for slot, name in self._slots():
+            if (held := step.slot_name(slot, name)) in graph.inputs:
+                variables[held] = self._store.variable(held, variables[name].order)
+        updates = {step.next_name(name): variable for name, variable in variables.items()}
         return self._builder.build(
             graph, sizes, lambda plan: Stepper(plan, self._link, self._shared, blame, variables, updates)
         )

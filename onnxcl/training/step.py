@@ -32,6 +32,10 @@ def next_name(variable: str) -> str:
     return f"\0next\0{variable}"
 
 
+def slope_name(variable: str) -> str:
+    return f"\0slope\0{variable}"
+
+
 def lower_pass(model: Model, mode: Pass, specs: Mapping[str, Spec], lacking: frozenset[str]) -> Graph:
     """Its outputs are the loss, the predictions, and the next value of whatever the pass updates."""
 
@@ -115,6 +119,14 @@ def differentiate(
         if not slopes:
             raise ModelError("The loss depends on no trainable weight. Unfreeze a layer, or check the loss.")
         return Graph(outputs | use(weights, slopes))
+
+
+def given_slopes(optimizer: Optimizer, undecayed: Collection[str], stored: Mapping[str, Spec]) -> Graph:
+    """The update alone, from gradients that are inputs."""
+    with building():
+        weights = {name: Tensor.make(Input(name, *spec)) for name, spec in stored.items()}
+        slopes = {name: Tensor.make(Input(slope_name(name), *spec)) for name, spec in stored.items()}
+        return Graph(update(optimizer, undecayed, weights, slopes))
 
 
 def update(

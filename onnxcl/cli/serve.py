@@ -1,0 +1,105 @@
+"""`onnxcl serve`."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxcl.cli import options
+from onnxcl.cli.terminal import notify, show
+from onnxcl.errors import InputError, UnsupportedError
+
+Models = Annotated[list[Path], typer.Argument(metavar="MODEL...", help="The models. Each is named by its file's stem.")]
+Host = Annotated[str, typer.Option("--host", metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every network.")]
+Port = Annotated[int, typer.Option("--port", min=0, max=65535, metavar="N", help="0 takes a free one.")]
+Token = Annotated[
+    str | None, typer.Option("--token", metavar="TEXT", help="A bearer token to ask for; else ONNXCL_TOKEN.")
+]
+MaxBatch = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--max-batch",
+        metavar="[NAME=]N",
+        help="Join requests into batches of up to N rows. Only for models whose rows are independent. Repeatable.",
+    ),
+]
+MaxWait = Annotated[
+    int, typer.Option("--max-wait", min=0, max=60_000, metavar="MS", help="How long to wait for a batch to fill.")
+]
+MaxQueue = Annotated[int, typer.Option("--max-queue", min=1, metavar="N", help="Unanswered requests for each model.")]
+MaxBody = Annotated[int, typer.Option("--max-body", min=1, max=2**20, metavar="MB", help="The size of a request.")]
+
+
+@options.converting
+def serve(
+    models: Models,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    token: Token = None,
+    max_batch: MaxBatch = None,
+    max_wait: MaxWait = 0,
+    max_queue: MaxQueue = 128,
+    max_body: MaxBody = 64,
+    device: options.Device = None,
+    precision: options.Precision = options.Arithmetic.fp32,
+    fallback: options.Fallback = options.Policy.warn,
+    threads: options.Threads = None,
+) -> None:
+    """Serve models over HTTP, by the Open Inference Protocol."""
+    from onnxcl.inference.session import InferenceSession
+
+    try:
+        from onnxcl.bridges.serve_app import Limits, Service
+        from onnxcl.bridges.serve_socket import bind, serve_on
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"Serving needs {error.name}. Install it with: pip install 'onnxcl[serve]'") from None
+
+    paths = _by_name(models)
+    limits = Limits(max_body * 2**20, max_queue, _batch_rows(max_batch or [], paths), max_wait / 1000)
+    token = os.environ.get("ONNXCL_TOKEN") if token is None else token
+    # An empty one is most likely a variable that a script failed to set, and must not open the server.
+    if token is not None and not re.fullmatch(r"[!-~]+", token):
+        raise InputError("The token must be ASCII without spaces, and not empty. Check --token and ONNXCL_TOKEN.")
+    with bind(host, port) as listener:
+        if token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            notify(f"warning: Anyone who can reach {host} can use these models. Set ONNXCL_TOKEN to ask for a token.")
+        sessions = {
+            name: InferenceSession(
+                options.onnx_path(path),
+                device=device,
+                precision=precision.value,
+                fallback=fallback.value,
+                threads=threads,
+            )
+            for name, path in paths.items()
+        }
+        service = Service(sessions, limits, token)
+        notify(f"Serving {', '.join(sessions)} on {next(iter(sessions.values())).device.name}.")
+        serve_on(listener, service.app, show)
+
+
+def _by_name(models: list[Path]) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for path in models:
+        if (name := path.stem or path.resolve().stem) in paths:
+            raise InputError(f"'{paths[name]}' and '{path}' would both be served as {name!r}. Rename one of them.")
+        paths[name] = path
+    return paths
+
+
+def _batch_rows(texts: list[str], names: Collection[str]) -> dict[str, int]:
+    given = {}
+    for text in texts:
+        name, _, rows = text.rpartition("=")
+        if not rows.isdecimal() or int(rows) < 1:
+            raise InputError(f"--max-batch takes a number of rows, such as 8 or resnet=8, not {text!r}.")
+        if name and name not in names:
+            raise InputError(f"--max-batch names {name!r}, but the models are: {', '.join(names)}.")
+        given[name] = int(rows)
+    return {name: given.get(name, given.get("", 1)) for name in names}
