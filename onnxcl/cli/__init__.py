@@ -11,7 +11,9 @@ import typer
 import onnxcl
 from onnxcl.cli import options
 from onnxcl.cli.bench import bench
+from onnxcl.cli.cache import cache
 from onnxcl.cli.check import check
+from onnxcl.cli.compile import compile_model
 from onnxcl.cli.convert import convert
 from onnxcl.cli.demo import demo
 from onnxcl.cli.devices import devices
@@ -32,8 +34,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, convert, run, check, explain, profile, train, serve, tune, bench):
+for command in (demo, devices, convert, run, check, explain, profile, train, serve, tune, bench, cache):
     app.command()(options.converting(command))
+app.command("compile")(options.converting(compile_model))
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 
 
