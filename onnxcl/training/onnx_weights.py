@@ -94,7 +94,7 @@ def find_weights(model: Model) -> list[str]:
         for node, position in pending:
             if position in _LEARNT.get(node.op_type, ()) or (node.op_type in (*_SCALES, "Loop", "Scan") and size > 1):
                 return True
-            if node.op_type == "Add" and any(_follows_product(model, other) for other in node.input):
+            if node.op_type == "Add" and any(_is_one_feature(model, other) for other in node.input):
                 return True
             if position == 0 and node.op_type != "Shape" and (node.op_type in _VIEWS or node.output[0] not in varying):
                 pending += [x for output in node.output for x in readers[output] if x not in pending]
@@ -112,8 +112,14 @@ def find_weights(model: Model) -> list[str]:
     ]
 
 
-def _follows_product(model: Model, name: str) -> bool:
-    return name in model.producers and model.nodes[model.producers[name]].op_type in ("MatMul", "Gemm", "Conv")
+def _is_one_feature(model: Model, name: str) -> bool:
+    """Whether a single number that is added to it is its bias, rather than the 3 of a hard swish."""
+    node = model.nodes[model.producers[name]] if name in model.producers else None
+    if node is None or node.op_type not in ("MatMul", "Gemm", "Conv") or node.input[1] not in model.initializers:
+        return False
+    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+    sizes = model.initializers[node.input[1]].dims
+    return bool(len(sizes) == 1 or sizes[0 if node.op_type == "Conv" or is_transposed else -1] == 1)
 
 
 def enter_training(graph: onnx.GraphProto, opset: int, trainable: Collection[str]) -> dict[str, str]:

@@ -30,6 +30,12 @@ def test_a_zero_bias_stays_shared_only_where_its_kernel_is(second, expected):
     assert trainer_of(nodes, w=W, v=V, b=ZEROS).gradients(X, X).keys() == expected
 
 
+@pytest.mark.parametrize(("features", "expected"), [(1, {"w", "number"}), (3, {"w"})])
+def test_a_single_number_is_a_bias_only_of_a_single_feature(features, expected):
+    nodes = [make_node("MatMul", ["x", "w"], ["t"]), make_node("Add", ["t", "number"], ["y"])]
+    assert trainer_of(nodes, w=W[:, :features], number=np.float32([3])).weights().keys() == expected
+
+
 def test_a_shared_batch_norm_moves_its_statistics_at_each_use():
     nodes = [
         make_node("Identity", ["gain"], ["tied"]),
