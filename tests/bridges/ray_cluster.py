@@ -1,0 +1,163 @@
+"""Tests on a local cluster. `test_ray.py` runs them, in an environment that keeps Ray from the network."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxcl
+from tests.support import assert_close, run_onnxruntime
+from tests.training.small_models import Interrupt, assert_same_weights, classifier, points
+
+EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ray.md").read_text(), re.DOTALL)
+SETUP = {"loss": "cross_entropy", "optimizer": onnxcl.Adam(0.01), "seed": 1}
+X, Y = points(49)  # in batches of 16, the last has a row for only one worker
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    switches = [os.environ.get(name) for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")]
+    assert switches == ["0", "0"] and (Path.home() / "ray_bootstrap_config.yaml").exists(), "run: make test-ray"
+    import ray
+
+    ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False)
+    yield ray
+    ray.shutdown()
+
+
+def run_example(number, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    onnx.save(classifier(), folder / "model.onnx")
+    names = {"x": X, "y": Y, "model_path": str(folder / "model.onnx")}
+    exec(EXAMPLES[number], names)
+    return names
+
+
+def assert_scored(rows, column):
+    rows = sorted(rows, key=lambda row: row["id"])
+    assert [row["id"] for row in rows] == list(range(len(X)))
+    assert_close([np.stack([row[column] for row in rows])], run_onnxruntime(classifier(), {"x": X}))
+
+
+def assert_same_run(ours, theirs, *data, **arguments):
+    histories = [trainer.fit(*data, verbose=0, **arguments).history for trainer in (ours, theirs)]
+    assert histories[0] == {name: pytest.approx(values, rel=1e-4) for name, values in histories[1].items()}
+    assert_close(ours.weights().values(), theirs.weights().values(), 1e-4)
+
+
+def kill_a_worker(ray, trainer):
+    os.kill(ray.get(trainer._crew._actors[1].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+
+
+def test_the_example_of_inference_gives_onnxruntimes_rows(tmp_path, monkeypatch):
+    assert_scored(run_example(0, tmp_path, monkeypatch)["scored"], "scores")
+
+
+def test_a_killed_predictor_loses_no_row_and_its_device_goes_to_the_next(ray, tmp_path):
+    class Doomed(onnxcl.RayPredictor):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            (tmp_path / f"{os.getpid()}.device").write_text(self.session.device.platform)
+
+        def __call__(self, batch):
+            if 20 in batch["id"] and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(batch)
+
+    platforms = sorted({device.platform for device in onnxcl.devices() if device.kind != "emulator"})[:2]
+    rows = ray.data.from_items([{"id": n, "x": row} for n, row in enumerate(X)], override_num_blocks=7)
+    scored = rows.map_batches(
+        Doomed,
+        fn_constructor_args=[classifier().SerializeToString()],
+        fn_constructor_kwargs={"devices": platforms, "fallback": "error"},
+        batch_size=7,
+        compute=ray.data.ActorPoolStrategy(size=2),
+        num_cpus=0.5,
+    )
+    assert_scored(scored.take_all(), "y")
+    living = [path for path in tmp_path.glob("*.device") if path.stem != (tmp_path / "killed").read_text()]
+    assert sorted(path.read_text() for path in living) == sorted((platforms * 2)[:2])
+
+
+def test_the_example_of_training_gives_a_single_trainers_model(tmp_path, monkeypatch):
+    history = run_example(1, tmp_path, monkeypatch)["history"]
+    single = onnxcl.Trainer(classifier(), **SETUP)
+    assert history.history["loss"] == pytest.approx(single.fit(X, Y, 16, 3).history["loss"], rel=1e-4)
+    assert_close(run_onnxruntime(onnx.load("trained.onnx"), {"x": X}), [single.predict(X)], 1e-4)
+
+
+def test_uneven_shards_clipping_frozen_weights_and_bad_batches_are_as_in_one_process():
+    setup = SETUP | {"optimizer": onnxcl.SGD(0.3, momentum=0.9, global_clipnorm=0.5), "frozen": "b1"}
+    single, weights = onnxcl.Trainer(classifier(), **setup), np.linspace(0, 2, len(X))
+    with onnxcl.RayTrainer(classifier(), workers=2, **setup) as trainer:
+        assert_same_run(trainer, single, X, Y, batch_size=3, sample_weight=weights, validation_split=0.2)
+        before = trainer.weights()
+        with pytest.raises(onnxcl.InputError, match="out of range"):
+            trainer.step(X[:3], np.array([0, 1, 7]))
+        assert_same_weights(trainer, before)
+        for each in (trainer, single):
+            each.set_weights({"b1": np.ones(8, np.float32)})
+        assert_same_run(trainer, single, X, Y, batch_size=3)
+
+
+def test_training_outlives_a_worker_and_then_resumes_from_its_checkpoint(ray, tmp_path):
+    single = onnxcl.Trainer(classifier(), **SETUP)
+    single.fit(X, Y, 16, 4, verbose=0)
+    with onnxcl.RayTrainer(classifier(), workers=2, actor_options={"max_restarts": 1}, **SETUP) as trainer:
+        kills = [Interrupt("on_train_batch_end", step, lambda: kill_a_worker(ray, trainer)) for step in (2, 10)]
+        with pytest.raises(onnxcl.DeviceError, match="goes on from its checkpoint"):
+            trainer.fit(X, Y, 16, 4, verbose=0, callbacks=kills, checkpoint=tmp_path)
+        assert trainer.steps == 10
+    with onnxcl.RayTrainer(classifier(), workers=2, **SETUP) as trainer:
+        epochs = Interrupt("on_epoch_begin", 3, lambda: pytest.fail("It started again."))
+        history = trainer.fit(X, Y, 16, 4, verbose=0, callbacks=[epochs], checkpoint=tmp_path)
+    assert history.epoch == [0, 1, 2, 3]
+    assert_close(trainer.weights().values(), single.weights().values(), 1e-4)
+
+
+def test_more_workers_than_the_cluster_holds_are_refused():
+    with pytest.raises(onnxcl.InputError, match="3 workers with num_cpus=1 do not fit"):
+        onnxcl.RayTrainer(classifier(), workers=3, **SETUP).step(X, Y)
+
+
+def test_a_keras_convolution_learns_and_measures_as_in_keras():
+    import keras
+
+    def build():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Conv2D(3, 2, kernel_regularizer="l2"), keras.layers.Flatten()]
+        model = keras.Sequential([keras.Input((4, 4, 2)), *layers, keras.layers.Dense(1, "sigmoid")])
+        model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy", metrics=["accuracy", "precision"])
+        return model
+
+    x = np.random.default_rng(0).normal(size=(15, 4, 4, 2)).astype(np.float32)
+    y, ours, theirs = np.float32(x[:, 0, 0, :1] > 0), build(), build()
+    expected = theirs.fit(x, y, 5, 2, verbose=0, shuffle=False).history
+    with onnxcl.RayTrainer(ours, workers=2) as trainer:
+        history = trainer.fit(x, y, 5, 2, verbose=0, shuffle=False).history
+    assert history == {name: pytest.approx(values, rel=1e-4) for name, values in expected.items()}
+    assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
+
+
+def test_statistics_are_averaged_and_each_worker_has_its_own_dropout():
+    import keras
+
+    norm = keras.layers.BatchNormalization(momentum=0.5)
+    image, noise = keras.Input((4,)), keras.Input((64,))
+    dense = keras.layers.Dense(1, use_bias=False, name="dense")
+    model = keras.Model([image, noise], norm(image)[:, :1] + dense(keras.layers.Dropout(0.5)(noise)))
+    model.compile(keras.optimizers.SGD(1.0), lambda y, predicted: predicted)
+    before = dense.kernel.numpy()
+    with onnxcl.RayTrainer(model, workers=2, seed=0) as trainer:
+        trainer.fit([X[:2], np.ones((2, 64), np.float32)], Y[:2], verbose=0)
+        assert_close([norm.moving_mean.numpy()], [0.5 * X[:2].mean(0)])
+        # A weight's gradient is the number of rows that kept its input. Equal masks would never give 1.
+        assert set(np.rint(before - dense.kernel.numpy()).flat) == {0, 1, 2}
+        model.compile("sgd", keras.losses.MeanSquaredError(reduction="sum"))
+        with pytest.raises(onnxcl.UnsupportedError, match="reduction='sum'"):
+            trainer.step([X[:2], np.ones((2, 64), np.float32)], Y[:2])
