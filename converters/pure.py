@@ -10,6 +10,7 @@ from unittest import mock
 import onnx
 import tensorflow as tf
 from keras.src.backend.tensorflow import rnn
+from keras.src.losses import losses
 from onnx import helper
 from tensorflow.python.framework import ops
 from tf2onnx import rewriter, tf_loader, tf_utils, tfonnx
@@ -30,6 +31,7 @@ _METADATA_IR_VERSION = 10  # the first in which a node has metadata
 _EXACT_REWRITERS = (tfonnx.rewrite_constant_fold, rewriter.rewrite_conv_dilations, rewriter.rewrite_eye)
 # These custom gradients of TensorFlow's are the true derivative, and only save memory.
 _TRUE_GRADIENTS = ("swish.", "recompute_grad.")
+_STRAIGHT_THROUGH = ("FakeQuant", "QuantizeAndDequantize")  # they round, but TensorFlow gives them a slope
 _UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle")
 
 
@@ -45,16 +47,23 @@ class Pure:
     def refuse_altered_gradient(self) -> None:
         if self.altered_gradient:
             raise ConversionError(
-                f"The operation at '{self.altered_gradient}' has a custom gradient (tf.custom_gradient), which onnxcl "
-                "cannot honour.\nWrite it with ordinary operations and stop_gradient."
+                f"The operation at '{self.altered_gradient}' has a custom gradient (tf.custom_gradient or fake "
+                "quantisation), which onnxcl cannot honour.\nWrite it with ordinary operations and stop_gradient."
             )
 
 
 @contextlib.contextmanager
 def portable_tracing() -> Iterator[None]:
-    """Where TensorFlow has a GPU, Keras would trace recurrent layers to cuDNN's operations."""
-    with mock.patch.object(rnn, "_is_gpu_available", lambda: False):
+    """Keras would trace recurrent layers to cuDNN's operations where there is a GPU, and hinge losses to a branch."""
+    with (
+        mock.patch.object(rnn, "_is_gpu_available", lambda: False),
+        mock.patch.object(losses, "convert_binary_labels_to_hinge", _signed_labels),
+    ):
         yield
+
+
+def _signed_labels(labels: Any) -> Any:
+    return tf.where(tf.reduce_all((labels == 0) | (labels == 1)), 2 * labels - 1, labels)
 
 
 def export_pure(function: Any, inputs: Sequence[str | None]) -> Pure:
@@ -113,7 +122,7 @@ def _refuse_unexportable(graph: Any) -> None:
 
 def _alters_gradient(node: Any) -> bool:
     if "_gradient_op_type" not in node.attr:
-        return False
+        return bool(node.op.startswith(_STRAIGHT_THROUGH))
     rule = ops.gradient_registry.lookup(node.attr["_gradient_op_type"].s.decode())
     for wrapper in ("tape_grad_fn", "grad_fn"):
         rule = inspect.getclosurevars(rule).nonlocals.get(wrapper, rule) if inspect.isfunction(rule) else rule

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import record
 
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.pure import Pure
+from onnxcl.converters.samples import lacks_cpu_kernel
+from onnxcl.converters.validation import reference_session
 from onnxcl.errors import ConversionError, InputError
 
 Values = Mapping[str, NDArray[Any]]
@@ -47,7 +48,7 @@ def _run_tensorflow(pure: Pure, feed: Values) -> Values:
             else:
                 arguments.append(constant if name is None else tf.constant(feed[name]))
         try:
-            results = function._inference_function.call_flat(*arguments)
+            results = _call(function, arguments)
         except tf.errors.OpError as error:
             raise InputError(f"The data does not fit the model. TensorFlow says: {gist(error)}") from error
         values = dict(zip(pure.outputs, results or (), strict=True))
@@ -55,14 +56,21 @@ def _run_tensorflow(pure: Pure, feed: Values) -> Values:
         return {name: np.asarray(value.numpy()) for name, value in values.items()}
 
 
+def _call(function: Any, arguments: Sequence[Any]) -> Any:
+    def call() -> Any:
+        return function._inference_function.call_flat(*arguments)
+
+    try:
+        return call()
+    except tf.errors.OpError as error:
+        if not lacks_cpu_kernel(error):
+            raise
+    return tf.function(call, jit_compile=True, autograph=False)()
+
+
 def _run_onnx(model: onnx.ModelProto, feed: Values) -> Values:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
-    session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
     with explained("onnxruntime cannot run the export", _REWRITE):
-        results = session(model.SerializeToString(), options, providers=["CPUExecutionProvider"]).run(None, feed)
+        results = reference_session(model).run(None, feed)
     return dict(zip((value.name for value in model.graph.output), results, strict=True))
 
 

@@ -283,6 +283,29 @@ def test_confusion_metrics_count_as_in_keras():
     assert_steps_match(make, lambda seed: Batch(rows(seed).x, rows(seed).y % 2))
 
 
+def test_adam_sees_the_whole_gradient_of_a_token_that_repeats():
+    class DenseEmbedding(layers.Embedding):
+        def call(self, tokens):
+            return tf.one_hot(tokens, self.input_dim) @ self.embeddings
+
+    kinds = iter([layers.Embedding, DenseEmbedding])
+
+    def make():
+        optimizer = optimizers.Adam(0.01, clipnorm=0.01)
+        return classifier((6,), next(kinds)(11, 4), layers.Flatten(), optimizer=optimizer, dtype="int32")
+
+    assert_steps_match(make, sentences, steps=3)
+
+
+def test_hinge_losses_take_labels_with_zeros_or_with_signs():
+    def make():
+        model = keras.Sequential([keras.Input((5,)), layers.Dense(3)])
+        model.compile("sgd", "squared_hinge", metrics=["hinge"])
+        return model
+
+    assert_steps_match(make, lambda n: Batch(rows(n).x, np.where(labels(8, 3, seed=n), 1.0, -n)), steps=2)
+
+
 @pytest.mark.parametrize("label", [3, -1])
 @pytest.mark.parametrize("good_steps", [0, 1])
 def test_a_label_out_of_range_is_an_error(label, good_steps):
@@ -332,6 +355,7 @@ def applying(function):
         (lambda: classifier((5,), layers.Dense(2, kernel_constraint="non_neg")), "constraint"),
         (own_step, "train_step"),
         (lambda: applying(lambda x: tf.grad_pass_through(tf.round)(x)), "custom_gradient"),
+        (lambda: applying(lambda x: x + tf.quantization.fake_quant_with_min_max_args(x)), "fake quantisation"),
         (lambda: applying(lambda x: x + tf.random.normal((2,))), "SeedGenerator"),
         (lambda: applying(lambda x: x + keras.random.normal((2,))), "SeedGenerator"),
         (lambda: keras.Sequential([keras.Input((5,)), layers.Dense(3)]), "compile"),
