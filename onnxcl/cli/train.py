@@ -64,6 +64,7 @@ def train(
     from onnxcl.converters import needs_conversion
     from onnxcl.training.checkpoint import locate
     from onnxcl.training.display import describe
+    from onnxcl.training.keras_files import save_model
 
     output = output or Path(f"{model.stem}-trained.onnx")
     history, plot = history or output.with_suffix(".history.json"), plot or output.with_suffix(".png")
@@ -115,7 +116,7 @@ def train(
         notify(f"Interrupted. Run the same command again to go on from '{locate(kept)}'.")
         raise typer.Exit(130) from None
     if output.suffix == ".keras":
-        trainer.keras_model.save(output)
+        save_model(trainer.keras_model, output)
     else:
         trainer.export(output, classes=dataset.classes, preprocess=dataset.preprocess)
     logs.save(history)

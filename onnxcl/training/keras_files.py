@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import json
+import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnxcl.converters.cache import current_settings
 from onnxcl.converters.formats import identify
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError, InputError
+from onnxcl.training.storage import write_durably
 
 _LOSSES = {"squared_error": "mean_squared_error", "absolute_error": "mean_absolute_error"}
 
@@ -40,6 +42,13 @@ def open_model(path: Path, loss: Any, metrics: Any) -> Any:
         if loss is not None or metrics is not None:
             _compile(model, loss, metrics)
     return model
+
+
+def save_model(model: Any, path: Path) -> None:
+    """Keras writes in place, so a kill or a full disk would cost the file that was there."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(whole := Path(folder, path.name))
+        write_durably(path, whole.read_bytes())
 
 
 def freeze(model: Any, patterns: Sequence[str]) -> None:

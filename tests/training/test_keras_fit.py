@@ -11,7 +11,8 @@ from PIL import Image
 
 import onnxcl
 from onnxcl.models.demo import load_images
-from tests.training.small_models import Interrupt, new_trainer, points, press_control_c
+from onnxcl.training.keras_files import save_model
+from tests.training.small_models import Interrupt, fail, new_trainer, points, press_control_c
 
 X, Y = points(48)
 QUIET = {"shuffle": False, "verbose": 0}
@@ -254,3 +255,12 @@ def test_mobilenet_learns_from_a_folder_of_photos_first_frozen_and_then_partly_u
     loss, accuracy = model.evaluate(validation, verbose=0)
     assert loss == pytest.approx(min(tuned.history["val_loss"]), rel=1e-2, abs=1e-4)
     assert accuracy >= 0.8
+
+
+def test_a_save_that_fails_leaves_the_earlier_keras_file(tmp_path, monkeypatch):
+    model, path = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]), tmp_path / "model.keras"
+    save_model(model, path)
+    monkeypatch.setattr(keras.layers.Dense, "save_own_variables", lambda *_: fail())
+    with pytest.raises(RuntimeError):
+        save_model(model, path)
+    np.testing.assert_array_equal(keras.saving.load_model(path).get_weights()[0], model.get_weights()[0])
