@@ -28,12 +28,25 @@ def tf_function(function: Callable[..., Any] | None = None, /, **options: Any) -
     return DeviceFunction(function, options)
 
 
-def keras_layer(layer: Any, /, **options: Any) -> Any:
-    """A Keras layer that runs `layer`, a layer or a whole model, on an OpenCL device. They share their weights."""
-    _check(options)
+class keras_layer:
+    """A Keras layer that runs `layer`, a layer or a whole model, on an OpenCL device. They share their weights.
+
+    It is a class so that `load_model` can take it among its custom objects.
+    """
+
+    def __new__(cls, layer: Any, /, **options: Any) -> Any:
+        _check(options)
+        return _layer_class()(layer, options)
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any]) -> Any:
+        return _layer_class().from_config(config)
+
+
+def _layer_class() -> Any:
     with quiet_tensorflow():
         from onnxcl.bridges.tensorflow_layer import DeviceLayer
-    return DeviceLayer(layer, options)
+    return DeviceLayer
 
 
 def _check(options: Mapping[str, Any]) -> None:

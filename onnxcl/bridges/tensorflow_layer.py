@@ -74,7 +74,7 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
         return cls(keras.saving.deserialize_keras_object(config["layer"]), config["options"], name=config["name"])
 
 
-keras.saving.register_keras_serializable("onnxcl")(DeviceLayer)
+keras.saving.register_keras_serializable("onnxcl", "keras_layer")(DeviceLayer)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -182,6 +182,14 @@ def test_fit_trains_through_a_layer_with_its_masks_losses_and_state(tmp_path):
     assert_same(keras.saving.load_model(tmp_path / "model.keras").predict(x[:4], verbose=0), results[1][-1])
 
 
+def test_a_saved_layer_loads_where_none_has_been_made(tmp_path, monkeypatch):
+    dense = layers.Dense(2)
+    keras.Sequential([keras.Input((4,)), wrapped(dense)]).save(tmp_path / "model.keras")
+    monkeypatch.delitem(keras.saving.get_custom_objects(), "onnxcl>keras_layer")
+    model = keras.saving.load_model(tmp_path / "model.keras", {"onnxcl>keras_layer": onnxcl.keras_layer})
+    assert_same(model(normal(3, 4)), dense(normal(3, 4)))
+
+
 def test_a_layer_builds_itself_and_takes_several_arguments():
     attention = layers.MultiHeadAttention(2, 3)
     query, value = normal(2, 3, 4), normal(2, 5, 4, seed=1)
