@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim, Shape, larger
+from onnxcl.graph.primitives import Conv
 from onnxcl.graph.tensor import Tensor, conv
+from onnxcl.graph.transposed import transposed
 from onnxcl.operators.registry import operator
 from onnxcl.operators.windows import Ints, halves, per_axis, sweeps
 
@@ -47,7 +49,6 @@ def transposed_convolution(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    """An ordinary convolution, with mirrored taps, of the input with its elements set a stride apart."""
     axes = sweeps(x, _kernel(w, kernel_shape), strides, dilations, None if output_shape else pads, auto_pad)
     extras = per_axis("output_padding", output_padding, len(axes), 0)
     if group < 1 or x.shape[1] != w.shape[0] or w.shape[0] % group:
@@ -56,7 +57,7 @@ def transposed_convolution(
     if output_shape:
         # Some exporters list the batch and the channels too.
         wanted = per_axis("output_shape", output_shape[2 * (len(output_shape) == x.rank) :], len(axes), 0)
-    x = x.move_axis(1, -1)
+    margins, sizes = list[Dim](), list[Dim]()
     for axis, (sweep, extra) in enumerate(zip(axes, extras, strict=True)):
         before, after = sweep.before, sweep.after
         if wanted:
@@ -64,23 +65,19 @@ def transposed_convolution(
             surplus = (sweep.length - 1) * sweep.stride + sweep.reach + extra - wanted[axis]
             before = halves(larger(surplus, 0), auto_pad)[0]
             after = surplus - before
-        x = x.pad(axis + 1, sweep.reach - 1 - before, sweep.reach - 1 - after + extra, step=sweep.stride)
-    return _finish(conv(x, _mirrored_taps(w, group), [1] * len(axes), (s.dilation for s in axes), group), bias)
+        margins.append(before)
+        sizes.append((sweep.length - 1) * sweep.stride + sweep.reach + extra - before - after)
+    if not all(size > 0 for size in sizes):
+        raise ModelError(f"its pads leave an output of sizes {sizes}")
+    forward = Conv(tuple(s.stride for s in axes), tuple(s.dilation for s in axes), group)
+    taps = w.permute([*range(2, w.rank), 1, 0])
+    return _finish(transposed(forward, x.move_axis(1, -1), taps, margins, sizes), bias)
 
 
 def _kernel(w: Tensor, kernel_shape: Ints) -> Shape:
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ModelError(f"kernel_shape {list(kernel_shape)} does not fit weights of shape {w.shape}")
     return w.shape[2:]
-
-
-def _mirrored_taps(w: Tensor, groups: int) -> Tensor:
-    """[C, features / groups, *taps] as [*taps, C / groups, features], with the taps in reverse."""
-    channels, features, *kernel = w.shape
-    for axis, size in enumerate(kernel, 2):
-        w = w.slice(axis, size - 1, size, -1)
-    grouped = w.reshape([groups, channels // groups, features, *kernel])
-    return grouped.permute([*range(3, grouped.rank), 1, 0, 2]).reshape([*kernel, channels // groups, groups * features])
 
 
 def _finish(y: Tensor, bias: Tensor | None) -> Tensor:

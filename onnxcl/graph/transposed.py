@@ -1,0 +1,44 @@
+"""The transpose of a convolution: its gradient, and ONNX's ConvTranspose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxcl.graph.dims import Dim, ceil_div, product, smaller
+from onnxcl.graph.primitives import Conv, replaced
+from onnxcl.graph.tensor import Tensor
+
+
+def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], sizes: Sequence[Dim]) -> Tensor:
+    """From the features `x` back to the channels of an image: `sizes` places of it, from `margins` on.
+
+    With a stride, each tap only ever meets one phase of the image's places. The phases become further features of one
+    convolution without a stride, and are then interleaved, so nothing is multiplied by a gap.
+    """
+    *kernel, run, features = weights.shape
+    space = len(kernel)
+    strides = [stride if dilation == 1 else 1 for stride, dilation in zip(conv.strides, conv.dilations, strict=True)]
+    for axis in reversed(range(space)):
+        stride, step = strides[axis], conv.strides[axis] // strides[axis]
+        taps, phases = ceil_div(kernel[axis], stride), smaller(kernel[axis], stride)
+        weights = weights.pad(axis, 0, taps * phases - kernel[axis])
+        weights = weights.reshape(replaced(weights.shape, axis, taps, phases)).flip(axis)
+        first, last = margins[axis] // stride, (margins[axis] + sizes[axis] - 1) // stride
+        before, after = (taps - 1) * conv.dilations[axis] - first, last - (x.shape[axis + 1] - 1) * step
+        x = x.pad(axis + 1, before, after, step=step)
+
+    end = 2 * space
+    all_taps, all_phases = weights.shape[0:end:2], weights.shape[1:end:2]
+    weights = weights.reshape((*weights.shape[:-1], conv.groups, features // conv.groups))
+    weights = weights.permute([*range(0, end, 2), end + 2, end + 1, *range(1, end, 2), end])
+    weights = weights.reshape((*all_taps, features // conv.groups, conv.groups * product(all_phases) * run))
+    result = Tensor.make(replace(conv, strides=(1,) * space), x, weights)
+    result = result.reshape((*result.shape[:-1], conv.groups, *all_phases, run))
+    pairs = (axis for place in range(1, space + 1) for axis in (place, place + space + 1))
+    result = result.permute([0, *pairs, space + 1, end + 2])
+    for axis, (stride, margin) in enumerate(zip(strides, margins, strict=True), 1):
+        result = result.pad(axis + 1, 0, stride - result.shape[axis + 1])
+        result = result.reshape((*result.shape[:axis], result.shape[axis] * stride, *result.shape[axis + 2 :]))
+        result = result.slice(axis, margin % stride, sizes[axis - 1])
+    return result.reshape((x.shape[0], *sizes, conv.groups * run))
