@@ -44,15 +44,15 @@ for (idx item = first; item < last; item++) {
         }
     }
     // A loop over stored sums builds many times faster than a copy of the fused operators for every register.
-    {{ vector }} sums[{{ tile.rows }}][{{ vectors }}];
+    union { {{ vector }} given[{{ vectors }}]; float{{ stored }} taken[{{ tile.columns // stored }}]; } sums[{{ tile.rows }}];
     {% for i in range(tile.rows) %}
-    {% for j in range(vectors) %}sums[{{ i }}][{{ j }}] = sum{{ i }}_{{ j }}; {% endfor +%}
+    {% for j in range(vectors) %}sums[{{ i }}].given[{{ j }}] = sum{{ i }}_{{ j }}; {% endfor +%}
     {% endfor %}
     const idx height = MIN({{ tile.rows }}, {{ c(rows) }} - band * {{ tile.rows }});
     #pragma unroll 1
     for (idx i = 0; i < height; i++)
-        for (idx j = 0; j < {{ vectors }}; j++) {
-            const idx m = band * {{ tile.rows }} + i, column = panel * {{ tile.columns }} + j * {{ lanes }};
-            {{ epilogue.store("sums[i][j]") }}
+        for (idx j = 0; j < {{ tile.columns // stored }}; j++) {
+            const idx m = band * {{ tile.rows }} + i, column = panel * {{ tile.columns }} + j * {{ stored }};
+            {{ epilogue.store("sums[i].taken[j]") }}
         }
 }

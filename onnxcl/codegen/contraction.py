@@ -205,6 +205,8 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
     bands = ceil_div(rows, op.tile.rows)
     tiles, work = batch * bands * panels, batch * bands * op.columns * taps * run
     lanes = target.lanes if target.skeleton == "cpu" else 8 if op.problem.operands == "fp16" else 4
+    is_wide = target.skeleton == "cpu" and group.is_heavy and op.tile.columns % 16 == 0 and multiple_of(op.columns, 16)
+    stored = 16 if is_wide else lanes
     return kernel.render(
         "contraction" if op.tile.unit == "fma" else "tensor_cores",
         smaller(tiles, target.cores * ceil_div(work, target.cores * _SHARE)) if target.skeleton == "cpu" else tiles,
@@ -212,6 +214,7 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
         hooks=hooks,
         tile=op.tile,
         lanes=lanes,
+        stored=stored,
         few=_FEW_BANDS,
         prefetches=-(-op.tile.columns // (16 * hint(bands))) * (not isinstance(bands, int) or 1 < bands <= _FEW_BANDS),
         readings={"left": op.left, "right": op.right},

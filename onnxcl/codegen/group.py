@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from onnxcl.graph.dims import Dim, Shape
 from onnxcl.graph.dtypes import Element, element
+from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.indexing import flatten
-from onnxcl.graph.primitives import Constant
+from onnxcl.graph.primitives import Constant, Map
 from onnxcl.graph.recurrence import Outcome, Slot, Turn
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
@@ -23,6 +24,11 @@ class Group:
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
     loop: Turn | None = None  # the loop in whose every turn it runs
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has a long chain of arithmetic, of which a CPU overlaps two only if they are side by side."""
+        return any(isinstance(x.op, Map) and not FUNCTIONS[x.op.function].cheap for x in self.nodes)
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,9 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     # A GPU's widest load is 16 bytes, which is 8 halves.
     halves = all(setting.storage(x).item_bytes <= 2 for x in group.outputs)
     widest = 8 if setting.target.skeleton == "gpu" and halves else setting.target.lanes
-    if setting.target.skeleton == "cpu" and hint(product(columns)) > _LONG_FOLD:
+    if setting.target.skeleton == "cpu" and (
+        hint(product(columns)) > _LONG_FOLD or (group.is_heavy and not group.anchors)
+    ):
         widest = 16  # a whole cache line, and on narrower vectors several sums that do not wait for each other
     candidates = [
         *((walk, plain_columns) for walk in vector_walks(plain_rows, widest)),

@@ -18,11 +18,11 @@ _CPU_BYTES_PER_CYCLE = 6  # of weights, which come from memory that all cores sh
 _CPU_ENDS = 12  # starting and storing a tile takes as long as this many terms
 
 
-def choose_tile(problem: Problem, target: Target, *, whole_panels: bool = False) -> Tile:
+def choose_tile(problem: Problem, target: Target) -> Tile:
     ranked, measured = rank_tiles(problem, target), target.tuned.get(problem)
     if measured is not None and measured in ranked:
         return measured
-    return next((tile for tile in ranked[:3] if whole_panels and problem.columns % tile.columns == 0), ranked[0])
+    return ranked[0]
 
 
 def cycles(problem: Problem, target: Target) -> float:
@@ -82,7 +82,9 @@ def _cpu_cost(tile: Tile, problem: Problem, target: Target) -> float:
     step = max(tile.rows * vectors, 8) + 0.5 * (tile.rows + vectors)
     if problem.taps * problem.run * tile.columns * 4 > CPU_CACHE_BYTES:
         step += vectors
-    return _tile_count(tile, problem) * step
+    # Whole panels of whole cache lines can be stored in wide pieces, and packed by the kernel that computes them.
+    is_even = problem.columns % tile.columns == 0 and tile.columns % 16 == 0
+    return _tile_count(tile, problem) * step * (1 if is_even else 1.06)
 
 
 def _gpu_tiles() -> list[Tile]:

@@ -147,8 +147,7 @@ def _problem(left: Tensor, right: Tensor, operands: Precision, target: Target) -
 def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
     batch, taps, run, columns = right.shape
     problem = _problem(left, right, operands, target)
-    # A kernel can store straight into panels that need no padding.
-    tile = choose_tile(problem, target, whole_panels=right.value is None and target.skeleton == "cpu")
+    tile = choose_tile(problem, target)
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
         if target.skeleton == "gpu" and right.base.value is None and _is_shallow(right):
