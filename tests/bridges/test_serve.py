@@ -22,6 +22,7 @@ from onnx.helper import make_node
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+import onnxcl
 from onnxcl.cli import main
 from tests.support import assert_close, make_model, run_onnxruntime
 from tests.training.small_models import classifier, points
@@ -115,7 +116,9 @@ def server(tmp_path_factory):
     """Three of its models wait for four rows, far longer than these take to come."""
     batched = [f"--max-batch={name}=4" for name in ("lookup", "negate", "flatten")]
     options = [*batched, "--max-wait=30000", "--max-body=1", "--fallback=allow"]
-    with serving(tmp_path_factory.mktemp("models"), *(f"{n}.onnx" for n in MODELS), *options, token="sesame") as server:
+    folder = tmp_path_factory.mktemp("models")
+    onnxcl.InferenceSession(classifier(), fallback="error", shapes={"x": (2, 4)}).save(folder / "saved.onnxcl")
+    with serving(folder, *(f"{name}.onnx" for name in MODELS), "saved.onnxcl", *options, token="sesame") as server:
         yield server
 
 
@@ -216,6 +219,11 @@ def test_binary_data_must_have_its_declared_size(server, size, sent, length, mes
     headers = TOKEN | {"Inference-Header-Content-Length": length or len(head)}
     status, reply = server.ask("/v2/models/classifier/infer", head + bytes(sent), headers)
     assert status == 400 and message in reply["error"]
+
+
+def test_a_saved_session_is_served(server):
+    x, _ = points(2)
+    assert_close([server.infer("saved", x=x)], run_onnxruntime(classifier(), {"x": x}))
 
 
 def test_nested_data_is_read_row_by_row(server):
