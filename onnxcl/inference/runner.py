@@ -123,6 +123,15 @@ class Runner:
         own = [(self._archive, Compiled(x.signature, x.executable, x.details)) for x in variants]
         return own + [stage for runner in list(self._bodies.values()) for stage in runner.stages()]
 
+    def close(self) -> None:
+        """Drop the plans now, since lowering leaves cycles that would keep them until the next garbage collection."""
+        with self._lock:
+            for step in self._steps.values():
+                step.variants, step.calls, step.launches = [], {}, 0
+            self._defaults = {}
+        for runner in list(self._bodies.values()):
+            runner.close()
+
     @property
     def kernels_built(self) -> int:
         if not self._bodies:
@@ -137,7 +146,8 @@ class Runner:
         Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
         `may_wait` says that the caller has waited for the device, or soon will, so that an upload may do so too.
         """
-        values, calls, is_done = dict(feed), list[Call](), False
+        calls: list[Call] = []
+        values, is_done = dict(feed), False
         while not is_done:
             call = self.select(values, calls)
             if repeats:
@@ -186,10 +196,11 @@ class Runner:
             self._on_fallback([Fallen.of(model, number, reason)])
             variant.fallback[number] = reason
 
+        defaults = self._defaults
         for name in node.input:
-            if name and name not in values and name not in self._defaults:
-                self._defaults[name] = for_reuse(model.initializer(name), device)
-        inputs = [values[name] if name in values else self._defaults.get(name) for name in node.input]
+            if name and name not in values and name not in defaults:
+                defaults[name] = for_reuse(model.initializer(name), device)
+        inputs = [values[name] if name in values else defaults.get(name) for name in node.input]
         bodies = {name: bound(name, body) for name, body in model.bodies.get(number, {}).items()}
         try:
             results = drive(node, model.opset, inputs, Tensors(device, fall_back), bodies)

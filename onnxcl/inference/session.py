@@ -99,6 +99,7 @@ class InferenceSession:
             raise InputError("The list of devices is empty. Name at least one, or pass None for the best.")
         self.device: Device = chosen[0]
         self._ports, self._required, self._outputs = source.ports, source.required, source.outputs
+        self._computes_all = source.computed.issuperset(source.outputs)
         policy = FallbackPolicy(fallback)
         policy(source.without_lowering)
         options = replace(_options or Options(), precision=cast(Precision, precision))
@@ -116,7 +117,7 @@ class InferenceSession:
         self._last_stats = Stats(0, 0, 0)
         self._shapes = shapes
         if shapes is not None:
-            self._run(self._or_made_up(None), to_host=True)
+            self._dispatch(self._accept(self._or_made_up(None)), to_host=True)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
@@ -126,7 +127,9 @@ class InferenceSession:
             raise InputError(f"Output names come in a list: pass [{output_names!r}], or None for all of them.")
         if output_names:
             check_names(output_names := list(output_names), self._outputs, "output")
-        results, _ = self._run(input_feed, to_host=True)
+        results, calls = self._dispatch(self._accept(input_feed), to_host=True)
+        if self._computes_all and len(calls) == 1 and not calls[0].variant.tasks:  # then they are fresh host arrays
+            return [results[name] for name in output_names or self._outputs]
         return [self._own(name, on_host(results[name])) for name in output_names or self._outputs]
 
     def execute(self, feed: Mapping[str, Any], donate: Iterable[str] = ()) -> dict[str, Any]:
@@ -135,7 +138,7 @@ class InferenceSession:
         A sequence is a list of Arrays. Strings and maps, which no device can hold, come back as they do from `run`.
         """
         check_names([donate] if isinstance(donate, str) else donate or (), self._ports, "input")
-        results, _ = self._run(feed, to_host=False)
+        results, _ = self._dispatch(self._accept(feed), to_host=False)
         return {name: on_device(self._own(name, x), self.device) for name, x in results.items()}
 
     def stream(self, feeds: Iterable[Mapping[str, Any]], depth: int = 2) -> Iterator[list[Any]]:
@@ -193,7 +196,9 @@ class InferenceSession:
     def close(self) -> None:
         """Release the session's device memory. Arrays that it returned stay valid."""
         self._last_stats = InferenceSession.stats(self)
-        self._runners, self._replicas, self._latest = [], None, []
+        runners, self._runners, self._replicas, self._latest = self._runners, [], None, []
+        for runner in runners:
+            runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -216,9 +221,6 @@ class InferenceSession:
     def _accept(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         self._open()
         return accept_feed(feed, self._ports, self._required, self.device)
-
-    def _run(self, feed: Mapping[str, Any], *, to_host: bool) -> tuple[dict[str, Any], list[Call]]:
-        return self._dispatch(self._accept(feed), to_host=to_host)
 
     def _dispatch(
         self, feed: dict[str, Any], *, to_host: bool, whole: bool = False, repeats: int = 0

@@ -55,7 +55,8 @@ class Array:
         self.device: Device = device.device
         self._link, self._faults = device, faults
         self._memory: cl.Buffer | None = buffer
-        self._lease = None if isinstance(buffer, Counted) else lease or Lease(device.ledger, buffer.size)
+        size = math.prod(shape) * dtype.itemsize
+        self._lease = None if isinstance(buffer, Counted) else lease or Lease(device.ledger, size)
         device.enrol(self)
 
     def numpy(self) -> Data:

@@ -98,12 +98,8 @@ class Link:
         self.process, self._is_closed = os.getpid(), False
         self._holders, self._lock = WeakSet[Holder](), threading.RLock()
 
-    @property
-    def is_usable(self) -> bool:
-        return not self._is_closed and self.process == os.getpid()
-
     def check(self) -> None:
-        if not self.is_usable:
+        if self._is_closed or self.process != os.getpid():
             check_process()
             raise DeviceError(
                 f"{self.device.name} was reset, which ended its arrays, sessions and trainers. Make new ones."

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count, groupby, repeat
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
@@ -34,6 +34,7 @@ _GROWTH = 1.5  # headroom once a buffer has proved too small, so that a size tha
 _LEAST_ROOM = 2**16  # bytes, for a tensor whose size varies: small ones would outgrow any headroom every few calls
 _WORTH_WRAPPING = 2**18  # bytes: a smaller array is copied in less time than a buffer takes to make and bind
 _PATTERN = 128  # bytes: the longest that a fill takes
+_RUNNING = driver_errors("running the model")
 _UINT32 = struct.Struct("I").pack
 _SHARES_PER_CORE = 8  # of an elastic launch, so that a core that falls behind is not waited for
 
@@ -64,6 +65,14 @@ class Frame:
     sizes: Data  # the symbols' values, in rows of `_PATTERN` bytes
 
 
+class Lane(NamedTuple):
+    """The shared memory that a small call's tensors were bound to, so that the next such call only fills it."""
+
+    frame: Frame
+    inputs: list[tuple[str, Data]]
+    outputs: list[tuple[str, Data]]
+
+
 class Executable:
     def __init__(
         self,
@@ -92,13 +101,14 @@ class Executable:
         self._offsets: dict[tuple[str, int], int] = {}
         self._capacities: list[int] | None = None  # bytes, for each of `_needs`
         self._frame: Frame | None = None
+        self._lane: Lane | None = None  # until anything is bound again
         self._draws = draws or count()
         self._number_sizes(plan)
         self._pool = device.new_pool()  # results that the caller has dropped, for later calls of about their size
         self._weights: list[Weight] = []
         self._retire = finalize(self, _retire, device, self._pool, self._weights, self._shared)
         with driver_errors("preparing kernels"):
-            self._programs, self.kernels_built = build(device, plan.prelude, plan.kernels, binaries)
+            self._programs, self.kernels_built = build(device, plan.prelude, plan.kernels, binaries, threads)
             self._create_kernels(plan)
             for number, data in enumerate(plan.weights):
                 self._weights.append(self._upload(data, digests[number] if digests else None, weights))
@@ -156,20 +166,33 @@ class Executable:
         """Results on the host."""
         if not self.link.shares_memory:
             return self._run_by_copies(frame, feed)
-        with self._lock, driver_errors("running the model"):
+        with self._lock, _RUNNING:
             self._enter(frame)
             wrapped: list[cl.Buffer] = []
             try:
+                lane = self._lane
+                if lane and lane.frame is frame and Array not in map(type, feed.values()):
+                    return self._run_in_lane(lane, feed)
                 return self._run_in_place(frame, feed, wrapped)
             except BaseException:
                 self.link.queue.finish()  # kernels may still be using the memory of `wrapped`
                 raise
 
+    def _run_in_lane(self, lane: Lane, feed: Mapping[str, Any]) -> dict[str, Data]:
+        for name, memory in lane.inputs:
+            memory[...] = feed[name]
+        queue, enqueue, last = self.link.queue, cl.enqueue_nd_range_kernel, None
+        for launch in lane.frame.launches:
+            last = enqueue(queue, *launch)
+        if last is not None:
+            last.wait()
+        return {name: memory.copy() for name, memory in lane.outputs}
+
     def _run_in_place(
         self, frame: Frame, feed: Mapping[str, Data | Array], wrapped: list[cl.Buffer]
     ) -> dict[str, Data]:
         """On a device that shares the host's memory, only kernels are enqueued, and large tensors are not copied."""
-        device = self.link
+        device, lane = self.link, Lane(frame, [], [])
         for number, name in enumerate(self.plan.inputs):
             if isinstance(x := self._given(feed, name), Array):
                 self._lend(("input", number), buffer_of(x))
@@ -177,30 +200,31 @@ class Executable:
                 wrapped.append(device.wrap(x))
                 self._lend(("input", number), wrapped[-1])
             else:
-                np.ndarray(x.shape, x.dtype, self._share(("input", number), x.nbytes))[...] = x
-        results, staged = {}, []
+                lane.inputs.append((name, np.ndarray(x.shape, x.dtype, self._share(("input", number), x.nbytes))))
+                lane.inputs[-1][1][...] = x
+        results = {}
         for number, name in enumerate(self.plan.outputs):
             shape, dtype = frame.shapes[number], self._dtypes[number]
             if _WORTH_WRAPPING <= (size := math.prod(shape) * dtype.itemsize) <= device.allocation_bytes:
                 wrapped.append(device.wrap(memory := aligned_bytes(size)))
                 self._lend(("output", number), wrapped[-1])
+                results[name] = np.ndarray(shape, dtype, memory)
             else:
-                memory = self._share(("output", number), size)
-                staged.append(name)
-            results[name] = np.ndarray(shape, dtype, memory)
+                results[name] = np.ndarray(shape, dtype, self._share(("output", number), size))
+                lane.outputs.append((name, results[name]))
         faults, last = self._launch(frame, feed)
         if last is not None:
             last.wait()
         for flags in faults:
             flags.check()
-        for name in staged:
-            results[name] = results[name].copy()
-        return results
+        if not (wrapped or self._messages or ENTROPY in self.plan.inputs) and len(lane.inputs) == len(self.plan.inputs):
+            self._lane = lane
+        return results | {name: memory.copy() for name, memory in lane.outputs}
 
     def _run_by_copies(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         queue = self.link.queue
         results = [np.empty(shape, dtype) for shape, dtype in zip(frame.shapes, self._dtypes, strict=True)]
-        with self._lock, driver_errors("running the model"):
+        with self._lock, _RUNNING:
             self._enter(frame)
             transfers = []  # dropping a transfer's event would wait for it
             for number, name in enumerate(self.plan.inputs):
@@ -228,7 +252,7 @@ class Executable:
         """
         given = [self._given(feed, name) for name in self.plan.inputs]
         specs = list(zip(frame.shapes, self._dtypes, strict=True))
-        with self._lock, driver_errors("running the model"):
+        with self._lock, _RUNNING:
             self._enter(frame)
             outputs = self._allocate_results([math.prod(shape) * dtype.itemsize for shape, dtype in specs])
             lent = {("output", number): buffer for number, buffer in enumerate(outputs)}
@@ -329,7 +353,7 @@ class Executable:
     def _release(self) -> None:
         with self._lock:
             self._retire()
-            self._staging, self._bound = {}, {}
+            self._staging, self._bound, self._lane = {}, {}, None
 
     def _lend(self, key: tuple[str, int], buffer: cl.Buffer) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
@@ -337,6 +361,7 @@ class Executable:
         self._bound[key] = None
 
     def _bind(self, key: tuple[str, int], buffer: cl.Buffer, offset: int = 0) -> None:
+        self._lane = None
         has_moved = self._offsets.pop(key, None) != offset
         for kernel, position, item_bytes in self._readers.get(key, ()):
             kernel.set_arg(position, buffer)

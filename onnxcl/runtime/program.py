@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import platform
 import re
+import threading
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from onnxcl.runtime import cache
-from onnxcl.runtime.device import Link
+from onnxcl.runtime.device import Link, devices, link
 from onnxcl.runtime.driver import cl, driver_errors
 
 _HOPPER = "// sm_90a: "  # hides an instruction from the first of two builds
+_LEAST_SHARE = 8  # kernels for each process that builds. A helper takes the time of half as many to start
+_MOST_BUILDERS = 4  # each holds some 300 MB
+_quiet = threading.Lock()  # catching warnings is not thread-safe
 _in_use = WeakValueDictionary[tuple[Link, str], cl.Program]()  # a model's stages share most of their programs
 
 
@@ -36,7 +41,9 @@ class Binary(NamedTuple):
     code: bytes
 
 
-def build(device: Link, prelude: str, kernels: Mapping[str, str], binaries: Iterable[Binary] = ()) -> Built:
+def build(
+    device: Link, prelude: str, kernels: Mapping[str, str], binaries: Iterable[Binary] = (), threads: int | None = None
+) -> Built:
     flags, setting = _flags(device), _setting(device, prelude)
     homes: dict[str, str] = {}
     codes: dict[str, bytes] = {}
@@ -46,20 +53,47 @@ def build(device: Link, prelude: str, kernels: Mapping[str, str], binaries: Iter
     for name in kernels:
         if name not in homes and (home := cache.load("kernels", setting + name)):
             homes[name] = home.decode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log a line even for a clean build
-        loaded = {home: _load(device, home, codes.get(home), flags) for home in set(homes.values())}
-        programs = {name: program for name, home in homes.items() if (program := loaded[home]) is not None}
-        missing = [name for name in kernels if name not in programs]
-        if missing:
-            program = _compile(device, "\n".join([prelude, *(kernels[name] for name in missing)]), flags)
-            programs |= dict.fromkeys(missing, program)
-            _in_use[device, home_name := _digest(f"{setting} {missing}")] = program
-            with contextlib.suppress(cl.Error):
-                cache.store("programs", home_name, bytes(program.binaries[0]))
-                for name in missing:
-                    cache.store("kernels", setting + name, home_name.encode())
+    loaded = {home: _load(device, home, codes.get(home), flags) for home in set(homes.values())}
+    programs = {name: program for name, home in homes.items() if (program := loaded[home]) is not None}
+    missing = {name: source for name, source in kernels.items() if name not in programs}
+    for names, program, code in _build_shares(device, prelude, missing, threads) if missing else ():
+        programs |= dict.fromkeys(names, program)
+        _in_use[device, home_name := _digest(f"{setting} {names}")] = program
+        with contextlib.suppress(cl.Error):
+            cache.store("programs", home_name, code or bytes(program.binaries[0]))
+            for name in names:
+                cache.store("kernels", setting + name, home_name.encode())
     return Built(programs, len(missing))
+
+
+def binary_for(setting: str, prelude: str, source: str) -> bytes:
+    """What a helper process does."""
+    cpus = (link(device) for device in devices() if device.kind == "cpu")
+    device = next(device for device in cpus if _setting(device, prelude) == setting)
+    return bytes(_compile(device, f"{prelude}\n{source}", _flags(device)).binaries[0])
+
+
+def _build_shares(
+    device: Link, prelude: str, kernels: Mapping[str, str], threads: int | None
+) -> Iterator[tuple[list[str], cl.Program, bytes | None]]:
+    """Programs that hold the kernels among them, each with its binary if that is at hand."""
+    from onnxcl.runtime.helpers import Helper
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = min(len(kernels) // _LEAST_SHARE, cores, threads or cores, _MOST_BUILDERS)
+    count = max(count, 1) if device.device.kind == "cpu" else 1
+    names = sorted(kernels, key=lambda name: len(kernels[name]))
+    head_start, names = names[: _LEAST_SHARE // 2], names[_LEAST_SHARE // 2 :]
+    shares = [names[number::count] for number in range(count)]
+    shares[0] += head_start
+    flags, sources = _flags(device), ["\n".join(kernels[name] for name in share) for share in shares]
+    with contextlib.ExitStack() as stack:
+        helpers = [None, *(Helper(stack, _setting(device, prelude), prelude, source) for source in sources[1:])]
+        for share, source, helper in zip(shares, sources, helpers, strict=True):
+            if helper and (code := helper.binary()) and (program := _from_binary(device, code, flags)) is not None:
+                yield share, program, code
+            else:
+                yield share, _compile(device, f"{prelude}\n{source}", flags), None
 
 
 def binaries_of(device: Link, prelude: str, programs: Mapping[str, cl.Program]) -> list[Binary]:
@@ -85,9 +119,14 @@ def _load(device: Link, home: str, code: bytes | None, flags: list[str]) -> cl.P
     if binary := code or cache.load("programs", home):
         if (program := _in_use.get((device, home))) is not None:
             return program
-        with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
-            program = _in_use[device, home] = _built(cl.Program(device.context, [device.handle], [binary]), flags)
-            return program
+        if (program := _from_binary(device, binary, flags)) is not None:
+            return _in_use.setdefault((device, home), program)
+    return None
+
+
+def _from_binary(device: Link, code: bytes, flags: list[str]) -> cl.Program | None:
+    with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
+        return _built(cl.Program(device.context, [device.handle], [code]), flags)
     return None
 
 
@@ -102,7 +141,9 @@ def _compile(device: Link, source: str, flags: list[str]) -> cl.Program:
 
 
 def _built(program: cl.Program, flags: list[str]) -> cl.Program:
-    program.build(flags)
+    with _quiet, warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers log a line even for a clean build
+        program.build(flags)
     return program
 
 

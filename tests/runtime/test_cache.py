@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
+import onnxcl
+from onnxcl.runtime import cache
 from tests.support import assert_close, make_model, open_session
 
 FEED = {"x": np.array([-1, 2], np.float32)}
@@ -45,3 +47,31 @@ def test_a_cache_that_cannot_be_written_costs_only_time(monkeypatch, tmp_path):
     (blocked := tmp_path / "a file").touch()
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(blocked))
     assert [built_by_a_new_session(), built_by_a_new_session()] == [1, 1]
+
+
+def test_the_entry_that_was_used_longest_ago_goes_first(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("ONNXCL_CACHE_LIMIT", "35K")
+    for name in "abc":
+        cache.store("plans", name, bytes(10_000))
+        for entry in cache.entries("plans"):
+            os.utime(entry.path, (entry.used - 10, entry.used - 10))
+    assert cache.load("plans", "a")
+    cache.store("plans", "d", bytes(10_000))
+    assert [name for name in "abcd" if cache.load("plans", name)] == ["a", "c", "d"]
+
+
+def test_neither_tuning_results_nor_the_users_files_are_evicted(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("ONNXCL_CACHE_LIMIT", "0")
+    kept = {tmp_path / "tuning" / f"{'0' * 16}.json", tmp_path / "models" / "mine.onnx"}
+    for path in kept:
+        cache.write_atomically(path, b"{}")
+    assert [built_by_a_new_session(), built_by_a_new_session()] == [1, 1]
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == kept
+
+
+def test_a_limit_that_is_no_size_is_refused(monkeypatch):
+    monkeypatch.setenv("ONNXCL_CACHE_LIMIT", "plenty")
+    with pytest.raises(onnxcl.InputError, match="ONNXCL_CACHE_LIMIT"):
+        cache.store("plans", "a", b"")

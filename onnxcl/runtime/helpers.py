@@ -1,0 +1,63 @@
+"""Building some of a plan's kernels in other processes, since a CPU driver's compiler serves one thread at a time.
+
+A helper only saves time: whatever it fails to deliver, the caller builds itself.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+_PATIENCE = 120  # seconds that a helper may take beyond the caller's own share
+
+
+class Helper:
+    """A process that builds `source` for the driver that `setting` stands for. Leaving `stack` ends it."""
+
+    def __init__(self, stack: ExitStack, setting: str, prelude: str, source: str) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        # A frozen program or an embedded interpreter would start itself again instead.
+        if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
+            return
+        try:
+            request, self._reply = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
+            request.write(json.dumps([setting, prelude, source]).encode())
+            request.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=request,
+                stdout=self._reply,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in sys.path if folder)},
+            )
+        except OSError:
+            return
+        stack.enter_context(self._process)
+        stack.callback(self._process.kill)
+
+    def binary(self) -> bytes | None:
+        try:
+            if self._process is None or self._process.wait(_PATIENCE):
+                return None
+        except subprocess.TimeoutExpired:
+            return None
+        self._reply.seek(0)
+        digest, code = self._reply.read(32), self._reply.read()
+        return code if digest == hashlib.sha256(code).digest() else None  # a driver may have printed something
+
+
+def _serve() -> None:
+    from onnxcl.runtime.program import binary_for
+
+    code = binary_for(*json.load(sys.stdin.buffer))
+    sys.stdout.buffer.write(hashlib.sha256(code).digest() + code)
+
+
+if __name__ == "__main__":
+    _serve()

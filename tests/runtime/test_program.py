@@ -1,0 +1,30 @@
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from onnxcl.runtime import program
+from onnxcl.runtime.device import choose_device, link
+from onnxcl.runtime.driver import cl
+
+KERNELS = {f"put{n}": f"kernel void put{n}(global int *x) {{ x[{n}] = SQUARE({n}); }}" for n in range(4)}
+
+
+@pytest.mark.parametrize(
+    ("device", "python", "own_builds"), [("cpu", None, 1), ("pocl", None, 1), ("cpu", "python", 2)]
+)
+def test_a_helper_process_shares_a_build_if_it_can(device, python, own_builds, monkeypatch, tmp_path):
+    home, builds, compile_here = link(choose_device(device)), [], program._compile
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
+    monkeypatch.setattr(program, "_LEAST_SHARE", 2)
+    monkeypatch.setattr(program, "_compile", lambda *arguments: builds.append(1) or compile_here(*arguments))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / python) if python else sys.executable)
+    for from_source in (4, 0):
+        built, result = program.build(home, "#define SQUARE(n) n * n", KERNELS), np.full(4, -1, np.int32)
+        buffer = home.allocate(result.nbytes, result)
+        for name in KERNELS:
+            cl.Kernel(built.programs[name], name)(home.queue, (1,), None, buffer)
+        cl.enqueue_copy(home.queue, result, buffer)
+        assert (result.tolist(), built.from_source, len(builds)) == ([0, 1, 4, 9], from_source, own_builds)
