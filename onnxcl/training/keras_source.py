@@ -247,6 +247,10 @@ def _refuse_unhonoured(model: Any) -> None:
         raise InputError(
             f"The model '{model.name}' has no weights yet. Start it with keras.Input, or call it once on a batch."
         )
+    if model.run_eagerly:
+        raise UnsupportedError(
+            "run_eagerly is not supported: the step is traced, so its Python code runs only once. Compile without it."
+        )
     for layer in model._flatten_layers():
         if layer.dtype_policy.name != "float32" and layer.dtype_policy.compute_dtype.startswith(("float", "bfloat")):
             raise UnsupportedError(

@@ -339,6 +339,12 @@ def own_step():
     return model
 
 
+def eager():
+    model = classifier((5,))
+    model.run_eagerly = True
+    return model
+
+
 def applying(function):
     return classifier((5,), layers.Dense(2), layers.Lambda(function, output_shape=(2,)))
 
@@ -354,6 +360,7 @@ def applying(function):
         (lambda: classifier((5,), layers.Dense(2, dtype="mixed_float16")), "mixed_float16"),
         (lambda: classifier((5,), layers.Dense(2, kernel_constraint="non_neg")), "constraint"),
         (own_step, "train_step"),
+        (eager, "run_eagerly"),
         (lambda: applying(lambda x: tf.grad_pass_through(tf.round)(x)), "custom_gradient"),
         (lambda: applying(lambda x: x + tf.quantization.fake_quant_with_min_max_args(x)), "fake quantisation"),
         (lambda: applying(lambda x: x + tf.random.normal((2,))), "SeedGenerator"),
