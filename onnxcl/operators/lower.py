@@ -21,6 +21,7 @@ from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.operators.model import Model
 from onnxcl.operators.registry import find, is_driven
+from onnxcl.operators.settings import from_settings
 
 NO_LOWERING = "it has no lowering"
 STOP_GRADIENT = "onnxcl.stop_gradient"  # in a node's metadata: no gradient passes through it
@@ -96,6 +97,8 @@ def lower(
             name = x.op.name
         elif scope.origin[0] in model.bodies and x in loops_of(in_order([x], lambda x: x.inputs)):
             raise UnsupportedError("its shapes depend on the turn")
+        if name not in specs and (found := from_settings(x, lambda name: read(name, as_sizes))) is not None:
+            return found
         if name not in specs:
             asked[name] = x
             raise _Waiting
@@ -124,7 +127,7 @@ def lower(
                         _check_types(list(results), supported, lacking)
                     values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
                     lowered.append(number)
-                    if all(name in fixed for name in reads) and not _is_random(results, certain):
+                    if not answered and all(name in fixed for name in reads) and not _is_random(results, certain):
                         fixed.update(node.output)
                     elif not answered and all(map(_is_arranged, results)):
                         sources = [sources_of(name) for name in reads if name not in fixed]

@@ -63,3 +63,26 @@ def test_a_concatenation_is_not_copied_for_the_next_stage():
     session = open_session(model)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert sum(kernel.bytes > feed["a"].nbytes for kernel in session.profile(feed).kernels) == 1
+
+
+def test_sizes_that_follow_from_small_inputs_need_no_stage():
+    feed = {"x": np.ones((6, 5), np.float32), "times": np.int32([2, 3])}
+    nodes = [make_node("Cast", ["times"], ["wide"], to=7), make_node("Tile", ["x", "wide"], ["y"])]
+    model = make_model(nodes, feed)
+    session = open_session(model)
+    for times in ([2, 3], [3, 2], [4, 5]):
+        feed["times"] = np.int32(times)
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+        assert session.stats().launches == 1
+
+
+def test_a_constant_that_needed_a_stage_is_not_asked_for_again():
+    nodes = [
+        make_node("Unique", ["c"], ["u", "", "", "counts"]),
+        make_node("ReduceMax", ["counts"], ["most"]),
+        make_node("Expand", ["x", "most"], ["y"]),
+    ]
+    feed = {"x": np.float32([7])}
+    assert_close(
+        open_session(make_model(nodes, feed, constants={"c": [0, 1, 0, 1]})).run(None, feed), [np.float32([7, 7])]
+    )
