@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
 from itertools import count
 
@@ -48,6 +48,7 @@ def untie(graph: onnx.GraphProto) -> None:
     taken = {*initializers, *(name for node in graph.node for name in node.output)}
     originals = {name: name for name in initializers}
     layers: dict[str, Hashable] = {}  # for the result of a node with a kernel, what that node is
+    readers = Counter[tuple[str, str]]()
     owns = defaultdict[str, dict[Hashable, str]](dict)  # for a merged tensor, each layer's copy
     for number, node in enumerate(graph.node):
         node.input[:] = [originals.get(name, name) for name in node.input]
@@ -56,7 +57,10 @@ def untie(graph: onnx.GraphProto) -> None:
             continue
         if node.op_type in _LEARNT and (read := [name for name in node.input if name in kernels]):
             layers[node.output[0]] = (node.op_type, str(node.attribute), *read)
-        layer = next((layers[name] for name in (*node.output, *node.input) if name in layers), number)
+        layer: Hashable = number
+        if result := next((name for name in (*node.output, *node.input) if name in layers), None):
+            readers[result, node.op_type] += 1  # two norms of one result are two layers
+            layer = layers[result], readers[result, node.op_type]
         for position, name in enumerate(node.input):
             if name not in uniform:
                 continue

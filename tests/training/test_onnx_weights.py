@@ -36,6 +36,12 @@ def test_a_single_number_is_a_bias_only_of_a_single_feature(features, expected):
     assert trainer_of(nodes, w=W[:, :features], number=np.float32([3])).weights().keys() == expected
 
 
+def test_two_branches_from_one_kernel_get_a_bias_each():
+    branches = [make_node("Add", ["t", "b"], [name]) for name in "pq"]
+    nodes = [make_node("MatMul", ["x", "w"], ["t"]), *branches, make_node("Mul", ["p", "q"], ["y"])]
+    assert trainer_of(nodes, w=W, b=ZEROS).weights().keys() == {"w", "b", "b.1"}
+
+
 def test_a_shared_batch_norm_moves_its_statistics_at_each_use():
     nodes = [
         make_node("Identity", ["gain"], ["tied"]),
