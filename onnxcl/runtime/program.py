@@ -14,6 +14,8 @@ import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -112,7 +114,16 @@ def _flags(device: Link) -> list[str]:
 def _setting(device: Link, prelude: str) -> str:
     handle = device.handle
     driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
-    return _digest(f"{driver} {platform.machine()} {_flags(device)} {prelude}")
+    instructions = _instruction_sets() if device.device.kind == "cpu" else ""
+    return _digest(f"{driver} {platform.machine()} {instructions} {_flags(device)} {prelude}")
+
+
+@lru_cache(1)
+def _instruction_sets() -> str:
+    """Virtual machines give CPUs of several generations one name, and code for one can crash another."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
+        return next((line for line in file if line.startswith(("flags", "Features"))), "")
+    return platform.processor()
 
 
 def _load(device: Link, home: str, code: bytes | None, flags: list[str]) -> cl.Program | None:

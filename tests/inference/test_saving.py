@@ -46,6 +46,17 @@ def test_another_device_or_shape_compiles_from_the_model_inside(saved, device, c
     assert_close(open_session(saved, device).run(None, {"x": rows(count, 48)}), answer(rows(count, 48), W))
 
 
+def test_kernels_are_built_again_for_a_cpu_with_other_instructions(monkeypatch, tmp_path):
+    session = open_session(dense(W), "cpu")
+    session.run(None, {"x": X})
+    session.save(path := tmp_path / "model.onnxcl")
+    monkeypatch.setattr("onnxcl.runtime.program._instruction_sets", lambda: "fewer")
+    monkeypatch.delattr(lower, "lower")
+    session = open_session(path, "cpu")
+    assert_close(session.run(None, {"x": X}), answer(X, W))
+    assert session.stats().kernels_built > 0
+
+
 def test_a_file_of_version_1_still_loads():
     """It holds y = relu(x @ w) + b, with w as raw data and b as a list of floats, and a plan of its day."""
     w, b = np.arange(1600, dtype=np.float32).reshape(40, 40) % 7 - 3, np.arange(1200, dtype=np.float32).reshape(30, 40)
