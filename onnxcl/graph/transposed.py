@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxcl.graph.dims import Dim, ceil_div, product, smaller
+from onnxcl.graph.dims import Dim, ceil_div, product, same, smaller
 from onnxcl.graph.primitives import Conv, replaced
 from onnxcl.graph.tensor import Tensor
 
@@ -18,7 +18,8 @@ def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], s
     """
     *kernel, run, features = weights.shape
     space = len(kernel)
-    strides = [stride if dilation == 1 else 1 for stride, dilation in zip(conv.strides, conv.dilations, strict=True)]
+    is_depthwise = conv.groups > 1 and same(run, 1)  # phases would come between its channels, so it keeps the gaps
+    strides = [1 if d > 1 or is_depthwise else s for s, d in zip(conv.strides, conv.dilations, strict=True)]
     for axis in reversed(range(space)):
         stride, step = strides[axis], conv.strides[axis] // strides[axis]
         taps, phases = ceil_div(kernel[axis], stride), smaller(kernel[axis], stride)
