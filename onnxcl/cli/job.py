@@ -44,7 +44,7 @@ class Job:
         self.inputs = read_inputs(self._model, sources or [], sizes, preprocess.value if preprocess else None)
         for notice in self.inputs.notices:
             notify(notice)
-        self.session = InferenceSession(self._model.proto, **self._options)
+        self.session = InferenceSession(self._path, **self._options)
 
     def check(self) -> Report:
         """The report on the first batch that differs, or else on the one with the largest error."""

@@ -11,6 +11,7 @@ import onnx
 
 from onnxcl.errors import UnsupportedError
 from onnxcl.inference.runner import on_host
+from onnxcl.plan.container import is_container
 
 _OLD_IR = 10  # onnxruntime lags behind ONNX, and later versions only add types
 _WIDENED = "onnxcl widened "
@@ -21,7 +22,7 @@ class Reference:
 
     def __init__(self, proto: onnx.ModelProto, path: str | os.PathLike[str] | None = None) -> None:
         """A model over 2 GB cannot be handed over in memory, so `path` says where it lies."""
-        self._proto, self._path = proto, path
+        self._proto, self._path = proto, None if is_container(path) else path
         self._session: Any = None
 
     def run(self, feed: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from onnx.helper import make_node
 from onnxcl.compiler import compile_graph
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.lay_out import lay_out
-from onnxcl.compiler.plan_memory import plan_memory
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.graph.dims import recording
 from onnxcl.graph.primitives import Map
@@ -15,6 +14,7 @@ from onnxcl.graph.views import Permute
 from onnxcl.inference.feeds import random_feed
 from onnxcl.models import load_network
 from onnxcl.plan.target import Options, Target
+from onnxcl.runtime.plan_memory import plan_memory
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, lower_whole, make_model, run_onnxcl, run_onnxruntime
 

@@ -1,8 +1,8 @@
 import itertools
 import random
 
-from onnxcl.compiler.plan_memory import plan_memory
 from onnxcl.plan.plan import Scratch
+from onnxcl.runtime.plan_memory import plan_memory
 
 
 def test_tensors_that_are_alive_together_never_overlap_and_arenas_keep_to_the_limit():
