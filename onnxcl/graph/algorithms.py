@@ -139,7 +139,7 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
         raise ModelError(f"updates of shape {updates.shape} do not fit {places.shape} places in shape {x.shape}")
     width = product(x.shape[len(indices) :])
     # The greatest of ascending numbers is the last, which is how an export inverts indices.
-    is_last = function is None or (function == "max" and isinstance(updates.op, Iota))
+    is_last = function is None or (function == "max" and _ascends(updates))
     if is_last and hint(table.size + places.size) <= _FEW_PLACES and places.size < 2**31:
         source = Tensor.make(Latest(table.size), places.reshape([places.size]))
         old, new = x.reshape((table.size, width)), updates.reshape((places.size, width)).gather(0, source.maximum(0))
@@ -147,6 +147,10 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
     rows, order = sort(places.reshape([places.size]), 0)
     ordered = updates.reshape((places.size, width)).gather(0, order)
     return Tensor.make(Scatter(function), x.reshape((table.size, width)), rows, ordered).reshape(x.shape)
+
+
+def _ascends(x: Tensor) -> bool:
+    return isinstance(x.op, Iota) or (x.rank == 1 and x.value is not None and bool((x.value[1:] >= x.value[:-1]).all()))
 
 
 def random_bits(shape: Iterable[Dim], seed: float | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import onnxcl
 from tests.operators.packing import (
@@ -13,6 +14,7 @@ from tests.operators.packing import (
     run,
     run_reference,
 )
+from tests.support import assert_close, make_model, run_onnxcl, run_onnxruntime
 
 REDUCTIONS = ["add", "mul", "max", "min"]
 
@@ -97,3 +99,16 @@ def test_a_cache_is_written_from_each_samples_own_position():
 def test_writing_out_of_range_is_reported(case):
     with pytest.raises(onnxcl.InputError, match=case.operator):
         run(case, opset=24)
+
+
+@pytest.mark.parametrize("count", [40, 5000])
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_greatest_of_scattered_positions_is_found_in_either_order(count, step):
+    feed = {"x": np.full(30, 7), "i": np.random.default_rng(0).integers(-20, 25, count)}
+    nodes = [
+        make_node("Range", ["first", "end", "step"], ["u"]),
+        make_node("ScatterElements", ["x", "i", "u"], ["y"], reduction="max"),
+    ]
+    ends = {"first": 0, "end": count} if step > 0 else {"first": count, "end": 0}
+    model = make_model(nodes, feed, constants=ends | {"step": step})
+    assert_close(run_onnxcl(model, feed), run_onnxruntime(model, feed))
