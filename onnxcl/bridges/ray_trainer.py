@@ -82,6 +82,9 @@ class _Crew:
 
     def step(self, learner: Learner, batch: Batch) -> float:
         """Nothing changes until every worker has answered."""
+        if not self._ray.is_initialized():  # or Ray would start a cluster by itself
+            self.dismiss()
+            raise InputError("Ray is not running. Call ray.init() first.")
         shards = list(_shards(batch, self._size))
         feeds = [learner.source.feed(shard) for _, shard in shards]
         mode = learner.source.pass_for("train", batch)
@@ -108,8 +111,6 @@ class _Crew:
             self._ray.kill(actor)
 
     def _hire(self) -> list[Any]:
-        if not self._ray.is_initialized():
-            raise InputError("Ray has not been started. Call ray.init() first.")
         for option, resource in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
             each, present = self._options.get(option) or 0, self._ray.cluster_resources().get(resource, 0)
             if each * self._size > present + 1e-6:  # Ray would wait for ever

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,39 +50,46 @@ def assert_same_run(ours, theirs, *data, **arguments):
     assert_close(ours.weights().values(), theirs.weights().values(), 1e-4)
 
 
-def kill_a_worker(ray, trainer):
-    os.kill(ray.get(trainer._crew._actors[1].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+def kill(ray, actor):
+    os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
 
 
 def test_the_example_of_inference_gives_onnxruntimes_rows(tmp_path, monkeypatch):
     assert_scored(run_example(0, tmp_path, monkeypatch)["scored"], "scores")
 
 
-def test_a_killed_predictor_loses_no_row_and_its_device_goes_to_the_next(ray, tmp_path):
+def test_a_killed_predictor_loses_no_row(ray, tmp_path):
     class Doomed(onnxcl.RayPredictor):
-        def __init__(self, *arguments, **keywords):
-            super().__init__(*arguments, **keywords)
-            (tmp_path / f"{os.getpid()}.device").write_text(self.session.device.platform)
-
         def __call__(self, batch):
             if 20 in batch["id"] and not (tmp_path / "killed").exists():
-                (tmp_path / "killed").write_text(str(os.getpid()))
+                (tmp_path / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__call__(batch)
 
-    platforms = sorted({device.platform for device in onnxcl.devices() if device.kind != "emulator"})[:2]
     rows = ray.data.from_items([{"id": n, "x": row} for n, row in enumerate(X)], override_num_blocks=7)
     scored = rows.map_batches(
         Doomed,
         fn_constructor_args=[classifier().SerializeToString()],
-        fn_constructor_kwargs={"devices": platforms, "fallback": "error"},
+        fn_constructor_kwargs={"devices": [0], "fallback": "error"},
         batch_size=7,
         compute=ray.data.ActorPoolStrategy(size=2),
         num_cpus=0.5,
     )
     assert_scored(scored.take_all(), "y")
-    living = [path for path in tmp_path.glob("*.device") if path.stem != (tmp_path / "killed").read_text()]
-    assert sorted(path.read_text() for path in living) == sorted((platforms * 2)[:2])
+    assert (tmp_path / "killed").exists()
+
+
+def test_actors_share_out_the_devices_and_a_replacement_gets_the_free_one(ray):
+    def platform(actor):
+        return ray.get(actor.__ray_call__.remote(lambda predictor: predictor.session.device.platform))
+
+    platforms = ([*{device.platform for device in onnxcl.devices() if device.kind != "emulator"}] * 2)[:2]
+    predictor = ray.remote(onnxcl.RayPredictor).options(max_restarts=1, max_task_retries=-1)
+    actors = [predictor.remote(classifier().SerializeToString(), devices=platforms) for _ in range(2)]
+    before = list(map(platform, actors))
+    assert sorted(before) == sorted(platforms)
+    kill(ray, actors[before.index(platforms[1])])
+    assert list(map(platform, actors)) == before
 
 
 def test_the_example_of_training_gives_a_single_trainers_model(tmp_path, monkeypatch):
@@ -109,7 +117,7 @@ def test_training_outlives_a_worker_and_then_resumes_from_its_checkpoint(ray, tm
     single = onnxcl.Trainer(classifier(), **SETUP)
     single.fit(X, Y, 16, 4, verbose=0)
     with onnxcl.RayTrainer(classifier(), workers=2, actor_options={"max_restarts": 1}, **SETUP) as trainer:
-        kills = [Interrupt("on_train_batch_end", step, lambda: kill_a_worker(ray, trainer)) for step in (2, 10)]
+        kills = [Interrupt("on_train_batch_end", step, lambda: kill(ray, trainer._crew._actors[1])) for step in (2, 10)]
         with pytest.raises(onnxcl.DeviceError, match="goes on from its checkpoint"):
             trainer.fit(X, Y, 16, 4, verbose=0, callbacks=kills, checkpoint=tmp_path)
         assert trainer.steps == 10
@@ -125,7 +133,7 @@ def test_more_workers_than_the_cluster_holds_are_refused():
         onnxcl.RayTrainer(classifier(), workers=3, **SETUP).step(X, Y)
 
 
-def test_a_keras_convolution_learns_and_measures_as_in_keras():
+def test_a_keras_convolution_learns_and_measures_as_in_keras(ray):
     import keras
 
     def build():
@@ -140,6 +148,7 @@ def test_a_keras_convolution_learns_and_measures_as_in_keras():
     expected = theirs.fit(x, y, 5, 2, verbose=0, shuffle=False).history
     with onnxcl.RayTrainer(ours, workers=2) as trainer:
         history = trainer.fit(x, y, 5, 2, verbose=0, shuffle=False).history
+        assert not ray.get(trainer._crew._actors[0].__ray_call__.remote(lambda _: "tensorflow" in sys.modules))
     assert history == {name: pytest.approx(values, rel=1e-4) for name, values in expected.items()}
     assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
 
