@@ -26,7 +26,7 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 // Our vectors are explicit. Intel's CPU driver (2026.2) gets the mask wrong when it vectorises a loop that loads under
 // nested conditions, so no loop around fused operators is left to its vectoriser.
 #define AS_WRITTEN {{ '_Pragma("clang loop vectorize(disable)")' if target.skeleton == "cpu" else "" }}
-{% if target.prefetches %}
+{% if target.is_processor %}
 #ifdef __has_builtin
 #if __has_builtin(__builtin_prefetch)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address), 0, 2)

@@ -7,7 +7,7 @@
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, run = {{ c(run) }};
 const idx most = bands <= {{ few }} ? 1 : {{ block }};
 const widest tiles = ({{ c(batch) }}) * bands * panels;
-const idx first = tiles * get_global_id(0) / get_global_size(0), last = tiles * (get_global_id(0) + 1) / get_global_size(0);
+const idx first = tiles * share / shares, last = tiles * (share + 1) / shares;
 for (idx item = first; item < last; item++) {
     const idx g = QUO(item, bands * panels), rest = item - g * bands * panels;
     const idx block = QUO(rest, bands * most) * most, width = MIN(most, panels - block);

@@ -16,7 +16,7 @@ from onnxcl.codegen.group import is_literal, offset_in_buffer
 from onnxcl.codegen.kernel import Kernel
 from onnxcl.codegen.scalars import Value, bitcast, c_type, call, cast, literal, spread, suffix
 from onnxcl.graph.dims import Dim, Shape, divide, index_symbol, multiple_of, names, proven, same, substitute
-from onnxcl.graph.dtypes import INT64, DType, element
+from onnxcl.graph.dtypes import INT64, DType, element, is_float
 from onnxcl.graph.indexing import flatten, reindex
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
@@ -130,6 +130,12 @@ class Block:
         assert isinstance(op, Map), f"{node} cannot be computed inside another node's kernel"
         lanes = max(value.lanes for value in values)
         arguments = [spread(value, x.dtype, lanes) for value, x in zip(values, node.inputs, strict=True)]
+        if op.function in ("max", "min") and is_float(node.dtype) and any(map(_is_number, node.inputs)):
+            # Beside a number, one comparison keeps a NaN, and is one instruction.
+            bound, free = arguments if _is_number(node.inputs[0]) else arguments[::-1]
+            return self.define(
+                node.dtype, lanes, f"{bound} {'>' if op.function == 'max' else '<'} {free} ? {bound} : {free}"
+            )
         return self.define(node.dtype, lanes, call(op.function, arguments, node.inputs[-1].dtype, lanes))
 
     def _counted(self, node: Tensor, index: Shape) -> Value:
@@ -216,6 +222,10 @@ class Block:
         yield
         self._values = self._values.parents
         self.write("}")
+
+
+def _is_number(node: Tensor) -> bool:
+    return is_literal(node) and node.value is not None and bool(node.value == node.value)
 
 
 def _is_real(node: Tensor) -> bool:

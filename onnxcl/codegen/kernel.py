@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jinja2
@@ -36,6 +36,7 @@ class Rendered:
     groups: Dim
     group_size: int
     elastic: bool
+    as_function: Callable[[], str]  # the same as a function called $name, which takes its share and the turn
 
 
 class Kernel:
@@ -85,8 +86,10 @@ class Kernel:
         sizes = [(name, number) for number, name in enumerate(self.sizes) if name in self.used_sizes]
         if sizes:
             arguments.append({"name": "sizes", "type": "uint", "const": True})
-        source = _template("common/kernel.cl").render(
+        framed = partial(
+            _template("common/kernel.cl").render,
             body=body,
+            functions=context.get("functions", ""),
             arguments=arguments,
             sizes=sizes,
             in_loop=self.group.loop is not None,
@@ -94,9 +97,11 @@ class Kernel:
             index=self._index_type(),
             target=self.target,
         )
+        source = framed(is_function=False)
         name = f"{template}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         passed = (*self.arguments, *([None] if sizes else []))
-        return Rendered(name, _indented(source.replace("$name", name)), passed, groups, group_size, skeleton == "cpu")
+        text = _indented(source.replace("$name", name))
+        return Rendered(name, text, passed, groups, group_size, skeleton == "cpu", partial(framed, is_function=True))
 
     def _index_type(self) -> str:
         stored = [x for x in self.arguments if isinstance(x, Tensor)]

@@ -34,7 +34,7 @@ class Target:
     registers: int  # vector registers of a CPU core
     group_size: int  # the most work-items in a work-group
     local_bytes: int
-    prefetches: bool = False  # whether its compiler may be asked to fetch memory ahead
+    is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their skeleton
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
     units: frozenset[Unit] = frozenset()  # tensor-core instructions
     tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device

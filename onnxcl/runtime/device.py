@@ -188,7 +188,7 @@ class Link:
             registers=32 if lanes == 16 or platform.machine().lower() in ("aarch64", "arm64") else 16,
             group_size=1 << (min(handle.max_work_group_size, handle.max_work_item_sizes[0]).bit_length() - 1),
             local_bytes=handle.local_mem_size,
-            prefetches=self.device.kind == "cpu",
+            is_processor=self.device.kind == "cpu",
             lacking=frozenset(name for name, is_present in present.items() if not is_present),
             options=options,
         )

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from onnxcl.compiler import winograd
+from onnxcl.compiler import compile_graph, winograd
+from onnxcl.plan.target import Options, Target
 from tests.gradients.test_operators import check, given, one
-from tests.support import assert_close, make_model, open_session, run_onnxruntime
+from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 SKELETONS = [{}, {"device": "pocl", "skeleton": "gpu"}]
 
@@ -42,14 +43,11 @@ def test_both_gradients_take_the_same_way(monkeypatch, size, options):
     check(*one("Conv", given((3, 16, 7, 10), (32, 16, 3, 3)), pads=[1] * 4), **options)
 
 
-def test_it_is_chosen_where_it_saves_time_and_can_be_switched_off():
-    for shape, options, expected in (
-        ((1, 28, 28), {}, True),
-        ((1, 2, 2), {}, False),
-        ((1, 28, 28), {"winograd": False}, False),
-    ):
-        model, feed = layer(*shape)
-        assert mixes(open_session(model, "cpu", **options), feed) == expected
+@pytest.mark.parametrize(("side", "allowed", "expected"), [(56, True, True), (2, True, False), (56, False, False)])
+def test_it_is_chosen_where_it_saves_time_and_can_be_switched_off(side, allowed, expected):
+    target = Target("cpu", 2, 8, 16, 1024, 32768, options=Options(winograd=allowed))
+    plan = compile_graph(lower_whole(*layer(1, side, side)), target)
+    assert any(name.startswith("mixing") for name in plan.kernels) == expected
 
 
 def test_an_integer_convolution_stays_exact():

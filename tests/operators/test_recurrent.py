@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import onnxcl
 from tests.operators.packing import (
@@ -12,7 +13,7 @@ from tests.operators.packing import (
     run,
     run_reference,
 )
-from tests.support import assert_close, open_session, run_onnxruntime
+from tests.support import assert_close, make_model, open_session, run_onnxruntime
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 DIRECTIONS = ["forward", "reverse", "bidirectional"]
@@ -108,3 +109,16 @@ def test_halves_are_rounded_only_at_the_end():
     singles = [x if x is None else x.astype(np.float32) for x in halves]
     expected = run_onnxruntime(*pack([Case("LSTM", *singles, outputs=3, hidden_size=4)], 21))
     assert_close(run(Case("LSTM", *halves, outputs=3, hidden_size=4)), [np.float16(y) for y in expected], 2**-10)
+
+
+@pytest.mark.parametrize("device", ["cpu", "pocl"])
+@pytest.mark.parametrize("threads", [1, None])
+def test_a_cpu_runs_all_turns_of_a_short_loop_in_one_launch(device, threads):
+    rng = np.random.default_rng(0)
+    weights = {name: rng.standard_normal((1, 384, size), np.float32) / 10 for name, size in (("w", 8), ("r", 96))}
+    feeds = [{"x": rng.standard_normal((steps, 2, 8), np.float32)} for steps in (300, 7, 500)]
+    model = make_model([make_node("LSTM", ["x", "w", "r"], ["y"], hidden_size=96)], feeds[0], constants=weights)
+    session = onnxcl.InferenceSession(model, device=device, threads=threads, fallback="error")
+    for feed in feeds * 3:
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+        assert session.stats().launches < 10

@@ -1,0 +1,40 @@
+"""A loop of short kernels as one launch, for a CPU, whose threads take longer to wake than such a kernel to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.kernel import Kernel, Rendered
+from onnxcl.graph.dims import Dim, hint
+from onnxcl.graph.tensor import Tensor
+
+COUNTERS = 64  # words, which must be zero: two cache lines that are not fetched together
+_TENSORS = 58  # what a kernel's arguments have room for
+_WORKERS = 8  # more would only wait for each other
+
+
+class Step(NamedTuple):
+    arguments: str
+    first: int  # of its tasks, among those of a turn
+    shares: int
+
+
+def render_whole_loop(
+    steps: Sequence[Rendered], group: Group, turns: Dim, counters: Tensor, setting: Setting
+) -> Rendered | None:
+    """`group` holds all that the `steps` compute and store, and `counters`. None if that is too much for one kernel."""
+    kernel, calls, tasks = Kernel(group, setting), list[Step](), 0
+    for step in steps:
+        pointers = ["sizes" if x is None else kernel.pointer(x) for x in step.arguments]
+        shares = min(hint(step.groups), setting.target.cores, _WORKERS)
+        calls.append(Step("".join(f"{pointer}, 0, " for pointer in pointers), tasks, shares))
+        tasks += shares
+    if len(kernel.arguments) > _TENSORS or turns * tasks >= 2**31:
+        return None
+    if any(None in step.arguments for step in steps):
+        kernel.used_sizes.update(setting.sizes[:1])
+    functions = [step.as_function().replace("$name", f"$name_{number}") for number, step in enumerate(steps)]
+    context = {"steps": calls, "per_turn": tasks, "turns": turns, "counters": kernel.pointer(counters)}
+    return kernel.render("whole_loop", max(call.shares for call in calls), 1, functions="\n".join(functions), **context)
