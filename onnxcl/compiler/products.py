@@ -83,9 +83,9 @@ def _is_transposed(left: Tensor, operands: Precision) -> bool:
 
 def _in_strips(x: Tensor) -> Tensor:
     """The same views of a copy that holds any padding, and has the rows of one cache line for each term in turn."""
-    views, source = list[View](), x
-    while isinstance(source.op, View) and not isinstance(source.op, Pad):
-        views.append(source.op)
+    views, source = list[View](), x.move_axis(-1, -2)
+    while hint(source.size) > hint(x.base.size) and isinstance(source.op, View) and not isinstance(source.op, Pad):
+        views.append(source.op)  # overlapping windows stay views
         (source,) = source.inputs
     channels = source.shape[-1]
     strip = _STRIP if multiple_of(channels, _STRIP) else channels
@@ -93,7 +93,7 @@ def _in_strips(x: Tensor) -> Tensor:
     x = Tensor.make(Copy(), strips).move_axis(0, -2).reshape(source.shape)
     for op in reversed(views):
         x = Tensor.make(op, x)
-    return x
+    return x.move_axis(-1, -2)
 
 
 def addressable(x: Tensor, view: Callable[[Tensor], Tensor], operands: Precision, target: Target) -> Tensor:

@@ -61,7 +61,10 @@ def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
     elif target.skeleton == "gpu" and has_vectors(weights, 2) and not has_vectors(weights, 3):
         right = _mix(matrices.weights, weights.move_axis(3, 0)).move_axis(0, 3)  # as the gradient's weights lie
     else:
-        right = _mix(matrices.weights, weights.move_axis(2, 0)).move_axis(0, 2)
+        # A CPU goes through them a panel at a time, so that it packs each place's weights in order.
+        width = 16 if target.skeleton == "cpu" and multiple_of(features, 16) else features
+        panels = weights.reshape((3, 3, channels, features // width, width)).permute((3, 2, 0, 1, 4))
+        right = _mix(matrices.weights, panels).permute((2, 3, 1, 0, 4))
     products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
     products = _by_square(products, (*squares.shape[:-1], features), target)
     return _mix(matrices.result, products, (x.shape[1] - 2, x.shape[2] - 2))
