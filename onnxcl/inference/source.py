@@ -108,6 +108,9 @@ def open_source(given: ModelSource) -> Source:
                 return _from_bytes(given)
             if Path(given).is_file():
                 return _from_file(given)
+    elif hasattr(given, "CopyFrom"):  # compiling reads it later, by when the caller may have edited it
+        original, given = given, type(given)()
+        given.CopyFrom(original)
     return Source(_parsed(given))
 
 

@@ -82,6 +82,12 @@ def test_changed_external_weights_are_noticed(path, settled, monkeypatch):
         check(path)
 
 
+def test_editing_a_model_proto_leaves_its_earlier_session_alone():
+    session = open_session(model := dense(W))
+    model.graph.initializer[0].raw_data = OTHER.tobytes()
+    assert_close(session.run(None, {"x": X}), answer(X, W))
+
+
 def test_a_session_keeps_its_model_when_the_file_and_the_cache_go(path):
     check(path)
     session = open_session(path)
