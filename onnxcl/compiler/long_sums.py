@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from onnxcl.graph.dims import assume, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import is_float, widened
+from onnxcl.graph.graph import in_order
 from onnxcl.graph.primitives import Map, Reduce
 from onnxcl.graph.tensor import Tensor
 
@@ -50,13 +51,18 @@ def _parts(x: Tensor, axis: int, piece: int) -> Tensor:
 
 
 def _deviations(squares: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor] | None:
-    """`x` and `centre`, if `squares` is (x - centre)² with one centre for each sum."""
+    """`x` and `centre`, if `squares` is (x - centre)² with one centre for each sum, which is computed from `x`.
+
+    Any other centre is not waited for, and there an infinite `x` must give infinity, where parts would give NaN.
+    """
     if squares.op != Map("mul") or squares.inputs[0] is not squares.inputs[1] or squares.inputs[0].op != Map("sub"):
         return None
     x, centre = squares.inputs[0].inputs
     if not is_float(x.dtype) or x.dtype != widened(x.dtype) or centre.rank != x.rank:
         return None
-    return (x, centre) if same(x.shape, squares.shape) and all(same(centre.shape[a], 1) for a in axes) else None
+    if not same(x.shape, squares.shape) or not all(same(centre.shape[a], 1) for a in axes):
+        return None
+    return (x, centre) if x.base in in_order([centre], lambda node: () if node is x.base else node.inputs) else None
 
 
 def _squares_by_part(x: Tensor, centre: Tensor, inner: Sequence[int]) -> Tensor:

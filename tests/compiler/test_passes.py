@@ -125,6 +125,14 @@ def test_a_long_reduction_in_steps_folds_the_same_elements(shape, axes):
     assert_close(lay_out(graph, GPU).evaluate(feed).values(), [feed["x"].sum(tuple(axes), keepdims=True)])
 
 
+@pytest.mark.parametrize(("first", "rest", "expected"), [(np.inf, 0, np.inf), (2.0**125, 2.0**125, 0)])
+def test_a_long_sum_of_squared_distances_from_a_given_centre_suits_extreme_values(first, rest, expected):
+    feed = {"x": np.float32([first, *[rest] * 32767]), "c": np.float32([rest])}
+    nodes = [make_node("Sub", ["x", "c"], ["d"]), make_node("Mul", ["d", "d"], ["s"])]
+    (y,) = run_onnxcl(make_model([*nodes, make_node("ReduceSum", ["s"], ["y"])], feed), feed)
+    assert y.tolist() == [expected]
+
+
 @pytest.mark.parametrize(("low", "high", "is_checked"), [(0, 4, False), (0, 5, True), (-1, 4, True)])
 def test_a_gather_is_checked_unless_its_indices_are_clipped_into_range(low, high, is_checked):
     feed = {"x": np.ones((5, 8), np.float32), "i": np.array([2, 9])}
