@@ -1,5 +1,5 @@
-{# Finish and store `value`, the vector of `stored` lanes of row m that starts at `column`. It may reach past the last column. #}
-{% macro store(value) %}
+{# Finish and store `value`, the `stored` lanes of row m from `column` on. It may reach past the last column. #}
+{% macro store(value, stored=lanes) %}
 if (column + {{ stored }} <= {{ c(columns) }}) {
     const idx n = QUO(column, {{ stored }});
     {{ hooks.store(value, stored) }}

@@ -53,6 +53,6 @@ for (idx item = first; item < last; item++) {
     for (idx i = 0; i < height; i++)
         for (idx j = 0; j < {{ tile.columns // stored }}; j++) {
             const idx m = band * {{ tile.rows }} + i, column = panel * {{ tile.columns }} + j * {{ stored }};
-            {{ epilogue.store("sums[i].taken[j]") }}
+            {{ epilogue.store("sums[i].taken[j]", stored) }}
         }
 }

@@ -40,8 +40,10 @@ def test_sizes_reach_a_later_stage_without_the_device(monkeypatch):
 
 def test_what_a_waiting_node_has_sorted_is_not_sorted_again():
     feeds = [{"x": np.arange(length) % 7} for length in (1000, 900, 1001)]
-    session = open_session(make_model([make_node("Unique", ["x"], ["y"])], feeds[0]))
-    sorting = open_session(make_model([make_node("TopK", ["x", "k"], ["y", "i"])], feeds[0], constants={"k": [900]}))
+    unique = make_model([make_node("Unique", ["x"], ["y"])], feeds[0])
+    top = make_model([make_node("TopK", ["x", "k"], ["y", "i"])], feeds[0], constants={"k": [900]})
+    # A GPU's kernels take launches for each turn of a sort, which lets us count the sorts.
+    session, sorting = (open_session(model, "pocl", skeleton="gpu") for model in (unique, top))
     for feed in feeds:
         assert_close(session.run(None, feed), [np.arange(7)])
         sorting.run(None, feed)
