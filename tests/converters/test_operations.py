@@ -69,7 +69,9 @@ def test_every_resize_takes_bytes_and_sizes_at_run_time(method, antialias):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("operation", "aligned"), list(product(["ResizeNearestNeighbor", "ResizeBicubic"], [False, True])))
+@pytest.mark.parametrize(
+    ("operation", "aligned"), list(product(["ResizeNearestNeighbor", "ResizeBicubic"], [False, True]))
+)
 def test_the_older_conventions_of_resizing(operation, aligned):
     resize = getattr(tf.raw_ops, operation)
     check(lambda x, size: resize(images=x, size=size, align_corners=aligned), normal(1, 5, 9, 2), np.int32([9, 4]))
