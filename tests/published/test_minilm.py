@@ -1,9 +1,10 @@
 import numpy as np
+import onnx
 import pytest
 
 import onnxcl
 from tests.published.hub import MINILM, SENTENCES, fetch, open_onnxruntime, tokenize
-from tests.support import assert_close
+from tests.support import assert_close, run_onnxruntime
 
 pytestmark = pytest.mark.slow
 
@@ -23,10 +24,13 @@ def test_minilm_agrees_with_onnxruntime():
 
 
 def test_quantised_minilm_gives_the_same_embeddings():
-    """A value on the edge of a rounding step may go either way, so onnxruntime differs from itself by 1e-2 here."""
+    """A value on the edge of a rounding step may go either way, so the judge runs the graph as it is written.
+
+    With its rewrites, onnxruntime's cosine to itself falls to 0.994 on some processors.
+    """
     path, feed = fetch(MINILM, "onnx/model_quantized.onnx"), tokenize(SENTENCES)
     (ours,) = onnxcl.InferenceSession(path, fallback="error").run(None, feed)
-    (theirs,) = open_onnxruntime(path).run(None, feed)
+    (theirs,) = run_onnxruntime(onnx.load(path), feed)
     cosines = (pooled(ours, feed["attention_mask"]) * pooled(theirs, feed["attention_mask"])).sum(axis=1)
     assert cosines.min() >= 0.995
 
