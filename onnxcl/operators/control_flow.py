@@ -97,7 +97,7 @@ def common_length(lengths: Sequence[Dim]) -> Dim:
 
 
 def _directed(x: Tensor, backwards: bool) -> Tensor:
-    return x.slice(0, x.shape[0] - 1, x.shape[0], -1) if backwards and x.shape[0] != 0 else x
+    return x.flip(0) if backwards else x
 
 
 def _trace(step: Step, initial: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
