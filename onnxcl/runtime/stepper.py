@@ -34,27 +34,24 @@ class Variable:
     def __init__(self, device: Link, value: Data, order: tuple[int, ...]) -> None:
         stored = plain(value.transpose(order))
         self._link, self.order, self.shape, self.dtype = device, order, stored.shape, stored.dtype
-        self._current: cl.Buffer | None = device.allocate(stored.nbytes, stored)
-        self._spare: cl.Buffer | None = None
+        self.buffers = [device.allocate(stored.nbytes, stored)]  # the current one, then any spare; reversed to trade
         device.enrol(self)
 
     @property
     def current(self) -> cl.Buffer:
-        if (buffer := self._current) is None:
+        if not (buffers := self.buffers[:1]):
             self._link.check()
-        assert buffer is not None
-        return buffer
+        return buffers[0]
 
     @property
     def spare(self) -> cl.Buffer:
-        self._spare = self._spare or self._link.allocate(self.current.size)
-        return self._spare
-
-    def trade(self) -> None:
-        self._current, self._spare = self.spare, self.current
+        if len(buffers := self.buffers[:]) < 2:
+            buffers.append(self._link.allocate(self.current.size))
+            self.buffers[1:] = buffers[1:]
+        return buffers[1]
 
     def _release(self) -> None:
-        self._current = self._spare = None
+        self.buffers.clear()
 
     def read(self) -> Data:
         self._link.check()
@@ -104,6 +101,9 @@ class Stepper(Executable):
         self._updates = [(n, updates[name]) for n, name in enumerate(plan.outputs) if name in updates]
         self._fed = [(n, name) for n, name in enumerate(plan.inputs) if name not in variables]
         self._fetched = [(n, name) for n, name in enumerate(plan.outputs) if name not in updates]
+        self._traded = [variable.buffers for _, variable in self._updates]
+        self._pairs = [variable.buffers for _, variable in (*self._variables, *self._updates)]
+        self._as_bound: dict[bool, list[list[cl.Buffer]]] = {}  # those as they were when even and odd steps were bound
         self._is_odd = False
         self._odd_launches: tuple[Frame, Launches] | None = None
         self._pending: dict[bool, Pending] = {}
@@ -124,12 +124,8 @@ class Stepper(Executable):
                 self.link.upload(self.link.transfers, self._stage((inputs, n), feed[name].nbytes), feed[name])
                 for n, name in self._fed
             ]
-            for n, variable in self._variables:
-                if self._bound.get((inputs, n)) is not variable.current:
-                    self._bind((inputs, n), variable.current)
-            for n, variable in self._updates:
-                if self._bound.get((outputs, n)) is not variable.spare:
-                    self._bind((outputs, n), variable.spare)
+            if self._as_bound.get(is_odd) != self._pairs:  # at first, and after another plan has traded some
+                self._bind_variables(is_odd)
             results = {}
             for n, name in self._fetched:
                 shape, dtype = frame.shapes[n], self.plan.outputs[name].dtype
@@ -137,8 +133,8 @@ class Stepper(Executable):
             await_all(uploads)
             done = (self._odd(frame) if is_odd else frame.launches).enqueue() or cl.enqueue_marker(queue)
             queue.flush()
-            for _, variable in self._updates:
-                variable.trade()
+            for pair in self._traded:
+                pair.reverse()
             self._is_odd = not is_odd
             device, flags, messages = self.link, self._flags[is_odd], self._messages
             self._pending[is_odd] = Pending(lambda: _fetch(device, done, results, flags, messages))
@@ -153,7 +149,16 @@ class Stepper(Executable):
     def _release(self) -> None:
         with self._lock:
             super()._release()
-            self._flags, self._pending = [], {}
+            self._flags, self._pending, self._as_bound = [], {}, {}
+
+    def _bind_variables(self, is_odd: bool) -> None:
+        self._as_bound.pop(is_odd, None)
+        wanted = [((_ODD * is_odd + "input", n), variable.current) for n, variable in self._variables]
+        wanted += [((_ODD * is_odd + "output", n), variable.spare) for n, variable in self._updates]
+        for key, buffer in wanted:
+            if self._bound.get(key) is not buffer:
+                self._bind(key, buffer)
+        self._as_bound[is_odd] = [pair[:] for pair in self._pairs]
 
     def _odd(self, frame: Frame) -> Launches:
         if self._odd_launches is None or self._odd_launches[0] is not frame:
