@@ -10,6 +10,7 @@ from onnxcl.gradients.shortcuts import shortcut
 from onnxcl.graph.dtypes import is_float
 from onnxcl.graph.primitives import Bitcast, Map, Marked
 from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.views import Broadcast
 
 
 def is_differentiable(node: Tensor) -> bool:
@@ -28,6 +29,12 @@ def moved_by(xs: Iterable[Tensor], nodes: Iterable[Tensor]) -> set[Tensor]:
     return moving
 
 
+def _sum(a: Tensor, b: Tensor) -> Tensor:
+    """Adding broadcasts by itself, and then can run in the kernel of the reduction that gave the smaller side."""
+    a, b = (b, a) if isinstance(a.op, Broadcast) else (a, b)
+    return a + (b.inputs[0] if isinstance(b.op, Broadcast) and not isinstance(a.op, Broadcast) else b)
+
+
 class Cotangents:
     """For each tensor that is `moving`, the sum of what its readers have handed back so far."""
 
@@ -38,7 +45,7 @@ class Cotangents:
     def add(self, x: Tensor, g: Tensor) -> None:
         if x in self.moving:
             g = g.cast(x.dtype).reshape(x.shape)
-            self.sums[x] = self.sums[x] + g if x in self.sums else g
+            self.sums[x] = _sum(self.sums[x], g) if x in self.sums else g
 
     def take(self, x: Tensor) -> Tensor | None:
         return self.sums.pop(x, None)
