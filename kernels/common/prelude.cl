@@ -67,7 +67,14 @@ HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
 }
 {% endif %}
 HELPER float{{ n }} to_tfloat32_{{ n }}(float{{ n }} x) {
+{% if "wgmma" in target.units %}
+    {% for i in range(n or 1) %}
+    {{ ptx.to_tfloat32("x" ~ ".s%d" % i * (n != "")) }}
+    {% endfor %}
+    return x;
+{% else %}
     return x != x ? x : as_float{{ n }}((as_uint{{ n }}(x) + 0x1000u) & 0xffffe000u);
+{% endif %}
 }
 HELPER float{{ n }} from_bfloat16_{{ n }}(ushort{{ n }} bits) {
     return as_float{{ n }}(convert_uint{{ n }}(bits) << 16);

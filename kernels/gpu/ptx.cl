@@ -23,12 +23,16 @@ HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
 }
 {% endmacro %}
 
+{# Only Hopper has an instruction for this. #}
+{% macro to_tfloat32(x) %}{ uint bits; asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"({{ x }})); {{ x }} = as_float(bits); }{% endmacro %}
+
 {% macro registers(first, count) %}{ {% for i in range(first, first + count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }{% endmacro %}
 {% macro sums(i, blocks) %}{% for j in blocks %}{% for k in range(4) %}"+f"(sums[{{ i }}][{{ j }}][{{ k }}]){{ ", " if not loop.last }}{% endfor %}{{ ", " if not loop.last }}{% endfor %}{% endmacro %}
 
-{# Start copying 16 bytes into local memory, or zeros if `valid` is false. #}
-{% macro copy(to, source, valid) %}
-asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"({{ to }}), "l"({{ source }}), "r"({{ valid }} ? 16 : 0));
+{# Start copying 16 bytes into local memory, or zeros if `valid` is false, and then `source` may point anywhere.
+   What will soon be read `again` passes through the core's own cache. #}
+{% macro copy(to, source, valid, again=false) %}
+asm volatile("cp.async.{{ "ca" if again else "cg" }}.shared.global [%0], [%1], 16, %2;" :: "r"({{ to }}), "l"({{ source }}), "r"({{ valid }} ? 16 : 0));
 {% endmacro %}
 {% macro end_copies() %}asm volatile("cp.async.commit_group;");{% endmacro %}
 {% macro await_copies(left) %}asm volatile("cp.async.wait_group {{ left }};" ::: "memory");{% endmacro %}
@@ -58,11 +62,17 @@ asm volatile("mma.sync.aligned.{{ "m16n8k16.row.col.f32.f16.f16" if operands == 
 {# Get `x` from the work-item whose number differs by the bits of `reach`. #}
 {% macro swap(to, x, reach) %}asm volatile("shfl.sync.bfly.b32 %0, %1, {{ reach }}, 31, -1;" : "=f"({{ to }}) : "f"({{ x }}));{% endmacro %}
 
+{# Tells the compiler that a warp's work-items all have the same `x`, so that it keeps what follows in shared registers. #}
+{% macro agree(to, x) %}asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"({{ to }}) : "r"({{ x }}));{% endmacro %}
+
+{# Hides how a pointer was computed. Otherwise its offset is added again, in 64 bits, at every use. #}
+{% macro opaque(pointer) %}asm("" : "+l"({{ pointer }}));{% endmacro %}
+
 {# The driver's front end cannot target sm_90a, so these are written as comments, which the runtime then uncovers. #}
 {% macro hopper(instruction) %}asm volatile("// sm_90a: {{ instruction }};" ::: "memory");{% endmacro %}
 
 {# Rows of 128 bytes with the 128-byte swizzle, 1,024 bytes from one group of 8 rows to the next. #}
-{% macro descriptor(address) %}(0x4000004000010000ul | ({{ address }}) >> 4){% endmacro %}
+{% macro descriptor(chunk, further) %}(0x4000004000000000ul | {{ chunk }} + {{ 65536 + further }}u){% endmacro %}
 
 {# Four warps add 64 rows by all the columns, over 32 bytes of depth, to sums[i]. #}
 {% macro wgmma(operands, i, columns, a, b) %}

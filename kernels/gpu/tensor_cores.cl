@@ -10,6 +10,7 @@
 {% set stage = (tile.rows + tile.columns) * 128 %}
 {% set overlap = unit == "wgmma" and tile.stages > 3 %}
 {% set ahead = tile.stages - 1 - overlap %}
+{% set is_even = run is integer and run % tile.depth == 0 %}
 {% set masked = hooks.is_padded and taps is integer and taps < 32 %}
 {{ local("uint4", "memory", tile.local_bytes // 16) }}
 {% if unit == "twin" %}
@@ -19,7 +20,9 @@ const uint start = {{ "((uint)(size_t)memory + 1023) & ~1023u" if unit == "wgmma
 {% endif %}
 const int id = get_local_id(0), warp = id / 32, member = id % 32;
 {% if unit == "wgmma" %}
-const int top = warp / 4 * {{ 64 * down }} + warp % 4 * 16, edge = 0, spacing = 64;
+int team = 0;  // of four warps
+{{ ptx.agree("team", "warp / 4") if tile.items > 128 }}
+const int top = team * {{ 64 * down }} + warp % 4 * 16, edge = 0, spacing = 64;
 {% else %}
 {% set across = tile.columns // tile.part_columns %}
 const int top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }}, spacing = 16;
@@ -28,6 +31,8 @@ const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) 
 const idx item = QUO(share, {{ tile.slices }}), slice = REM(share, {{ tile.slices }});
 const idx panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx begin = QUO(slice * steps, {{ tile.slices }}), end = QUO((slice + 1) * steps, {{ tile.slices }});
+global const {{ hooks.image_type() }} *image = {{ hooks.image() }};
+{{ ptx.opaque("image") if unit != "twin" }}
 global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} + (g * panels + panel) * steps * {{ tile.columns * 8 }} + id;
 
 {% macro each_row() %}
@@ -46,15 +51,21 @@ global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} +
     {{ ptx.copy(to, source, valid) }}
 {% endif %}
 {% endmacro %}
-{% macro fetch(step, left=true, right=true) %}
+{% macro fetch(step, slot, left=true, right=true) %}
     if ({{ step }} < end) {
-        const uint to = start + (uint)({{ step }}) % {{ tile.stages }} * {{ stage }};
+        const uint to = start + {{ slot }};
         {% if left %}
+        {# Where a step lies within one tap, all work-items share this arithmetic, and a GPU does it once for them. #}
+        {% if is_even %}
+        const idx tap = {{ "0" if taps is integer and taps == 1 else "QUO(%s, %d)" % (step, run // tile.depth) }};
+        const idx along = ({{ step }} - tap * {{ run // tile.depth }}) * {{ tile.depth }} + id % 8 * {{ lanes }};
+        {% else %}
         const idx chunk = ({{ step }}) * 8 + id % 8, tap = QUO(chunk, chunks), along = (chunk - tap * chunks) * {{ lanes }};
+        {% endif %}
+        const idx further = ({{ hooks.tap_offset() }}) + along;
         {% call each_row() %}
-            const bool valid = {{ "masks[i] >> MIN(tap, 31) & 1" if masked else "(tap < %s) & %s" % (c(taps), hooks.inside()) }};
-            const idx offset = valid ? offsets[i] + ({{ hooks.tap_offset() }}) + along : 0;
-            {{ copy("to + " ~ place("row", "id % 8"), hooks.image() ~ " + offset", "valid") }}
+            const bool valid = {{ "masks[i] & 1u << MIN(tap, 31)" if masked else hooks.inside() ~ " & (tap < %s)" % c(taps) * (not is_even) }};
+            {{ copy("to + " ~ place("row", "id % 8"), "image + (offsets[i] + further)", "valid") }}
         {% endcall %}
         {% endif %}
         {% if right %}
@@ -88,34 +99,36 @@ float sums[{{ down }}][{{ blocks }}][4] = {0};
 {% if is_early %}
 #pragma unroll
 for (int step = 0; step < {{ ahead }}; step++) {
-    {{ fetch("begin + step", left=false) }}
+    {{ fetch("begin + step", "step * %d" % stage, left=false) }}
 }
 {% endif %}
 $wait
 #pragma unroll
 for (int step = 0; step < {{ ahead }}; step++) {
-    {{ fetch("begin + step", right=not is_early) }}
+    {{ fetch("begin + step", "step * %d" % stage, right=not is_early) }}
 }
 
+{% macro advance(slot) %}{{ slot }} = {{ slot }} == {{ (tile.stages - 1) * stage }} ? 0 : {{ slot }} + {{ stage }}{% endmacro %}
+uint used = 0, filled = {{ ahead * stage }};
 #pragma unroll 1
-for (idx step = begin; step < end; step++) {
+for (idx step = begin; step < end; step++, {{ advance("used") }}, {{ advance("filled") }}) {
     {{ ptx.await_copies(ahead - 1) if unit != "twin" }}
     {{ ptx.hopper("fence.proxy.async.shared::cta") if unit == "wgmma" }}
     barrier(CLK_LOCAL_MEM_FENCE);
-    const uint left = start + (uint)step % {{ tile.stages }} * {{ stage }}, right = left + {{ tile.rows * 128 }};
+    const uint left = start + used, right = left + {{ tile.rows * 128 }};
 {% if unit == "wgmma" %}
-    const ulong a = {{ ptx.descriptor("left + warp / 4 * %d" % (64 * 128 * down)) }}, b = {{ ptx.descriptor("right") }};
+    const uint a = left + team * {{ 64 * 128 * down }} >> 4, b = right >> 4;
     {{ ptx.hopper("wgmma.fence.sync.aligned") }}
     {% for k in range(4) %}
     {% for i in range(down) %}
-    {{ ptx.wgmma(operands, i, tile.columns, "a + %d" % (2 * k + 512 * i), "b + %d" % (2 * k)) }}
+    {{ ptx.wgmma(operands, i, tile.columns, ptx.descriptor("a", 2 * k + 512 * i), ptx.descriptor("b", 2 * k)) }}
     {% endfor %}
     {% endfor %}
     {{ ptx.hopper("wgmma.commit_group.sync.aligned") }}
-    {{ fetch("step + %d" % ahead) }}
+    {{ fetch("step + %d" % ahead, "filled") }}
     {{ ptx.hopper("wgmma.wait_group.sync.aligned %d" % overlap) }}
 {% elif unit == "mma" %}
-    {{ fetch("step + %d" % ahead) }}
+    {{ fetch("step + %d" % ahead, "filled") }}
     #pragma unroll
     for (int k = 0; k < 8; k += 2) {
         uint a[{{ down }}][4], b[{{ blocks // 2 }}][4];
@@ -132,7 +145,7 @@ for (idx step = begin; step < end; step++) {
         {% endfor %}
     }
 {% else %}
-    {{ fetch("step + %d" % ahead) }}
+    {{ fetch("step + %d" % ahead, "filled") }}
     for (int at = 0; at < {{ down * blocks * 4 * 8 }}; at++) {
         const int k = at % 8, sum = at / 8 % 4, j = at / 32 % {{ blocks }}, i = at / {{ 32 * blocks }};
         const int row = top + i * spacing + member / 4 + sum / 2 * 8, column = edge + j * 8 + member % 4 * 2 + sum % 2;

@@ -59,6 +59,7 @@ class Contract(Primitive):
     tile: Tile
     columns: Dim
     right: Reading | None = None  # None if it is packed
+    in_crowd: bool = False  # whether its tiles are too few for the device, and count on sharing a launch
 
     def infer(self, *inputs: Spec) -> Spec:
         return Spec((*inputs[0].shape[:2], self.columns), FLOAT32)
@@ -155,11 +156,19 @@ class Hooks:
         return bool(self._run.conditions)
 
     @property
+    def has_overlaps(self) -> bool:
+        """Whether the left side reads its memory several times over, as the windows of an image do."""
+        return hint(self.left.size) > 2 * hint(self.left.base.size)
+
+    @property
     def stride(self) -> int:
         return self._run.stride
 
     def image(self) -> str:
         return self.kernel.pointer(self._run.memory)
+
+    def image_type(self) -> str:
+        return self.kernel.storage(self._run.memory).storage
 
     def weights(self, lanes: int) -> str:
         """The right side, as a pointer to vectors."""

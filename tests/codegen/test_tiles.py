@@ -80,6 +80,13 @@ def test_the_tensor_core_layout_is_exact_on_pocl(precision):
     check_tiles("pocl", Options(precision, skeleton="gpu", units=frozenset({"twin"})), lambda x: x[:: len(x) // 3])
 
 
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("device", ["pocl", pytest.param(None, marks=pytest.mark.slow)])
+def test_steps_that_each_lie_within_one_tap_are_exact(device, precision):
+    options = Options(precision, skeleton="gpu", units=frozenset({"twin"}) if device else None)
+    check_tiles(device, options, slice(1) if device else slice(None, None, 23), channels=128)
+
+
 def test_work_groups_that_share_a_tile_add_up_exactly_on_pocl():
     check_tiles("pocl", Options("tf32", skeleton="gpu", units=frozenset({"twin"})), whole_and_shared, cores=64)
 
