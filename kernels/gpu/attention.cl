@@ -16,16 +16,22 @@ const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(b
 {{ local("float", "exchange", 128) }}
 {% endif %}
 
-{# Stage 64 rows of x from `first` on. Values are spread out, so that each work-item ends with 8 neighbouring sums. #}
-{% macro stage(x, first, to, pitch, spread=false) %}
+{# Start loading 64 rows of x from `first` on, into registers. #}
+{% macro fetch(x, first, fetched) %}
 {% set vectors = x.shape[-1] // 8 %}
     #pragma unroll
     for (int i = 0; i < {{ vectors // 2 }}; i++) {
-        const int line = (id + i * 128) / {{ vectors }};
-        const idx m = MIN({{ first }} + line, {{ c(x.shape[-2] - 1) }}), k = (id + i * 128) % {{ vectors }};
-        float8 vector;
-        {{ hooks.load("vector", x) }}
-        const {{ "uint4 words = as_uint4(to_float16_8(vector))" if half else "uint8 words = as_uint8(to_tfloat32_8(vector))" }};
+        const idx m = MIN({{ first }} + (id + i * 128) / {{ vectors }}, {{ c(x.shape[-2] - 1) }}), k = (id + i * 128) % {{ vectors }};
+        {{ (hooks.load_halves if half else hooks.load)(fetched ~ "[i]", x) }}
+    }
+{% endmacro %}
+{# Put them into local memory. Values are spread out, so that each work-item ends with 8 neighbouring sums. #}
+{% macro stage(x, fetched, to, pitch, spread=false) %}
+{% set vectors = x.shape[-1] // 8 %}
+    #pragma unroll
+    for (int i = 0; i < {{ vectors // 2 }}; i++) {
+        const int line = (id + i * 128) / {{ vectors }}, k = (id + i * 128) % {{ vectors }};
+        const {{ ("uint4 words = %s[i]" if half else "uint8 words = as_uint8(to_tfloat32_8(%s[i]))") % fetched }};
         local uint *start = {{ to }} + line * {{ pitch }};
         {% if spread %}
         {% for w in range(8 // per_word) %}
@@ -68,7 +74,13 @@ const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(b
         }
 {% endmacro %}
 
-{{ stage(hooks.queries, "top", "keys", key_pitch) }}
+{{ "uint4" if half else "float8" }} own_queries[{{ depth // 16 }}], next_keys[{{ depth // 16 }}], next_values[{{ columns // 16 }}];
+{{ fetch(hooks.queries, "top", "own_queries") }}
+{% if is_sparse %}
+{{ fetch(hooks.keys, 0, "next_keys") }}
+{{ fetch(hooks.values, 0, "next_values") }}
+{% endif %}
+{{ stage(hooks.queries, "own_queries", "keys", key_pitch) }}
 barrier(CLK_LOCAL_MEM_FENCE);
 {% if twin %}
 float queries[2][{{ depth }}];
@@ -83,10 +95,20 @@ float sums[{{ columns // 8 }}][4] = {0}, peak[2] = {-INFINITY, -INFINITY}, total
 
 #pragma unroll 1
 for (idx first = 0; first < {{ c(length) }}; first += 64) {
+    {% if not is_sparse %}
+    {{ fetch(hooks.keys, "first", "next_keys") }}
+    {{ fetch(hooks.values, "first", "next_values") }}
+    {% endif %}
     barrier(CLK_LOCAL_MEM_FENCE);
-    {{ stage(hooks.keys, "first", "keys", key_pitch) }}
-    {{ stage(hooks.values, "first", "values", value_pitch, true) }}
+    {{ stage(hooks.keys, "next_keys", "keys", key_pitch) }}
+    {{ stage(hooks.values, "next_values", "values", value_pitch, true) }}
     barrier(CLK_LOCAL_MEM_FENCE);
+    {% if is_sparse %}
+    if (first + 64 < {{ c(length) }}) {
+        {{ fetch(hooks.keys, "first + 64", "next_keys") }}
+        {{ fetch(hooks.values, "first + 64", "next_values") }}
+    }
+    {% endif %}
     float scores[8][4] = {0};
 {% if twin %}
     for (int at = 0; at < 32; at++)

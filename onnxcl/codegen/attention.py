@@ -10,7 +10,7 @@ from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value
-from onnxcl.graph.dims import Dim, Shape, ceil_div, index_symbol, product
+from onnxcl.graph.dims import Dim, Shape, ceil_div, hint, index_symbol, product
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.indexing import unflatten
 from onnxcl.graph.primitives import Primitive, Spec
@@ -72,6 +72,13 @@ class Hooks:
         """Vector `k` of row `m`."""
         return str(Block(self.kernel, _LANES).assign(variable, x, self._index(x, "k", _LANES)))
 
+    def load_halves(self, variable: str, x: Tensor) -> str:
+        """The same as four words. Halves that only have to be moved are not converted, so nothing waits for them."""
+        block, index = Block(self.kernel, _LANES), self._index(x, "k", _LANES)
+        halves = block.stored_halves(x, index) or f"to_float16_8({block.vector(x, index, _LANES)})"
+        block.write(f"{variable} = as_uint4({halves});")
+        return str(block)
+
     def logit(self, variable: str) -> str:
         """Turn the score of row `m` and key `j` into what the softmax takes."""
         block = Block(self.kernel, 1, {self.scores: Value(variable, 1)})
@@ -93,13 +100,16 @@ def render_attention(group: Group, setting: Setting) -> Rendered:
     assert isinstance(hooks.anchor.op, Attend)
     operands = hooks.anchor.op.operands
     (*batch, rows, columns), (length, depth) = hooks.anchor.shape, hooks.keys.shape[-2:]
+    groups = product(batch) * ceil_div(rows, BLOCK)
     return kernel.render(
         "attention",
-        product(batch) * ceil_div(rows, BLOCK),
+        groups,
         ITEMS,
         hooks=hooks,
         operands=operands,
         twin="mma" not in setting.target.units,
+        # Fetching ahead takes registers. That pays where a core has no other groups to run while one waits.
+        is_sparse=hint(groups) <= 2 * setting.target.cores and depth + columns <= 128,
         rows=rows,
         bands=ceil_div(rows, BLOCK),
         length=length,

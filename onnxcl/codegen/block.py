@@ -158,6 +158,16 @@ class Block:
             return self.each_lane(node, index)
         return self.define(node.dtype, self.lanes, row.decode.format(self._stored_vector(node, first), n=self.lanes))
 
+    def stored_halves(self, node: Tensor, index: Shape) -> str | None:
+        """A vector's bits, if it is only a view of halves that lie side by side in memory."""
+        while node in self.kernel.group.nodes:
+            if not isinstance(node.op, View) or isinstance(node.op, Pad):
+                return None
+            index, node = node.op.source(index, node.inputs[0].shape), node.inputs[0]
+        first = offset_in_buffer(node, index) - lane(self.lanes)
+        is_halves = not is_literal(node) and self.kernel.storage(node).decode == element(FLOAT16).decode
+        return self._stored_vector(node, first) if is_halves and LANE not in names(first) else None
+
     def _stored_vector(self, node: Tensor, first: Dim) -> str:
         address = f"{self.kernel.pointer(node)} + ({self.kernel.text(first)})"
         # Only a cast tells a GPU's compiler that the address is aligned, and earns one wide load.

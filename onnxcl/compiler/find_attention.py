@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnxcl.codegen.attention import BLOCK, ITEMS, Attend, Scores, pitch
@@ -39,8 +41,10 @@ def find_attention(graph: Graph, target: Target) -> Graph:
 
     def replace(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node in scores:
-            queries, keys = (x.broadcast_to((*node.shape[:-2], *x.shape[-2:])) for x in inputs)
-            return Tensor.make(Scores(), queries, keys.move_axis(-1, -2)).cast(node.dtype)
+            sides, factors = zip(*(_unscaled(x, built, uses) for x in node.inputs), strict=True)
+            queries, keys = (x.broadcast_to((*node.shape[:-2], *x.shape[-2:])) for x in sides)
+            product, factor = Tensor.make(Scores(), queries, keys.move_axis(-1, -2)), math.prod(factors)
+            return (product if factor == 1 else product * factor).cast(node.dtype)
         if node in matches:
             logits, values = built[matches[node].logits], inputs[1]
             values = values.broadcast_to((*node.shape[:-2], *values.shape[-2:]))
@@ -116,6 +120,19 @@ def _projection(x: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         and (x is product or (bias.value is not None and same(bias.shape, (*[1] * (x.rank - 1), x.shape[-1]))))
         else None
     )
+
+
+def _unscaled(x: Tensor, built: Mapping[Tensor, Tensor], uses: Counter[Tensor]) -> tuple[Tensor, float]:
+    """A projection as it is stored, and its factor, which is cheaper to apply to the scores."""
+    if _projection(x, uses) in (None, x):
+        return built[x], 1
+    if isinstance(x.op, View):
+        source, factor = _unscaled(x.inputs[0], built, uses)
+        return Tensor.make(x.op, source), factor
+    if (number := x.inputs[1].value) is None or not 2**-20 < number < 2**20:
+        return built[x], 1
+    source, factor = _unscaled(x.inputs[0], built, uses)
+    return source, factor * float(number)
 
 
 def _product(layer: Tensor) -> Tensor:

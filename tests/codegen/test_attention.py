@@ -47,3 +47,26 @@ def test_a_transformer_layer_agrees_as_its_sizes_change(precision, options):
     for batch, tokens in ((2, 7), (3, 20), (2, 131)):
         feed = bert_feed(batch, tokens, sizes)
         assert_close(session.run(None, feed), run_onnxruntime(model, feed), 3e-3)
+
+
+@ON_EACH
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_the_factors_of_projected_queries_and_keys_reach_the_scores(precision, options):
+    random = np.random.default_rng(0)
+    feed = {"x": random.standard_normal((2, 70, 32), np.float32)}
+    constants = {f"w{name}": random.standard_normal((32, 32), np.float32) / 6 for name in "qkv"}
+    constants |= {"a": np.float32(0.3), "b": np.float32(1.7), "c": np.float32(-0.5)}
+    nodes = [make_node("MatMul", ["x", f"w{name}"], [name]) for name in "qkv"]
+    nodes += [
+        make_node("Mul", ["q", "a"], ["qa"]),
+        make_node("Mul", ["k", "c"], ["kc"]),
+        make_node("Transpose", ["kc"], ["turned"], perm=[0, 2, 1]),
+        make_node("Mul", ["turned", "b"], ["kb"]),
+        make_node("MatMul", ["qa", "kb"], ["scores"]),
+        make_node("Softmax", ["scores"], ["weights"]),
+        make_node("MatMul", ["weights", "v"], ["y"]),
+    ]
+    model = make_model(nodes, feed, constants=constants)
+    assert_close(
+        open_session(model, precision=precision, **options).run(None, feed), run_onnxruntime(model, feed), 3e-3
+    )
