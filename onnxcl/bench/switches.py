@@ -14,6 +14,7 @@ SWITCHES = {
     "folding": "fold_scales",
     "winograd": "winograd",
     "relays": "relays",
+    "bundles": "bundles",
     "tuning": "tuned",
     "memory-reuse": "reuse_memory",
 }

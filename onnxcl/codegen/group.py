@@ -27,6 +27,10 @@ class Group:
     loop: Turn | None = None  # the loop in whose every turn it runs
 
     @property
+    def in_crowd(self) -> bool:
+        return any(getattr(x.op, "in_crowd", False) for x in self.anchors)
+
+    @property
     def is_heavy(self) -> bool:
         """Whether it has a long chain of arithmetic, of which a CPU overlaps two only if they are side by side."""
         return any(isinstance(x.op, Map) and not FUNCTIONS[x.op.function].cheap for x in self.nodes)

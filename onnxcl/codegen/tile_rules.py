@@ -11,6 +11,10 @@ from onnxcl.plan.tiles import Problem, Tile
 CPU_CACHE_BYTES = 512 * 1024  # what may be expected to stay in a core's second-level cache
 RELAY_SIZES, RELAY_LOCAL_BYTES = (128, 256), 75_000  # of the work-groups that can share a launch, three to a core
 _BRIEF, _BRIEF_FMA = 17000, 12000  # cycles: longer products lose more in a relay, by sharing cores, than they gain
+_BRIEF_RELAYED = 22000  # likewise, by `_relayed_cycles`
+_RELAYED_RESULTS = 6144  # for each core: the most that this was fitted to
+_CROWD_ITEMS, _CROWD_STAGES = 128, 3  # of the work-groups of a crowd, so that a core holds two
+_CROWD_GROUPS = 4  # for each core. More would end more evenly, but each stores a tile that has to be added up
 _ALONE = 3000  # cycles that are lost by ending a relay
 _REGISTERS = 65536  # of a GPU's core
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
@@ -25,9 +29,24 @@ _CPU_ENDS = 12  # starting and storing a tile takes as long as this many terms
 
 def choose_tile(problem: Problem, target: Target) -> Tile:
     ranked, measured = rank_tiles(problem, target), target.tuned.get(problem)
+    if in_crowd(problem, target):  # which keeps every core busy, so all that counts is how much is fetched
+        alike = [tile for tile in ranked if tile.items == _CROWD_ITEMS and tile.stages <= _CROWD_STAGES]
+        return min(alike or ranked, key=lambda x: (_tile_count(x, problem) * (x.rows + x.columns), -x.stages))
     if measured is not None and measured in ranked:
         return measured
+    if is_relayed(ranked[0], problem, target):
+        return min(ranked, key=lambda tile: _relayed_cycles(tile, problem, target))
     return ranked[0]
+
+
+def in_crowd(problem: Problem, target: Target) -> bool:
+    """Whether a gradient of weights on tensor cores counts on the others to fill the device."""
+    return target.share < 1 and problem.transposed and problem.operands != "fp32"
+
+
+def is_relayed(tile: Tile, problem: Problem, target: Target) -> bool:
+    """Whether a product on tensor cores will be a step of a relay, where timing it apart would mislead."""
+    return target.has_ordering and is_brief(tile, problem, target) and _relayed_cycles(tile, problem, target) < math.inf
 
 
 def cycles(problem: Problem, target: Target) -> float:
@@ -43,7 +62,8 @@ def cycles(problem: Problem, target: Target) -> float:
 
 def is_brief(tile: Tile, problem: Problem, target: Target) -> bool:
     """Whether a GPU takes little longer over a product than the host over its launch."""
-    return _gpu_cycles(tile, problem, target) < (_BRIEF_FMA if tile.unit == "fma" else _BRIEF)
+    limit = _BRIEF_FMA if tile.unit == "fma" else _BRIEF
+    return _gpu_cycles(tile, problem, target) < limit or _relayed_cycles(tile, problem, target) < _BRIEF_RELAYED
 
 
 def cycles_to_move(size: int, target: Target) -> float:
@@ -60,6 +80,9 @@ def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int
         return min([1, *counts], key=lambda count: abs(terms / count - _CPU_TERMS)) if terms > 2 * _CPU_TERMS else 1
 
     def cost(count: int) -> float:
+        if in_crowd(problem, target):
+            groups = count * _tile_count(choose_tile(problem, target), problem)
+            return abs(math.log(groups / (_CROWD_GROUPS * target.cores * target.share)))
         each = {"taps": problem.taps // count} if problem.taps > 1 else {"run": problem.run // count}
         part = problem._replace(batch=problem.batch * count, **each)  # type: ignore[arg-type]
         adding = cycles_to_move(8 * part.batch * part.rows * part.columns, target)
@@ -178,6 +201,21 @@ def _tensor_cycles(tile: Tile, problem: Problem, target: Target) -> float:
     ends = 320 + 0.095 * area + (tile.slices > 1) * (1200 + 0.11 * area * tile.slices)
     exchange = (tile.slices > 1) * 0.25 * area * groups / target.cores
     return per_core * (steps * max(work, wait) + 0.11 * area + ends / resident) + exchange
+
+
+def _relayed_cycles(tile: Tile, problem: Problem, target: Target) -> float:
+    """In a relay the first weights arrive early, but work-groups land on cores by chance, and share their bandwidth.
+
+    The constants are fitted to the times between the ends of the steps of ResNet50, MobileNetV2 and BERT at batch 1.
+    """
+    is_small = problem.batch * problem.rows * problem.columns <= _RELAYED_RESULTS * target.cores
+    if tile.unit != "wgmma" or breaks_relay(tile, target) or not is_small:
+        return math.inf
+    area, per_core = tile.rows * tile.columns, _tile_count(tile, problem) * tile.slices / target.cores
+    steps = _count(_count(problem.taps * problem.run, tile.depth), tile.slices)
+    alone = steps * (3.25 * (tile.rows + tile.columns) + 520 / (tile.stages - 1)) + 0.38 * area
+    alone += (tile.slices > 1) * (2700 + 0.07 * area * tile.slices)
+    return alone * (1 + per_core / 3) * (1.3 if per_core > 2 else 1)
 
 
 def _tile_count(tile: Tile, problem: Problem) -> int:

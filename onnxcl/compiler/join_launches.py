@@ -21,12 +21,14 @@ from onnxcl.graph.primitives import Reduce, Spec
 from onnxcl.graph.recurrence import Turn
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Broadcast
+from onnxcl.plan.target import Target
 
 _SHORT_TURN = 2**24  # operations; beyond that, launches are a small part of a turn
 _RELAY_ITEMS = 768  # for each core: two rounds of the work-groups that it holds at once
 _RELAY_BYTES = 2**16  # likewise, of traffic
+_SUMMARIES = 3  # times both, for the first step of a long sum, since a tiny second step follows
 # Each tensor adds to the time that a launch takes the host. So the first relay is short, and gets the device started.
-_RELAY_TENSORS = (16, 32, 64, 128)
+_RELAY_TENSORS = (16, 32, 48, 64, 96, 128)
 
 
 class Step(NamedTuple):
@@ -46,7 +48,7 @@ def join_launches(groups: list[Group], setting: Setting) -> Iterator[Step]:
             yield from steps
         else:
             steps = list(relays.join(steps)) if target.has_relays else steps
-            yield from _bundled(steps, setting) if target.options.bundles else steps
+            yield from _bundled(steps, setting) if target.has_bundles else steps
 
 
 def flops(group: Group) -> Dim:
@@ -80,7 +82,7 @@ def _bundled(steps: list[Step], setting: Setting) -> Iterator[Step]:
     latest: dict[Hashable, int] = {}
     written: dict[Argument | None, int] = {}
     for step in steps:
-        form, arguments = _form(step), step.kernel.arguments
+        form, arguments = _form(step, setting.target), step.kernel.arguments
         place = latest.get(form, -1) if form is not None else -1
         is_ready = place > max((written.get(x, -1) for x in arguments), default=-1)
         if (
@@ -95,14 +97,21 @@ def _bundled(steps: list[Step], setting: Setting) -> Iterator[Step]:
         if len(bundle) == 1:
             yield bundle[0]
         else:
+            bundle.sort(
+                key=lambda step: -hint(flops(step.group)) / hint(step.kernel.groups)
+            )  # short ones fill the gaps
             groups, kernels, whole = [x.group for x in bundle], [x.kernel for x in bundle], _together(bundle)
             yield Step(whole, render_bundle(groups, kernels, whole, setting))
 
 
-def _form(step: Step) -> Hashable | None:
+def _form(step: Step, target: Target) -> Hashable | None:
     """Equal for kernels that ask about as much of a core, so that none slows another. None if it must stay alone."""
     if any(isinstance(x, Workspace) for x in step.kernel.arguments):
         return None
+    if step.kernel.local_bytes and not target.bundles_barriers:
+        return None
+    if step.group.in_crowd:
+        return step.kernel.group_size, "crowd"
     ops = [x.op for x in step.group.anchors if not isinstance(x.op, Reduce)]
     anchors = tuple((op.tile, op.problem.operands) if isinstance(op, Contract) else type(op).__name__ for op in ops)
     return step.kernel.group_size, anchors
@@ -137,11 +146,14 @@ class _Relays:
         kernel, target = step.kernel, self._setting.target
         if kernel.group_size not in RELAY_SIZES or kernel.local_bytes > min(RELAY_LOCAL_BYTES, target.local_bytes - 32):
             return False
-        if hint(kernel.groups) * kernel.group_size > _RELAY_ITEMS * target.cores:
+        if step.group.in_crowd:
+            return False
+        cores = target.cores * (_SUMMARIES if _is_summary(step.group) else 1)
+        if hint(kernel.groups) * kernel.group_size > _RELAY_ITEMS * cores:
             return False
         if product := next((x.op for x in step.group.anchors if isinstance(x.op, Contract)), None):
             return is_brief(product.tile, product.problem, target)
-        return hint(traffic(kernel, self._setting)) <= _RELAY_BYTES * target.cores
+        return hint(traffic(kernel, self._setting)) <= _RELAY_BYTES * cores
 
     def _relay(self, run: list[Step], size: int | None) -> Step:
         self._launches += 1
@@ -151,6 +163,11 @@ class _Relays:
         kernels = [step.kernel if step.kernel.group_size == size else self._narrower(step.group) for step in run]
         whole = _together(run)
         return Step(whole, render_relay([step.group for step in run], kernels, whole, self._setting))
+
+
+def _is_summary(group: Group) -> bool:
+    terms = max((hint(x.inputs[0].size) for x in group.anchors if isinstance(x.op, Reduce)), default=0)
+    return all(hint(x.size) * 128 <= terms for x in group.outputs)
 
 
 def _fixed_size(step: Step) -> int | None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 from onnxcl.codegen.contraction import Contract
 from onnxcl.compiler.convolutions import convolution, correlation
 from onnxcl.compiler.long_sums import in_steps
 from onnxcl.compiler.products import matmul
+from onnxcl.graph.dims import hint, product
 from onnxcl.graph.dtypes import FLOAT32, is_integer
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Cast, Concat, Constant, Conv, Copy, Correlate, Input, MatMul, Reduce
-from onnxcl.graph.recurrence import Outcome
+from onnxcl.graph.recurrence import Outcome, loops_of
 from onnxcl.graph.tensor import Tensor, concat
 from onnxcl.graph.views import Slice, View
 from onnxcl.plan.target import Target
@@ -20,7 +22,7 @@ _CONCAT_PARTS = 16  # a kernel's arguments are limited
 
 
 def lay_out(graph: Graph, target: Target) -> Graph:
-    truncated = _truncated(graph)
+    truncated, shares = _truncated(graph), _shares(graph) if target.bundles_barriers else {}
 
     def products(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if isinstance(node.op, MatMul):
@@ -28,12 +30,20 @@ def lay_out(graph: Graph, target: Target) -> Graph:
         elif isinstance(node.op, Conv):
             result = convolution(node.op, inputs[0], inputs[1], target, is_exact=node in truncated)
         elif isinstance(node.op, Correlate):
-            result = correlation(node.op, inputs[0], inputs[1], target)
+            result = correlation(node.op, inputs[0], inputs[1], replace(target, share=shares.get(node, 1)))
         else:
             return None
         return result.reshape(node.shape).cast(node.dtype)
 
     return _own_outputs(_own_sides(graph.rewrite(products).rewrite(_split)))
+
+
+def _shares(graph: Graph) -> dict[Tensor, float]:
+    """Each gradient of weights' part of their work. Only the update waits for them, so they can all run at once."""
+    loops = loops_of(graph.nodes)
+    crowd = [x for x in graph.nodes if isinstance(x.op, Correlate) and x not in loops]
+    work = {x: hint(x.size * product(x.inputs[1].shape[:-1])) or 1 for x in crowd}
+    return {x: own / sum(work.values()) for x, own in work.items()}
 
 
 def _truncated(graph: Graph) -> set[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnxcl.codegen.contraction import Contract, Reading, find_run, find_vector, has_vectors, tile_count
 from onnxcl.codegen.group import read_spread
-from onnxcl.codegen.tile_rules import choose_parts, choose_tile
+from onnxcl.codegen.tile_rules import choose_parts, choose_tile, in_crowd
 from onnxcl.graph.dims import Dim, assume, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
 from onnxcl.graph.indexing import MOST_SPREAD
@@ -167,7 +167,7 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
     if operands != "fp32" and tile.slices > 1:
         assume(SHARED_TILES - tile_count((batch, left.shape[1], columns), tile))
     if operands != "fp32" and problem.transposed:
-        return Tensor.make(Contract(problem, tile, columns, "across"), left, right)
+        return Tensor.make(Contract(problem, tile, columns, "across", in_crowd(problem, target)), left, right)
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
         if target.skeleton == "gpu" and right.base.value is None and is_shallow(right):

@@ -33,7 +33,9 @@ def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
             return [*needs(whole), whole]
         return in_order(ends[whole], lambda group: needs(group) if unit(group) == whole else [])
 
-    roots = (unit(writers[x]) for x in graph.outputs.values() if x in writers)
+    crowd = [group for group in groups if group.in_crowd]
+    results = (writers[x] for x in graph.outputs.values() if x in writers)
+    roots = map(unit, (*(other for group in crowd for other in needs(group)), *crowd, *results))
     units = in_order(roots, lambda whole: map(unit, parts(whole)))
     order = [group for whole in units for group in parts(whole) if unit(group) == whole]
     places = {group: place for place, group in enumerate(order)}

@@ -51,7 +51,7 @@ class Runner:
 
     def unjoined(self) -> Runner:
         """A runner whose every kernel has a launch of its own, and so can be timed."""
-        if not (self._target.has_relays or self._target.options.bundles):
+        if not (self._target.has_relays or self._target.has_bundles):
             return self
         target = replace(self._target, options=replace(self._target.options, relays=False, bundles=False))
         return Runner(self.source, self.link, target, self._threads, self._on_fallback, self._weights)

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxcl.codegen.tile_rules import breaks_relay, is_brief, rank_tiles
+from onnxcl.codegen.tile_rules import breaks_relay, is_brief, is_relayed, rank_tiles
 from onnxcl.errors import DeviceError
 from onnxcl.inference.comparison import compare
 from onnxcl.inference.runner import Runner
@@ -67,8 +67,10 @@ class Search:
 
 def _candidates(problem: Problem, usual: Tile, target: Target) -> list[Tile]:
     """Kernels are timed apart, which does not show what it costs to take one out of its relay."""
-    is_relayed = target.has_relays and is_brief(usual, problem, target) and not breaks_relay(usual, target)
-    return [tile for tile in rank_tiles(problem, target) if not (is_relayed and breaks_relay(tile, target))]
+    if is_relayed(usual, problem, target):
+        return []
+    is_joined = target.has_relays and is_brief(usual, problem, target) and not breaks_relay(usual, target)
+    return [tile for tile in rank_tiles(problem, target) if not (is_joined and breaks_relay(tile, target))]
 
 
 def _form(tile: Tile) -> tuple[int, ...]:

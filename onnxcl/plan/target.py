@@ -23,7 +23,7 @@ class Options:
     reuse_memory: bool = True
     tuned: bool = True
     relays: bool | None = None  # whether short kernels share a launch on a GPU; None where that is known to be safe
-    bundles: bool = False  # whether independent kernels do. Off until a GPU has checked and timed them
+    bundles: bool | None = None  # whether independent kernels do; None for those where that is known to be safe
     skeleton: Skeleton | None = None  # the family of kernels; None picks the device's own
     units: frozenset[Unit] | None = None  # the tensor-core instructions to use; None picks those that the device has
 
@@ -41,9 +41,19 @@ class Target:
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
     units: frozenset[Unit] = frozenset()  # tensor-core instructions
     tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device
+    share: float = 1  # of the work of a crowd: products that will all run in one launch
     options: Options = field(default_factory=Options)
 
     @property
     def has_relays(self) -> bool:
         wanted = self.has_ordering and self.options.fuse if self.options.relays is None else self.options.relays
         return wanted and self.skeleton == "gpu"
+
+    @property
+    def has_bundles(self) -> bool:
+        return (self.options.fuse if self.options.bundles is None else self.options.bundles) and self.skeleton == "gpu"
+
+    @property
+    def bundles_barriers(self) -> bool:
+        """OpenCL allows a barrier in a branch that a whole work-group takes, but PoCL 3.1 can miscompile one."""
+        return self.has_bundles and bool(self.options.bundles or self.has_ordering or "mma" in self.units)

@@ -2,9 +2,9 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
-from onnxcl.codegen.tile_rules import choose_tile, rank_tiles
+from onnxcl.codegen.tile_rules import choose_tile, is_relayed, rank_tiles
 from onnxcl.inference.tune import Search
-from onnxcl.plan.target import Target
+from onnxcl.plan.target import Options, Target
 from onnxcl.plan.tiles import Problem
 from onnxcl.runtime.tuning import load_tiles, store_tiles
 
@@ -18,6 +18,13 @@ def test_every_tile_that_ships_for_hopper_is_used_there_and_nowhere_else():
     assert len(tiles) > 50
     assert all(choose_tile(problem, replace(HOPPER, tuned=tiles)) == tile for problem, tile in tiles.items())
     assert load_tiles(SimpleNamespace(name="NVIDIA A100", platform="NVIDIA CUDA")) == {}
+
+
+def test_no_tile_ships_for_a_step_of_a_relay_since_tuning_times_kernels_apart():
+    assert not any(is_relayed(choose_tile(problem, HOPPER), problem, HOPPER) for problem in load_tiles(H100))
+    small = Problem(1, 128, 3072, 1, 768, "fp16")
+    assert is_relayed(choose_tile(small, HOPPER), small, HOPPER)
+    assert choose_tile(small, replace(HOPPER, options=Options(relays=False))) == choose_tile(small, HOPPER)
 
 
 def test_the_owners_results_win_and_are_stored_alone(monkeypatch, tmp_path):
