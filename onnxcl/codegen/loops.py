@@ -163,6 +163,9 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
         *((walk, plain_columns) for walk in vector_walks(plain_rows, widest)),
         *((plain_rows, walk) for walk in vector_walks(plain_columns, widest)),
     ]
+    is_sparse = hint(product(rows)) < setting.target.cores * _GPU_THREADS and hint(product(columns)) > _LONG_FOLD
+    if setting.target.skeleton == "gpu" and is_sparse:  # few long rows need teams, which a tail would rule out
+        candidates = [pair for pair in candidates if len(pair[0].widths) == 1]
     second_best = None
     for row_walk, column_walk in candidates:
         trial = Kernel(group, setting, is_trial=True)

@@ -1,0 +1,19 @@
+"""Work-items that share a row of a reduction on a GPU."""
+
+import numpy as np
+from onnx.helper import make_node
+
+from onnxcl.compiler import compile_graph
+from onnxcl.plan.target import Target
+from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
+
+
+def test_a_long_sum_for_ten_classes_is_shared_although_they_fill_no_vectors():
+    random = np.random.default_rng(0)
+    feed = {"x": random.standard_normal((1, 512), np.float32)}
+    weights = {"w": random.standard_normal((512, 10), np.float32)}
+    model = make_model([make_node("MatMul", ["x", "w"], ["y"])], feed, constants=weights)
+    plan = compile_graph(lower_whole(model, feed), Target("gpu", 32, 4, 16, 256, 32768))
+    (source,) = plan.kernels.values()
+    assert "barrier" in source
+    assert_close(open_session(model, skeleton="gpu").run(None, feed), run_onnxruntime(model, feed))
