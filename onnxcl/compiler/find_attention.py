@@ -14,7 +14,7 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import coming_from
 from onnxcl.graph.primitives import Cast, Map, MatMul, Reduce
 from onnxcl.graph.tensor import Tensor, concat
-from onnxcl.graph.views import View
+from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
 
 _STEPS = 8  # elementwise nodes between the scores and the softmax
@@ -39,9 +39,14 @@ def find_attention(graph: Graph, target: Target) -> Graph:
     built: dict[Tensor, Tensor] = {}
     merged: dict[Tensor, Tensor] = {}
 
+    def side(x: Tensor) -> tuple[Tensor, float]:
+        """A merged layer is stored before it is scaled, and then scaling the scores is cheaper."""
+        layer = _projection(x, uses)
+        return _unscaled(x, layer, built) if layer is not None and layer in siblings else (built[x], 1)
+
     def replace(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node in scores:
-            sides, factors = zip(*(_unscaled(x, built, uses) for x in node.inputs), strict=True)
+            sides, factors = zip(*map(side, node.inputs), strict=True)
             queries, keys = (x.broadcast_to((*node.shape[:-2], *x.shape[-2:])) for x in sides)
             product, factor = Tensor.make(Scores(), queries, keys.move_axis(-1, -2)), math.prod(factors)
             return (product if factor == 1 else product * factor).cast(node.dtype)
@@ -122,17 +127,15 @@ def _projection(x: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     )
 
 
-def _unscaled(x: Tensor, built: Mapping[Tensor, Tensor], uses: Counter[Tensor]) -> tuple[Tensor, float]:
-    """A projection as it is stored, and its factor, which is cheaper to apply to the scores."""
-    if _projection(x, uses) in (None, x):
+def _unscaled(x: Tensor, layer: Tensor, built: Mapping[Tensor, Tensor]) -> tuple[Tensor, float]:
+    """The same views of `layer` as `x` is, and the factor that they lack. It must not reach any padding."""
+    if x is layer or isinstance(x.op, Pad):
         return built[x], 1
+    source, factor = _unscaled(x.inputs[0], layer, built)
     if isinstance(x.op, View):
-        source, factor = _unscaled(x.inputs[0], built, uses)
         return Tensor.make(x.op, source), factor
-    if (number := x.inputs[1].value) is None or not 2**-20 < number < 2**20:
-        return built[x], 1
-    source, factor = _unscaled(x.inputs[0], built, uses)
-    return source, factor * float(number)
+    factor *= math.nan if (number := x.inputs[1].value) is None else float(number)
+    return (source, factor) if 2**-20 < abs(factor) < 2**20 else (built[x], 1)
 
 
 def _product(layer: Tensor) -> Tensor:

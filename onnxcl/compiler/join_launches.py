@@ -108,7 +108,7 @@ def _form(step: Step, target: Target) -> Hashable | None:
     """Equal for kernels that ask about as much of a core, so that none slows another. None if it must stay alone."""
     if any(isinstance(x, Workspace) for x in step.kernel.arguments):
         return None
-    if step.kernel.local_bytes and not target.bundles_barriers:
+    if "barrier(" in step.kernel.source and not target.bundles_barriers:
         return None
     if step.group.in_crowd:
         return step.kernel.group_size, "crowd"

@@ -49,24 +49,40 @@ def test_a_transformer_layer_agrees_as_its_sizes_change(precision, options):
         assert_close(session.run(None, feed), run_onnxruntime(model, feed), 3e-3)
 
 
-@ON_EACH
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
-def test_the_factors_of_projected_queries_and_keys_reach_the_scores(precision, options):
+def projected(queries, constants, source="x", dtype=np.float32):
+    """Attention on three projections. The nodes `queries` lead from "q" to "queries"."""
     random = np.random.default_rng(0)
-    feed = {"x": random.standard_normal((2, 70, 32), np.float32)}
-    constants = {f"w{name}": random.standard_normal((32, 32), np.float32) / 6 for name in "qkv"}
-    constants |= {"a": np.float32(0.3), "b": np.float32(1.7), "c": np.float32(-0.5)}
-    nodes = [make_node("MatMul", ["x", f"w{name}"], [name]) for name in "qkv"]
+    feed = {name: random.standard_normal((2, 70, 32)).astype(dtype) for name in dict.fromkeys(("x", source))}
+    weights = {f"w{name}": (random.standard_normal((32, 32)) / 6).astype(dtype) for name in "qkv"}
+    weights["wq"] *= constants.get("gain", 1)
+    nodes = [make_node("MatMul", [source if name == "q" else "x", f"w{name}"], [name]) for name in "qkv"]
     nodes += [
-        make_node("Mul", ["q", "a"], ["qa"]),
+        *queries,
         make_node("Mul", ["k", "c"], ["kc"]),
         make_node("Transpose", ["kc"], ["turned"], perm=[0, 2, 1]),
-        make_node("Mul", ["turned", "b"], ["kb"]),
-        make_node("MatMul", ["qa", "kb"], ["scores"]),
+        make_node("Mul", ["turned", "b"], ["keys"]),
+        make_node("MatMul", ["queries", "keys"], ["scores"]),
         make_node("Softmax", ["scores"], ["weights"]),
         make_node("MatMul", ["weights", "v"], ["y"]),
     ]
-    model = make_model(nodes, feed, constants=constants)
-    assert_close(
-        open_session(model, precision=precision, **options).run(None, feed), run_onnxruntime(model, feed), 3e-3
-    )
+    return make_model(nodes, feed, constants=weights | constants | {"b": dtype(1.7), "c": dtype(-0.5)}), feed
+
+
+SCALED = [make_node("Mul", ["q", "a"], ["queries"])]
+PADDED = [make_node("Mul", ["q", "a"], ["qa"]), make_node("Pad", ["qa", "pads", "fill"], ["queries"])]
+FACTORS = {
+    "merged": (SCALED, {"a": np.float32(0.3)}),
+    "halves": (SCALED, {"a": np.float16(0.3)}, "x", np.float16),
+    "padded": (PADDED, {"a": np.float32(0.3), "pads": np.array([0, 1, 0, 0, 2, 0]), "fill": np.float32(0.5)}),
+    "too large until scaled": (SCALED, {"a": np.float32(1e-5), "gain": np.float32(3e4)}, "other"),
+}
+
+
+@ON_EACH
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("case", FACTORS)
+def test_the_factors_of_projected_queries_and_keys_reach_the_scores(case, options):
+    model, feed = projected(*FACTORS[case])
+    session = open_session(model, precision="fp16", **options)
+    assert_close(session.run(None, feed), run_onnxruntime(model, feed), 3e-3)
+    assert options is not TWIN or "attention" in session.explain(feed).launches[-1].kernel
