@@ -80,7 +80,8 @@ def bench(
         _option(
             "--off",
             "NAME",
-            "Also time onnxcl without fusion, layout, folding, winograd, relays, tuning or memory-reuse. Repeatable.",
+            "Also time onnxcl without fusion, layout, folding, winograd, relays, bundles, tuning or memory-reuse. "
+            "Repeatable.",
         ),
     ] = None,
     startup: Startup = False,

@@ -97,9 +97,8 @@ def _bundled(steps: list[Step], setting: Setting) -> Iterator[Step]:
         if len(bundle) == 1:
             yield bundle[0]
         else:
-            bundle.sort(
-                key=lambda step: -hint(flops(step.group)) / hint(step.kernel.groups)
-            )  # short ones fill the gaps
+            # The longest work-groups start first, and short ones fill the gaps.
+            bundle.sort(key=lambda step: -hint(flops(step.group)) / hint(step.kernel.groups))
             groups, kernels, whole = [x.group for x in bundle], [x.kernel for x in bundle], _together(bundle)
             yield Step(whole, render_bundle(groups, kernels, whole, setting))
 

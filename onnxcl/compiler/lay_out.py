@@ -43,7 +43,8 @@ def _shares(graph: Graph) -> dict[Tensor, float]:
     loops = loops_of(graph.nodes)
     crowd = [x for x in graph.nodes if isinstance(x.op, Correlate) and x not in loops]
     work = {x: hint(x.size * product(x.inputs[1].shape[:-1])) or 1 for x in crowd}
-    return {x: own / sum(work.values()) for x, own in work.items()}
+    total = sum(work.values())
+    return {x: own / total for x, own in work.items()}
 
 
 def _truncated(graph: Graph) -> set[Tensor]:

@@ -10,7 +10,10 @@ from onnxcl.graph.recurrence import Carried, Next, Outcome, Start
 
 
 def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
-    """Depth first from the outputs, so that a tensor is made shortly before it is read, and dies soon after."""
+    """Depth first from the outputs, so that a tensor is made shortly before it is read, and dies soon after.
+
+    A crowd comes after all that any of it reads, or it could not be one launch.
+    """
     position = {node: number for number, node in enumerate(graph.nodes)}
     writers = {node: group for group in groups for node in group.outputs}
     ends = defaultdict[int, list[Group]](list)  # of each loop
