@@ -76,7 +76,7 @@ const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(b
 
 {{ "uint4" if half else "float8" }} own_queries[{{ depth // 16 }}], next_keys[{{ depth // 16 }}], next_values[{{ columns // 16 }}];
 {{ fetch(hooks.queries, "top", "own_queries") }}
-{% if is_sparse %}
+{% if fetches_ahead %}
 {{ fetch(hooks.keys, 0, "next_keys") }}
 {{ fetch(hooks.values, 0, "next_values") }}
 {% endif %}
@@ -95,7 +95,7 @@ float sums[{{ columns // 8 }}][4] = {0}, peak[2] = {-INFINITY, -INFINITY}, total
 
 #pragma unroll 1
 for (idx first = 0; first < {{ c(length) }}; first += 64) {
-    {% if not is_sparse %}
+    {% if not fetches_ahead %}
     {{ fetch(hooks.keys, "first", "next_keys") }}
     {{ fetch(hooks.values, "first", "next_values") }}
     {% endif %}
@@ -103,7 +103,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     {{ stage(hooks.keys, "next_keys", "keys", key_pitch) }}
     {{ stage(hooks.values, "next_values", "values", value_pitch, true) }}
     barrier(CLK_LOCAL_MEM_FENCE);
-    {% if is_sparse %}
+    {% if fetches_ahead %}
     if (first + 64 < {{ c(length) }}) {
         {{ fetch(hooks.keys, "first + 64", "next_keys") }}
         {{ fetch(hooks.values, "first + 64", "next_values") }}

@@ -109,7 +109,7 @@ def render_attention(group: Group, setting: Setting) -> Rendered:
         operands=operands,
         twin="mma" not in setting.target.units,
         # Fetching ahead takes registers. That pays where a core has no other groups to run while one waits.
-        is_sparse=hint(groups) <= 2 * setting.target.cores and depth + columns <= 128,
+        fetches_ahead=hint(groups) <= 2 * setting.target.cores and depth + columns <= 128,
         rows=rows,
         bands=ceil_div(rows, BLOCK),
         length=length,

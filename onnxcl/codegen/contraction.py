@@ -132,6 +132,11 @@ def has_vectors(x: Tensor, axis: int) -> bool:
     return find_vector(x, axis) is not None
 
 
+def has_overlaps(x: Tensor) -> bool:
+    """Whether a side reads its memory several times over, as the windows of an image do."""
+    return hint(x.size) > 2 * hint(x.base.size)
+
+
 def _vector_index(x: Tensor, variables: tuple[str, ...], axis: int) -> Shape:
     return tuple(
         index_symbol(name, divide(size, _QUAD)[0]) * _QUAD + lane(_QUAD) if n == axis else index_symbol(name, size)
@@ -157,8 +162,7 @@ class Hooks:
 
     @property
     def has_overlaps(self) -> bool:
-        """Whether the left side reads its memory several times over, as the windows of an image do."""
-        return hint(self.left.size) > 2 * hint(self.left.base.size)
+        return has_overlaps(self.left)
 
     @property
     def stride(self) -> int:

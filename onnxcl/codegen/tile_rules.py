@@ -78,17 +78,18 @@ def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int
     terms = problem.taps * problem.run
     if target.skeleton == "cpu":  # so that a panel stays in the cache
         return min([1, *counts], key=lambda count: abs(terms / count - _CPU_TERMS)) if terms > 2 * _CPU_TERMS else 1
+    counts = [1, *(count for count in counts if terms >= count * _GPU_TERMS)]
+    if in_crowd(problem, target):
+        tiles, wanted = _tile_count(choose_tile(problem, target), problem), _CROWD_GROUPS * target.cores * target.share
+        return min(counts, key=lambda count: abs(math.log(count * tiles / wanted)))
 
     def cost(count: int) -> float:
-        if in_crowd(problem, target):
-            groups = count * _tile_count(choose_tile(problem, target), problem)
-            return abs(math.log(groups / (_CROWD_GROUPS * target.cores * target.share)))
         each = {"taps": problem.taps // count} if problem.taps > 1 else {"run": problem.run // count}
         part = problem._replace(batch=problem.batch * count, **each)  # type: ignore[arg-type]
         adding = cycles_to_move(8 * part.batch * part.rows * part.columns, target)
         return cycles(part, target) + (count > 1) * adding
 
-    return min([1, *(count for count in counts if terms >= count * _GPU_TERMS)], key=cost)
+    return min(counts, key=cost)
 
 
 def rank_tiles(problem: Problem, target: Target) -> list[Tile]:
@@ -192,7 +193,7 @@ def _tensor_cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """The work of a step is mostly that of fetching its rows and columns."""
     area, groups = tile.rows * tile.columns, _tile_count(tile, problem) * tile.slices
     per_core = _count(groups, target.cores)
-    steps = _count(_count(problem.taps * problem.run, tile.depth), tile.slices)
+    steps = _slice_steps(tile, problem)
     room = max(target.local_bytes + 23_000, 100_000) // (tile.local_bytes + 1024)
     resident = min(per_core, max(min(room, _REGISTERS // (area + 40 * tile.items)), 1))
     work = max(2.7 * tile.rows + 1.4 * tile.columns, area / (86 if tile.unit == "wgmma" else 17))
@@ -212,10 +213,14 @@ def _relayed_cycles(tile: Tile, problem: Problem, target: Target) -> float:
     if tile.unit != "wgmma" or breaks_relay(tile, target) or not is_small:
         return math.inf
     area, per_core = tile.rows * tile.columns, _tile_count(tile, problem) * tile.slices / target.cores
-    steps = _count(_count(problem.taps * problem.run, tile.depth), tile.slices)
+    steps = _slice_steps(tile, problem)
     alone = steps * (3.25 * (tile.rows + tile.columns) + 520 / (tile.stages - 1)) + 0.38 * area
     alone += (tile.slices > 1) * (2700 + 0.07 * area * tile.slices)
     return alone * (1 + per_core / 3) * (1.3 if per_core > 2 else 1)
+
+
+def _slice_steps(tile: Tile, problem: Problem) -> int:
+    return _count(_count(problem.taps * problem.run, tile.depth), tile.slices)
 
 
 def _tile_count(tile: Tile, problem: Problem) -> int:

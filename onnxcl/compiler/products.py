@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxcl.codegen.contraction import Contract, Reading, find_run, find_vector, has_vectors, tile_count
+from onnxcl.codegen.contraction import Contract, Reading, find_run, find_vector, has_overlaps, has_vectors, tile_count
 from onnxcl.codegen.group import read_spread
 from onnxcl.codegen.tile_rules import choose_parts, choose_tile, in_crowd
 from onnxcl.graph.dims import Dim, assume, ceil_div, hint, multiple_of, product, same
@@ -43,7 +43,7 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
             return _by_strided_runs(a, right, target)
         if operands == "fp32" or (operands == "tf32" and _lies_across(left, 1) and _lies_across(right, 3)):
             return contract_in_parts(left, right, operands, "across", target)
-        if hint(left.size) > 2 * hint(left.base.size):  # a copy for tensor cores would spell out overlapping windows
+        if has_overlaps(left):  # a copy for tensor cores would spell out overlapping windows
             return contract_in_parts(left, right, "fp32", "across", target)
     left = addressable(a, lambda x: x.reshape((count, rows, 1, x.shape[-1])), operands, target)
     return contract_in_parts(left, right, operands, "along", target)

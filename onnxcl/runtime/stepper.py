@@ -102,7 +102,7 @@ class Stepper(Executable):
         self._fed = [(n, name) for n, name in enumerate(plan.inputs) if name not in variables]
         self._fetched = [(n, name) for n, name in enumerate(plan.outputs) if name not in updates]
         self._traded = [variable.buffers for _, variable in self._updates]
-        self._pairs = [variable.buffers for _, variable in (*self._variables, *self._updates)]
+        self._pairs = [x.buffers for x in dict.fromkeys(x for _, x in (*self._variables, *self._updates))]
         self._as_bound: dict[bool, list[list[cl.Buffer]]] = {}  # those as they were when even and odd steps were bound
         self._is_odd = False
         self._odd_launches: tuple[Frame, Launches] | None = None

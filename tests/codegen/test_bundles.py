@@ -98,10 +98,8 @@ def slopes_of_convolutions(order):
 @pytest.mark.parametrize("device", ["pocl", pytest.param(None, marks=pytest.mark.slow)])
 def test_gradients_of_weights_on_tensor_cores_share_one_launch_in_whichever_order_they_are_wanted(device, order):
     graph, feed = slopes_of_convolutions(order)
-    connection, options = (
-        link(choose_device(device)),
-        Options("tf32", winograd=False, skeleton="gpu", relays=False, bundles=True),
-    )
+    connection = link(choose_device(device))
+    options = Options("tf32", winograd=False, skeleton="gpu", relays=False, bundles=True)
     target = with_tensor_cores(connection, connection.target(options))
     plan = compile_graph(graph, target if target.units else replace(target, units=frozenset({"twin"})))
     work = sum(2 * 4 * 8 * 8 * feed[f"w{n}"].size for n in order)
