@@ -18,6 +18,10 @@ from onnxcl.graph.primitives import Primitive, Spec
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 _CPU_SHARE = 64  # squares of vectors that are worth waking another core for
+# A result is in doubt if all of its vector is below this share of the square's mean magnitude, less what is negligible.
+# The others are within about 1e-4 of their vector's largest value, or within 1e-7.
+_SHARE, _NEGLIGIBLE = 2**-4, 2**-12
+_MOST = 1e36  # a square of a larger magnitude may overflow while it is mixed
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Mix(Primitive):
     """[…, n, n, channels] to […, m, m, channels]: `matrix` by each square by its transpose.
 
     With `image`, the squares of [N, down, across, n, n, channels] tile [N, *image, channels], and may overhang it.
+
+    Two further inputs are the factors of the direct sum that each result stands for, […, y, x, *terms] and
+    [*terms, channels]. They are read only where an outlier elsewhere in the square would spoil a result.
     """
 
     matrix: Matrix
@@ -50,16 +57,21 @@ class Mix(Primitive):
 
 
 class Hooks:
-    """What the template calls. It declares `square`, `c`, which counts vectors, and the `i` or `j` of its loop."""
+    """What the template calls. It declares `square`, `c`, which counts vectors, and the counters of its loops."""
 
     def __init__(self, kernel: Kernel, op: Mix, lanes: int) -> None:
         self.kernel, self.op, self.lanes = kernel, op, lanes
         (self.anchor,) = kernel.group.anchors
-        (self.source,) = self.anchor.inputs
+        self.source, *self._factors = self.anchor.inputs
         *lead, self.size, _, channels = self.source.shape
         self.squares, self.vectors = product(lead), divide(channels, lanes)[0]
         self._lead = tuple(index_symbol(f"at{axis}", size) for axis, size in enumerate(lead))
         self._channel = index_symbol("c", self.vectors) * lanes + lane(lanes)
+        self.suffix = suffix(lanes)
+        self.terms = self._factors[1].shape[:-1] if self._factors else ()
+        self.runs, self.run_length = product(self.terms[:-1]), product(self.terms[-1:])
+        self.share = literal(_SHARE / (int(self.size) ** 2 * lanes), FLOAT32)
+        self.negligible, self.most = literal(_NEGLIGIBLE, FLOAT32), literal(_MOST, FLOAT32)
 
     def places(self) -> list[str]:
         return [*map(self.kernel.text, unflatten(index_symbol("square", self.squares), self.source.shape[:-3]))]
@@ -72,27 +84,46 @@ class Hooks:
         """A row of the matrix by the values that `element` names, given their number."""
         text = ""
         for number, factor in enumerate(self.op.matrix[row]):
-            value, scale = element % number, f"(float{suffix(self.lanes)}){literal(factor, FLOAT32)}"
+            value, scale = element % number, f"(float{self.suffix}){literal(factor, FLOAT32)}"
             if factor in (1, -1):
                 text = f"({text} {'+-'[factor < 0]} {value})"
             elif factor:
-                text = f"multiply_add{suffix(self.lanes)}({scale}, {value}, {text})" if text else f"({scale} * {value})"
+                text = f"multiply_add{self.suffix}({scale}, {value}, {text})" if text else f"({scale} * {value})"
         return text
 
     def store(self, value: str) -> str:
-        """Finish and store the vector at row `y` and column `x`, of the image if there is one, else of the square."""
-        lead, sizes = (self._lead[:1], self.op.image) if self.op.image else (self._lead, self.anchor.shape[-3:-1])
-        index = (*lead, index_symbol("y", sizes[0]), index_symbol("x", sizes[1]), self._channel)
         block = Block(self.kernel, self.lanes, {self.anchor: Value(value, self.lanes)})
-        return str(block.store(self.kernel.group.outputs, index))
+        return str(block.store(self.kernel.group.outputs, (*self._place(), self._channel)))
+
+    def load_factors(self, left: str, right: str) -> str:
+        """Those of term `k` of a `run`."""
+        term = (*unflatten(index_symbol("run", self.runs), self.terms[:-1]), index_symbol("k", self.run_length))
+        block = Block(self.kernel, self.lanes).assign(left, self._factors[0], (*self._place(), *term))
+        return str(block.assign(right, self._factors[1], (*term, self._channel)))
+
+    def sum_of_lanes(self, vector: str) -> str:
+        return " + ".join(f"{vector}.s{number:x}" for number in range(self.lanes)) if self.lanes > 1 else vector
+
+    def in_any_lane(self, condition: str) -> str:
+        return f"any({condition})" if self.lanes > 1 else f"({condition})"
+
+    def _place(self) -> Shape:
+        """Of the result at row `y` and column `x`, of the image if there is one, else of the square."""
+        lead, sizes = (self._lead[:1], self.op.image) if self.op.image else (self._lead, self.anchor.shape[-3:-1])
+        return (*lead, index_symbol("y", sizes[0]), index_symbol("x", sizes[1]))
 
 
 def render_mixing(group: Group, setting: Setting) -> Rendered:
-    kernel, target, op = Kernel(group, setting), setting.target, group.anchors[0].op
+    kernel, target, (anchor,) = Kernel(group, setting), setting.target, group.anchors
+    op, is_cpu = anchor.op, target.skeleton == "cpu"
     assert isinstance(op, Mix)
-    is_cpu = target.skeleton == "cpu"
-    # A CPU takes whole cache lines, since a square's places lie far apart.
-    hooks = Hooks(kernel, op, 16 if is_cpu and multiple_of(group.anchors[0].shape[-1], 16) else 1)
-    items, size = hooks.squares * hooks.vectors, 1 if is_cpu else min(target.group_size, 256)
+    if is_cpu:
+        lanes, size = 16, 1  # whole cache lines, since a square's places lie far apart
+    elif len(anchor.inputs) > 1:
+        lanes, size = 4, 128  # one number alone is often far smaller than its square by chance
+    else:
+        lanes, size = 1, 256
+    hooks = Hooks(kernel, op, lanes if multiple_of(anchor.shape[-1], lanes) else 1)
+    items, size = hooks.squares * hooks.vectors, min(size, target.group_size)
     groups = smaller(items, ceil_div(items, _CPU_SHARE)) if is_cpu else ceil_div(items, size)
     return kernel.render("mixing", groups, size, hooks=hooks, size=size, items=items, image=op.image, m=len(op.matrix))

@@ -2,6 +2,9 @@
 
 The image is cut into overlapping squares. Mixed by a small matrix, each place of a square becomes a matrix product of
 its own over the channels, and the products are mixed back into a tile of the result.
+
+That spreads an infinity, a NaN or the rounding of a huge value over its whole tile. So the last step also gets the
+factors of the direct sum, with which it mends such tiles.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from onnxcl.plan.tiles import Problem
 # By the size of a tile. Those of 4 are exact in binary, and round several times less than 0, ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _MARGIN = 0.85  # it takes more memory and rounds more, so it must win clearly
+_RUN = 16  # terms of a direct sum, between looks at whether it is still needed
 
 
 class Matrices(NamedTuple):
@@ -67,7 +71,9 @@ def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
         right = _mix(matrices.weights, panels).permute((2, 3, 1, 0, 4))
     products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
     products = _by_square(products, (*squares.shape[:-1], features), target)
-    return _mix(matrices.result, products, (x.shape[1] - 2, x.shape[2] - 2))
+    runs = (3, 3, channels // _RUN, _RUN)
+    factors = _windows(x).reshape((*_windows(x).shape[:3], *runs)), weights.reshape((*runs, features))
+    return _mix(matrices.result, products, *factors, image=(x.shape[1] - 2, x.shape[2] - 2))
 
 
 def correlate(x: Tensor, g: Tensor, size: int, target: Target) -> Tensor:
@@ -77,7 +83,11 @@ def correlate(x: Tensor, g: Tensor, size: int, target: Target) -> Tensor:
     left, right = _by_place(_squares(x, size)), _by_place(_mix(matrices.result.T, tiles))
     products = matmul(left.move_axis(1, 2), right, target)
     products = _by_square(products, (channels, size + 2, size + 2, features), target)
-    return _mix(matrices.weights.T, products).move_axis(0, 2)
+    return _mix(matrices.weights.T, products, _windows(x).permute((5, 3, 4, 0, 1, 2)), g).move_axis(0, 2)
+
+
+def _windows(x: Tensor) -> Tensor:
+    return x.windows((3, 3), (1, 1), (1, 1))
 
 
 def _squares(x: Tensor, size: int) -> Tensor:
@@ -98,9 +108,9 @@ def _by_square(products: Tensor, shape: Shape, target: Target) -> Tensor:
     return (Tensor.make(Copy(), squares) if target.skeleton == "cpu" else squares).reshape(shape)
 
 
-def _mix(matrix: Data, x: Tensor, image: Shape = ()) -> Tensor:
+def _mix(matrix: Data, x: Tensor, *factors: Tensor, image: Shape = ()) -> Tensor:
     rows: Matrix = tuple(map(tuple, matrix.astype(FLOAT32).tolist()))
-    return Tensor.make(Mix(rows, image), x)
+    return Tensor.make(Mix(rows, image), x, *factors)
 
 
 @cache

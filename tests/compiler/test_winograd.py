@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from onnx.helper import make_node
 
 from onnxcl.compiler import compile_graph, winograd
@@ -7,6 +8,7 @@ from onnxcl.plan.target import Options, Target
 from tests.gradients.test_operators import check, given, one
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
+TRAINING = "ai.onnx.preview.training"
 SKELETONS = [{}, {"device": "pocl", "skeleton": "gpu"}]
 
 
@@ -56,3 +58,37 @@ def test_an_integer_convolution_stays_exact():
     weights = {"w": rng.integers(0, 16, (64, 64, 3, 3), np.uint8)}
     model = make_model([make_node("ConvInteger", ["x", "w"], ["y"])], feed, constants=weights)
     assert_close(open_session(model).run(None, feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+def test_an_outlier_reaches_only_the_results_whose_window_holds_it(monkeypatch, size, options):
+    monkeypatch.setattr(winograd, "choose_size", lambda *_: size)
+    model, feed = layer(2, 13, 14)
+    session, is_clean = open_session(model, **options), np.ones((2, 48, 13, 14), bool)
+    is_clean[0, :, 4:7, 3:6] = is_clean[1, :, 5:, 5:] = False
+    for value in (-9999, 1e20, np.finfo(np.float32).min, np.inf, np.nan):
+        feed["x"][0, 3, 5, 5] = feed["x"][1, :, 6:, 7:] = value
+        (ours,), (theirs,) = session.run(None, feed), run_onnxruntime(model, feed)
+        assert_close([ours[is_clean]], [theirs[is_clean]], 1e-4)
+        if not np.isnan(value):  # onnxruntime's Relu may drop a NaN
+            assert_close([ours[0]], [theirs[0]], 1e-4)
+
+
+@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+def test_an_outlier_that_the_loss_leaves_out_does_not_reach_the_gradient(monkeypatch, options):
+    monkeypatch.setattr(winograd, "choose_size", lambda *_: 4)
+    rng = np.random.default_rng(0)
+    x, mask = rng.standard_normal((2, 2, 16, 10, 10), np.float32)
+    x[0, :, 5, 5], mask[0, :, 4:7, 4:7] = 1e20, 0
+    feed = {"x": x, "w": rng.standard_normal((16, 16, 3, 3), np.float32), "mask": mask}
+    nodes = [
+        make_node("Conv", ["x", "w"], ["c"], pads=[1] * 4),
+        make_node("Mul", ["c", "mask"], ["m"]),
+        make_node("ReduceSum", ["m"], ["loss"], keepdims=0),
+        make_node("Gradient", ["w", "x", "mask"], ["y"], domain=TRAINING, xs=["w"], zs=["x", "mask"], y="loss"),
+    ]
+    model = make_model(nodes, feed)
+    model.opset_import.add(domain=TRAINING, version=1)
+    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    assert_close(open_session(model, **options).run(None, feed), [np.einsum("nchwij,nfhw->fcij", windows, mask)], 1e-4)
