@@ -10,6 +10,22 @@ from onnxcl.graph.primitives import Conv, replaced
 from onnxcl.graph.tensor import Tensor
 
 
+def transposed_in_parts(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], sizes: Sequence[Dim]) -> Tensor:
+    """`transposed` without the zeros that fill up a kernel, by which an infinity in `x` would spoil its neighbours.
+
+    The taps beyond a multiple of the stride become a transposed convolution of their own.
+    """
+    for axis, stride in enumerate(_phased_strides(conv, weights)):
+        whole = weights.shape[axis] // stride * stride
+        if 0 < whole < weights.shape[axis]:
+            first, rest = weights.slice(axis, 0, whole), weights.slice(axis, whole, weights.shape[axis] - whole)
+            later = replaced(tuple(margins), axis, margins[axis] - whole)
+            return transposed_in_parts(conv, x, first, margins, sizes) + transposed_in_parts(
+                conv, x, rest, later, sizes
+            )
+    return transposed(conv, x, weights, margins, sizes)
+
+
 def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], sizes: Sequence[Dim]) -> Tensor:
     """From the features `x` back to the channels of an image: `sizes` places of it, from `margins` on.
 
@@ -18,8 +34,7 @@ def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], s
     """
     *kernel, run, features = weights.shape
     space = len(kernel)
-    is_depthwise = conv.groups > 1 and same(run, 1)  # phases would come between its channels, so it keeps the gaps
-    strides = [1 if d > 1 or is_depthwise else s for s, d in zip(conv.strides, conv.dilations, strict=True)]
+    strides = _phased_strides(conv, weights)
     for axis in reversed(range(space)):
         stride, step = strides[axis], conv.strides[axis] // strides[axis]
         taps, phases = ceil_div(kernel[axis], stride), smaller(kernel[axis], stride)
@@ -43,3 +58,9 @@ def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], s
         result = result.reshape((*result.shape[:axis], result.shape[axis] * stride, *result.shape[axis + 2 :]))
         result = result.slice(axis, margin % stride, sizes[axis - 1])
     return result.reshape((x.shape[0], *sizes, conv.groups * run))
+
+
+def _phased_strides(conv: Conv, weights: Tensor) -> list[int]:
+    """The strides that become phases. With the others, the image keeps its gaps."""
+    is_depthwise = conv.groups > 1 and same(weights.shape[-2], 1)  # phases would come between its channels
+    return [1 if d > 1 or is_depthwise else s for s, d in zip(conv.strides, conv.dilations, strict=True)]

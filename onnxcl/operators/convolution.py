@@ -8,7 +8,7 @@ from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim, Shape, larger
 from onnxcl.graph.primitives import Conv
 from onnxcl.graph.tensor import Tensor, conv
-from onnxcl.graph.transposed import transposed
+from onnxcl.graph.transposed import transposed_in_parts
 from onnxcl.operators.registry import operator
 from onnxcl.operators.windows import Ints, halves, per_axis, sweeps
 
@@ -71,7 +71,7 @@ def transposed_convolution(
         raise ModelError(f"its pads leave an output of sizes {sizes}")
     forward = Conv(tuple(s.stride for s in axes), tuple(s.dilation for s in axes), group)
     taps = w.permute([*range(2, w.rank), 1, 0])
-    return _finish(transposed(forward, x.move_axis(1, -1), taps, margins, sizes), bias)
+    return _finish(transposed_in_parts(forward, x.move_axis(1, -1), taps, margins, sizes), bias)
 
 
 def _kernel(w: Tensor, kernel_shape: Ints) -> Shape:

@@ -14,6 +14,7 @@ from tests.operators.node_cases import (
     run_reference,
     run_to_lists,
 )
+from tests.support import assert_close, make_model, run_onnxcl, run_onnxruntime
 
 IMAGE = noise(2, 4, 7, 6)
 AUTO_PADS = ("VALID", "SAME_UPPER", "SAME_LOWER")
@@ -128,3 +129,15 @@ def _random_case(rng):
 def test_random_convolutions_agree_with_onnxruntime(seed):
     rng = np.random.default_rng(seed)
     assert_agree(*(_random_case(rng) for _ in range(10)))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "strides", "pads"), [((3, 3), (2, 2), (1, 0, 0, 1)), ((5, 2), (3, 1), (4, 0, 3, 0))]
+)
+def test_an_infinity_reaches_only_the_places_that_a_transposed_convolution_spreads_it_to(kernel, strides, pads):
+    rng = np.random.default_rng(0)
+    feed, w = {"x": rng.standard_normal((1, 4, 6, 5), np.float32)}, rng.standard_normal((4, 5, *kernel), np.float32)
+    feed["x"][0, 1, 2, 3] = np.inf
+    node = make_node("ConvTranspose", ["x", "w"], ["y"], strides=strides, pads=pads)
+    model = make_model([node], feed, constants={"w": w})
+    assert_close(run_onnxcl(model, feed), run_onnxruntime(model, feed))
