@@ -1,6 +1,7 @@
 {# What every kernel of a program shares. Each kernel names its own index types, idx and uidx. #}
 {% import "common/narrow.cl" as narrow %}
 {% import "common/elementary.cl" as elementary %}
+{% import "common/exact.cl" as exact %}
 {% import "gpu/ptx.cl" as ptx %}
 // A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
 #pragma OPENCL FP_CONTRACT OFF
@@ -47,6 +48,7 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
     return mad(a, b, c);
 {% endif %}
 }
+{{ exact.functions(n) }}
 {% if target.skeleton == "cpu" %}
 {{ elementary.functions(n) }}
 {% else %}

@@ -17,7 +17,7 @@ from onnxcl.codegen.group import is_literal, offset_in_buffer
 from onnxcl.codegen.kernel import Kernel
 from onnxcl.codegen.scalars import Value, bitcast, c_type, call, cast, literal, spread, suffix
 from onnxcl.graph.dims import Dim, Shape, divide, index_symbol, multiple_of, names, proven, same, substitute
-from onnxcl.graph.dtypes import FLOAT16, FLOAT32, INT64, DType, element, is_float
+from onnxcl.graph.dtypes import FLOAT16, FLOAT32, INT64, DType, element, is_float, widened
 from onnxcl.graph.indexing import flatten, reindex
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
@@ -125,7 +125,8 @@ class Block:
         if isinstance(op, Copy):
             return values[0]
         if isinstance(op, Cast):
-            return self.define(node.dtype, values[0].lanes, cast(values[0], node.inputs[0].dtype, node.dtype))
+            dtype = node.dtype if op.rounds else widened(node.dtype)
+            return self.define(dtype, values[0].lanes, cast(values[0], node.inputs[0].dtype, dtype))
         if isinstance(op, Bitcast):
             return self.define(node.dtype, values[0].lanes, bitcast(values[0], node.inputs[0].dtype, node.dtype))
         assert isinstance(op, Map), f"{node} cannot be computed inside another node's kernel"

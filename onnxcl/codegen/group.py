@@ -42,10 +42,10 @@ class Setting:
 
     target: Target
     sizes: tuple[str, ...]  # the symbols, in the order of the buffer that holds their values
-    narrowed: Mapping[Tensor, Element]
+    stored_as: Mapping[Tensor, Element]  # where that is not a tensor's own type
 
     def storage(self, node: Tensor) -> Element:
-        return self.narrowed.get(node) or element(node.dtype)
+        return self.stored_as.get(node) or element(node.dtype)
 
 
 def is_literal(node: Tensor) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from onnxcl.codegen.group import Setting
 from onnxcl.compiler.approximate import approximate
+from onnxcl.compiler.choose_storage import choose_storage
 from onnxcl.compiler.drop_marks import drop_marks
 from onnxcl.compiler.emit import emit
 from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.fuse import fuse
 from onnxcl.compiler.lay_out import lay_out
-from onnxcl.compiler.narrow import narrow
+from onnxcl.compiler.round_correctly import round_correctly
 from onnxcl.compiler.schedule import schedule
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.compiler.trust_indices import trust_indices
@@ -30,6 +31,6 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = find_attention(graph, target)
     if target.units and target.options.precision != "fp32":
         graph = approximate(graph)
-    graph = lay_out(trust_indices(graph), target)
+    graph = lay_out(trust_indices(round_correctly(graph, target)), target)
     groups = schedule(graph, fuse(graph, target.options))
-    return emit(graph, groups, Setting(target, sizes, narrow(graph, groups, target)))
+    return emit(graph, groups, Setting(target, sizes, choose_storage(graph, groups, target)))

@@ -42,7 +42,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             return Operand("scratch", len(scratch) - 1, 4)
         item_bytes = setting.storage(x).item_bytes
         if x.value is not None:
-            narrower = setting.narrowed.get(x)
+            narrower = setting.stored_as.get(x)
             weights.append(np.ascontiguousarray(stored_as(x.value, narrower) if narrower else x.value))
             return Operand("weight", len(weights) - 1, item_bytes)
         number = carried.setdefault((x.op.loop, x.op.number), len(scratch)) if isinstance(x.op, Slot) else len(scratch)

@@ -113,8 +113,8 @@ ELEMENTS = {
         for name, form in BYTE_FLOATS.items()
     },
 }
-# Narrower ways to keep a float32 tensor. Tensor cores cut a tf32 operand short, so it is rounded when it is stored.
-AS_FLOAT16 = ELEMENTS["float16"]
+# The ways to keep a float16 or float32 tensor. Tensor cores cut a tf32 operand short, so it is rounded when stored.
+AS_FLOAT16, AS_FLOAT32 = ELEMENTS["float16"], ELEMENTS["float32"]
 AS_TFLOAT32 = Element("float", "float", "float", encode="to_tfloat32_{n}({0})")
 _by_dtype: dict[DType, Element] = {}  # NumPy is slow to spell out a type's name
 

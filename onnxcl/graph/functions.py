@@ -112,6 +112,7 @@ FUNCTIONS: dict[str, Function] = {
         _divide_sizes,
         cheap=False,
     ),
+    "exact_div": Function(_divide, _floats("exact_div{n}({0}, {1})"), cheap=False),
     "rem": Function(  # takes the sign of the dividend
         np.fmod,
         {"float": "fmod({0}, {1})", "signed": f"{{0}} % {_SIGNED_DIVISOR}", "unsigned": f"{{0}} % {_UNSIGNED_DIVISOR}"},
@@ -145,6 +146,7 @@ FUNCTIONS: dict[str, Function] = {
     "where": Function(np.where, _any("convert_{S}({0}) != ({S})0 ? {1} : {2}"), lambda c, a, b: a if c else b),
     "pow": _library("pow", np.power, "{0}, {1}"),
     "sqrt": _library("sqrt", np.sqrt),
+    "exact_sqrt": Function(np.sqrt, _floats("exact_sqrt{n}({0})"), cheap=False),
     "exp": _own("exp", np.exp),
     "expm1": _library("expm1", np.expm1),
     "log": _library("log", np.log),

@@ -13,8 +13,19 @@ import numpy as np
 
 from onnxcl.errors import DeviceError, ModelError
 from onnxcl.graph.dims import Dim, Expr, Shape, hint, product
-from onnxcl.graph.dtypes import Data, DType, element, extremes, is_float, is_integer, widened
-from onnxcl.graph.primitives import Bitcast, Constant, Iota, Map, Primitive, Rearrangement, Reduce, Spec
+from onnxcl.graph.dtypes import FLOAT16, FLOAT32, Data, DType, element, extremes, is_float, is_integer, widened
+from onnxcl.graph.primitives import (
+    Bitcast,
+    Cast,
+    Constant,
+    Iota,
+    Map,
+    Primitive,
+    Rearrangement,
+    Reduce,
+    Spec,
+    is_arithmetic,
+)
 from onnxcl.graph.views import Broadcast, Window
 
 SMALL = 64  # elements: constants up to this size are compared by value, and may hold symbolic sizes
@@ -118,6 +129,8 @@ class Node:
             if size > max(given) and size > min(2 * sum(given), _LARGEST_FOLD):
                 return None
         if all(value.dtype != object for value in values):
+            if spec.dtype == FLOAT16 and is_arithmetic(op):
+                return cls._as_halves(apply(op, values, FLOAT32))
             return cls.of(apply(op, values, spec.dtype), spec.dtype)
         floats = [value for value, x in zip(values, inputs, strict=True) if is_float(x.dtype)]
         if size > SMALL or (floats and isinstance(op, Map | Reduce)):
@@ -133,6 +146,18 @@ class Node:
         sizes = np.asarray(sizes, object)
         fits = all(max(int(low), 1 - 2**63) <= size <= min(int(high), 2**63 - 1) for size in sizes.flat)
         return cls.of(sizes, spec.dtype) if fits else None
+
+    @classmethod
+    def _as_halves(cls, value: Data) -> Self:
+        """A float16 result that is known. It stays a float32 if it is out of a half's range."""
+        with np.errstate(over="ignore"):
+            halves = value.astype(FLOAT16)
+        finite = np.isfinite(value)
+        has_sunk = np.abs(value[finite]).max(initial=0) < np.finfo(FLOAT16).tiny and (halves != value)[finite].any()
+        if not has_sunk and np.isfinite(halves[finite]).all():
+            return cls.of(halves, FLOAT16)
+        unrounded = Cast(FLOAT16, rounds=False)
+        return cls(unrounded, (cls.of(value, FLOAT32),), Spec(value.shape, FLOAT16), current_scope().origin)
 
     @property
     def spec(self) -> Spec:

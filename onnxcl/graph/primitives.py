@@ -125,15 +125,19 @@ class Map(Primitive):
 
 @dataclass(frozen=True)
 class Cast(Primitive):
-    """Floats round towards zero on their way to integers; whatever is not zero is true."""
+    """Floats round towards zero on their way to integers; whatever is not zero is true.
+
+    Unless it `rounds`, it only names the type: the value may keep the range and the precision of a float32.
+    """
 
     dtype: DType
+    rounds: bool = True
 
     def infer(self, *inputs: Spec) -> Spec:
         return Spec(inputs[0].shape, self.dtype)
 
     def evaluate(self, *inputs: Data) -> Data:
-        return inputs[0].astype(self.dtype)
+        return inputs[0].astype(self.dtype if self.rounds else widened(self.dtype))
 
     def evaluate_sizes(self, *inputs: Data) -> Data | None:
         # Exporters pass shapes through int32 and float32. That is harmless while the sizes are exact there.
@@ -329,6 +333,13 @@ class Correlate(Primitive):
         image = x.reshape(*x.shape[:-1], groups, -1).swapaxes(0, -1).reshape(-1, *x.shape[1:-1], groups * len(x))
         whole = Conv(self.conv.dilations, self.conv.strides, groups).evaluate(image, np.moveaxis(g, 0, -2))
         return np.moveaxis(whole, 0, -2)[tuple(slice(int(size)) for size in self.shape)]
+
+
+def is_arithmetic(op: Primitive) -> bool:
+    """Whether it can make a float that its type does not hold, out of floats that theirs do."""
+    if isinstance(op, Map | Reduce):
+        return op.function not in ("max", "min", "where", "neg", "abs")
+    return isinstance(op, MatMul | Conv | Correlate) or (isinstance(op, Cast) and not op.rounds)
 
 
 def window_count(length: Dim, size: Dim, stride: int, dilation: int) -> Dim:

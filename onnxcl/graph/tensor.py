@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim, Expr, Shape, ceil_div, product, same
-from onnxcl.graph.dtypes import INT64, Data, is_float, widened
+from onnxcl.graph.dtypes import FLOAT16, INT64, Data, is_float, widened
 from onnxcl.graph.node import Node, as_dim, current_scope
 from onnxcl.graph.primitives import (
     Bitcast,
@@ -120,8 +120,10 @@ class Tensor(Node):
     def clip(self, low: Operand, high: Operand) -> Tensor:
         return self.maximum(low).minimum(high)
 
-    def cast(self, dtype: DTypeLike) -> Tensor:
-        return self if self.dtype == np.dtype(dtype) else Tensor.make(Cast(np.dtype(dtype)), self)
+    def cast(self, dtype: DTypeLike, *, rounds: bool = False) -> Tensor:
+        """A float16 overflows so easily that it is rounded only on request. Every other type always is."""
+        dtype = np.dtype(dtype)
+        return self if self.dtype == dtype else Tensor.make(Cast(dtype, rounds or dtype != FLOAT16), self)
 
     def bitcast(self, dtype: DTypeLike) -> Tensor:
         return self if self.dtype == np.dtype(dtype) else Tensor.make(Bitcast(np.dtype(dtype)), self)

@@ -57,7 +57,7 @@ def converted(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str
     if x.dtype == FLOAT64 and widened(dtype) != dtype:
         x = _rounded_to_odd(x)
     if (form := byte_float(dtype)) is None:
-        return x.cast(dtype)
+        return x.cast(dtype, rounds=True)
     x = x.cast(FLOAT32)
     if not form.mantissa:
         return _exponents(x, saturate, round_mode).bitcast(dtype)

@@ -38,6 +38,7 @@ class Target:
     local_bytes: int
     is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their skeleton
     has_ordering: bool = False  # whether its instructions that order memory between work-groups were tested
+    rounds_correctly: bool = True  # whether the driver promises that of float32 quotients and roots
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
     units: frozenset[Unit] = frozenset()  # tensor-core instructions
     tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device

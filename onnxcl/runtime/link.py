@@ -50,6 +50,7 @@ class Link:
             self.queue = cl.CommandQueue(self.context)
         self.allocation_bytes: int = self.handle.max_mem_alloc_size
         self.is_nvidia = "NVIDIA" in device.platform and "cl_nv_device_attribute_query" in self.handle.extensions
+        self.rounds_correctly = bool(self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
         self.process, self._is_closed = os.getpid(), False
         self._holders, self._lock = WeakSet[Holder](), threading.RLock()
 
@@ -180,6 +181,7 @@ class Link:
             local_bytes=handle.local_mem_size,
             is_processor=self.device.kind == "cpu",
             has_ordering=self.is_nvidia and handle.compute_capability_major_nv == 9,
+            rounds_correctly=self.rounds_correctly,
             lacking=frozenset(name for name, is_present in present.items() if not is_present),
             options=options,
         )

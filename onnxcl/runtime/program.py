@@ -111,8 +111,7 @@ def binaries_of(device: Link, prelude: str, programs: Mapping[str, cl.Program]) 
 
 
 def _flags(device: Link) -> list[str]:
-    can_round = device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    return ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if can_round else ["-w"]
+    return ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if device.rounds_correctly else ["-w"]
 
 
 def _setting(device: Link, prelude: str) -> str:

@@ -25,6 +25,10 @@ _INTEGERS = """(int64[9, 31] i, int64[31] j) => (a, b, c) <int64 large = {429496
     m = Mul(i, large)  s = Sub(m, j)  a = Div(s, seven)  b = Mod(s, seven)
     narrow = Cast<to=3>(i)  c = Transpose(narrow)
 }"""
+_QUOTIENTS = """(int64[100, 1] i, int64[100] j) => (a, b) <int64 one = {1}> {
+    k = Add(j, one)  m = Mul(i, k)  multiple = Cast<to=1>(m)  divisor = Cast<to=1>(k)  q = Div(multiple, divisor)
+    a = Cast<to=7>(q)  square = Mul(divisor, divisor)  root = Sqrt(square)  b = Equal(root, divisor)
+}"""
 _PRODUCTS = """(float[200, 136] x, float[136, 264] w, float[264] wb, float[3, 33, 70] p, float[3, 70, 45] q,
                 float[1, 1024] v, float[1024, 100] wv) => (a, b, c) {
     g = Gemm(x, w, wb)  a = Relu(g)  b = MatMul(p, q)  c = MatMul(v, wv)
@@ -37,6 +41,10 @@ _CONVOLUTIONS = """(float[2, 3, 45, 45] x, float[32, 3, 5, 5] w1, float[32] wb, 
 }"""
 _WINOGRAD = """(float[8, 256, 28, 28] x, float[256, 256, 3, 3] w) => (y) {
     a = Conv<pads=[1, 1, 1, 1]>(x, w)  y = Relu(a)
+}"""
+_OUTLIERS = """(float[2, 64, 56, 56] x, float[64, 64, 3, 3] w) => (y) <float rare = {4}, float huge = {1e20}> {
+    is_rare = Greater(x, rare)  spoilt = Where(is_rare, huge, x)  a = Conv<pads=[1, 1, 1, 1]>(spoilt, w)
+    far = Sqrt(huge)  size = Abs(a)  is_clean = Less(size, far)  y = Where(is_clean, a, x)
 }"""
 _DEPTHWISE = """(float[2, 24, 19, 19] x, float[24, 1, 3, 3] w) => (a, b) {
     c = Conv<group=24, pads=[1, 1, 1, 1]>(x, w)
@@ -84,11 +92,13 @@ _GRADIENTS = """(x, target, w1, w2) => (dw1, dw2) <float one = {1}> {
 _FULL = {
     "elementwise": Case(_ELEMENTWISE),
     "integers": Case(_INTEGERS),
+    "exact quotients": Case(_QUOTIENTS),
     "float16 tensors": Case(_HALVES),
     "products": Case(_PRODUCTS),
     "a large product": Case(_LARGE_PRODUCT),
     "convolutions": Case(_CONVOLUTIONS),
     "Winograd": Case(_WINOGRAD),
+    "Winograd with outliers": Case(_OUTLIERS),
     "depthwise and pooling": Case(_DEPTHWISE),
     "reductions": Case(_REDUCTIONS),
     "gathers and scatters": Case(_INDEXING),

@@ -1,12 +1,15 @@
-"""Choose the float32 tensors that are kept in memory with less precision. Arithmetic on them stays float32."""
+"""Choose how floats are kept in memory, where that is not as their own type. Arithmetic on them is always float32."""
 
 from __future__ import annotations
 
+from onnxcl.codegen.attention import Attend, Scores
 from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group
-from onnxcl.graph.dtypes import AS_FLOAT16, AS_TFLOAT32, FLOAT32, Data, Element, fits_float16
+from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FLOAT32, Data, Element, fits_float16
 from onnxcl.graph.graph import Graph
-from onnxcl.graph.primitives import Map, Reduce
+from onnxcl.graph.primitives import Bitcast, Cast, Map, Reduce, is_arithmetic
+from onnxcl.graph.recurrence import Slot
+from onnxcl.graph.searches import Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
@@ -14,7 +17,27 @@ _LARGE = 65536  # elements: a smaller constant costs no bandwidth, and may be a 
 _MILD = (Map("add"), Map("sub"), Map("mul"), Map("max"), Map("min"))
 
 
-def narrow(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
+def choose_storage(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
+    narrowed = _narrowed(graph, groups, target)
+    widened = {x: AS_FLOAT32 for x in _computed_halves(graph) if x not in narrowed}
+    return widened | {x: row for x, row in narrowed.items() if x.dtype == FLOAT32}
+
+
+def _computed_halves(graph: Graph) -> set[Tensor]:
+    """The float16 tensors that may be out of a half's range on the way to a result that is not, as a square is.
+
+    Weights, inputs and whatever only moves or picks their elements are halves exactly.
+    """
+    found: set[Tensor] = set()
+    for node in (x for x in graph.nodes if x.dtype == FLOAT16 and not isinstance(x.op, Slot | Bitcast)):
+        accumulates = isinstance(node.op, Scatter) and node.op.function is not None
+        if is_arithmetic(node.op) or accumulates or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found.difference(graph.outputs.values())
+
+
+def _narrowed(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
+    """What the precision, or a tensor core, wants in fewer bits."""
     contractions = [(x.op, x.inputs[0].base, x.inputs[1].base) for x in graph.nodes if isinstance(x.op, Contract)]
     chosen: dict[Tensor, Element] = {}
     if target.options.precision == "fp16":
@@ -30,7 +53,10 @@ def narrow(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, El
     for op, *sides in contractions:
         if op.problem.operands != "fp32":
             chosen |= dict.fromkeys(sides, AS_FLOAT16 if op.problem.operands == "fp16" else AS_TFLOAT32)
-    return {x: row for x, row in chosen.items() if x.dtype == FLOAT32}
+    for node in (x for x in graph.nodes if isinstance(x.op, Scores | Attend)):
+        factors = node.inputs if isinstance(node.op, Scores) else node.inputs[1:]
+        chosen |= {x.base: AS_FLOAT16 for x in factors if x.dtype == FLOAT16}
+    return chosen
 
 
 def _is_whole(values: Data) -> bool:
@@ -51,4 +77,6 @@ def _is_layer(group: Group) -> bool:
 
 def _is_activation(node: Tensor) -> bool:
     """Whether a layer's result is still of the size of activations: not a square, an exponential or a quotient."""
+    if node.dtype == FLOAT16 and isinstance(node.op, Cast):
+        node = node.inputs[0].base
     return isinstance(node.op, Contract | Reduce) or (node.op in _MILD and len(set(node.inputs)) > 1)
