@@ -1,8 +1,10 @@
 """What a user may say about a conversion, besides its source."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +51,23 @@ class Settings:
         for path in self.files():
             if not path.is_file():
                 raise ConversionError(f"'{path}' is not a file. Check the path.")
+
+
+_settings: ContextVar[Settings | None] = ContextVar("settings", default=None)
+
+
+@contextlib.contextmanager
+def exporting_with(settings: Settings) -> Iterator[None]:
+    """The settings of every `cached_export` in this block, so that a command need not hand them down to each one."""
+    token = _settings.set(settings)
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+def current_settings() -> Settings:
+    return _settings.get() or Settings()
 
 
 class Spec(NamedTuple):

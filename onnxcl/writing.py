@@ -63,13 +63,13 @@ def writing(path: Path, failure: type[Error] = InputError, *, make_folder: bool 
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Readers see the whole file or none of it. By itself, this suits a cache, which has checksums and tidies up."""
     while True:
         # Not tempfile, whose files lack the user's usual permissions.
         draft = path.with_name(f".{path.name[:50]}.{os.urandom(16).hex()}.part")
         try:
-            with draft.open("wb") as file:
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 with contextlib.suppress(OSError):
                     _lock(file, wait=True)
                 if not draft.exists():  # another writer took it for abandoned, just before the lock

@@ -10,14 +10,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import onnx
 
-from onnxcl.converters import cached_export
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.exports import cached_export
 from onnxcl.models import NETWORKS, demo, load_network, published, sequences
 from onnxcl.models.bert import BERT, bert_feed
 from onnxcl.models.core_operators import CORE_OPERATORS
 from onnxcl.models.untrained import TRAINABLE
-from onnxcl.runtime.cache import cache_directory
 
 Job: TypeAlias = Literal["inference", "training", "bandwidth"]
 
@@ -29,7 +28,7 @@ class BuiltIn(NamedTuple):
 
 
 def _fashion() -> onnx.ModelProto:
-    return onnx.load(cached_export(demo.MODEL_PATH, cache_directory() / "exports"))
+    return onnx.load(cached_export(demo.MODEL_PATH))
 
 
 def _fashion_feed(batch: int) -> dict[str, Data]:

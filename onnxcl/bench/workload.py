@@ -9,16 +9,16 @@ import numpy as np
 import onnx
 
 from onnxcl.bench.catalogue import BUILT_INS, Job, job_of
-from onnxcl.converters import cached_export, needs_conversion
+from onnxcl.converters import needs_conversion
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.exports import cached_export
 from onnxcl.inference.feeds import Port, random_feed
 from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
 from onnxcl.models.recipes import CLASSES, RECIPES
 from onnxcl.models.untrained import untrained_network
 from onnxcl.operators.model import read_proto
-from onnxcl.runtime.cache import cache_directory
 from onnxcl.training.optimizers import SGD, Adam
 
 # Of the largest loss. Each step magnifies the rounding of the one before: VGG16's third differs by 3e-4 in fp32.
@@ -42,7 +42,7 @@ def load_model(source: str) -> onnx.ModelProto:
         return (untrained_network if job == "training" else operator_graph)(source.partition(":")[2])
     if source in BUILT_INS:
         return BUILT_INS[source].load()
-    return read_proto(cached_export(source, cache_directory() / "exports") if needs_conversion(source) else source)
+    return read_proto(cached_export(source) if needs_conversion(source) else source)
 
 
 def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Workload:

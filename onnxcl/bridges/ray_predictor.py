@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnxcl.bridges.ray_devices import claim
-from onnxcl.converters import cached_export, needs_conversion
+from onnxcl.converters import needs_conversion
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.exports import cached_export
 from onnxcl.inference.feeds import check_names
 from onnxcl.inference.session import InferenceSession
-from onnxcl.runtime.cache import cache_directory
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
@@ -35,7 +35,7 @@ class RayPredictor:
         if devices is not None and "device" in session_options:
             raise InputError("Give either device, for all the actors, or devices, to be shared out among them.")
         if isinstance(model, str | os.PathLike) and needs_conversion(model):
-            model = cached_export(Path(model), cache_directory() / "exports")
+            model = cached_export(Path(model))
         if devices is not None:
             session_options["device"], self._claim = claim(devices)
         self.session = InferenceSession(model, **session_options)

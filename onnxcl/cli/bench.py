@@ -126,7 +126,7 @@ def bench(
     from onnxcl.bench.results import read_results
     from onnxcl.bench.suite import Settings
     from onnxcl.converters import needs_conversion
-    from onnxcl.converters.cache import current_settings
+    from onnxcl.converters.settings import current_settings
     from onnxcl.models import NETWORKS
     from onnxcl.writing import write_file
 

@@ -16,8 +16,10 @@ def cache(
 ) -> None:
     """Show what the cache holds, or clear it."""
     from onnxcl.runtime.cache import KINDS, cache_directory, entries, size_limit, trim
+    from onnxcl.runtime.origins import sweep
 
     folder, limit = cache_directory(), size_limit()
+    sweep()
     if clear:
         trim(0)
     sizes = {kind: [entry.size for entry in entries(kind)] for kind in KINDS}

@@ -24,7 +24,7 @@ def convert(
     """Export a Keras or TensorFlow model to ONNX, and verify it."""
     from onnxcl.converters import needs_conversion
     from onnxcl.converters.api import convert_with
-    from onnxcl.converters.cache import current_settings
+    from onnxcl.converters.settings import current_settings
     from onnxcl.inference.feeds import Port
 
     # Such a name could overwrite the source, and no other command would take the file for ONNX.

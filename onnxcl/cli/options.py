@@ -92,8 +92,7 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_settings(**arguments: Any) -> None:
-        from onnxcl.converters.cache import exporting_with
-        from onnxcl.converters.settings import Settings, parse_spec
+        from onnxcl.converters.settings import Settings, exporting_with, parse_spec
 
         given = {name: arguments.pop(f"convert_{name}", None) or None for name in _CONVERSION}
         settings = Settings(
@@ -131,13 +130,13 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
 
 def onnx_path(model: Path) -> Path:
     """The model as ONNX. One of TensorFlow's is exported the first time, and comes from the cache after that."""
-    from onnxcl.converters import cached_export, needs_conversion
-    from onnxcl.converters.cache import current_settings
-    from onnxcl.runtime.cache import cache_directory
+    from onnxcl.converters import needs_conversion
+    from onnxcl.converters.settings import current_settings
+    from onnxcl.inference.exports import cached_export
 
     if not needs_conversion(model):
         current_settings().check("onnx")
         return model
     if model.exists():
         notify(f"Loading {model.name} (converting it to ONNX the first time) ...")
-    return cached_export(model, cache_directory() / "exports")
+    return cached_export(model)

@@ -63,7 +63,7 @@ def train(
 ) -> None:
     """Train a model. After an interruption, the same command goes on from where it was."""
     from onnxcl.converters import needs_conversion
-    from onnxcl.converters.cache import current_settings
+    from onnxcl.converters.settings import current_settings
     from onnxcl.training.checkpoint import locate
     from onnxcl.training.display import describe
     from onnxcl.training.keras_files import save_model

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from onnxcl.graph.dtypes import FLOAT32, is_float, widened
 from onnxcl.graph.graph import Graph
-from onnxcl.graph.primitives import Conv, Correlate, Map, MatMul
+from onnxcl.graph.primitives import Conv, Correlate, Map, MatMul, Primitive
 from onnxcl.graph.recurrence import Carried, Next
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
-_EXACT = {Map("div"): Map("exact_div"), Map("sqrt"): Map("exact_sqrt")}
+_EXACT: dict[Primitive, Map] = {Map("div"): Map("exact_div"), Map("sqrt"): Map("exact_sqrt")}
 _STEPS = (Map("floor"), Map("ceil"), Map("round"), Map("rem"))
 
 

@@ -74,35 +74,36 @@ class Archive:
             plan, details, specs = decode(json.loads(saved.read(offer.key).tobytes()))
             binaries = [Binary(a, tuple(b), saved.read(name).tobytes()) for a, b, name in entry["binaries"]]
             return _stored(plan, details, specs, {spec[0]: saved.read(spec[0]) for spec in specs}, binaries)
-        if not (text := disk.load("plans", offer.key)):
+        if not (text := disk.load("plans", offer.key, owner := self._source.owner)):
             return None
         (plan, details, specs), packs = decode(json.loads(text))
         blocks: dict[str, Data] = {}
         for digests in packs:
-            if (pack := disk.load_blocks("weights", digest_of(digests))) is None:
+            if (pack := disk.load_blocks("weights", digest_of(digests), owner)) is None:
                 return None
             try:
                 blocks |= {digest: pack.view(digest) for digest in digests}
             except (OSError, ModelError):
-                disk.discard("weights", digest_of(digests))
+                disk.discard("weights", digest_of(digests), owner)
                 return None
         return _stored(plan, details, specs, blocks)
 
     def store(self, compiled: Compiled) -> None:
         signature, executable, _ = compiled
         weights = executable.plan.weights
-        if self._source.key is None or not disk.has_room_for(sum(data.nbytes for data in weights)):
+        if not (owner := self._source.owner) or not disk.has_room_for(sum(data.nbytes for data in weights)):
             return
         numbers = {digest: number for number, digest in enumerate(executable.digests)}
         heavy = {digest for digest, number in numbers.items() if weights[number].nbytes >= _HEAVY}
         packs = tuple(tuple(sorted(pack)) for pack in (heavy, numbers.keys() - heavy) if pack)
         for pack in packs:
-            disk.store_blocks("weights", digest_of(pack), ((x, executable.read_weight(numbers[x])) for x in pack))
+            blocks = ((digest, executable.read_weight(numbers[digest])) for digest in pack)
+            disk.store_blocks("weights", digest_of(pack), blocks, owner)
         names = frozenset(signature.specs)
         key = digest_of(self._setting, names, signature)
-        disk.store("plans", key, _text((_record(compiled), packs)))
+        disk.store("plans", key, _text((_record(compiled), packs)), owner)
         others = [entry for entry in self._cached(names) if entry[1] != key]
-        disk.store("plans", digest_of(self._setting, names), _text((*others[1 - _PLANS :], (signature, key))))
+        disk.store("plans", digest_of(self._setting, names), _text((*others[1 - _PLANS :], (signature, key))), owner)
 
     def blocks(self, compiled: Compiled, plans: dict[str, Any]) -> Blocks:
         """A stage as part of a saved model. It is entered in `plans`."""
@@ -121,7 +122,7 @@ class Archive:
         yield from ((digest, executable.read_weight(number)) for number, digest in enumerate(executable.digests))
 
     def _cached(self, names: frozenset[str]) -> Sequence[tuple[Signature, str]]:
-        text = self._source.key and disk.load("plans", digest_of(self._setting, names))
+        text = self._source.owner and disk.load("plans", digest_of(self._setting, names), self._source.owner)
         return decode(json.loads(text)) if text else ()
 
     def _saved_stage(self, names: frozenset[str]) -> str:
@@ -130,7 +131,7 @@ class Archive:
 
     @cached_property
     def _setting(self) -> str:
-        return digest_of(compiler_digest(), self._source.key, self._target, self._driver)
+        return digest_of(compiler_digest(), self._source.place, self._target, self._driver)
 
     @cached_property
     def _driver(self) -> tuple[str, ...]:

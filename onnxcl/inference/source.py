@@ -9,11 +9,10 @@ import hashlib
 import json
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +21,9 @@ from onnxcl.errors import ModelError
 from onnxcl.inference.feeds import Port
 from onnxcl.plan.container import Container, is_container
 from onnxcl.plan.encoding import decode, encode
+from onnxcl.plan.weight_files import weight_file
 from onnxcl.runtime import cache as disk
+from onnxcl.runtime import origins
 
 if TYPE_CHECKING:
     from onnxcl.operators.model import Model, ModelSource
@@ -69,11 +70,15 @@ class Source:
             return self._model
 
     @cached_property
-    def key(self) -> str | None:
-        """What its plans are cached by. A ModelProto has paid for onnx already, so only a large one gains by that."""
-        if self.identity is not None:
-            return self.identity + self.place
-        return _proto_digest(self.model) + self.place if self.is_large else None
+    def owner(self) -> str:
+        """What its entries in the cache belong to. It is empty if there are none.
+
+        A ModelProto has paid for onnx already, so only a large one gains by the cache.
+        """
+        if self.identity is not None or not self.is_large:
+            return self.identity or ""
+        origins.claim_for_a_week(digest := _proto_digest(self.model))
+        return digest
 
     @cached_property
     def results(self) -> list[Port]:
@@ -102,10 +107,19 @@ class Source:
 
 
 def open_source(given: ModelSource) -> Source:
+    source = _open(given)
+    origins.sweep()  # afterwards, so that a model that has only moved keeps its entries
+    return source
+
+
+def _open(given: ModelSource) -> Source:
     if isinstance(given, bytes | str | os.PathLike):
         with suppress(OSError):  # reading the model will say what is wrong
             if is_container(given):
-                return _from_saved(Container(given), is_trusted=_is_named_saved(given))
+                source = _from_saved(Container(given), is_trusted=_is_named_saved(given))
+                if source.identity is not None and not isinstance(given, bytes):
+                    origins.claim_for_files(source.identity, Path(given))
+                return source
             if isinstance(given, bytes):
                 return _from_bytes(given)
             if Path(given).is_file():
@@ -134,7 +148,7 @@ def _from_saved(saved: Container, is_trusted: bool) -> Source:
         warnings.warn(
             f"This is a saved session, whose native code runs only from a file named *{SAVED_SUFFIX}. "
             "Compiling from the model inside it. If you trust it, open it under such a name.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return Source(_parsed(saved))
     if not isinstance(contents, dict) or not all(type(contents.get(key)) is str for key in ("compiler", "identity")):
@@ -146,11 +160,11 @@ def _from_saved(saved: Container, is_trusted: bool) -> Source:
 
 
 def _from_bytes(data: bytes) -> Source:
-    identity = hashlib.sha256(data).hexdigest()
-    known = disk.load("plans", key := f"bytes {compiler_digest()} {identity}")
+    origins.claim_for_a_week(identity := hashlib.sha256(data).hexdigest())
+    known = disk.load("plans", key := f"facts {compiler_digest()}", identity)
     source = Source(lambda: _parsed(data), (known and decode(json.loads(known))) or None)
     if not known:
-        disk.store("plans", key, json.dumps(source.facts()).encode())
+        disk.store("plans", key, json.dumps(source.facts()).encode(), identity)
     source.identity = identity
     return source
 
@@ -158,55 +172,61 @@ def _from_bytes(data: bytes) -> Source:
 def _from_file(given: str | os.PathLike[str]) -> Source:
     """The cache holds a copy of the model too, so that a session outlives whatever is later done to its file."""
     path = Path(given).absolute()
+    digest = disk.file_digest(path)
+    if listed := disk.load("digests", f"locations {digest}"):
+        with suppress(ValueError):  # the same model in another folder may lack its weights, which reading it will say
+            weights = [weight_file(path, location) for location in json.loads(listed)]
+            identity = digest_of(digest, *map(disk.file_digest, weights))
+            known = disk.load("plans", f"facts {compiler_digest()}", identity)
+            if known and (copy := disk.load_blocks("models", "", identity)) is not None:
+                origins.claim_for_files(identity, path, weights)
+                source = Source(partial(_read_later, path, identity, copy), decode(json.loads(known)))
+                source.identity = identity
+                return source
 
-    def identify(places: list[str]) -> str:
-        return digest_of(*(disk.file_digest(file) for file in (path, *(path.parent / place for place in places))))
-
-    def read_later() -> Model:
-        with suppress(OSError, ModelError):
-            if identify(places) == identity and (model := _parsed(path)) and identify(places) == identity:
-                return model
-        try:
-            assert copy is not None
-            return _parsed(copy)
-        except ModelError:
-            disk.discard("models", identity)
-            raise ModelError(f"{str(path)!r} has changed since this session opened it. Make a new session.") from None
-
-    key = f"file {compiler_digest()} {(digest := disk.file_digest(path))}"
-    places: list[str] = []  # of the files of weights
-    before = None
-    if known := disk.load("plans", key):
-        places, facts = json.loads(known)
-    # The same model in another folder may have other things in those places, which reading it will refuse.
-    if known and all(_is_inside(path.parent, place) for place in places):
-        before = identity = identify(places)
-        if (copy := disk.load_blocks("models", identity)) is not None:
-            source = Source(read_later, decode(facts))
-            source.identity = identity
-            return source
-    from onnxcl.operators.model import Model, read_proto
-    from onnxcl.operators.weights import model_blocks
-
-    places, began = [], time.time_ns()
-    source = Source(Model(read_proto(given, places.append)))
-    identity = identify(places)
-    files = [path.parent / place for place in places]
-    # Whatever changed while it was being read must not be stored under the digest of something else.
-    if identity == before or (
-        disk.file_digest(path) == digest and all(disk.is_older(file.stat(), began) for file in files)
-    ):
+    model, identity, files = _read(given, digest)
+    source = Source(model)
+    if identity:
         source.identity = identity
-        if disk.has_room_for(sum(file.stat().st_size for file in (path, *files))):
-            disk.store_blocks("models", identity, model_blocks(source.model.proto))
-    if disk.file_digest(path) == digest:
-        disk.store("plans", key, json.dumps([places, source.facts()]).encode())
+        origins.claim_for_files(identity, path, files.values())
+        if disk.has_room_for(sum(file.stat().st_size for file in (path, *files.values()))):
+            from onnxcl.operators.weights import model_blocks
+
+            disk.store_blocks("models", "", model_blocks(model.proto), identity)
+            disk.store("plans", f"facts {compiler_digest()}", json.dumps(source.facts()).encode(), identity)
+            disk.store("digests", f"locations {digest}", json.dumps(list(files)).encode())
     return source
 
 
-def _is_inside(folder: Path, place: str) -> bool:
-    file = folder / place
-    return file.is_file() and not file.is_symlink() and file.resolve().is_relative_to(folder.resolve())
+def _read(given: str | os.PathLike[str], digest: str) -> tuple[Model, str, dict[str, Path]]:
+    """A model whose own file had `digest`, its identity, and its files of weights by their locations.
+
+    The identity is empty if any file changed meanwhile: what was read must not be stored as something else.
+    """
+    from onnxcl.operators.model import Model, read_proto
+
+    files: dict[str, Path] = {}
+    digests = [digest]
+
+    def note(location: str, file: Path) -> None:
+        if location not in files:
+            files[location] = file
+            digests.append(disk.file_digest(file))
+
+    model = Model(read_proto(given, note))
+    is_steady = digests == [disk.file_digest(file) for file in (Path(given), *files.values())]
+    return model, digest_of(*digests) if is_steady else "", files
+
+
+def _read_later(path: Path, identity: str, copy: Container) -> Model:
+    with suppress(ModelError):
+        return _parsed(copy)
+    disk.discard("models", "", identity)
+    with suppress(OSError, ModelError):
+        model, found, _ = _read(path, disk.file_digest(path))
+        if found == identity:
+            return model
+    raise ModelError(f"{str(path)!r} has changed since this session opened it. Make a new session.")
 
 
 def _parsed(given: ModelSource | Container) -> Model:

@@ -16,12 +16,15 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
 from onnxcl.operators.inlining import inline_functions
 from onnxcl.operators.registry import find, is_driven
+from onnxcl.operators.spelling import in_one_spelling
 from onnxcl.operators.validation import check_structure, node_fault
 from onnxcl.operators.weights import array_of, graphs_of, model_from, outline, tensors_in
 from onnxcl.plan.container import Container, is_container
+from onnxcl.plan.weight_files import weight_file
 
 T = TypeVar("T")
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+OnExternal: TypeAlias = Callable[[str, Path], None]
 
 
 class Place(NamedTuple):
@@ -44,7 +47,7 @@ class Model:
 
     def _index(self, proto: onnx.ModelProto, graph: onnx.GraphProto, place: Place | None) -> None:
         self.proto, self.graph, self.place = proto, graph, place
-        self.opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+        self.opsets = {o.domain: o.version for o in proto.opset_import}
         self.opset: int = self.opsets.get("", 0)
         self.nodes: list[onnx.NodeProto] = list(graph.node)
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
@@ -179,8 +182,8 @@ def weights_of(tensor: onnx.TensorProto) -> Data:
         raise ModelError(f"The weights {tensor.name!r} cannot be read: {error}. Export the model again.") from None
 
 
-def read_proto(source: ModelSource, on_external: Callable[[str], object] = str) -> onnx.ModelProto:
-    """`on_external` is told of each file of weights, by its path from the model's folder, once it has been read."""
+def read_proto(source: ModelSource, on_external: OnExternal | None = None) -> onnx.ModelProto:
+    """`on_external` is told the location and the real path of external weights, before they are read."""
     advice = "Pass an .onnx file, or make one with `onnxcl convert`."
     if isinstance(source, onnx.ModelProto):
         proto, what = source, "The ModelProto"
@@ -203,45 +206,44 @@ def read_proto(source: ModelSource, on_external: Callable[[str], object] = str) 
         )
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{what} is not an ONNX model: it has no graph with outputs and an opset. {advice}")
-    check_structure(proto)
     if absent := [tensor.name for tensor in tensors_in(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL]:
         raise ModelError(
             f"{what} keeps the weights {absent[0]!r} in another file, but has no folder to find that in. "
             "Pass the model's path."
         )
+    check_structure(proto := in_one_spelling(proto))
     return proto
 
 
-def _load(source: str | os.PathLike[str] | bytes, on_external: Callable[[str], object]) -> onnx.ModelProto:
+def _load(source: str | os.PathLike[str] | bytes, on_external: OnExternal | None) -> onnx.ModelProto:
     if is_container(source):
         return model_from(Container(source))
     if isinstance(source, bytes):
         return onnx.load_from_string(source)
     proto = onnx.load(source, "protobuf", load_external_data=False)
-    places = set[str]()
     for tensor in tensors_in(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            places.update(entry.value for entry in tensor.external_data if entry.key == "location")
-            load_external(tensor, Path(source))
-    for place in sorted(places):
-        on_external(place)
+            load_external(tensor, Path(source), on_external)
     return proto
 
 
-def load_external(tensor: onnx.TensorProto, path: Path) -> None:
-    """ONNX's loader opens only a regular file inside the folder, and follows no link."""
-    places = [entry.value for entry in tensor.external_data if entry.key == "location"]
-    folder = str(path.absolute().parent)
-    if folder.encode(errors="replace").decode() != folder:
-        raise ModelError(f"ONNX cannot read weights from {folder!r}, whose name is not UTF-8. Rename the folder.")
+def load_external(tensor: onnx.TensorProto, path: Path, on_external: OnExternal | None = None) -> None:
+    """`path` is the file that holds the tensor."""
+    locations = [entry for entry in tensor.external_data if entry.key == "location"]
     try:
-        if len(places) != 1 or not isinstance(places[0], str) or "\0" in places[0]:
+        if len(locations) != 1 or not isinstance(locations[0].value, str) or "\0" in locations[0].value:
             raise ValueError("it needs one location")
-        onnx.external_data_helper.load_external_data_for_tensor(tensor, folder)
+        file = weight_file(path, locations[0].value)
+        if str(file).encode(errors="replace").decode() != str(file):
+            raise ModelError(f"ONNX cannot read weights from {str(file)!r}, whose name is not UTF-8. Rename it.")
+        if on_external:
+            on_external(locations[0].value, file)
+        locations[0].value = file.name  # ONNX's loader follows no link
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
     except (onnx.checker.ValidationError, ValueError, TypeError, OverflowError, RuntimeError, OSError) as error:
         raise ModelError(
             f"The weights {tensor.name!r} of {str(path)!r} cannot be read: {repr(str(error))[1:-1].rstrip('.')}. "
-            "Keep their file in the model's folder, as a plain file and not a link."
+            "Copy their file into the model's folder."
         ) from None
 
 

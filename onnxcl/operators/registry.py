@@ -71,14 +71,14 @@ def operator(name: str, *, since: int | None = None) -> Callable[[Function], Fun
 
 
 def find(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Lowering | None:
-    is_own = node.domain in ("", "ai.onnx")
+    is_own = not node.domain
     name = node.op_type if is_own else f"{node.domain}.{node.op_type}"
     opset = opsets.get("", 0) if is_own else opsets.get(node.domain, 1)
     return next((lowering for lowering in LOWERINGS.get(name, []) if lowering.since <= opset), None)
 
 
 def is_driven(node: onnx.NodeProto) -> bool:
-    return node.op_type in DRIVEN and node.domain in ("", "ai.onnx")
+    return node.op_type in DRIVEN and not node.domain
 
 
 def call_with(

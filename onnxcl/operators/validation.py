@@ -103,8 +103,7 @@ def _faults(node: onnx.NodeProto, form: _Form) -> Iterator[str]:
 
 
 def _form_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> _Form | None:
-    domain = "" if node.domain == "ai.onnx" else node.domain
-    return _form(node.op_type, domain, opsets.get(domain, 0))
+    return _form(node.op_type, node.domain, opsets.get(node.domain, 0))
 
 
 @lru_cache(1024)

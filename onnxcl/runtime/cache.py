@@ -10,26 +10,43 @@ import contextlib
 import hashlib
 import os
 import re
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+import xxhash
 
 from onnxcl.errors import InputError, ModelError
 from onnxcl.plan.container import Blocks, Container, write_container
 from onnxcl.writing import DRAFT, replacing
 
-KINDS = ("kernels", "programs", "plans", "weights", "models", "digests", "exports")  # tuning results are not evicted
+OWNED_KINDS = ("plans", "weights", "models", "exports")  # these hold parts of models: see origins.py
+KINDS = ("kernels", "programs", *OWNED_KINDS, "digests", "origins", "leases")  # tuning results are not evicted
 _HEADER = b"onnxcl cache 1\n"
-_ENTRY = re.compile(r"[0-9a-f]{32,64}(\.onnx|\.sha256)?|" + DRAFT)  # no other file is ours to delete
+_ENTRY = re.compile(r"([0-9a-f]{32}-)?[0-9a-f]{32,64}(\.onnx|\.sha256)?|" + DRAFT)  # no other file is ours to delete
 _SLACK = 32  # the cache is measured again once this part of its limit has been written
-_SETTLED = 2 * 10**9  # nanoseconds: the coarsest clock of any file system
 _unmeasured: dict[Path, int] = {}  # bytes that this process has written since then
 
 
 class Entry(NamedTuple):
     used: float
     size: int
-    path: str
+    path: Path
+
+    @property
+    def owner(self) -> str:
+        return self.path.name.lstrip(".").partition("-")[0]
+
+    def read(self) -> bytes:
+        """Unchecked, and without counting as a use."""
+        return self.path.read_bytes()[len(_HEADER) + 32 :]
+
+    def delete(self) -> bool:
+        try:
+            self.path.unlink()
+        except OSError:
+            return False
+        return True
 
 
 def cache_directory() -> Path:
@@ -47,37 +64,33 @@ def size_limit() -> int:
     return int(float(match[1]) * 1000 ** ["", "K", "M", "G", "T"].index(match[2]))
 
 
-def load(kind: str, key: str) -> bytes | None:
+def load(kind: str, key: str, owner: str = "") -> bytes | None:
     """What was stored under `key`. A damaged binary can crash a driver, so each entry carries a checksum."""
     try:
-        entry = _used(kind, key).read_bytes()
+        entry = used(entry_path(kind, key, owner)).read_bytes()
     except OSError:
         return None
     contents = entry[len(_HEADER) + 32 :]
-    return contents if entry.startswith(_seal(key, contents)) else None
+    return contents if entry.startswith(_seal(owner + key, contents)) else None
 
 
-def store(kind: str, key: str, contents: bytes) -> None:
-    with contextlib.suppress(OSError):
-        with _new_entry(kind, key) as file:
-            file.write(_seal(key, contents) + contents)
-        _count(len(contents))
+def store(kind: str, key: str, contents: bytes, owner: str = "") -> None:
+    with contextlib.suppress(OSError), new_entry(entry_path(kind, key, owner)) as file:
+        file.write(_seal(owner + key, contents) + contents)
 
 
-def load_blocks(kind: str, key: str) -> Container | None:
+def load_blocks(kind: str, key: str, owner: str) -> Container | None:
     """Whoever finds a block of it damaged should `discard` it."""
     with contextlib.suppress(OSError, ModelError):
-        if (container := Container(_used(kind, key))).contents == key:
+        if (container := Container(used(entry_path(kind, key, owner)))).contents == owner + key:
             return container
     return None
 
 
-def store_blocks(kind: str, key: str, blocks: Blocks) -> None:
-    if load_blocks(kind, key) is None:
-        with contextlib.suppress(OSError):
-            with _new_entry(kind, key) as file:
-                write_container(file, blocks, key)
-            _count(_path(kind, key).stat().st_size)
+def store_blocks(kind: str, key: str, blocks: Blocks, owner: str) -> None:
+    if load_blocks(kind, key, owner) is None:
+        with contextlib.suppress(OSError), new_entry(entry_path(kind, key, owner)) as file:
+            write_container(file, blocks, owner + key)
 
 
 def has_room_for(size: int) -> bool:
@@ -85,36 +98,30 @@ def has_room_for(size: int) -> bool:
     return size <= size_limit() // 4
 
 
-def discard(kind: str, key: str) -> None:
+def discard(kind: str, key: str, owner: str) -> None:
     with contextlib.suppress(OSError):
-        _path(kind, key).unlink()
+        entry_path(kind, key, owner).unlink()
 
 
 def file_digest(path: Path) -> str:
-    """A file's SHA-256, remembered for as long as its times and its inode stay the same.
+    """A file's SHA-256. That is slow, so it is remembered beside a far quicker hash, which cannot stop a forger.
 
-    No program can set the time of the last change, except on Windows. Two writes within one tick of the clock would
-    get the same time, so a fresh file is read every time.
+    The file's times would not do in place of that hash: a write through a memory map need not change them.
     """
-    with path.open("rb") as file:
 
-        def stamp() -> str:
+    def quick_key() -> str:
+        with path.open("rb") as file:
             s = os.fstat(file.fileno())
-            return repr((os.path.realpath(path), s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
+            quick = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return repr((os.path.realpath(path), s.st_dev, s.st_ino, s.st_mtime_ns, s.st_ctime_ns, quick))
 
-        began, before = time.time_ns(), stamp()
-        is_settled = os.name == "posix" and is_older(os.fstat(file.fileno()), began)
-        if is_settled and (known := load("digests", before)):
-            return known.decode()
+    if known := load("digests", key := quick_key()):
+        return known.decode()
+    with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if is_settled and stamp() == before:
-            store("digests", before, digest.encode())
-        return digest
-
-
-def is_older(status: os.stat_result, moment: int) -> bool:
-    """Whether a file was surely last changed before a `time.time_ns()`."""
-    return max(status.st_ctime_ns, status.st_mtime_ns) + _SETTLED < moment
+    if quick_key() == key:
+        store("digests", key, digest.encode())
+    return digest
 
 
 def entries(kind: str) -> list[Entry]:
@@ -124,45 +131,53 @@ def entries(kind: str) -> list[Entry]:
             with contextlib.suppress(OSError):
                 if _ENTRY.fullmatch(file.name):
                     status = file.stat()
-                    found.append(Entry(max(status.st_atime, status.st_mtime), status.st_size, file.path))
+                    found.append(Entry(status.st_mtime, status.st_size, Path(file.path)))
     return found
 
 
 def trim(size: int) -> None:
     """Delete what was used longest ago, until no more than `size` bytes are left."""
-    found = sorted(entry for kind in KINDS for entry in entries(kind))
+    found = [entry for kind in KINDS for entry in entries(kind)]
     total = sum(entry.size for entry in found)
-    for entry in found:
+    for entry in sorted(found, key=lambda entry: entry.used):
         if size and total <= size:
             break
-        with contextlib.suppress(OSError):
-            Path(entry.path).unlink()
+        entry.delete()
         total -= entry.size
 
 
-def _new_entry(kind: str, key: str) -> contextlib.AbstractContextManager[BinaryIO]:
-    (path := _path(kind, key)).parent.mkdir(parents=True, exist_ok=True)
-    return replacing(path)
+def entry_path(kind: str, key: str, owner: str = "") -> Path:
+    return cache_directory() / kind / (f"{short(owner)}-{short(key)}" if owner else short(key))
 
 
-def _count(size: int) -> None:
-    folder, limit = cache_directory(), size_limit()
-    _unmeasured[folder] = _unmeasured.get(folder, limit) + size + len(_HEADER) + 32
-    if _unmeasured[folder] > limit // _SLACK:
-        _unmeasured[folder] = 0
-        trim(limit - limit // _SLACK)
+def short(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def _used(kind: str, key: str) -> Path:
-    path = _path(kind, key)
+@contextlib.contextmanager
+def new_entry(path: Path) -> Iterator[BinaryIO]:
+    """Only this user can read it, since the model that it comes from may be private."""
+    for folder in (cache_directory(), path.parent):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    with replacing(path, 0o600) as file:
+        yield file
+        size = file.seek(0, os.SEEK_END)
+    _count(size)
+
+
+def used(path: Path) -> Path:
     with contextlib.suppress(OSError):
         os.utime(path)
     return path
 
 
-def _path(kind: str, key: str) -> Path:
-    return cache_directory() / kind / hashlib.sha256(key.encode()).hexdigest()
+def _count(size: int) -> None:
+    folder, limit = cache_directory(), size_limit()
+    _unmeasured[folder] = _unmeasured.get(folder, limit) + size
+    if _unmeasured[folder] > limit // _SLACK:
+        _unmeasured[folder] = 0
+        trim(limit - limit // _SLACK)
 
 
 def _seal(key: str, contents: bytes) -> bytes:
-    return _HEADER + hashlib.sha256(key.encode() + contents).digest()
+    return _HEADER + hashlib.sha256(key.encode(errors="surrogateescape") + contents).digest()

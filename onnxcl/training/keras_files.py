@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.converters.cache import current_settings
 from onnxcl.converters.formats import identify
+from onnxcl.converters.settings import current_settings
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError, InputError
 from onnxcl.writing import writing

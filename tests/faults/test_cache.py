@@ -97,8 +97,8 @@ def test_the_disk_may_fill_up_in_any_write(folder, monkeypatch):
     replacing, total = cache.replacing, len(files(folder))
 
     @contextlib.contextmanager
-    def filling(path):
-        with replacing(path) as file:
+    def filling(path, mode):
+        with replacing(path, mode) as file:
             yield file
             if next(writes) >= room:
                 raise OSError(errno.ENOSPC, "No space left on device")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import onnxcl
-from onnxcl.converters import cache as exports
+from onnxcl.inference import exports
 from onnxcl.inference.files import write_tensors
 from onnxcl.models import demo
 from onnxcl.plan.tiles import Problem, Tile
@@ -78,10 +78,11 @@ def test_a_full_disk_leaves_a_helpers_share_of_a_build_to_the_caller():
 def test_a_full_disk_is_a_clear_error_for_a_conversion(monkeypatch, tmp_path):
     """TensorFlow has no part in the writing."""
     monkeypatch.setattr(exports, "convert_with", lambda settings, path: classifier())
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
     with pytest.raises(onnxcl.ConversionError, match="Make room"), files_limited_to(100):
-        exports.cached_export(demo.MODEL_PATH, tmp_path)
-    assert not list(tmp_path.iterdir())
-    assert exports.cached_export(demo.MODEL_PATH, tmp_path).read_bytes() == classifier().SerializeToString()
+        exports.cached_export(demo.MODEL_PATH)
+    assert not list(tmp_path.glob("exports/*"))
+    assert exports.cached_export(demo.MODEL_PATH).read_bytes() == classifier().SerializeToString()
 
 
 def test_a_kill_leaves_the_old_file_and_the_next_write_tidies_up(tmp_path):

@@ -89,3 +89,45 @@ def test_a_model_over_two_gigabytes_runs(tmp_path):
     session = onnxcl.InferenceSession(tmp_path / "model.onnx", fallback="allow")
     assert session.get_outputs()[0].type == "tensor(float)"
     assert_close(session.run(None, feed), [np.repeat(np.float32([[108], [-216]]), shape[1], axis=1)])
+
+
+def in_a_hubs_cache(cache, shared):
+    """As huggingface_hub lays it out. The files named in `shared` lie in the store of all repositories."""
+    snapshot, blobs = cache / "models--a--b/snapshots/abc/onnx", cache / "models--a--b/blobs"
+    for folder in (snapshot, blobs):
+        folder.mkdir(parents=True)
+    WEIGHTS.tofile(snapshot / "weights")
+    for number, file in enumerate([saved(snapshot, "weights"), snapshot / "weights"]):
+        blob = file.rename(blobs / (digest := str(number) * 64))
+        file.symlink_to(f"../../../blobs/{digest}")
+        if file.name in shared:
+            (cache / "blobs" / digest[:2]).mkdir(parents=True)
+            blob.rename(cache / "blobs" / digest[:2] / digest)
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [[], ["weights"], ["model.onnx"], ["model.onnx", "weights"]])
+def test_a_model_in_hugging_faces_cache_opens(tmp_path, shared):
+    path = in_a_hubs_cache(tmp_path, shared)
+    for _ in range(2):
+        assert_close(open_session(path).run(None, FEED), [WEIGHTS + 1])
+
+
+@pytest.mark.parametrize("link", ["snapshots/abc/onnx/weights", f"blobs/{'1' * 64}"])
+@pytest.mark.parametrize("target", ["secret", "models--a--b/secret", "blobs/se/secret"])
+def test_a_folder_that_only_looks_like_that_cache_reaches_nothing_else(tmp_path, link, target):
+    path = in_a_hubs_cache(tmp_path, [])
+    open_session(path)
+    (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+    WEIGHTS.tofile(tmp_path / target)
+    (tmp_path / "models--a--b" / link).unlink()
+    (tmp_path / "models--a--b" / link).symlink_to(tmp_path / target)
+    with pytest.raises(onnxcl.ModelError, match="leaves the model's folder"):
+        open_session(path)
+
+
+def test_a_link_within_the_folder_is_followed(tmp_path):
+    WEIGHTS.tofile(tmp_path / "version 2")
+    (tmp_path / "weights").symlink_to("version 2")
+    assert_close(open_session(saved(tmp_path, "weights")).run(None, FEED), [WEIGHTS + 1])

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import time
 
 import numpy as np
 import onnx
@@ -31,13 +30,6 @@ def path(monkeypatch, tmp_path):
     return tmp_path / "model.onnx"
 
 
-@pytest.fixture
-def settled(monkeypatch):
-    """Files count as old after a twentieth of a second, so that their digests are remembered."""
-    monkeypatch.setattr(cache, "_SETTLED", 5 * 10**7)
-    return lambda: time.sleep(0.06)
-
-
 def check(source, w=W, x=X):
     assert_close(open_session(source).run(None, {"x": x}), answer(x, w))
 
@@ -56,21 +48,17 @@ def test_bytes_are_lowered_once(path, monkeypatch):
     check(path.read_bytes())
 
 
-def test_a_changed_file_is_noticed_despite_its_size_and_date(path, settled):
-    settled()
+def test_a_changed_file_is_noticed_despite_its_size_and_date(path):
     check(path)
-    assert cache.entries("digests")
     before = path.stat()
     path.write_bytes(dense(OTHER).SerializeToString())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert path.stat().st_size == before.st_size
-    settled()
     check(path, OTHER)
 
 
-def test_changed_external_weights_are_noticed(path, settled, monkeypatch):
+def test_changed_external_weights_are_noticed(path, monkeypatch):
     onnx.save(dense(W), path, save_as_external_data=True, location="w.bin")
-    settled()
     check(path)
     with monkeypatch.context() as patch:
         patch.delattr(lower, "lower")
@@ -80,6 +68,15 @@ def test_changed_external_weights_are_noticed(path, settled, monkeypatch):
     path.with_name("w.bin").unlink()
     with pytest.raises(onnxcl.ModelError, match="weights"):
         check(path)
+
+
+def test_weights_that_are_changed_through_a_memory_map_are_noticed(path):
+    """Only the first write to a page changes the file's times."""
+    onnx.save(dense(W), path, save_as_external_data=True, location="w.bin")
+    mapped = np.memmap(path.with_name("w.bin"), np.float32, "r+", shape=W.shape)
+    for w in (W, OTHER, -OTHER):
+        mapped[:] = w
+        check(path, w)
 
 
 def test_editing_a_model_proto_leaves_its_earlier_session_alone():

@@ -17,7 +17,7 @@ from onnxcl.bench.catalogue import job_of
 from onnxcl.bench.matrix.file import Cell
 from onnxcl.bench.results import Case, parse_results
 from onnxcl.bench.suite import Settings, run_suite
-from onnxcl.converters.cache import current_settings, exporting_with
+from onnxcl.converters.settings import current_settings, exporting_with
 
 _COMMAND = (sys.executable, "-P", "-m", "onnxcl.bench.matrix.cell")
 

@@ -17,6 +17,7 @@ from onnxcl.bench.matrix.cell import run_cell
 from onnxcl.bench.matrix.file import Cell
 from onnxcl.bench.results import Results, now, read_results
 from onnxcl.errors import InputError
+from onnxcl.plan.weight_files import weight_file
 from onnxcl.runtime.device import devices
 
 
@@ -83,10 +84,10 @@ def _weight_files(path: Path) -> list[Path]:
     """Those beside an ONNX file. Whatever is wrong with the model is for its cell to report."""
     try:
         tensors = onnx.load(path, load_external_data=False).graph.initializer if path.suffix.lower() == ".onnx" else ()
-    except (OSError, DecodeError):
+        locations = {entry.value for x in tensors for entry in x.external_data if entry.key == "location"}
+        return [weight_file(path, location) for location in sorted(locations)]
+    except (OSError, DecodeError, ValueError):
         return []
-    named = {path.parent / entry.value for x in tensors for entry in x.external_data if entry.key == "location"}
-    return sorted(file for file in named if file.resolve().is_relative_to(path.parent.resolve()))
 
 
 def _digest(path: Path) -> str:
