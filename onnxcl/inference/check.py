@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,14 @@ import onnx
 
 from onnxcl.errors import Error
 from onnxcl.inference.comparison import compare
+from onnxcl.inference.diagnosis import Diagnosis
 from onnxcl.inference.feeds import Port, accept_feed, random_feed
 from onnxcl.inference.reference import Reference
 from onnxcl.inference.session import InferenceSession, check_options
+from onnxcl.inference.steps import is_random
 from onnxcl.inference.tolerance import choose_tolerance
+from onnxcl.inference.values import on_host
 from onnxcl.operators.model import Model, ModelSource
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Report:
     problems: dict[str, str]  # how each output that is wrong differs
     tolerance: float
     tolerance_reason: str
+    sensitivity: dict[str, float]  # by output that is right beyond the tolerance: how far rounding alone moves it
     first_difference: str | None  # the name of a node that is wrong although its inputs are right
     fallback: tuple[str, ...]  # the names of the nodes that ran on the CPU
     notes: tuple[str, ...]  # what else a reader must know
@@ -73,7 +76,8 @@ class Checker:
         self._model, self._session = model, session
         self._options: dict[str, Any] = {**options, "device": session.device, "fallback": "allow"}
         self._reference = Reference(model.proto, path)
-        self._tolerance = choose_tolerance(model.proto, options.get("precision", "fp32"))
+        self._precision: str = options.get("precision", "fp32")
+        self._tolerance = choose_tolerance(model.proto, self._precision)
 
     def check(self, feed: Mapping[str, Any]) -> Report:
         model, session = self._model, self._session
@@ -84,7 +88,6 @@ class Checker:
         differences = {name: compare(actual[name], expected[name], self._tolerance) for name in actual}
         problems = {name: found.problem for name, found in differences.items() if found.problem}
         fallen = [n for n, node in enumerate(session.explain(feed).nodes) if node.fallback is not None]
-        culprit = self._locate(next(iter(problems)), feed) if problems else None
         notes = [
             f"{name!r} holds no finite value, so its agreement says little. Check with real inputs."
             for name, x in expected.items()
@@ -96,46 +99,53 @@ class Checker:
                 f"{len(fallen)} of {len(model.nodes)} nodes ran on the CPU fallback, "
                 f"where onnxruntime is only compared with itself: {listed}."
             )
-        if culprit is not None:
-            notes.append(f"The first node that differs is {model.label(culprit)}.")
-            if model.nodes[culprit].op_type.startswith(_RANDOM):
-                notes.append("It draws random numbers, which no two runtimes share.")
-        elif problems:
-            notes.append("The first node that differs could not be found.")
+        culprit, sensitivity = None, {}
+        if problems:
+            arrays = {name: on_host(x) for name, x in feed.items()}
+            diagnosis = Diagnosis(model, arrays, list(problems), self._on_device, self._precision)
+            for name in list(problems):
+                if diagnosis.is_every_node_right and diagnosis.is_rounding(name, actual[name], expected[name]):
+                    del problems[name]
+                    sensitivity[name] = diagnosis.spreads[name].worst
+                    notes.append(
+                        f"{name!r} is sensitive: rounding alone moves onnxruntime's own result by "
+                        f"{sensitivity[name]:.2g}. Every node behind it is right on onnxruntime's inputs."
+                    )
+            if problems:
+                culprit, note = self._blame(diagnosis, next(iter(problems)))
+                notes.append(note)
         return Report(
             device=session.device.name,
             errors={name: found.error for name, found in differences.items()},
             problems=problems,
             tolerance=self._tolerance.value,
             tolerance_reason=self._tolerance.reason,
+            sensitivity=sensitivity,
             first_difference=None if culprit is None else model.name(culprit),
             fallback=tuple(map(model.name, fallen)),
             notes=tuple(notes),
         )
 
-    def _locate(self, output: str, feed: Mapping[str, Any]) -> int | None:
-        """Bisect on models that are cut short. Showing every value at once would undo the fusion that may be wrong."""
-        model = self._model
-        suspects, cut = model.needed([output]), onnx.ModelProto()
-        used = {name for number in suspects for name in model.reads[number]}
-        cut.CopyFrom(model.proto)
-        while len(suspects) > 1:  # the last suspect is known to be wrong
-            names = [name for name in model.nodes[suspects[len(suspects) // 2 - 1]].output if name in used]
-            try:
-                wrong = self._wrong_values(cut, names, feed)
-            except Error:  # only a diagnosis: the mismatch is reported with or without it
-                return None
-            behind = set(model.needed(wrong or names))
-            suspects = [number for number in suspects if (number in behind) == bool(wrong)]
-        return suspects[0] if suspects else None
+    def _blame(self, diagnosis: Diagnosis, output: str) -> tuple[int | None, str]:
+        """The node at fault, if there is one, and what to say."""
+        model, number = self._model, diagnosis.wrong_node
+        if number is None:
+            with suppress(Error):  # only a diagnosis: the mismatch is reported with or without it
+                number = diagnosis.first_to_differ(output)
+                if number is not None and not is_random(model.nodes[number]) and diagnosis.only_magnifies(number):
+                    return None, f"No node was found wrong, but {model.label(number)} magnifies a small difference."
+        if number is None:
+            return None, "The first node that differs could not be found."
+        note = f"The first node that differs is {model.label(number)}."
+        if is_random(model.nodes[number]):
+            note += " It draws random numbers, which no two runtimes share."
+        elif diagnosis.is_every_node_right:
+            note += " It is right alone, so the fault lies in its fusion with other nodes."
+        return number, note
 
-    def _wrong_values(self, cut: onnx.ModelProto, names: list[str], feed: Mapping[str, Any]) -> list[str]:
-        del cut.graph.output[:]
-        cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        with InferenceSession(cut, **self._options) as session:
-            actual = dict(zip(names, session.run(None, feed), strict=True))
-        expected = Reference(cut).run(feed, actual)
-        return [name for name in names if compare(actual[name], expected[name], self._tolerance).problem]
+    def _on_device(self, proto: onnx.ModelProto, feed: dict[str, Any]) -> dict[str, Any]:
+        with InferenceSession(proto, **self._options) as session:
+            return dict(zip((value.name for value in proto.graph.output), session.run(None, feed), strict=True))
 
 
 def _is_vacuous(value: Any) -> bool:

@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from onnxcl.errors import UnsupportedError
+from onnxcl.inference.unsigned import with_unsigned_products
 from onnxcl.inference.values import on_host
 from onnxcl.operators.weights import tensors_in
 from onnxcl.plan.container import is_container
@@ -53,7 +54,8 @@ class Reference:
             patch.graph.node.append(onnx.helper.make_node("Cast", [name], [_WIDENED + name], to=onnx.TensorProto.FLOAT))
             patch.graph.output.add(name=_WIDENED + name)
         try:
-            return Recipe(self._proto.SerializeToString() + patch.SerializeToString(), is_judge=True)
+            model = with_unsigned_products(self._proto).SerializeToString()
+            return Recipe(model + patch.SerializeToString(), is_judge=True)
         except EncodeError:
             raise UnsupportedError(
                 "A model over 2 GB can only be checked from its .onnx file. Pass that path."
