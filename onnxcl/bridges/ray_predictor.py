@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,12 @@ from onnxcl.bridges.ray_devices import claim
 from onnxcl.converters import needs_conversion
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.comparison import compare
 from onnxcl.inference.exports import cached_export
 from onnxcl.inference.feeds import check_names
+from onnxcl.inference.rows import Rows
 from onnxcl.inference.session import InferenceSession
+from onnxcl.inference.tolerance import Tolerance, choose_tolerance
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
@@ -43,6 +48,13 @@ class RayPredictor:
         check_names(columns, [port.name for port in (*inputs, *outputs)], "tensor")
         self._inputs = [(port, columns.get(port.name, port.name)) for port in inputs]
         self._outputs = [columns.get(port.name, port.name) for port in outputs]
+        self._has_fixed_batch = any(port.shape and isinstance(port.shape[0], int) for port in inputs)
+        self._rows, self._runs_alone = Rows(self.session._origin), False
+        self._precision: str = session_options.get("precision", "fp32")
+
+    @cached_property
+    def _tolerance(self) -> Tolerance:
+        return choose_tolerance(self.session._origin.model.proto, self._precision)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         feed = {}
@@ -56,7 +68,7 @@ class RayPredictor:
         used = {column for _, column in self._inputs}
         results = {column: batch[column] for column in batch if column not in used}
         rows = len(batch[next(iter(batch))])
-        for column, value in zip(self._outputs, self.session.run(None, feed), strict=True):
+        for column, value in zip(self._outputs, self._run(feed, rows), strict=True):
             if column in results:
                 raise InputError(f"An output would overwrite the column {column!r}. Give it another with columns=.")
             if np.shape(value)[:1] != (rows,):
@@ -66,6 +78,25 @@ class RayPredictor:
                 )
             results[column] = value
         return results
+
+    def _run(self, feed: dict[str, Data], rows: int) -> list[Any]:
+        """Ray chooses which rows share a batch, so no row's result may depend on that."""
+
+        def alone(row: int) -> list[Any]:
+            return self.session.run(None, {name: x[row : row + 1] for name, x in feed.items()})
+
+        if not self._runs_alone:
+            together = self.session.run(None, feed)
+            if rows < 2 or self._has_fixed_batch or not feed or any(np.shape(x)[:1] != (rows,) for x in together):
+                return together
+            if (coupling := self._rows.coupling(feed, feed.keys())) is None:
+                return together
+            last = [x[-1:] for x in together]
+            if not coupling.is_certain and not compare(last, alone(rows - 1), self._tolerance).problem:
+                return together
+            self._runs_alone = True
+            warnings.warn(f"Each row will run alone: {coupling.cause}.", stacklevel=3)
+        return [np.concatenate(parts) for parts in zip(*map(alone, range(max(rows, 1))), strict=True)]
 
 
 def _fitted(x: Data, onnx_type: str, column: str) -> Data:

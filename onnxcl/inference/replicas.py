@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -11,6 +12,7 @@ import numpy as np
 
 from onnxcl.errors import InputError
 from onnxcl.inference.planner import Call
+from onnxcl.inference.rows import Rows
 from onnxcl.inference.runner import Runner
 from onnxcl.inference.source import Source
 from onnxcl.inference.values import on_host
@@ -34,6 +36,7 @@ class Replicas:
         for port in source.results:
             if port.shape is not None and (not port.shape or isinstance(port.shape[0], int)):
                 raise InputError(f"Output {port.name!r} has no open size on its first axis. {_ADVICE}")
+        self._rows, self._has_warned = Rows(source), False
         self._workers = [ThreadPoolExecutor(1, "onnxcl replica") for _ in runners[1:]]
 
     def run(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], list[Call]]:
@@ -45,7 +48,7 @@ class Replicas:
                 f"The inputs differ in their rows ({listed}). Give each the whole batch, or pass one device."
             )
         rows = max(counts.values(), default=0)
-        if (shares := min(rows, len(self._runners))) < 2:
+        if (shares := min(rows, len(self._runners))) < 2 or not self._can_split(feed, list(counts)):
             return self._runners[0].run(feed, to_host=True)
         spans = list(pairwise(-(-rows * n // shares) for n in range(shares + 1)))
 
@@ -53,11 +56,7 @@ class Replicas:
             start, end = spans[number]
             part = feed | {name: feed[name][start:end] for name in counts}
             results, calls = self._runners[number].run(part, to_host=True)
-            results = {name: on_host(x) for name, x in results.items()}
-            for name, x in results.items():
-                if not isinstance(x, np.ndarray) or x.shape[:1] != (end - start,):
-                    raise InputError(f"Output {name!r} does not have one row for each row of the inputs. {_ADVICE}")
-            return results, calls
+            return {name: on_host(x) for name, x in results.items()}, calls
 
         others = [self._workers[number - 1].submit(share, number) for number in range(1, shares)]
         try:
@@ -66,8 +65,11 @@ class Replicas:
             for other in others:
                 other.exception()  # waits, since the caller may change its arrays once we return
         parts, calls = zip(first, *(other.result() for other in others), strict=True)
-        for name in first[0]:
-            if len({part[name].shape[1:] for part in parts}) > 1:
-                raise InputError(f"The rows of output {name!r} differ in shape from device to device. {_ADVICE}")
         joined = {name: np.concatenate([part[name] for part in parts]) for name in first[0]}
         return joined, [call for some in calls for call in some]
+
+    def _can_split(self, feed: Mapping[str, Any], batched: list[str]) -> bool:
+        if (coupling := self._rows.coupling(feed, batched)) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"Batches run whole on the first device: {coupling.cause}.", stacklevel=5)
+        return coupling is None

@@ -16,7 +16,7 @@ import onnxcl
 from onnxcl.cli import app
 from onnxcl.runtime.device import choose_device
 from tests.inference.services import answer, dense, rows, weights
-from tests.support import assert_close, make_model, open_session
+from tests.support import assert_close, make_model, open_session, run_onnxruntime
 
 W = weights()
 MODEL = dense(W)
@@ -80,7 +80,6 @@ def test_replicas_give_one_devices_results(parts):
     ("node", "other", "cause"),
     [
         (make_node("Shape", ["x"], ["y"]), 4, "'y' has no open size"),
-        (make_node("Concat", ["x", "z"], ["y"], axis=0), 4, "one row for each row"),
         (make_node("Add", ["x", "z"], ["y"]), 1, "4 in 'x', 1 in 'z'"),
     ],
 )
@@ -88,6 +87,19 @@ def test_replicas_refuse_what_has_no_batch(parts, node, other, cause):
     feed = {"x": rows(4), "z": rows(other)}
     with pytest.raises(onnxcl.InputError, match=cause):
         open_session(make_model([node], feed), parts).run(None, feed)
+
+
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [
+        (make_node("Softmax", ["x"], ["y"], axis=0), "Softmax node 'y' mixes the rows"),
+        (make_node("Concat", ["x", "x"], ["y"], axis=0), "a row for each row"),
+    ],
+)
+def test_replicas_do_not_split_rows_that_belong_together(parts, node, cause):
+    model = make_model([node], feed := {"x": rows(4)})
+    with pytest.warns(UserWarning, match=cause):
+        assert_close(open_session(model, parts).run(None, feed), run_onnxruntime(model, feed))
 
 
 def test_bad_lists_and_splits_are_refused(parts):
