@@ -100,7 +100,8 @@ class Planner:
         self.kernels_built = 0
         self._steps: dict[frozenset[str], Step] = {}
         self._archive = Archive(source, device, target)
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # of the steps' plans and calls
+        self._compiling = threading.Lock()  # taken first. Calls that have a plan never wait for it
         self._clock = 0
 
     @property
@@ -119,57 +120,48 @@ class Planner:
         return [(self._archive, Compiled(x.signature, x.executable, x.details)) for x in variants]
 
     def clear(self) -> None:
-        with self._lock:
+        with self._compiling, self._lock:
             for step in self._steps.values():
                 step.variants, step.calls, step.launches = [], {}, 0
 
     def select(self, values: Mapping[str, Any], earlier: Sequence[Call] = ()) -> Call:
         """The next stage's call, after those that were made `earlier` in this run."""
+        if (call := self._find(values)) is None:
+            with self._compiling:
+                if (call := self._find(values)) is None:  # the thread before this one may have compiled the same
+                    self._add_variant(values, earlier)
+                    call = self._find(values)
+        assert call is not None, "a plan must fit the call that it was compiled for"
+        return call
+
+    def _find(self, values: Mapping[str, Any]) -> Call | None:
         with self._lock:
             step = self._steps.get(names := frozenset(values)) or self._steps.setdefault(names, Step())
             contents = {name: on_host(values[name]) for name in step.deciding} if step.deciding else {}
-            call = step.calls.get(_key(values, contents)) or self._add_call(step, values, contents, earlier)
-            call.variant.last_used = self._clock = self._clock + 1
+            call = step.calls.get(_key(values, contents)) or _add_call(step, values, contents)
+            if call is not None:
+                call.variant.last_used = self._clock = self._clock + 1
             return call
 
-    def _add_call(
-        self, step: Step, values: Mapping[str, Any], contents: dict[str, Data], earlier: Sequence[Call]
-    ) -> Call:
-        specs = {name: _spec(value) for name, value in values.items()}
-        for variant in step.variants:
-            if (sizes := variant.signature.match(specs, contents)) is not None:
-                break
-        else:
-            self._expect_changes(step.history, values, earlier)
-            variant = self._add_variant(step, values, specs, contents)
-            sizes = variant.signature.match(specs, contents)
-            assert sizes is not None, "a plan must fit the call that it was compiled for"
-        while len(step.calls) >= _CALLS or step.launches > _LAUNCHES:
-            step.launches -= len(step.calls.pop(next(iter(step.calls))).frame.launches)
-        known = {name: _evaluated(x, sizes) for name, x in variant.known.items()}
-        call = step.calls[_key(values, contents)] = Call(variant, sizes, variant.executable.frame(sizes), known)
-        step.launches += len(call.frame.launches)
-        return call
+    def _add_variant(self, values: Mapping[str, Any], earlier: Sequence[Call]) -> None:
+        step, specs = self._steps[frozenset(values)], _specs(values)
+        contents: dict[str, Data] = {}
 
-    def _add_variant(
-        self, step: Step, values: Mapping[str, Any], specs: Mapping[str, Spec | None], contents: dict[str, Data]
-    ) -> Variant:
         def look(name: str) -> Data:
             if name not in contents:
                 contents[name] = on_host(values[name])
+            if name not in step.deciding:
                 step.deciding.append(name)
             return contents[name]
 
         self.link.check()
+        self._expect_changes(step.history, values, earlier)
         try:
             signature, executable, details = self._restore(step, specs, look) or self._compile(step, specs, look)
         except TooLong:
             step.history.is_pinned = True
             signature, executable, details = self._restore(step, specs, look) or self._compile(step, specs, look)
         self.kernels_built += executable.kernels_built
-        if len(step.variants) >= _PLANS:
-            step.variants.remove(min(step.variants, key=lambda variant: variant.last_used))
-            step.calls, step.launches = {}, 0
         variant = Variant(
             source=self.source,
             signature=signature,
@@ -183,8 +175,11 @@ class Planner:
             live=details["live"],
             is_last=details["is_last"],
         )
-        step.variants.append(variant)
-        return variant
+        with self._lock:
+            if len(step.variants) >= _PLANS:
+                step.variants.remove(min(step.variants, key=lambda variant: variant.last_used))
+                step.calls, step.launches = {}, 0
+            step.variants.append(variant)
 
     def _expect_changes(self, history: History, values: Mapping[str, Any], earlier: Sequence[Call]) -> None:
         """A size that has a symbol in an earlier stage gets one here too.
@@ -290,6 +285,22 @@ class Planner:
         return f"{nodes} was given an index that is out of range. Check the inputs that it indexes with."
 
 
+def _add_call(step: Step, values: Mapping[str, Any], contents: Mapping[str, Data]) -> Call | None:
+    """None if no plan of the step fits."""
+    specs = _specs(values)
+    for variant in step.variants:
+        if (sizes := variant.signature.match(specs, contents)) is not None:
+            break
+    else:
+        return None
+    while len(step.calls) >= _CALLS or step.launches > _LAUNCHES:
+        step.launches -= len(step.calls.pop(next(iter(step.calls))).frame.launches)
+    known = {name: _evaluated(x, sizes) for name, x in variant.known.items()}
+    call = step.calls[_key(values, contents)] = Call(variant, sizes, variant.executable.frame(sizes), known)
+    step.launches += len(call.frame.launches)
+    return call
+
+
 def _patterns(
     history: History, specs: Mapping[str, Spec | None], symbols: dict[tuple[int, int], Expr]
 ) -> dict[str, Spec | None]:
@@ -321,8 +332,8 @@ def _evaluated(known: Constant, sizes: Mapping[str, int]) -> Data:
     return np.array([evaluate(size, sizes) for size in known.value.flat]).astype(known.dtype).reshape(known.value.shape)
 
 
-def _spec(value: Any) -> Spec | None:
-    return Spec(value.shape, value.dtype) if isinstance(value, _TENSORS) else None
+def _specs(values: Mapping[str, Any]) -> dict[str, Spec | None]:
+    return {name: Spec(x.shape, x.dtype) if isinstance(x, _TENSORS) else None for name, x in values.items()}
 
 
 def _key(values: Mapping[str, Any], contents: Mapping[str, Data]) -> Hashable:

@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 from onnx.helper import make_node
 
 import onnxcl
+from onnxcl.inference.building import Builder
 from onnxcl.runtime.link import Link
 from tests.support import make_model, open_session
 
@@ -40,3 +42,25 @@ def test_sixteen_threads_get_their_own_results_and_their_own_errors(may_share, c
 
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(work, range(16)))
+
+
+def test_a_shape_that_has_a_plan_does_not_wait_while_another_compiles(monkeypatch):
+    session, warm, new = open_session(MODEL), np.array([1, 2]), np.array([3, 4, 5])
+    session.run(None, {"i": warm})
+    has_begun, may_end, build, builds = threading.Event(), threading.Event(), Builder.build, []
+
+    def slow_build(*arguments):
+        builds.append(has_begun.set())
+        may_end.wait()
+        return build(*arguments)
+
+    monkeypatch.setattr(Builder, "build", slow_build)
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            compiling = [pool.submit(session.run, None, {"i": new}) for _ in range(2)]
+            assert has_begun.wait(60)
+            assert np.array_equal(pool.submit(session.run, None, {"i": warm}).result(60)[0], TABLE[warm] @ WEIGHTS)
+        finally:
+            may_end.set()
+    assert all(np.array_equal(call.result()[0], TABLE[new] @ WEIGHTS) for call in compiling)
+    assert len(builds) == 1
