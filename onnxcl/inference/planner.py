@@ -17,6 +17,7 @@ from onnxcl.graph.dtypes import Data, is_integer
 from onnxcl.graph.node import SMALL
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.inference.archive import Archive, Compiled
+from onnxcl.inference.interruptions import Abandoned, Cold, is_wanted, warm_only
 from onnxcl.inference.source import Fallen, Source
 from onnxcl.inference.symbols import History, open_axes
 from onnxcl.inference.values import on_host
@@ -126,7 +127,11 @@ class Planner:
 
     def select(self, values: Mapping[str, Any], earlier: Sequence[Call] = ()) -> Call:
         """The next stage's call, after those that were made `earlier` in this run."""
+        if (wanted := is_wanted.get()) and not wanted():
+            raise Abandoned
         if (call := self._find(values)) is None:
+            if warm_only.get():
+                raise Cold
             with self._compiling:
                 if (call := self._find(values)) is None:  # the thread before this one may have compiled the same
                     self._add_variant(values, earlier)
