@@ -62,7 +62,9 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder) / "model.onnx")
         with _server(path, max_batch, clients, device) as address:
-            asyncio.run(_load(address, images, expected, seconds / 6))  # which compiles
+            for rows in range(1, min(max_batch, clients) + 1):  # or the server would compile during the test
+                asyncio.run(_warm_up(address, images[:rows]))
+            asyncio.run(_load(address, images, expected, seconds / 6))
             before = {rows: _direct(each, images[:rows], seconds / 12) for rows, each in sessions.items()}
             load = asyncio.run(_load(address, images, expected, seconds))
             after = {rows: _direct(each, images[:rows], seconds / 12) for rows, each in sessions.items()}
@@ -105,13 +107,24 @@ def _server(model: Path, max_batch: int, clients: int, device: str | None) -> It
             process.terminate()
 
 
+async def _warm_up(address: str, images: Data) -> None:
+    reader, writer = await _connect(address)
+    with contextlib.closing(writer):
+        writer.write(_request(images))
+        await _reply(reader)
+
+
+async def _connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    return await asyncio.open_connection("127.0.0.1", int(address.rpartition(":")[2]))
+
+
 async def _load(address: str, images: Data, expected: Data, seconds: float) -> _Load:
-    load, port, requests = _Load(), int(address.rpartition(":")[2]), [_request(image) for image in images]
+    load, requests = _Load(), [_request(image[None]) for image in images]
     began = time.perf_counter()
 
     async def client(request: bytes, logits: Data) -> None:
         try:
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            reader, writer = await _connect(address)
             with contextlib.closing(writer):
                 while (sent := time.perf_counter()) < began + seconds:
                     writer.write(request)
@@ -133,14 +146,14 @@ async def _load(address: str, images: Data, expected: Data, seconds: float) -> _
     return load
 
 
-def _request(image: Data) -> bytes:
-    tensor = {"name": "image", "datatype": "FP32", "shape": [1, *image.shape]}
-    inputs = [tensor | {"parameters": {"binary_data_size": image.nbytes}}]
+def _request(images: Data) -> bytes:
+    tensor = {"name": "image", "datatype": "FP32", "shape": images.shape}
+    inputs = [tensor | {"parameters": {"binary_data_size": images.nbytes}}]
     head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
     return (
-        f"POST /v2/models/model/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(head) + image.nbytes}\r\n"
+        f"POST /v2/models/model/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(head) + images.nbytes}\r\n"
         f"Inference-Header-Content-Length: {len(head)}\r\n\r\n{head}"
-    ).encode() + image.tobytes()
+    ).encode() + images.tobytes()
 
 
 async def _reply(reader: asyncio.StreamReader) -> Data | None:

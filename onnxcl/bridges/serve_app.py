@@ -8,8 +8,7 @@ import hmac
 import json
 import logging
 import time
-import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,22 +18,26 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import onnxcl
 from onnxcl.bridges.serve_batcher import Batcher
+from onnxcl.bridges.serve_bodies import in_turn, inflated, receive_body, reply
+from onnxcl.bridges.serve_budget import Budget, Client
 from onnxcl.bridges.serve_metrics import Metrics
-from onnxcl.bridges.serve_protocol import HEADER_LENGTH, VERSION, Interface
+from onnxcl.bridges.serve_protocol import HEADER_LENGTH, VERSION, Answer, Interface
 from onnxcl.errors import DeviceError, Error
 from onnxcl.inference.session import InferenceSession
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
-_BODY_SECONDS = 60  # a stalled upload must not hold a place in the queue, or a shutdown, for ever
+_Endpoint = Callable[[Request], Awaitable[ASGIApp]]
+_HUNG_UP = 499  # nginx's status for a connection that ended before its reply began
+_CLOSING_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Limits:
     body_bytes: int
-    queue: int  # requests for one model that are being received, are waiting or are running
+    queue: int  # requests for one model that have arrived, and are waiting or running
     batch_rows: Mapping[str, int] = field(default_factory=dict)  # by model; the others are not batched
     wait_seconds: float = 0
 
@@ -43,6 +46,7 @@ class Limits:
 class _Served:
     interface: Interface
     batcher: Batcher
+    budget: Budget
     pending: int = 0
 
 
@@ -62,23 +66,26 @@ class Service:
                 Route(f"{model}/ready", self._guarded(self._is_ready)),
                 Route(f"{model}/infer", self._guarded(self._infer), methods=["POST"]),
             ]
-        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal}, lifespan=self._lifespan)
+        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+    def close(self) -> bool:
+        """For when no request is left. Whether all work has ended: a kernel or a compiler cannot be interrupted."""
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        ended = [model.batcher.close(deadline) for model in self._models.values()]
+        return all(ended)
 
     def _serve(self, name: str, session: InferenceSession) -> _Served:
-        interface, limits = Interface(name, session.get_inputs(), session.get_outputs()), self._limits
+        limits = self._limits
         rows, on_call = limits.batch_rows.get(name, 1), partial(self._metrics.count_call, name)
-        served = _Served(interface, Batcher(name, session, list(interface.outputs), rows, limits.wait_seconds, on_call))
+        interface = Interface(name, session.get_inputs(), session.get_outputs(), is_batched=rows > 1)
+        batcher = Batcher(name, session, list(interface.outputs), rows, limits.wait_seconds, on_call)
+        served = _Served(interface, batcher, Budget(limits.queue, limits.body_bytes))
         self._metrics.pending.labels(name).set_function(lambda: served.pending)
+        self._metrics.held.labels(name).set_function(lambda: served.budget.held)
         return served
 
-    @contextlib.asynccontextmanager
-    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        yield
-        for model in self._models.values():
-            await asyncio.to_thread(model.batcher.close)
-
     def _guarded(self, endpoint: _Endpoint) -> _Endpoint:
-        async def guarded(request: Request) -> Response:
+        async def guarded(request: Request) -> ASGIApp:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if self._token is not None and not (
                 scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token.encode())
@@ -106,12 +113,30 @@ class Service:
     async def _report(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _infer(self, request: Request) -> Response:
-        model, began = self._model(request), time.monotonic()
-        name = model.interface.name
+    async def _infer(self, request: Request) -> ASGIApp:
+        return partial(self._exchange, self._model(request))
+
+    async def _exchange(self, model: _Served, scope: Scope, receive: Receive, send: Send) -> None:
+        """From the body's first byte to the reply's last, unless the client goes before that."""
+        client: Client = scope.get("state", {}).get("client") or Client()
         try:
-            response = await self._answer(model, request)
+            with contextlib.suppress(ClientDisconnect):
+                async with client.attended():
+                    response = await self._respond(model, Request(scope, receive), client)
+                    await response(scope, receive, send)
+        finally:
+            model.budget.release(client)
+
+    async def _respond(self, model: _Served, request: Request, client: Client) -> Response:
+        name, began = model.interface.name, time.monotonic()
+        response = Response(status_code=_HUNG_UP)
+        try:
+            answer = await self._answer(model, request, client)
+            _claim(model.budget, client, answer.nbytes)
+            response = reply(answer)
             self._metrics.request_seconds.labels(name).observe(time.monotonic() - began)
+        except ClientDisconnect:
+            raise
         except HTTPException as error:
             response = await _refusal(request, error)
         except Error as error:  # the model has been read, so short of the device it is these inputs that do not suit it
@@ -119,52 +144,38 @@ class Service:
         except Exception as error:
             logging.getLogger("onnxcl").exception("A request for the model %r failed.", name)
             response = _json({"error": f"{type(error).__name__} in the server, whose log has the details."}, 500)
-        self._metrics.requests.labels(name, response.status_code).inc()
+        finally:
+            self._metrics.requests.labels(name, response.status_code).inc()
         return response
 
-    async def _answer(self, model: _Served, request: Request) -> Response:
+    async def _answer(self, model: _Served, request: Request, client: Client) -> Answer:
+        interface, most, length = model.interface, self._limits.body_bytes, request.headers.get(HEADER_LENGTH)
+        self._check_queue(model)  # which spares the upload
+        body = await receive_body(request, most, partial(_claim, model.budget, client))
+        model.budget.release(client)
+        self._check_queue(model)
+        model.pending += 1  # only now, so that an upload holds no place, however slow it is
+        try:
+            body = await inflated(body, request.headers.get("content-encoding", "identity").lower(), most)
+            effort = interface.reading_effort(body, length)
+            question = await in_turn(effort, partial(interface.read, body, length))
+            del body  # JSON takes several times the memory of its tensors
+            results = await asyncio.wrap_future(model.batcher.submit(question.feed))
+            effort = interface.writing_effort(question, results)
+            return await in_turn(effort, partial(interface.write, question, results))
+        finally:
+            model.pending -= 1
+
+    def _check_queue(self, model: _Served) -> None:
         if model.pending >= self._limits.queue:
             message = f"The queue is full, with {model.pending} requests. Try again later, or raise --max-queue."
             raise HTTPException(503, message, {"Retry-After": "1"})
-        model.pending += 1  # before the body is read, so that the two limits together bound the memory
-        try:
-            question = model.interface.read(
-                await _receive(request, self._limits.body_bytes), request.headers.get(HEADER_LENGTH)
-            )
-            results = await asyncio.wrap_future(model.batcher.submit(question.feed))
-        finally:
-            model.pending -= 1
-        body, length = model.interface.write(question, results)
-        if length is None:
-            return Response(body, media_type="application/json")
-        return Response(body, headers={HEADER_LENGTH: str(length)}, media_type="application/octet-stream")
 
 
-async def _receive(request: Request, most: int) -> bytes:
-    def check(size: int) -> None:
-        if size > most:
-            raise HTTPException(413, f"The body has more than {most} bytes. Send less at once, or raise --max-body.")
-
-    check(int(request.headers.get("content-length", 0)))
-    chunks, size = [], 0
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                check(size := size + len(chunk))
-                chunks.append(chunk)
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
-    body, encoding = b"".join(chunks), request.headers.get("content-encoding", "identity").lower()
-    if encoding == "identity":
-        return body
-    if encoding not in ("gzip", "deflate"):
-        raise HTTPException(415, f"The Content-Encoding is {encoding!r}. Use gzip, deflate or none.")
-    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # which takes either header
-    with contextlib.suppress(zlib.error):
-        check(len(body := inflater.decompress(body, most + 1)))
-    if not inflater.eof:
-        raise HTTPException(400, f"The body is not {encoding} data, or is cut short.")
-    return body
+def _claim(budget: Budget, client: Client, size: int) -> None:
+    if not budget.claim(client, size):
+        message = f"Uploads and unread replies hold {budget.held} bytes. Try again later, or raise --max-queue."
+        raise HTTPException(503, message, {"Retry-After": "1"})
 
 
 async def _status(key: str, request: Request) -> Response:

@@ -14,7 +14,8 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter("onnxcl_requests", "Inference requests.", ["model", "status"], registry=registry)
-        self.pending = Gauge("onnxcl_pending_requests", "Accepted and not answered yet.", ["model"], registry=registry)
+        self.pending = Gauge("onnxcl_pending_requests", "Waiting or running.", ["model"], registry=registry)
+        self.held = Gauge("onnxcl_held_bytes", "Of unfinished uploads and replies.", ["model"], registry=registry)
         self.request_seconds = Histogram(
             "onnxcl_request_seconds", "From arrival to answer.", ["model"], buckets=_SECONDS, registry=registry
         )

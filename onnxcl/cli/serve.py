@@ -32,7 +32,7 @@ MaxBatch = Annotated[
 MaxWait = Annotated[
     int, typer.Option("--max-wait", min=0, max=60_000, metavar="MS", help="How long to wait for a batch to fill.")
 ]
-MaxQueue = Annotated[int, typer.Option("--max-queue", min=1, metavar="N", help="Unanswered requests for each model.")]
+MaxQueue = Annotated[int, typer.Option("--max-queue", min=1, metavar="N", help="Requests that wait for each model.")]
 MaxBody = Annotated[int, typer.Option("--max-body", min=1, max=2**20, metavar="MB", help="The size of a request.")]
 
 
@@ -81,7 +81,9 @@ def serve(
         }
         service = Service(sessions, limits, token)
         notify(f"Serving {', '.join(sessions)} on {next(iter(sessions.values())).device.name}.")
-        serve_on(listener, service.app, show)
+        serve_on(listener, service.app, max_queue * len(sessions), show)
+    if not service.close():
+        os._exit(0)  # nobody waits for that work, and Python's usual exit would unload the driver under it
 
 
 def _by_name(models: list[Path]) -> dict[str, Path]:

@@ -2,33 +2,26 @@
 
 import contextlib
 import gzip
-import http.client
 import json
-import os
 import re
 import shlex
 import socket
-import subprocess
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import tritonclient.http as triton
 from onnx.helper import make_node
-from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import onnxcl
 from onnxcl.cli import main
+from tests.bridges.served import TOKEN, first_output, serving, tensor, wait_until
 from tests.support import assert_close, make_model, run_onnxruntime
 from tests.training.small_models import classifier, points
 
 PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
-TOKEN = {"Authorization": "Bearer sesame"}
+HEADER_LENGTH = "Inference-Header-Content-Length"
 TABLE = np.arange(20, dtype=np.float32).reshape(10, 2)
 NUMBERS = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "f2", "f4", "f8"]
 EVERY_TYPE = {f"x{n}": np.array([[0, 1], [100, 7]]).astype(dtype) for n, dtype in enumerate(NUMBERS)} | {
@@ -55,62 +48,6 @@ MODELS = {
 }
 
 
-class Server:
-    def __init__(self, process):
-        self.process, self.address = process, process.stdout.readline().strip().removeprefix("http://")
-        assert re.fullmatch(r"127\.0\.0\.1:\d+", self.address)
-
-    def connect(self):
-        return contextlib.closing(http.client.HTTPConnection(self.address, timeout=60))
-
-    def ask(self, path, body=None, headers=TOKEN):
-        with self.connect() as connection:
-            body = json.dumps(body) if isinstance(body, dict | list) else body
-            connection.request("GET" if body is None else "POST", path, body, headers)
-            response = connection.getresponse()
-            return response.status, response.read() if path == "/metrics" else json.load(response)
-
-    def infer(self, model, **feed):
-        status, reply = self.ask(f"/v2/models/{model}/infer", {"inputs": [tensor(*item) for item in feed.items()]})
-        return (status, reply["error"]) if "error" in reply else first_output(reply)
-
-    def together(self, model, arrays):
-        with ThreadPoolExecutor(len(arrays)) as pool:
-            return list(pool.map(lambda x: self.infer(model, x=x), arrays))
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
-        return sum(x.value for family in families for x in family.samples if (x.name, x.labels) == (name, labels))
-
-
-def tensor(name, x):
-    return {"name": name, "datatype": np_to_triton_dtype(x.dtype), "shape": x.shape, "data": x.ravel().tolist()}
-
-
-def first_output(reply):
-    return np.array(reply["outputs"][0]["data"], np.float32).reshape(reply["outputs"][0]["shape"])
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-@contextlib.contextmanager
-def serving(folder, *arguments, token=None):
-    for name, model in MODELS.items():
-        onnx.save(model, folder / f"{name}.onnx")
-    command = [sys.executable, "-m", "onnxcl", "serve", *arguments, "--port=0"]
-    environment = {k: v for k, v in (os.environ | {"ONNXCL_TOKEN": token}).items() if v is not None}
-    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.kill()
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Three of its models wait for four rows, far longer than these take to come."""
@@ -118,7 +55,8 @@ def server(tmp_path_factory):
     options = [*batched, "--max-wait=30000", "--max-body=1", "--fallback=allow"]
     folder = tmp_path_factory.mktemp("models")
     onnxcl.InferenceSession(classifier(), fallback="error", shapes={"x": (2, 4)}).save(folder / "saved.onnxcl")
-    with serving(folder, *(f"{name}.onnx" for name in MODELS), "saved.onnxcl", *options, token="sesame") as server:
+    files = [*(f"{name}.onnx" for name in MODELS), "saved.onnxcl"]
+    with serving(folder, MODELS, *files, *options, token="sesame") as server:
         yield server
 
 
@@ -130,7 +68,7 @@ def client(server):
 
 def test_the_examples_give_onnxruntimes_scores(tmp_path):
     command, program, request = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.S)[1] for kind in ("sh", "python", "json"))
-    with serving(tmp_path, *shlex.split(command)[2:]) as server:
+    with serving(tmp_path, MODELS, *shlex.split(command)[2:]) as server:
         assert "127.0.0.1:8000" in program
         exec(program.replace("127.0.0.1:8000", server.address), names := {})
         _, reply = server.ask("/v2/models/classifier/infer", request, {})
@@ -216,9 +154,21 @@ def test_a_malformed_request_is_told_its_fault(server, model, body, message):
 )
 def test_binary_data_must_have_its_declared_size(server, size, sent, length, message):
     head = json.dumps({"inputs": [BINARY | {"parameters": {"binary_data_size": size}}]}).encode()
-    headers = TOKEN | {"Inference-Header-Content-Length": length or len(head)}
+    headers = TOKEN | {HEADER_LENGTH: length or len(head)}
     status, reply = server.ask("/v2/models/classifier/infer", head + bytes(sent), headers)
     assert status == 400 and message in reply["error"]
+
+
+def test_a_raw_binary_request_is_the_only_inputs_bytes_and_is_answered_in_binary(server):
+    x, _ = points(2)
+    with server.connect() as connection:
+        connection.request("POST", "/v2/models/classifier/infer", x.tobytes(), TOKEN | {HEADER_LENGTH: 0})
+        response = connection.getresponse()
+        result = triton.InferResult.from_response_body(
+            response.read(), header_length=int(response.headers[HEADER_LENGTH])
+        )
+    assert result.get_output("y")["parameters"] == {"binary_data_size": 24}
+    assert_close([result.as_numpy("y")], run_onnxruntime(classifier(), {"x": x}))
 
 
 def test_a_saved_session_is_served(server):
@@ -264,23 +214,23 @@ def test_requests_are_not_batched_unless_that_was_asked_for(server):
 
 
 def test_a_full_queue_refuses_and_sigterm_answers_what_was_accepted(tmp_path):
-    path, body = "/v2/models/negate/infer", json.dumps({"inputs": [tensor("x", ROWS["x"])]}).encode()
-    options = ["--max-queue=2", "--max-batch=2", "--max-wait=30000"]
-    with serving(tmp_path, "negate.onnx", *options) as server, server.connect() as queued, server.connect() as slow:
-        queued.request("POST", path, body)
-        slow.request("POST", path, body[:5], {"Content-Length": len(body)})
+    path, x = "/v2/models/negate/infer", TABLE[:2]
+    single, pair = (json.dumps({"inputs": [tensor("x", rows)]}).encode() for rows in (x[:1], x))
+    options = ["--max-queue=2", "--max-batch=3", "--max-wait=60000"]
+    with serving(tmp_path, MODELS, "negate.onnx", *options) as server, contextlib.ExitStack() as stack:
+        slow, queued, leaving = (stack.enter_context(server.connect()) for _ in range(3))
+        slow.request("POST", path, pair[:5], {"Content-Length": len(pair)})
+        wait_until(lambda: server.metric("onnxcl_held_bytes", model="negate") == 5)
+        queued.request("POST", path, single)
+        leaving.request("POST", path, single)
         wait_until(lambda: server.metric("onnxcl_pending_requests", model="negate") == 2)
         assert server.infer("negate", x=ROWS["x"])[0] == 503
+        leaving.close()
+        wait_until(lambda: server.metric("onnxcl_requests_total", model="negate", status="499") == 1)
         server.process.terminate()
-
-        def has_closed():
-            with contextlib.suppress(ConnectionError):
-                return not server.ask("/v2/health/live")
-            return True
-
-        wait_until(has_closed)
-        slow.send(body[5:])
-        assert_close([first_output(json.load(each.getresponse())) for each in (queued, slow)], [-ROWS["x"]] * 2)
+        wait_until(server.has_closed)
+        slow.send(pair[5:])
+        assert_close([first_output(json.load(each.getresponse())) for each in (queued, slow)], [-x[:1], -x], 0)
         assert server.process.wait(60) == 0
 
 
@@ -306,5 +256,5 @@ def test_a_keras_file_is_converted_and_served(tmp_path):
 
     model, (x, _) = keras.Sequential([keras.Input((4,), name="x"), keras.layers.Dense(3, "tanh")]), points(3)
     model.save(tmp_path / "dense.keras")
-    with serving(tmp_path, "dense.keras", "--fallback=error") as server:
+    with serving(tmp_path, MODELS, "dense.keras", "--fallback=error") as server:
         assert_close([server.infer("dense", x=x)], [model(x).numpy()])
