@@ -141,6 +141,7 @@ class Service:
             response = await _refusal(request, error)
         except Error as error:  # the model has been read, so short of the device it is these inputs that do not suit it
             response = _json({"error": str(error)}, 500 if isinstance(error, DeviceError) else 400)
+            error.__traceback__ = error.__context__ = None  # cycles, which would keep the inputs until a collection
         except Exception as error:
             logging.getLogger("onnxcl").exception("A request for the model %r failed.", name)
             response = _json({"error": f"{type(error).__name__} in the server, whose log has the details."}, 500)

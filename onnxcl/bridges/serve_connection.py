@@ -12,12 +12,13 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from onnxcl.bridges.serve_budget import SMALL_BYTES, Client
 
 _LEAST_RATE = 500  # bytes a second, below which an upload falls behind
 _HEAD_BYTES, _HEAD_LINES = 2**16, 256
+_PARSED_AT_ONCE = 2**14  # bytes. One read may hold ten thousand pipelined requests
 _TICK = 0.25
 # The seconds that a client may lag.
 IDLE_PATIENCE = 75  # longer than proxies keep a connection, so that we do not close one just as it is reused
@@ -39,6 +40,8 @@ class Connection(HttpToolsProtocol, Client):
         self._most = most
         self._paced = time.monotonic()  # until when the client has kept pace
         self._unsent = self._head_bytes = 0
+        self._unparsed = b""  # which waits, and reading with it, until the pipeline is empty
+        self._current: RequestResponseCycle | None = None  # being answered; `cycle` is the latest to have arrived
         self._work: asyncio.Timeout | None = None
 
     @property
@@ -57,9 +60,7 @@ class Connection(HttpToolsProtocol, Client):
 
     def drop(self, status: int = 408, why: str = "The request stalled, or came too slowly. Send it again.") -> None:
         """At once, since `close` would wait for the reply to be read. One who is still sending is told why."""
-        cycle = self.cycle
-        is_replying = self.pipeline or (cycle and cycle.response_started and not cycle.response_complete)
-        if not (self.is_idle or is_replying):
+        if not (self.is_idle or (self._current and self._current.response_started)):
             body = json.dumps({"error": why})
             head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
             self.transport.write(STATUS_LINE[status] + f"{head}\r\n\r\n{body}".encode())
@@ -87,18 +88,33 @@ class Connection(HttpToolsProtocol, Client):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._current is not None:
+            self._current.disconnected = True
         if self._work is not None:
             self._work.reschedule(0)
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > _HEAD_BYTES or len(self.headers or ()) > _HEAD_LINES:
-            self.drop(431, f"The headers have more than {_HEAD_BYTES} bytes or {_HEAD_LINES} lines.")
+        self._unparsed += data
+        self._parse()
+
+    def _parse(self) -> None:
+        done = 0
+        while done < len(self._unparsed) and not (self.pipeline or self.transport.is_closing()):
+            piece = self._unparsed[done : done + _PARSED_AT_ONCE]
+            done, self._head_bytes = done + len(piece), self._head_bytes + len(piece)
+            super().data_received(piece)
+            if self._head_bytes > _HEAD_BYTES or len(self.headers or ()) > _HEAD_LINES:
+                self.drop(431, f"The headers have more than {_HEAD_BYTES} bytes or {_HEAD_LINES} lines.")
+        self._unparsed = self._unparsed[done:]
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.is_idle, self._paced = False, time.monotonic()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if not self.pipeline:
+            self._current = self.cycle
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
@@ -111,7 +127,9 @@ class Connection(HttpToolsProtocol, Client):
 
     def on_response_complete(self) -> None:
         self.is_idle, self._paced = not self.pipeline, time.monotonic()
+        self._current = self.pipeline[-1][0] if self.pipeline else None
         super().on_response_complete()
+        self._parse()
 
 
 class _Flow(FlowControl):

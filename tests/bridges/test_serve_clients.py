@@ -124,9 +124,10 @@ def test_tritonclient_reads_a_long_json_reply(server, is_mixed):
 
 
 def test_pipelined_requests_are_answered_in_order(server, send):
-    peer = send(server, b"".join(post(body(n, in_binary=False)) for n in range(2, 7)))
+    lengths = list(range(2, 12)) * 20
+    peer = send(server, b"".join(post(body(n, in_binary=False)) for n in lengths))
     with peer.makefile("rb") as stream:
-        for n in range(2, 7):
+        for n in lengths:
             assert stream.readline().startswith(b"HTTP/1.1 200")
             length = int(http.client.parse_headers(stream)["Content-Length"])
             assert first_output(json.loads(stream.read(length))).tolist() == list(range(n))
@@ -180,7 +181,8 @@ def connection(clock):
     loop = Mock(create_task=lambda coroutine, **_: coroutine.close() or Mock())
     config = uvicorn.Config(Mock(), interface="asgi3", ws="none", log_config=None)
     connection = serve_connection.Connection(config, uvicorn.server.ServerState(), {}, loop, most=9)
-    connection.connection_made(Mock(get_extra_info=lambda *_: None, get_write_buffer_size=lambda: 0))
+    transport = Mock(get_extra_info=lambda *_: None, get_write_buffer_size=lambda: 0, is_closing=lambda: False)
+    connection.connection_made(transport)
     return connection
 
 
@@ -201,6 +203,11 @@ def test_a_reader_lags_only_while_it_takes_nothing_of_a_reply_that_is_ready(cloc
         connection.transport.get_write_buffer_size = lambda unsent=unsent: unsent
         lags.append(connection.lag())
     assert lags == [0, 0, 0, 0, 50, 100]
+
+
+def test_a_flood_of_pipelined_requests_is_parsed_only_as_it_is_answered(connection):
+    connection.data_received(b"GET /v2 HTTP/1.1\r\n\r\n" * 10_000)
+    assert 0 < len(connection.pipeline) < 1000 and not connection.transport.abort.called
 
 
 def clients(*lags):
