@@ -73,9 +73,10 @@ def _check_size(size: int, most: int) -> None:
 
 
 def reply(answer: Answer) -> Response:
-    if len(answer.head) > 1 or answer.nbytes > _WHOLE_BYTES:
-        return _LongReply(answer)
-    return Response(b"".join([*answer.head, *answer.tails]), headers=_headers(answer, len(answer.head[0])))
+    match answer.head:
+        case [bytes() as text] if answer.nbytes <= _WHOLE_BYTES:
+            return Response(b"".join([text, *answer.tails]), headers=_headers(answer, len(text)))
+    return _LongReply(answer)
 
 
 def _headers(answer: Answer, json_length: int) -> dict[str, str]:
