@@ -257,10 +257,17 @@ def _filtered(x: Tensor, stretch: Stretch, line: Line, weights: Filter) -> Tenso
     if weights.exclude_outside or widens:
         weight = weight / weight.sum(1, keepdims=True)
     index = index.clip(0, length - 1)
+
+    def term(index: Tensor, weight: Tensor) -> Tensor:
+        values = x.gather(axis, index)
+        if weights.antialias:  # its taps are rounded up in number, and the spare ones may hold an infinity
+            values = where(weight.equal(0), 0, values)
+        return values * weight
+
     if not isinstance(radius, int) or 2 * radius > _MOST_UNROLLED_TAPS:
-        return (x.gather(axis, index) * weight.reshape([*weight.shape, *[1] * (x.rank - axis - 1)])).sum(axis + 1)
+        return term(index, weight.reshape([*weight.shape, *[1] * (x.rank - axis - 1)])).sum(axis + 1)
     terms = [
-        x.gather(axis, index.slice(1, tap, 1).reshape([size])) * along(weight.slice(1, tap, 1), axis, x.rank)
+        term(index.slice(1, tap, 1).reshape([size]), along(weight.slice(1, tap, 1), axis, x.rank))
         for tap in range(2 * radius)
     ]
     return sum(terms[1:], terms[0])

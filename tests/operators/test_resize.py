@@ -18,7 +18,7 @@ from tests.operators.node_cases import (
     run_reference,
     run_to_lists,
 )
-from tests.support import lower_whole, make_model
+from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 IMAGE = noise(2, 2, 7, 6)
 COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -168,3 +168,14 @@ def test_a_scale_that_is_inexact_in_binary_gives_the_size_that_float32_does(scal
             plans.append((size := stage.graph.outputs["y"].shape[0], guards))
         assert evaluate(size, {"n": length}) == int(np.float32(length) * np.float32(scale))
     assert len(plans) == 1 or scale not in (1 / 300, 0.7, 1.1)
+
+
+@pytest.mark.parametrize(("mode", "size"), [("linear", 15), ("cubic", 15), ("linear", 7)])
+def test_antialiasing_keeps_an_infinity_within_its_window(mode, size):
+    feed = {"x": np.where(np.eye(20), np.inf, np.arange(20)).astype(np.float32)}
+    node = make_node("Resize", ["x", "", "", "sizes"], ["y"], mode=mode, antialias=1)
+    model = make_model([node], feed, constants={"sizes": [20, size]})
+    (actual,), (expected,) = open_session(model).run(None, feed), run_onnxruntime(model, feed)
+    finite = np.isfinite(expected)
+    assert finite.any()
+    assert_close([actual[finite]], [expected[finite]])
