@@ -18,6 +18,7 @@ import numpy as np
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.interruptions import Cold, is_wanted, warm_only
+from onnxcl.inference.rows import Rows
 from onnxcl.inference.session import InferenceSession
 
 
@@ -44,6 +45,7 @@ class Batcher:
         """`max_batch` counts rows and `max_wait` seconds. `on_call` hears each call's requests and seconds."""
         self._name, self._session, self._outputs, self._on_call = name, session, list(outputs), on_call
         self._max_batch, self._max_wait = max_batch, max_wait
+        self._rows = Rows(session._origin)
         for port in (*session.get_inputs(), *session.get_outputs()):
             if port.shape and isinstance(port.shape[0], int):
                 self._stop_batching(f"the first size of {port.name!r} is fixed")
@@ -117,7 +119,8 @@ class Batcher:
             self._answer(jobs)
         elif feed:
             with contextlib.suppress(Exception):  # its requests have been run one by one, and told of any fault
-                self._run(feed, lambda: not self._is_closed)
+                if self._can_join(feed):
+                    self._run(feed, lambda: not self._is_closed)
 
     def _gather(self, is_cold: bool) -> tuple[list[_Job], bool]:
         """The oldest request, so that none starves, with those that can join it. And whether that fills the batch."""
@@ -177,14 +180,12 @@ class Batcher:
         return []
 
     def _call(self, jobs: list[_Job]) -> list[Sequence[Data]] | None:
-        """Each request's outputs, or None if the batch's cannot be shared out."""
+        """Each request's outputs, or None if they must run apart."""
         began, feed = time.monotonic(), jobs[0].feed if len(jobs) == 1 else _joined(jobs)
+        if len(jobs) > 1 and not self._can_join(feed):
+            return None
         results = self._run(feed, lambda: not all(job.future.cancelled() for job in jobs))
         self._on_call(len(jobs), time.monotonic() - began)
-        for name, x in zip(self._outputs, results, strict=True):
-            if jobs[0].rows and np.shape(x)[:1] != (sum(job.rows for job in jobs),):
-                self._stop_batching(f"{name!r} does not have a row for each row of the inputs")
-                return None if len(jobs) > 1 else [results]
         if len(jobs) == 1:
             return [results]
         cuts = np.cumsum([job.rows for job in jobs[:-1]])
@@ -196,6 +197,12 @@ class Batcher:
             return self._session.run(self._outputs, feed)
         finally:
             is_wanted.reset(token)
+
+    def _can_join(self, feed: dict[str, Data]) -> bool:
+        """One client's answer must not depend on another's data."""
+        if coupling := self._rows.coupling(feed, feed.keys()):
+            self._stop_batching(coupling.cause)
+        return coupling is None
 
     def _stop_batching(self, why: str) -> None:
         if self._max_batch > 1:

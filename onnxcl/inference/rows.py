@@ -18,6 +18,7 @@ from onnxcl.graph.recurrence import Carried, InLoop, Next, Outcome
 from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import AxisView, Broadcast, Permute, Reshape
+from onnxcl.inference.interruptions import Cold, warm_only
 from onnxcl.inference.source import Source
 from onnxcl.operators.lower import lower
 from onnxcl.operators.model import Model
@@ -44,6 +45,8 @@ class Rows:
         # Sizes of 1 change what operators mean. Other sizes do not.
         key = frozenset((name, name in batched, *(size == 1 for size in np.shape(x))) for name, x in feed.items())
         if key not in self._known:
+            if warm_only.get():  # lowering takes a while
+                raise Cold
             self._known[key] = _coupling(self._source.model, feed, batched)
         return self._known[key]
 

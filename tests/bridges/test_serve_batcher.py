@@ -88,3 +88,11 @@ def test_an_endless_loop_ends_with_its_request(monkeypatch):
         endless = batcher.submit({"x": np.array(np.inf, np.float32)})
         assert has_begun.wait(60) and endless.cancel()
         assert batcher.submit({"x": np.array(48, np.float32)}).result(60)["y"] == 1.5
+
+
+def test_requests_are_not_joined_if_the_model_mixes_its_rows():
+    session = open_session(make_model([make_node("Softmax", ["x"], ["y"], axis=0)], {"x": X}))
+    session.run(None, {"x": X})
+    with pytest.warns(UserWarning, match="mixes the rows"), batching(session, rows=4, wait=60) as (batcher, _):
+        futures = [batcher.submit({"x": row[None]}) for row in X]
+        assert [each.result(60)["y"].tolist() for each in futures] == [[[1, 1]]] * 4
