@@ -1,19 +1,18 @@
 """What an export says about itself: the names of its dimensions, and its metadata."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import onnx
 from onnx import helper
 
+from onnxcl.converters.keras_pixels import wanted_pixels
 from onnxcl.converters.samples import Sample, shares_batch
 from onnxcl.converters.tracing import Traced
 from onnxcl.metadata import PREPROCESS
 
 BATCH = "batch"
-_IMAGENET_PIXEL_MEAN = (123.675, 116.28, 103.53)
 
 
 def describe_interface(model: onnx.ModelProto, traced: Traced, samples: Sequence[Sample]) -> None:
@@ -50,21 +49,15 @@ def _value(name: str, dtype: np.dtype[Any], shape: Sequence[int | None], batched
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), dimensions)
 
 
-def record_preprocessing(model: onnx.ModelProto, source: Any) -> None:
-    """Only where the model itself shows it. A name such as "resnet50" does not say how the weights were trained."""
-    if _scales_its_own_pixels(source):
-        model.metadata_props.add(key=PREPROCESS, value="raw")
+def record_metadata(model: onnx.ModelProto, source: Any, stored: Mapping[str, str]) -> None:
+    """What training stored with the source, and else that it takes raw pixels or those of a published network.
 
-
-def _scales_its_own_pixels(model: Any) -> bool:
-    inputs = getattr(model, "inputs", None) if isinstance(model, keras.Model) else None
-    if not inputs or len(inputs) != 1 or len(inputs[0].shape) not in (3, 4):
-        return False
-    steps = model.layers if isinstance(model, keras.Sequential) else model.operations
-    first = next((step for step in steps if not isinstance(step, keras.layers.InputLayer)), None)
-    if isinstance(first, keras.layers.Rescaling):
-        return any(np.allclose(first.scale, 1 / full, rtol=1e-3) for full in (255, 127.5, 128, 256))
-    if isinstance(first, keras.layers.Normalization):
-        mean = np.ravel(first.mean)
-        return mean.size == 3 and bool(np.allclose(mean, _IMAGENET_PIXEL_MEAN, atol=1))
-    return _scales_its_own_pixels(first)
+    Any other scale follows from the model's arithmetic, which the export shows as well as the source does.
+    """
+    entries = dict(stored)
+    has_images = any(len(value.type.tensor_type.shape.dim) in (3, 4) for value in model.graph.input)
+    pixels = wanted_pixels(source) if has_images and PREPROCESS not in stored else None
+    if pixels and (pixels.base or pixels.mode == "raw"):
+        entries[PREPROCESS] = pixels.mode
+    for key, value in entries.items():
+        model.metadata_props.add(key=key, value=value)

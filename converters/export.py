@@ -7,9 +7,10 @@ from typing import Any
 
 import onnx
 
-from onnxcl.converters.description import describe_interface, record_preprocessing
+from onnxcl.converters.description import describe_interface, record_metadata
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.freezing import freeze
+from onnxcl.converters.keras_archive import read_metadata
 from onnxcl.converters.lite import LiteModel
 from onnxcl.converters.loading import load
 from onnxcl.converters.samples import Sample, draw_samples, read_example
@@ -24,6 +25,7 @@ def export(source: Any, settings: Settings) -> onnx.ModelProto:
     if isinstance(source, SavedSource) and source.format == "tflite":
         lite = LiteModel(source.path, settings.signature)
         return _checked(lite.traced(), settings, lite.translate, lite.tolerance)
+    stored = read_metadata(source.path) if isinstance(source, SavedSource) else {}
     # A SavedModel's variables live only as long as the loaded object, so `source` keeps it.
     source = load(source, settings) if isinstance(source, SavedSource) else source
     callee = source
@@ -34,7 +36,7 @@ def export(source: Any, settings: Settings) -> onnx.ModelProto:
     model = _checked(
         traced, settings, partial(translate, frozen), lambda _: tolerance_of(frozen), partial(first_difference, frozen)
     )
-    record_preprocessing(model, source)
+    record_metadata(model, source, stored)
     return model
 
 

@@ -1,5 +1,13 @@
-"""The keys under which onnxcl records things in an ONNX file."""
+"""The keys under which onnxcl records things in an ONNX file, or in a Keras file's metadata.json."""
 
-PREPROCESS = "onnxcl.preprocess"  # of a model: how its pixels are scaled
+import json
+from collections.abc import Sequence
+
+PREPROCESS = "onnxcl.preprocess"  # of a model: what is done to its images, as a mode's name or a JSON object
 CLASSES = "onnxcl.classes"  # of a model: their names, as a JSON list
 STOP_GRADIENT = "onnxcl.stop_gradient"  # of a node: no gradient passes through it
+
+
+def entries(classes: Sequence[str] | None, preprocess: str | None) -> dict[str, str]:
+    names = None if classes is None else json.dumps(list(map(str, classes)))
+    return {key: value for key, value in ((CLASSES, names), (PREPROCESS, preprocess)) if value is not None}

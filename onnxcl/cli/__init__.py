@@ -35,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (demo, devices, convert, run, check, explain, profile, train, serve, tune, bench, cache):
-    app.command()(options.converting(command))
+    app.command(cls=options.Command)(options.converting(command))
 app.command("compile")(options.converting(compile_model))
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 

@@ -55,7 +55,7 @@ _MODES = {
     "compare": ("tolerance", "as_json"),
     "results": ("html", "svg"),
     "matrix": _OUTPUTS,
-    "accuracy": (*_CASES, "mlperf", "qps", "logs", "preprocess", "image_size"),
+    "accuracy": (*_CASES, "mlperf", "qps", "logs", "preprocess", "crop", "image_size"),
     "mlperf": (*_CASES, "seconds", "qps", "latency_ms", "logs"),
     "startup": (*_CASES, "peers", "seconds"),
     "": (*_CASES, "peers", "seconds", "off"),
@@ -103,6 +103,7 @@ def bench(
         Path | None, _option("--accuracy", "DATA", "Score a classifier on labelled data, in LoadGen's accuracy mode.")
     ] = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     image_size: Annotated[
         str | None, _option("--image-size", "HEIGHT,WIDTH", "Of the data, if the model leaves it open.")
     ] = None,
@@ -168,6 +169,7 @@ def bench(
             Demands(seconds, qps, latency_ms),
             accuracy,
             preprocess and preprocess.value,
+            crop,
             parse_size(image_size),
             logs,
         )

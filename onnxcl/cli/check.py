@@ -13,6 +13,7 @@ def check(
     sources: options.Sources = None,
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     device: options.Device = None,
     precision: options.Precision = options.Arithmetic.fp32,
     fallback: options.Fallback = options.Policy.warn,
@@ -22,7 +23,7 @@ def check(
     """Compare with onnxruntime; exit 1 on a mismatch."""
     from onnxcl.cli.job import Job, report_fields
 
-    report = Job(model, sources, shapes, preprocess, device, precision, fallback, threads).check()
+    report = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads).check()
     if as_json:
         show_json(report_fields(report))
     else:

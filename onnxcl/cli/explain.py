@@ -13,6 +13,7 @@ def explain(
     sources: options.Sources = None,
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     device: options.Device = None,
     precision: options.Precision = options.Arithmetic.fp32,
     fallback: options.Fallback = options.Policy.warn,
@@ -22,7 +23,7 @@ def explain(
     """Show each node's kernel, the memory and the FLOPs."""
     from onnxcl.cli.job import Job
 
-    job = Job(model, sources, shapes, preprocess, device, precision, fallback, threads)
+    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads)
     explanation = job.session.explain(next(job.inputs.batches()).feed)
     if as_json:
         show_json({**asdict(explanation), "flops": explanation.flops})

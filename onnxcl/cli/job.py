@@ -26,6 +26,7 @@ class Job:
         sources: list[str] | None,
         shapes: list[str] | None,
         preprocess: options.Preprocessing | None,
+        crop: float | None,
         device: str | None,
         precision: options.Arithmetic,
         fallback: options.Policy,
@@ -41,7 +42,7 @@ class Job:
         }
         self._path = options.onnx_path(model)
         self._model = Model(self._path)
-        self.inputs = read_inputs(self._model, sources or [], sizes, preprocess.value if preprocess else None)
+        self.inputs = read_inputs(self._model, sources or [], sizes, preprocess and preprocess.value, crop, model)
         for notice in self.inputs.notices:
             notify(notice)
         self.session = InferenceSession(self._path, **self._options)

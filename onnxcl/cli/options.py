@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from enum import StrEnum
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
+from typer.core import TyperCommand
 
 from onnxcl.cli.terminal import notify
 from onnxcl.errors import InputError
@@ -33,6 +36,7 @@ class Preprocessing(StrEnum):
     tf = "tf"
     caffe = "caffe"
     torch = "torch"
+    bgr = "bgr"
 
 
 ModelPath = Annotated[
@@ -60,9 +64,24 @@ Sources = Annotated[
 ]
 Preprocess = Annotated[
     Preprocessing | None,
-    typer.Option("--preprocess", help="How to scale images. Without it, as the model's metadata says, or else raw."),
+    typer.Option("--preprocess", help="How to scale images. Without it, as the model or its folder says."),
+]
+Crop = Annotated[
+    float | None,
+    typer.Option("--crop", metavar="[SHARE]", help="Keep the centre of images: 0.875 without a number; 0 for no crop."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class Command(TyperCommand):
+    """typer has no options whose value may be left out, as that of --crop may."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [
+            "--crop=0.875" if word == "--crop" and not re.fullmatch(r"-?[\d.]+", following) else word
+            for word, following in pairwise([*args, ""])
+        ]
+        return super().parse_args(ctx, words)
 
 
 def _conversion(kind: Any, flag: str, metavar: str | None, text: str) -> Any:

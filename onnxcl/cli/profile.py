@@ -23,6 +23,7 @@ def profile(
     sources: options.Sources = None,
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     trace: Trace = None,
     device: options.Device = None,
     precision: options.Precision = options.Arithmetic.fp32,
@@ -38,7 +39,7 @@ def profile(
         if trace.suffix.lower() != ".json" and trace.is_file():
             raise InputError(f"The trace would replace '{trace}'. Name a .json file.")
         check_destination(trace)
-    job = Job(model, sources, shapes, preprocess, device, precision, fallback, threads)
+    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads)
     result = job.session.profile(next(job.inputs.batches()).feed)
     if trace is not None:
         write_file(trace, json.dumps(result.chrome_trace()).encode())

@@ -13,7 +13,7 @@ from onnxcl.cli.terminal import show, show_table
 from onnxcl.errors import InputError
 from onnxcl.inference.batches import Results
 from onnxcl.inference.files import portable
-from onnxcl.inference.labels import Answer, find_scores, read_labels, stored_labels, top_answers
+from onnxcl.inference.labels import Answer, find_scores, name_outputs, top_answers
 
 _ITEMS = 5  # shown of a sequence
 
@@ -29,7 +29,7 @@ def rank(
         return None
     if not (labels or top or results.paths):
         return None
-    names = read_labels(labels, scores.shape[1]) if labels else stored_labels(metadata, scores.shape[1])
+    names = name_outputs(labels, metadata, scores.shape[1])
     return top_answers(scores, top or (5 if len(scores) == 1 else 1), names)
 
 

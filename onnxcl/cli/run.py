@@ -16,6 +16,7 @@ def run(
     sources: options.Sources = None,
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     labels: Annotated[
         Path | None, typer.Option("--labels", exists=True, metavar="FILE", help="The names of the classes, one a line.")
     ] = None,
@@ -36,7 +37,7 @@ def run(
     from onnxcl.inference.batches import run_batches
     from onnxcl.inference.files import check_tensor_file, write_tensors
 
-    job = Job(model, sources, shapes, preprocess, device, precision, fallback, threads)
+    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads)
     if output is not None:
         check_tensor_file(output, len(job.session.get_outputs()))
     results = run_batches(job.session, job.inputs.batches())

@@ -12,6 +12,7 @@ import onnxcl
 from onnxcl.cli import options
 from onnxcl.cli.terminal import notify, show, show_json
 from onnxcl.errors import check_the_path
+from onnxcl.metadata import entries
 
 
 class Method(StrEnum):
@@ -49,6 +50,7 @@ def train(
         int | None, _option("--patience", "N", "Stop after N epochs without a lower loss, and keep the best.", min=0)
     ] = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     image_size: Annotated[str | None, _option("--image-size", "HEIGHT,WIDTH", "If the model leaves it open.")] = None,
     labels: Annotated[Path | None, _option("--labels", "FILE", "The names of the classes, one a line.")] = None,
     checkpoint: Annotated[
@@ -95,6 +97,7 @@ def train(
         data,
         trainer,
         preprocess=preprocess and preprocess.value,
+        crop=crop,
         image_size=size,
         classes=labels,
         validation_data=validation_data,
@@ -120,7 +123,9 @@ def train(
         notify(f"Interrupted. Run the same command again to go on from '{locate(kept)}'.")
         raise typer.Exit(130) from None
     if output.suffix == ".keras":
-        save_model(trainer.keras_model, output)
+        save_model(
+            trainer.keras_model, output, {**trainer._origin.metadata, **entries(dataset.classes, dataset.preprocess)}
+        )
     else:
         trainer.export(output, classes=dataset.classes, preprocess=dataset.preprocess)
     logs.save(history)

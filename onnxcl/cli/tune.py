@@ -19,6 +19,7 @@ def tune(
     sources: options.Sources = None,
     shapes: options.Shapes = None,
     preprocess: options.Preprocess = None,
+    crop: options.Crop = None,
     seconds: Seconds = 120.0,
     device: options.Device = None,
     precision: options.Precision = options.Arithmetic.fp32,
@@ -30,7 +31,7 @@ def tune(
 
     if not seconds > 0:
         raise InputError(f"--seconds must be more than 0, not {seconds:g}.")
-    job = Job(model, sources, shapes, preprocess, device, precision, fallback, None)
+    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, None)
     with progress_bar("Tuning") as progress:
         result = job.tune(seconds, progress)
     if as_json:

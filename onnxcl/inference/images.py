@@ -3,102 +3,117 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data, DType
 from onnxcl.inference.feeds import Port
+from onnxcl.inference.preprocessing import USUAL_CROP, Framing, Preprocessing, Scaling, centre_crop
+
+Crop: TypeAlias = bool | float | None  # whether to crop, or the share to keep; None leaves it to the preprocessing
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
-PREPROCESSING = {
-    "raw": "pixels from 0 to 255",
-    "unit": "pixels from 0 to 1",
-    "tf": "pixels from -1 to 1",
-    "caffe": "BGR, less ImageNet's mean",
-    "torch": "0 to 1, then ImageNet's mean and deviation",
-}
-_CAFFE_MEAN: Data = np.array([103.939, 116.779, 123.68], np.float32)
-_TORCH_MEAN: Data = np.array([0.485, 0.456, 0.406], np.float32)
-_TORCH_DEVIATION: Data = np.array([0.229, 0.224, 0.225], np.float32)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ODD_TAG = (TypeError, AttributeError, struct.error)  # what Pillow raises for one of an unexpected type
 _WHITE_IS_ZERO = 0
-_TURNS = {  # by EXIF's orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """How an input wants its images. A size of None is open."""
+    """How an input wants its images."""
 
     axes: str  # such as "NHWC" or "CHW"
     batch: int  # images in one call
-    height: int | None
+    height: int | None  # as the model fixes it
     width: int | None
     channels: int
     dtype: DType
-    preprocess: str
+    scaling: Scaling
+    framing: Framing
 
     def read(self, paths: Sequence[Path]) -> Data:
         """One call's input. The last image fills up a batch of a fixed size."""
-        images = [scale_pixels(self._pixels(path), self.preprocess) for path in paths]
-        batch = np.stack(images + images[-1:] * (self.batch - len(images)))
-        order = [*map("NHWC".index, self.axes), *(n for n, axis in enumerate("NHWC") if axis not in self.axes)]
-        return np.ascontiguousarray(batch.transpose(order).squeeze(tuple(range(len(self.axes), 4))), self.dtype)
+        images = list(map(self.pixels, paths))
+        if len({image.shape for image in images}) > 1:
+            raise InputError("The images of a batch differ in size, which the model leaves open. Fix it with --shape.")
+        return self.finished(np.stack(images + images[-1:] * (self.batch - len(images))))
 
-    def __str__(self) -> str:
-        size = "at their own size"
-        if self.width or self.height:
-            size = f"resized to {self.width or 'any'} x {self.height or 'any'}"
-        colours = "grey" if self.channels == 1 else _MODES[self.channels]
-        return f"{colours}, {size}, as {self.axes}; preprocessing {self.preprocess} ({PREPROCESSING[self.preprocess]})"
+    def pixels(self, path: Path) -> Data:
+        return _read(path, self.framed)
 
-    def _pixels(self, path: Path) -> Data:
-        image = _open(path, _MODES[self.channels])
-        # An open side keeps the picture's proportions.
+    def framed(self, image: Image.Image) -> Data:
+        """As bytes, with the channels last. What is transparent lies on white, unless the model takes that channel."""
+        if image.has_transparency_data and self.channels != 4:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = self.framing(image.convert(_MODES[self.channels]))
+        # Where the model fixes only one side, the other keeps the picture's proportions.
         zoom = self.width / image.width if self.width else self.height / image.height if self.height else 1
         size = (self.width or max(round(image.width * zoom), 1), self.height or max(round(image.height * zoom), 1))
-        return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR), np.float32))
+        return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
+
+    def finished(self, pixels: Data) -> Data:
+        """A batch of framed images, scaled and laid out for the model."""
+        order = [*map("NHWC".index, self.axes), *(n for n, axis in enumerate("NHWC") if axis not in self.axes)]
+        batch = self.scaling(pixels.astype(np.float32)).transpose(order)
+        return np.ascontiguousarray(batch.squeeze(tuple(range(len(self.axes), 4))), self.dtype)
+
+    def __str__(self) -> str:
+        size = str(self.framing)
+        if bool(self.width) != bool(self.height):
+            size = f"resized to {self.width or 'any'} x {self.height or 'any'}"
+        colours = "grey" if self.channels == 1 else _MODES[self.channels]
+        return f"{colours}, {size}, as {self.axes}; preprocessing {self.scaling}"
 
 
-def image_format(port: Port, preprocess: str, shape: Sequence[int] | None = None) -> ImageFormat:
+def image_format(
+    port: Port, preprocessing: Preprocessing, shape: Sequence[int | str | None] | None = None, crop: Crop = None
+) -> ImageFormat:
     """Read the layout off an input's declared shape, or off `shape` where that is given."""
+    size, scaling = image_sizes(port, shape), preprocessing.scaling
+    assert port.dtype is not None
+    scaling.check_channels(channels := size.get("C") or 1, repr(port.name))
+    if port.dtype.kind in "iu" and port.dtype.itemsize == 1 and port.dtype != np.uint8:
+        raise InputError(f"Input {port.name!r} has type {port.dtype}, which cannot hold pixels. Give a .npy file.")
+    if port.dtype.kind in "iu" and scaling.mode not in ("raw", "bgr"):
+        raise InputError(f"Input {port.name!r} takes whole numbers ({port.dtype}). Pass --preprocess raw.")
+    framing = _framing(preprocessing.framing, size["H"], size["W"], crop)
+    return ImageFormat("".join(size), size.get("N") or 1, size["H"], size["W"], channels, port.dtype, scaling, framing)
+
+
+def image_sizes(port: Port, shape: Sequence[int | str | None] | None = None) -> dict[str, int | None]:
+    """By the letters of the axes, in their order. A size of None is open."""
     declared = list(shape or port.shape or [])
-    # Some exporters leave even the number of channels open, and only name it.
-    sizes = [s if isinstance(s, int) else 3 if "channel" in str(s).lower() else None for s in declared]
-    axes = _axes(sizes)
+    axes = _axes(sizes := declared_sizes(declared))
     if axes is None or port.dtype is None or port.dtype.kind in "Ob":
         raise InputError(
             f"Input {port.name!r} does not look like an image: it is {port.describe().type} of shape {declared}. "
             f"Give a .npy file, or fix open sizes as in --shape {port.name}=1,224,224,3."
         )
-    size = dict(zip(axes, sizes, strict=True))
-    channels = size.get("C") or 1
-    if preprocess not in PREPROCESSING:
-        raise InputError(f"There is no preprocessing {preprocess!r}. Pass --preprocess {'|'.join(PREPROCESSING)}.")
-    if preprocess in ("caffe", "torch") and channels != 3:
-        raise InputError(
-            f"Preprocessing {preprocess} needs 3 channels, but {port.name!r} has {channels}. Use raw, unit or tf."
-        )
-    if port.dtype.kind in "iu" and port.dtype.itemsize == 1 and port.dtype != np.uint8:
-        raise InputError(f"Input {port.name!r} has type {port.dtype}, which cannot hold pixels. Give a .npy file.")
-    if port.dtype.kind in "iu" and preprocess != "raw":
-        raise InputError(f"Input {port.name!r} takes whole numbers ({port.dtype}). Pass --preprocess raw.")
-    return ImageFormat(axes, size.get("N") or 1, size["H"], size["W"], channels, port.dtype, preprocess)
+    return dict(zip(axes, sizes, strict=True))
+
+
+def declared_sizes(shape: Sequence[int | str | None]) -> list[int | None]:
+    """Some exporters leave even the number of channels open, and only name it."""
+    return [size if isinstance(size, int) else 3 if "channel" in str(size).lower() else None for size in shape]
+
+
+def _framing(framing: Framing, height: int | None, width: int | None, crop: Crop) -> Framing:
+    size = (height, width) if height and width else framing.size
+    if crop is None or (crop is True and framing.crop) or (not crop and not framing.crop):
+        return framing.fitted(size) if size else framing
+    if not crop:
+        return Framing(size, filter=framing.filter)
+    if size is None:
+        raise InputError("A crop needs a size, which the model leaves open. Give one with --shape, or --image-size.")
+    return centre_crop(size, USUAL_CROP if crop is True else crop, framing.filter)
 
 
 def list_images(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -121,8 +136,8 @@ def _axes(sizes: Sequence[int | None]) -> str | None:
     return None
 
 
-def _open(path: Path, mode: str) -> Image.Image:
-    """The picture as a viewer shows it: upright, and on white where it is transparent."""
+def _read(path: Path, frame: Callable[[Image.Image], Data]) -> Data:
+    """What `frame` makes of the picture, once that is upright."""
     # The content decides, since downloads are often misnamed, but only among formats that start no other program.
     known = Image.registered_extensions()
     formats = sorted({known[suffix] for suffix in IMAGE_SUFFIXES if suffix in known})
@@ -130,8 +145,9 @@ def _open(path: Path, mode: str) -> Image.Image:
         # Given a path, Pillow maps a plain TIFF into memory, and then scrambles one that is stored on its side.
         with path.open("rb") as file, Image.open(file, formats=formats) as stored:
             stored.load()
-            image, turn = _eight_bits(stored, path), _turn(stored)
-            return in_mode(image if turn is None else image.transpose(turn), mode)
+            with suppress(SyntaxError, ValueError, *_ODD_TAG):  # it turns the image, and then rewrites the tags
+                ImageOps.exif_transpose(stored, in_place=True)
+            return frame(_eight_bits(stored, path))
     except Image.DecompressionBombError as error:
         raise InputError(f"'{path}' has too many pixels to read safely. Make it smaller.") from error
     except PermissionError as error:
@@ -140,19 +156,6 @@ def _open(path: Path, mode: str) -> Image.Image:
         raise InputError(
             f"'{path}' is not an image that can be read, or is cut short. Give a JPEG or PNG, or .npy, .npz or .pb."
         ) from error
-
-
-def in_mode(image: Image.Image, mode: str) -> Image.Image:
-    if image.has_transparency_data and mode != "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
-
-
-def _turn(stored: Image.Image) -> Image.Transpose | None:
-    """Pillow's `exif_transpose` also writes the tags back, which fails on the odd ones of some cameras."""
-    with suppress(SyntaxError, ValueError, *_ODD_TAG):
-        return _TURNS.get(stored.getexif().get(Tag.Orientation, 1))
-    return None
 
 
 def _eight_bits(stored: Image.Image, path: Path) -> Image.Image:
@@ -170,16 +173,3 @@ def _eight_bits(stored: Image.Image, path: Path) -> Image.Image:
     if "transparency" in stored.info:
         image.putalpha(Image.fromarray(pixels != stored.info["transparency"]))
     return image
-
-
-def scale_pixels(pixels: Data, preprocess: str) -> Data:
-    match preprocess:
-        case "unit":
-            pixels = pixels / 255
-        case "tf":
-            pixels = pixels / 127.5 - 1
-        case "caffe":
-            pixels = pixels[..., ::-1] - _CAFFE_MEAN
-        case "torch":
-            pixels = (pixels / 255 - _TORCH_MEAN) / _TORCH_DEVIATION
-    return pixels

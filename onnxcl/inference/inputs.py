@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from onnxcl.errors import InputError, check_the_path
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.clues import Clues
 from onnxcl.inference.feeds import Port, check_names, random_feed
 from onnxcl.inference.files import TENSOR_SUFFIXES, read_tensors
-from onnxcl.inference.images import PREPROCESSING, ImageFormat, image_format, list_images
-from onnxcl.metadata import PREPROCESS
+from onnxcl.inference.images import Crop, ImageFormat, image_format, image_sizes, list_images
 from onnxcl.operators.model import Model
 
 
@@ -47,11 +47,17 @@ class Inputs:
 
 
 def read_inputs(
-    model: Model, sources: Sequence[str], shapes: Mapping[str, Sequence[int]], preprocess: str | None = None
+    model: Model,
+    sources: Sequence[str],
+    shapes: Mapping[str, Sequence[int]],
+    preprocess: str | None = None,
+    crop: Crop = None,
+    path: Path | None = None,
 ) -> Inputs:
     """Each source is FILE or NAME=FILE. With none, the inputs are seeded random data.
 
-    A file without a name goes to the input that it names itself, or else to the next one that is free.
+    A file without a name goes to the input that it names itself, or else to the next one that is free. `path` is the
+    model's, beside which its preprocessing may be written.
     """
     ports = {value.name: Port(value) for value in model.proto.graph.input}
     check_names(shapes, ports, "input")
@@ -60,15 +66,17 @@ def read_inputs(
     inputs = Inputs()
     for name, given in _assign(model, sources, list(ports), inputs.notices).items():
         if isinstance(given, list):
-            chosen, why = _choose_preprocessing(model, ports[name], preprocess)
-            inputs.images[name] = Images(given, form := image_format(ports[name], chosen, shapes.get(name)))
+            image_sizes(ports[name], shapes.get(name))  # an input that takes no image has no preprocessing to ask for
+            chosen, why = Clues.of(model, path).choose(ports[name], preprocess)
+            inputs.images[name] = Images(given, form := image_format(ports[name], chosen, shapes.get(name), crop))
             inputs.notices.append(f"Images for {name!r}: {form}, {why}.")
         elif tuple(shapes.get(name, given.shape)) != given.shape:
             raise InputError(f"The file for {name!r} has shape {given.shape}, not {shapes[name]}. Leave out --shape.")
         else:
             inputs.arrays[name] = given
-    if preprocess and not inputs.images:
-        raise InputError("--preprocess applies to image files, and none was given. Pass one with -i, or leave it out.")
+    if (preprocess or crop) and not inputs.images:
+        option = "--preprocess" if preprocess else "--crop"
+        raise InputError(f"{option} applies to image files, and none was given. Pass one with -i, or leave it out.")
     if len({len(images.paths) for images in inputs.images.values()}) > 1:
         raise InputError("The inputs were given different numbers of images. Give each as many as the others.")
     if not sources and model.inputs:
@@ -145,12 +153,3 @@ def _read(
         return [(None, array) for array in arrays.values()]
     check_names(arrays, names, "input")
     return list(arrays.items())
-
-
-def _choose_preprocessing(model: Model, port: Port, asked: str | None) -> tuple[str, str]:
-    recorded = next((entry.value for entry in model.proto.metadata_props if entry.key == PREPROCESS), None)
-    if asked or recorded:
-        return (asked, "as asked") if asked else (str(recorded), "from the model's metadata")
-    if port.dtype is not None and port.dtype.kind in "iu":
-        return "raw", "as the input takes whole numbers"
-    return "raw", f"by default. If it was trained otherwise, pass --preprocess {'|'.join(PREPROCESSING)}"

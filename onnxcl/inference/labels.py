@@ -6,6 +6,8 @@ import codecs
 import json
 import math
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,8 +47,8 @@ def top_answers(scores: Data, count: int, labels: Sequence[str] | None = None) -
     ]
 
 
-def read_labels(path: Path, classes: int) -> list[str]:
-    """One label a line. Any other count than `classes` is refused, as it would shift the answers unseen."""
+def read_labels(path: Path, *counts: int) -> list[str]:
+    """One label a line. Any other number than one of `counts`, if given, is refused: it would shift the answers."""
     try:
         text = _decode(path.read_bytes())
     except OSError as error:
@@ -57,23 +59,84 @@ def read_labels(path: Path, classes: int) -> list[str]:
     filled = [line for line in lines if line]
     # A blank line within the list may stand for a class that has no name.
     for labels in (filled, lines if lines[0] else []):
-        if len(labels) == classes:
+        if len(labels) in counts or not counts:
             return labels
     raise InputError(
-        f"'{path}' has {len(filled)} labels, but the model has {classes} classes. "
+        f"'{path}' has {len(filled)} labels, but the model has {counts[0]} classes. "
         "Give a text file with one label a line, in the model's order, and no heading."
     )
 
 
-def stored_labels(metadata: Mapping[str, str], classes: int) -> list[str] | None:
+def stored_labels(metadata: Mapping[str, str], classes: int | None) -> list[str] | None:
     """The names that training left in a model. It may have had more outputs than its data had classes."""
     try:
         names = json.loads(metadata[CLASSES])
     except (KeyError, ValueError, RecursionError):
         return None
-    if not isinstance(names, list) or len(names) > classes:
+    if not isinstance(names, list) or len(names) > (classes or len(names)):
         return None
-    return [*map(str, names), *[""] * (classes - len(names))]
+    return list(map(str, names))
+
+
+def name_outputs(labels: Path | None, metadata: Mapping[str, str], classes: int) -> list[str] | None:
+    """Where the model knows its classes, a file of labels cannot move one to another output."""
+    stored = stored_labels(metadata, classes) or []
+    if labels is None:
+        return [*stored, *[""] * (classes - len(stored))] if stored else None
+    given = read_labels(labels, classes)
+    found = find_names(stored, given)
+    if found and all(stored[n : n + 1] == [name] for name, n in found.items()):  # perhaps some are renamed
+        return given
+    places = match_labels(list(filter(None, stored)), given, "the model")
+    if not places:
+        return given
+    return [given[places[name]] if name else "" for name in stored] + [""] * (classes - len(stored))
+
+
+def find_names(names: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
+    """The place of each name that is one of the labels, and only one. Case and separators count only in a tie."""
+    places: dict[str, int] = {}
+    for spelling in (str, _plain):
+        taken, mine, theirs = set(places.values()), defaultdict(set), defaultdict(list)
+        for name in filter(None, set(names) - places.keys()):
+            mine[spelling(name)].add(name)
+        for n, label in enumerate(labels):
+            theirs[spelling(label)] += [] if n in taken else [n]
+        places |= {min(same): theirs[key][0] for key, same in mine.items() if len(same) == len(theirs[key]) == 1}
+    return places
+
+
+def match_labels(names: Sequence[str], labels: Sequence[str], owner: str) -> dict[str, int] | None:
+    """The place of each class among the labels, or None if these are all new names, which can only go by order."""
+    places = find_names(names, labels)
+    missing = [name for name in names if name not in places]
+    if not missing or list(names) == list(labels):
+        return places | {name: labels.index(name) for name in missing}
+    if not places and sorted(int(name) if name.isdecimal() else -1 for name in names) == list(range(len(labels))):
+        return {name: int(name) for name in names}
+    if places or _are_misplaced(names, labels):
+        spare = [label for n, label in enumerate(labels) if label and n not in places.values()]
+        raise InputError(
+            f"The labels match the classes of {owner} only in part: no single label is {missing[0]!r}"
+            + (f", and no class is {spare[0]!r}" if spare else "")
+            + ". Spell them alike, in any order and case."
+        )
+    return None
+
+
+def _are_misplaced(names: Sequence[str], labels: Sequence[str]) -> bool:
+    """Whether a word stands within one of the other list, but not within its partner, as "dog" does with "dogs"."""
+    sides = list(map(_plain, names)), list(map(_plain, labels))
+    for words, others in (sides, sides[::-1]):
+        text = "\n".join(others)
+        if any(len(a) > 2 and a in text and a not in b and b not in a for a, b in zip(words, others, strict=False)):
+            return True
+    return False
+
+
+def _plain(name: str) -> str:
+    """macOS stores a folder's accents apart from their letters."""
+    return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).casefold().strip()))
 
 
 def _decode(content: bytes) -> str:

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from onnxcl.errors import InputError, check_the_path, listing
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.clues import Clues
 from onnxcl.inference.feeds import Port
 from onnxcl.inference.files import read_tensors
-from onnxcl.inference.images import PREPROCESSING, ImageFormat, image_format, scale_pixels
-from onnxcl.inference.labels import read_labels
-from onnxcl.metadata import PREPROCESS
+from onnxcl.inference.images import Crop
+from onnxcl.operators.model import Model
 from onnxcl.training import idx, pictures
-from onnxcl.training.batches import Lazy, map_nest, shuffled, split_point
+from onnxcl.training.batches import map_nest, shuffled, split_point
+from onnxcl.training.classes import Classes, Labels
+from onnxcl.training.origin import Origin
+from onnxcl.training.pixels import Pixels
 from onnxcl.training.trainer import Trainer
 
 _HELD_OUT = ("val", "valid", "validation", "dev", "test", "testing", "t10k")  # the best for validation first
@@ -32,6 +35,12 @@ _NAMES = ("classes", "class_names")
 _Pair = tuple[Any, Any]
 
 
+class _Part(NamedTuple):
+    x: Any
+    y: Any
+    names: list[str] | None  # of the class numbers in y
+
+
 @dataclass
 class Dataset:
     """`x` may stand for an array that is made a batch at a time. `numpy.asarray` makes all of it."""
@@ -40,7 +49,7 @@ class Dataset:
     y: Any
     validation: tuple[Any, Any] | None = None
     classes: list[str] | None = None
-    preprocess: str | None = None  # None unless x holds pixels
+    preprocess: str | None = None  # a mode, or JSON with the size and the crop; None unless x holds pixels
     notices: list[str] = field(default_factory=list)  # what was done to the files
 
 
@@ -49,85 +58,114 @@ def load_dataset(
     trainer: Trainer,
     *,
     preprocess: str | None = None,
+    crop: Crop = None,
     image_size: tuple[int, int] | None = None,
-    classes: Sequence[str] | str | os.PathLike[str] | None = None,
+    classes: Labels | None = None,
     validation_data: str | os.PathLike[str] | None = None,
     validation_split: float | None = None,
 ) -> Dataset:
     """Read data for the trainer's model. `classes` is their names, or a file that has one a line."""
     if validation_data is not None and validation_split:
         raise InputError("Give either validation data or a validation split, not both.")
-    reader = _Reader(trainer, preprocess, image_size)
-    try:
-        training, validation = reader.read(Path(path), validation_data is None and validation_split is None)
+    reader, path = _Reader(trainer, trainer._origin, preprocess, crop, image_size), Path(path)
+    with _reading():
+        first, held = reader.read(path, validation_data is None and validation_split is None)
+        reader.classes.settle(first.names, first.y, classes, path)
+        training, validation = reader.numbered(first, path), held and reader.numbered(held, path)
         if validation_data is not None:
-            validation, _ = reader.read(Path(validation_data), False)
-    except OSError as error:
-        raise InputError(f"'{error.filename}' cannot be read: {error.strerror}. Check the path.") from error
+            validation = reader.numbered(reader.read_held_out(other := Path(validation_data)), other)
     if validation_split:
         training, validation = _split(training, validation_split)
-    if preprocess is not None and reader.preprocess is None:
+    if (preprocess is not None or crop) and reader.pixels.done is None:
         raise InputError(f"Preprocessing applies to pixels, and '{path}' holds none for this model. Leave it out.")
-    if isinstance(classes, str | os.PathLike):
-        classes = read_labels(Path(classes), len(reader.classes or ()) or reader.width or int(training[1].max()) + 1)
-    names = reader.classes if classes is None else list(classes)
-    if names is not None and reader.width is not None:
-        reader.check_classes(len(names), f"'{path}' has {len(names)} classes")
-    y, held = reader.targets(training[1]), validation and (validation[0], reader.targets(validation[1]))
-    return Dataset(training[0], y, held, names, reader.preprocess, list(dict.fromkeys(reader.notices)))
+    return reader.dataset(training, validation)
 
 
-def load_test_set(path: Path, model: onnx.ModelProto, preprocess: str | None, size: tuple[int, int] | None) -> Dataset:
+def load_test_set(
+    path: Path, model: onnx.ModelProto, origin: Origin, preprocess: str | None, crop: Crop, size: tuple[int, int] | None
+) -> Dataset:
     """The part that is held out for testing, or else all that there is."""
-    reader = _Reader(model, preprocess, size)
+    reader = _Reader(model, origin, preprocess, crop, size)
+    with _reading():
+        return reader.dataset(reader.numbered(reader.read_test(path), path), None)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        x, y = reader.read_test(path)
+        yield
     except OSError as error:
         raise InputError(f"'{error.filename}' cannot be read: {error.strerror}. Check the path.") from error
-    return Dataset(x, reader.targets(y), None, reader.classes, reader.preprocess, reader.notices)
 
 
 class _Reader:
     def __init__(
-        self, trainer: Trainer | onnx.ModelProto, preprocess: str | None, size: tuple[int, int] | None
+        self,
+        trainer: Trainer | onnx.ModelProto,
+        origin: Origin,
+        preprocess: str | None,
+        crop: Crop,
+        size: tuple[int, int] | None,
     ) -> None:
-        self.notices: list[str] = []
-        self.classes: list[str] | None = None
-        self.preprocess: str | None = None
-        self._asked, self._size = preprocess, size
-        self._metadata: dict[str, str] = {}
+        self._notices: list[str] = []
         self._loss = ""  # of a Keras model
-        if preprocess is not None and preprocess not in PREPROCESSING:
-            raise InputError(f"There is no preprocessing {preprocess!r}. Choose among {', '.join(PREPROCESSING)}.")
         if isinstance(trainer, Trainer) and (model := trainer.keras_model) is not None:
             if not getattr(model, "inputs", None):
                 raise InputError(f"The model '{model.name}' does not declare its inputs. Start it with keras.Input.")
             inputs, outputs = ([_declared(x) for x in tensors] for tensors in (model.inputs, model.outputs))
             loss = getattr(model, "loss", "")
             self._loss = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+            clues = origin.keras_clues(model)
         else:
-            proto = trainer.export() if isinstance(trainer, Trainer) else trainer
-            weights = {tensor.name for tensor in proto.graph.initializer}
-            inputs, outputs = [x for x in proto.graph.input if x.name not in weights], list(proto.graph.output)
-            self._metadata = {entry.key: entry.value for entry in proto.metadata_props}
+            graph = Model(trainer.export() if isinstance(trainer, Trainer) else trainer)
+            inputs, outputs, clues = graph.inputs, graph.outputs, Clues.of(graph, origin.path)
         self._ports = [Port(value) for value in inputs]
         shape = Port(outputs[0]).shape or []
-        self.width = shape[1] if len(outputs) == 1 and len(shape) == 2 and isinstance(shape[1], int) else None
+        self._width = shape[1] if len(outputs) == 1 and len(shape) == 2 and isinstance(shape[1], int) else None
+        self.pixels = Pixels(clues, preprocess, crop, size, self._notices)
+        self.classes = Classes(self._width, clues.metadata, self._notices)
 
-    def read(self, path: Path, with_held_out: bool) -> tuple[_Pair, _Pair | None]:
+    def read(self, path: Path, with_held_out: bool) -> tuple[_Part, _Part | None]:
         """The training data, and what is stored with it for validation."""
         parts = self._parts(path)
         first = next(name for name in (*_TRAINING, *parts) if name in parts)
         held = next((name for name in _HELD_OUT if name in parts and name != first and with_held_out), None)
         if held is not None:
-            self.notices.append(f"Validating on the {held!r} part of '{path}'.")
-        return self._load(parts[first], path), None if held is None else self._load(parts[held], path)
+            self._notices.append(f"Validating on the {held!r} part of '{path}'.")
+        training = self._load(parts[first], path)
+        if training.names and len(training.names) < 2 and isinstance(parts[first], Path):
+            raise InputError(
+                f"'{parts[first]}' has only the class {training.names[0]!r}. Give a folder for each class."
+            )
+        return training, None if held is None else self._load(parts[held], path)
 
-    def read_test(self, path: Path) -> _Pair:
+    def read_held_out(self, path: Path) -> _Part:
+        parts = self._parts(path)
+        if name := next(name for name in (*_HELD_OUT, *parts) if name in parts):
+            self._notices.append(f"Validating on the {name!r} part of '{path}'.")
+        return self._load(parts[name], path)
+
+    def read_test(self, path: Path) -> _Part:
+        """It may lack classes, so the training part beside it numbers them."""
         parts = self._parts(path)
         if name := next(name for name in (*reversed(_HELD_OUT), *parts) if name in parts):
-            self.notices.append(f"Testing on the {name!r} part of '{path}'.")
-        return self._load(parts[name], path)
+            self._notices.append(f"Testing on the {name!r} part of '{path}'.")
+        test, training = self._load(parts[name], path), next((parts[x] for x in _TRAINING if x in parts), None)
+        names = test.names
+        if isinstance(training, _Part):
+            names = training.names
+        elif training is not None and training is not parts[name] and training.is_dir():
+            names = list(pictures.list_classes(training, []))
+        self.classes.settle_for_scoring(names, path)
+        return test
+
+    def numbered(self, part: _Part, path: Path) -> _Pair:
+        return part.x, self.classes.numbered(part.names, part.y, path)
+
+    def dataset(self, training: _Pair, validation: _Pair | None) -> Dataset:
+        y, held = self._targets(training[1]), validation and (validation[0], self._targets(validation[1]))
+        preprocess = self.pixels.done and self.pixels.done.text
+        return Dataset(training[0], y, held, self.classes.names, preprocess, list(dict.fromkeys(self._notices)))
 
     def _parts(self, path: Path) -> Mapping[str, Any]:
         if not path.exists():
@@ -141,53 +179,42 @@ class _Reader:
             if not any(name in parts and pictures.subfolders(parts[name]) for name in _TRAINING):
                 parts = {"": path}  # "train" may also be a class, beside "car"
             for name in [name for name in _HELD_OUT if name in parts and not pictures.subfolders(parts[name])]:
-                self.notices.append(f"Skipped '{parts.pop(name)}', which has no folders of classes.")
+                self._notices.append(f"Skipped '{parts.pop(name)}', which has no folders of classes.")
         return parts
 
-    def targets(self, y: Any) -> Any:
+    def _targets(self, y: Any) -> Any:
         """Class numbers are checked, and made one-hot for those of Keras's losses that want it."""
-        if not isinstance(y, np.ndarray) or y.dtype.kind not in "iu" or y.size != len(y) or (self.width or 1) == 1:
+        width = self._width or 1
+        if not isinstance(y, np.ndarray) or y.dtype.kind not in "iu" or y.size != len(y) or width == 1:
             return y
-        assert self.width is not None
-        if y.max() >= self.width:
-            self.check_classes(int(y.max()) + 1, f"The labels go up to {y.max()} (they must count from 0)")
+        if y.max() >= width:
+            raise InputError(
+                f"The labels go up to {y.max()} (they must count from 0), but the model has {width} outputs. "
+                f"Give it a last layer of {int(y.max()) + 1}."
+            )
         if re.match("categorical|binary|cce", self._loss, re.IGNORECASE):
-            return (y.reshape(-1, 1) == np.arange(self.width)).astype(np.float32)
+            return (y.reshape(-1, 1) == np.arange(width)).astype(np.float32)
         return y
 
-    def check_classes(self, count: int, what: str) -> None:
-        if self.width is None or count == max(self.width, 2):
-            return
-        if count > self.width:
-            raise InputError(f"{what}, but the model has {self.width} outputs. Give it a last layer of {count}.")
-        self.notices.append(f"{what}, so only that many of the model's {self.width} outputs are used.")
-
-    def _load(self, part: Path | _Pair, path: Path) -> _Pair:
+    def _load(self, part: Path | _Part, path: Path) -> _Part:
         if isinstance(part, Path) and part.is_dir():
             return self._folder(part)
         if isinstance(part, Path):
             images, labels = idx.read_pair(part)
-            part = [images], labels
-        x, y = part
+            part = _Part([images], labels, None)
+        x, y, names = part
         if len(x) != len(self._ports):
             raise InputError(f"The model has {len(self._ports)} inputs, but '{path}' fills one. Give a .npz file.")
         counts = sorted({len(array) if array.ndim else 0 for array in (*x, y) if array is not None})
         if len(counts) > 1 or not counts[0]:
             listed = " and ".join(map(str, counts))
             raise InputError(f"The arrays of '{path}' have {listed} rows. Give each of them one row for each sample.")
-        given = list(map(self._fitted, x, self._ports))
-        if y is not None and y.dtype.kind in "US":  # labels that are the names themselves
-            if y.size != len(y):
-                raise InputError(f"The labels of '{path}' have shape {y.shape}. Give one name for each sample.")
-            self.classes = self.classes or sorted(set(_texts(y)))
-            y = self._numbered(_texts(y), path)
-        return given[0] if len(given) == 1 else given, y
+        given = self.pixels.fitted(x, self._ports)
+        return _Part(given[0] if len(given) == 1 else given, y, names)
 
-    def _npz_parts(self, path: Path) -> dict[str, _Pair]:
+    def _npz_parts(self, path: Path) -> dict[str, _Part]:
         arrays = read_tensors(path)
-        for key in (key for key in list(arrays) if key.lower() in _NAMES):
-            names = _texts(arrays.pop(key))
-            self.classes = self.classes or names
+        names = next(iter([_texts(arrays.pop(key)) for key in list(arrays) if key.lower() in _NAMES]), None)
         if list(arrays) == ["arr_0", "arr_1"]:
             arrays = {"x": arrays["arr_0"], "y": arrays["arr_1"]}
         groups: dict[str, dict[str, Data]] = {}
@@ -201,76 +228,35 @@ class _Reader:
             keys = [next((k for k in (port.name.lower(), *aliases) if k in group), None) for port in self._ports]
             target = next((group[key] for key in _Y if key in group and key not in keys), None)
             if None not in keys:
-                parts[part] = [group[str(key)] for key in keys], target
+                parts[part] = _Part([group[str(key)] for key in keys], *_as_numbers(target, names, path))
         if not parts:
             wanted = "x" if len(self._ports) == 1 else ", ".join(port.name for port in self._ports)
             raise InputError(f"'{path}' holds {listing(arrays)}. Name its arrays {wanted} and y.")
         return parts
 
-    def _folder(self, folder: Path) -> _Pair:
-        found = pictures.list_classes(folder, self.notices)
-        if self.classes is None:
-            if len(found) < 2:
-                raise InputError(f"'{folder}' has only the class {next(iter(found))!r}. Give a folder for each class.")
-            self.classes = list(found)
-            self.check_classes(len(found), f"'{folder}' has {len(found)} classes")
-        y = self._numbered([name for name, paths in found.items() for _ in paths], folder)
+    def _folder(self, folder: Path) -> _Part:
+        found = pictures.list_classes(folder, self._notices)
         if len(self._ports) > 1:
             raise InputError(f"The model has {len(self._ports)} inputs, but '{folder}' fills one. Give a .npz file.")
-        form = self._format(self._ports[0])
-        if form.height is None or form.width is None:
+        form = self.pixels.format(self._ports[0])
+        if form.framing.size is None:
             raise InputError("The model leaves the size of its images open. Give one, as in --image-size 224,224.")
-        x, good = pictures.read_files([path for paths in found.values() for path in paths], form, folder, self.notices)
-        return x, y[good]
+        x, good = pictures.read_files([path for paths in found.values() for path in paths], form, folder, self._notices)
+        y = np.repeat(np.arange(len(found), dtype=np.int64), list(map(len, found.values())))
+        return _Part(x, y[good], list(found))
 
-    def _numbered(self, names: Sequence[str], path: Path) -> Data:
-        numbers = {name: n for n, name in enumerate(self.classes or ())}
-        if unknown := sorted(set(names) - numbers.keys()):
-            raise InputError(
-                f"'{path}' has the class {unknown[0]!r}, which the training data lacks. Rename or move it."
-            )
-        return np.array([numbers[name] for name in names], np.int64)
 
-    def _fitted(self, x: Data, port: Port) -> Any:
-        """Bytes that look like images are treated as images. Other arrays are at most reshaped, and scaled if asked."""
-        wanted = (port.shape or [None, *x.shape[1:]])[1:]
-        is_flat = len(wanted) == 1 and x.ndim > 2 and wanted[0] == math.prod(x.shape[1:])
-        is_pixels = x.dtype == np.uint8 and x.ndim > 2 and port.dtype is not None
-        if is_pixels and (len(wanted) == 3 or (len(wanted) == 2 and x.ndim == 3 and self._asked)):
-            if x.ndim == 3 or (x.ndim == 4 and x.shape[3] in (1, 3, 4)):
-                return pictures.from_bytes(x.reshape(*x.shape[:3], -1), self._format(port))
-            if x.ndim == 4 and x.shape[1] in (1, 3, 4):
-                return pictures.from_bytes(x.transpose(0, 2, 3, 1), self._format(port))
-        if is_flat or [n for n in wanted if n != 1] == [n for n in x.shape[1:] if n != 1]:
-            x = x.reshape(len(x), *map(int, wanted))  # type: ignore[arg-type]
-        if port.dtype is None or port.dtype.kind != "f" or not (self._asked or is_pixels):
-            return x
-        mode, why = self._mode()
-        if mode in ("caffe", "torch") and x.shape[-1] != 3:
-            raise InputError(f"Preprocessing {mode} needs 3 channels, last, but the data has shape {x.shape}.")
-        if mode != "raw" and x.dtype.kind == "f" and x.max() <= 1:
-            raise InputError("The data is already scaled: it has no value above 1. Leave out the preprocessing.")
-        self.notices.append(f"Data for {port.name!r}: preprocessing {mode} ({PREPROCESSING[mode]}), {why}.")
-        return Lazy(lambda rows: scale_pixels(x[rows].astype(np.float32), mode).astype(port.dtype), np.arange(len(x)))
-
-    def _format(self, port: Port) -> ImageFormat:
-        mode, why = self._mode()
-        form = image_format(port, mode)
-        if form.axes[0] != "N":
-            raise InputError(f"Input {port.name!r} has no batch axis. Export the model with one.")
-        if self._size is not None:
-            height, width = self._size
-            if (form.height or height, form.width or width) != (height, width):
-                raise InputError(f"The model fixes its images at {form.height} by {form.width}. Leave out the size.")
-            form = ImageFormat(form.axes, 1, height, width, form.channels, form.dtype, mode)
-        self.notices.append(f"Images for {port.name!r}: {form}, {why}.")
-        return form
-
-    def _mode(self) -> tuple[str, str]:
-        recorded = self._metadata.get(PREPROCESS)
-        self.preprocess = self._asked or recorded or "raw"
-        default = f"by default. If the model does not scale them itself, pass --preprocess {'|'.join(PREPROCESSING)}"
-        return self.preprocess, "as asked" if self._asked else "from the model's metadata" if recorded else default
+def _as_numbers(y: Data | None, names: list[str] | None, path: Path) -> tuple[Data | None, list[str] | None]:
+    """Labels may be the names themselves."""
+    if y is None or y.dtype.kind not in "US" or not y.ndim:
+        return y, names
+    if y.size != len(y):
+        raise InputError(f"The labels of '{path}' have shape {y.shape}. Give one name for each sample.")
+    texts = _texts(y)
+    numbers = {name: n for n, name in enumerate(names or sorted(set(texts)))}
+    if unknown := sorted(set(texts) - numbers.keys()):
+        raise InputError(f"'{path}' has the label {unknown[0]!r}, which its classes lack. Add it to them.")
+    return np.array([numbers[name] for name in texts], np.int64), names or list(numbers)
 
 
 def _texts(array: Data) -> list[str]:

@@ -6,7 +6,7 @@ import fnmatch
 import json
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from onnxcl.converters.cache import current_settings
 from onnxcl.converters.formats import identify
+from onnxcl.converters.keras_archive import copy_with_metadata
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError, InputError
 from onnxcl.writing import writing
@@ -44,11 +45,11 @@ def open_model(path: Path, loss: Any, metrics: Any) -> Any:
     return model
 
 
-def save_model(model: Any, path: Path) -> None:
+def save_model(model: Any, path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """Keras writes in place, so a kill or a full disk would cost the file that was there."""
     with writing(path, make_folder=True) as file, tempfile.TemporaryDirectory() as folder:
         model.save(whole := Path(folder, path.name))
-        file.write(whole.read_bytes())
+        copy_with_metadata(whole, file, metadata or {})
 
 
 def freeze(model: Any, patterns: Sequence[str]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from PIL import Image
 
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.images import IMAGE_SUFFIXES, ImageFormat, in_mode, scale_pixels
+from onnxcl.inference.images import IMAGE_SUFFIXES, ImageFormat
 from onnxcl.training.batches import THREADS, Lazy, ahead
 
 _KEPT_BYTES = 2**30  # a folder's pixels stay in memory up to this size, and are decoded in each epoch beyond it
@@ -46,13 +45,13 @@ def list_classes(folder: Path, notices: list[str]) -> dict[str, list[Path]]:
 
 def read_files(paths: Sequence[Path], form: ImageFormat, folder: Path, notices: list[str]) -> tuple[Lazy, Data]:
     """The images that can be read, and which those are. All are tried now, so that none ends a run hours later."""
-    plain = replace(form, axes="HWC", batch=1, dtype=np.dtype(np.uint8), preprocess="raw")
-    shape = (len(paths), form.height or 0, form.width or 0, form.channels)
+    assert form.framing.size is not None
+    shape = (len(paths), *form.framing.size, form.channels)
     kept = np.empty(shape, np.uint8) if np.prod(shape) <= _KEPT_BYTES else None
 
     def is_readable(n: int) -> bool:
         try:
-            pixels = plain.read([paths[n]])
+            pixels = form.pixels(paths[n])
         except InputError:
             return False
         if kept is not None:
@@ -60,7 +59,7 @@ def read_files(paths: Sequence[Path], form: ImageFormat, folder: Path, notices: 
         return True
 
     def make(rows: Data) -> Data:
-        return _finished(np.stack([plain.read([paths[n]]) for n in rows]) if kept is None else kept[rows], form)
+        return form.finished(np.stack([form.pixels(paths[n]) for n in rows]) if kept is None else kept[rows])
 
     good = np.array(list(ahead(is_readable, range(len(paths)), THREADS)))
     if not good.any():
@@ -71,27 +70,19 @@ def read_files(paths: Sequence[Path], form: ImageFormat, folder: Path, notices: 
 
 def from_bytes(pixels: Data, form: ImageFormat) -> Lazy:
     """`pixels` is NHWC, with 1, 3 or 4 channels."""
-    size = (form.width or pixels.shape[2], form.height or pixels.shape[1])
-    mode = {1: "L", 3: "RGB", 4: "RGBA"}[form.channels]
 
-    def fitted(image: Data) -> Data:
-        picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-        return np.atleast_3d(np.asarray(in_mode(picture, mode).resize(size, Image.Resampling.BILINEAR)))
+    def framed(image: Data) -> Data:
+        return form.framed(Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image))
 
-    fits = pixels.shape[1:] == (size[1], size[0], form.channels)
-    if not fits and len(pixels) * size[0] * size[1] * form.channels <= _KEPT_BYTES:
-        pixels, fits = np.stack([fitted(image) for image in pixels]), True
+    first = framed(pixels[0])
+    fits = first.shape == pixels.shape[1:] and form.framing.crop is None
+    if not fits and len(pixels) * first.size <= _KEPT_BYTES:
+        pixels, fits = np.stack([framed(image) for image in pixels]), True
 
     def make(rows: Data) -> Data:
-        return _finished(pixels[rows] if fits else np.stack([fitted(pixels[n]) for n in rows]), form)
+        return form.finished(pixels[rows] if fits else np.stack([framed(pixels[n]) for n in rows]))
 
     return Lazy(make, np.arange(len(pixels)))
-
-
-def _finished(pixels: Data, form: ImageFormat) -> Data:
-    scaled = scale_pixels(pixels.astype(np.float32), form.preprocess)
-    arranged = scaled[..., 0] if form.axes == "NHW" else scaled.transpose(*map("NHWC".index, form.axes))
-    return np.ascontiguousarray(arranged, form.dtype)
 
 
 def _is_visible(name: str) -> bool:
