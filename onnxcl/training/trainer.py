@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import random
 import sys
@@ -17,8 +16,8 @@ import onnx
 from onnxcl.converters import needs_conversion
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.images import PREPROCESSING
-from onnxcl.metadata import CLASSES, PREPROCESS
+from onnxcl.inference.preprocessing import Preprocessing
+from onnxcl.metadata import entries
 from onnxcl.plan.target import Options
 from onnxcl.runtime.device import Device, choose_device
 from onnxcl.training import batches
@@ -32,6 +31,7 @@ from onnxcl.training.keeper import Keeper, KerasKeeper
 from onnxcl.training.keras_files import freeze, open_model
 from onnxcl.training.learner import Learner
 from onnxcl.training.onnx_source import OnnxSource
+from onnxcl.training.origin import Origin
 from onnxcl.writing import write_file
 
 
@@ -57,6 +57,7 @@ class Trainer:
     ) -> None:
         if seed is not None:
             batches.check_count("seed", seed, 0)
+        self._origin = Origin.of(model)
         chosen = choose_device(device)
         # From Python's generator, which keras.utils.set_random_seed seeds too.
         drawn = random.getrandbits(31) if seed is None else int(seed)
@@ -226,16 +227,11 @@ class Trainer:
         """The model for inference, as ONNX. `onnxcl run` finds the other two arguments in its metadata."""
         if path is not None and needs_conversion(path):
             raise InputError(f"Cannot write ONNX to '{path}'. Name an .onnx file.")
-        if preprocess is not None and preprocess not in PREPROCESSING:
-            raise InputError(f"There is no preprocessing {preprocess!r}. Choose among {', '.join(PREPROCESSING)}.")
+        if preprocess is not None:
+            Preprocessing.parse(preprocess)
         self.write_back()  # a Keras model is exported from its own variables
         model = self._keeper.current().export()
-        metadata = {entry.key: entry.value for entry in model.metadata_props}
-        if classes is not None:
-            metadata[CLASSES] = json.dumps(list(map(str, classes)))
-        if preprocess is not None:
-            metadata[PREPROCESS] = preprocess
-        onnx.helper.set_model_props(model, metadata)
+        onnx.helper.set_model_props(model, self._origin.inherited(model) | entries(classes, preprocess))
         if path is not None:
             write_file(Path(path), model.SerializeToString(), make_folder=True)
         return model

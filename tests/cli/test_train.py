@@ -75,6 +75,45 @@ def test_a_keras_file_learns_a_folder_and_run_then_prepares_photos_alike(cli):
     assert json.loads(ran.out)["top"][0][0]["label"] == "red"
 
 
+def test_a_keras_output_keeps_its_classes_and_its_preprocessing(cli):
+    import keras
+
+    model = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2)])
+    model.set_weights([np.zeros_like(weights) for weights in model.get_weights()])
+    model.save("net.keras")
+    for name in ("red", "blue"):
+        Path("photos", name).mkdir(parents=True)
+        Image.new("RGB", (9, 9), name).save(f"photos/{name}/0.png")
+    Path("names.txt").write_text("Red\nBlue\n")
+    options = ["--data", "photos", "--loss", "cross_entropy", "--epochs", 1]
+    assert "Pass --preprocess" in cli("train", "net.keras", *options).err
+    cli("train", "net.keras", *options, "--crop", "--preprocess", "unit", "--labels", "names.txt", "-o", "a.keras")
+    ran = cli("run", "a.keras", "-i", "photos/red/0.png", "--json")
+    assert "cropped" in ran.err and "preprocessing unit" in ran.err
+    (best, _) = json.loads(ran.out)["top"][0]
+    assert (best["index"], best["label"]) == (0, "Red")
+    scores = keras.saving.load_model("a.keras")(np.broadcast_to(np.float32([1, 0, 0]), (1, 4, 4, 3)))
+    assert best["score"] == pytest.approx(float(scores[0, 0]), rel=1e-4)
+    trainer = onnxcl.Trainer("a.keras")
+    data = onnxcl.load_dataset("photos", trainer)
+    assert (data.y.tolist(), np.max(data.x)) == ([1, 0], 1)
+    trainer.export("b.onnx")
+    assert metadata("b.onnx") == {"onnxcl.classes": '["Red", "Blue"]', "onnxcl.preprocess": data.preprocess}
+
+
+@pytest.mark.parametrize("command", ["run", "check", "explain", "profile", "tune"])
+def test_every_command_asks_for_the_preprocessing_that_nothing_gives(cli, command):
+    Image.new("L", (9, 9)).save("a.png")
+    ran = cli(command, "net.onnx", "-i", "a.png")
+    assert ran.status == 2 and "Pass --preprocess" in ran.err
+
+
+@pytest.mark.parametrize(("words", "said"), [(["--crop"], "cover 32 x 32"), (["--crop", 0.5], "cover 56 x 56")])
+def test_a_crop_may_come_without_its_share(cli, words, said):
+    Image.new("L", (9, 9)).save("a.png")
+    assert said in cli("run", *words, "net.onnx", "-i", "a.png", "--preprocess", "raw").err
+
+
 def test_the_same_command_goes_on_after_control_c(cli, monkeypatch):
     command = ["train", "net.onnx", "--data", IMAGES_PATH, "--preprocess", "unit", "--epochs", 3, "--seed", 0]
     with monkeypatch.context() as patch:
@@ -102,7 +141,7 @@ def test_the_same_command_goes_on_after_control_c(cli, monkeypatch):
 )
 def test_a_mistake_is_told_before_anything_is_written(cli, arguments, message):
     np.savez("x.npz", x=load_images()[0])
-    ran = cli("train", "net.onnx", "--data", IMAGES_PATH, *arguments)
+    ran = cli("train", "net.onnx", "--data", IMAGES_PATH, "--preprocess", "unit", *arguments)
     assert ran.status == 2
     assert message in ran.err
     assert sorted(path.name for path in Path().iterdir()) == ["net.onnx", "x.npz"]

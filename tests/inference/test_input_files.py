@@ -27,7 +27,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def read(*sources, inputs, shapes=None, preprocess=None, recorded=None, code=onnx.TensorProto.FLOAT):
+def read(*sources, inputs, shapes=None, preprocess=None, recorded="raw", code=onnx.TensorProto.FLOAT):
     values = [onnx.helper.make_tensor_value_info(name, code, shape) for name, shape in inputs.items()]
     proto = onnx.helper.make_model(onnx.helper.make_graph([], "g", values, values))
     onnx.helper.set_model_props(proto, {"onnxcl.preprocess": recorded} if recorded else {})
@@ -101,7 +101,6 @@ def test_preprocessing_is_that_of_keras(mode):
 @pytest.mark.parametrize(
     ("options", "largest", "said"),
     [
-        ({}, 255, "raw .* by default"),
         ({"recorded": "unit"}, 1, "unit .* metadata"),
         ({"recorded": "unit", "preprocess": "raw"}, 255, "raw .* as asked"),
     ],

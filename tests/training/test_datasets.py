@@ -1,7 +1,9 @@
 import gzip
+import json
 import os
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -15,8 +17,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 5), np.uint8)
 LABELS = np.uint8([0, 1, 2, 2, 1, 0])
 
 
-def load(path, shape=(4, 5, 1), classes=3, **options):
-    return onnxcl.load_dataset(path, new_trainer(shape=shape, classes=classes), **options)
+def load(path, shape=(4, 5, 1), classes=3, preprocess="raw", **options):
+    return onnxcl.load_dataset(path, new_trainer(shape=shape, classes=classes), preprocess=preprocess, **options)
 
 
 def idx_bytes(array):
@@ -59,7 +61,7 @@ def test_idx_files_are_read_by_their_content(tmp_path):
 def test_the_usual_names_of_arrays_are_known(tmp_path, names):
     x, y = points(6)
     np.savez(tmp_path / "data.npz", **dict(zip(names.split(), (x, y, x[:2], y[:2]), strict=True)), classes=list("abc"))
-    data = load(tmp_path / "data.npz", (4,))
+    data = load(tmp_path / "data.npz", (4,), preprocess=None)
     np.testing.assert_equal((data.x, data.y, data.validation), (x, y, (x[:2], y[:2])))
     assert (data.classes, data.preprocess) == (["a", "b", "c"], None)
 
@@ -72,6 +74,8 @@ def test_the_usual_names_of_arrays_are_known(tmp_path, names):
         ({"x": PIXELS, "y": LABELS + 1}, {}, "up to 3.*3 outputs"),
         ({"x": PIXELS / 255, "y": LABELS}, {"preprocess": "unit"}, "already scaled"),
         ({"x": PIXELS, "y": LABELS}, {"image_size": (8, 8)}, "fixes its images"),
+        ({"x": PIXELS, "y": LABELS}, {"preprocess": None}, "Pass --preprocess"),
+        ({"x": PIXELS * 1.0, "y": LABELS}, {"crop": True}, "needs images of bytes"),
     ],
 )
 def test_arrays_that_do_not_fit_are_refused(tmp_path, arrays, options, message):
@@ -92,6 +96,57 @@ def test_a_folder_reaches_the_model_as_it_does_in_inference(tmp_path, monkeypatc
     files = [str(tmp_path / name) for name in ("car/0.png", "ship/old/0.png", "train/0.png", "train/1.png")]
     inference = read_inputs(Model(classifier((3, 6, 8))), files, {}, "torch")
     np.testing.assert_array_equal(data.x, np.concatenate([batch.feed["x"] for batch in inference.batches()]))
+
+
+def trainer_of(path, shape, recorded=None):
+    onnx.helper.set_model_props(model := classifier(shape), {"onnxcl.preprocess": recorded} if recorded else {})
+    onnx.save(model, path)
+    return onnxcl.Trainer(path, loss="cross_entropy", optimizer=onnxcl.SGD())
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((3, 6, 6), {"crop": True}), ((3, 6, 6), {"crop": 0.5}), ((3, None, None), {"image_size": (4, 5)})],
+)
+def test_the_export_remembers_the_crop_and_the_size(tmp_path, shape, options):
+    trainer = trainer_of(tmp_path / "m.onnx", shape)
+    data = onnxcl.load_dataset(photos(tmp_path, {"a": 1, "b": 1}), trainer, preprocess="tf", **options)
+    inference = read_inputs(Model(trainer.export(preprocess=data.preprocess)), [str(tmp_path / "a/0.png")], {})
+    np.testing.assert_array_equal(next(inference.batches()).feed["x"], np.asarray(data.x)[:1])
+
+
+def test_a_configuration_beside_the_model_serves_training_and_goes_into_the_export(tmp_path):
+    config = {"size": 6, "crop_size": 4, "image_mean": 0.25, "image_std": 2}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    trainer, photo = trainer_of(tmp_path / "m.onnx", (4, 4, 3)), photos(tmp_path, {"a": 1, "b": 1}) / "a/0.png"
+    expected = (np.asarray(Image.open(photo).resize((6, 7), Image.Resampling.BILINEAR))[1:5, 1:5] / 255 - 0.25) / 2
+    np.testing.assert_allclose(np.asarray(onnxcl.load_dataset(tmp_path, trainer).x)[0], expected, atol=1e-6)
+    (batch,) = read_inputs(Model(trainer.export()), [str(photo)], {}).batches()
+    np.testing.assert_allclose(batch.feed["x"][0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("x", [PIXELS, np.int64(PIXELS), np.float32(PIXELS), PIXELS / 255])
+@pytest.mark.parametrize("shape", [(4, 5, 1), (20,)])
+def test_arrays_get_the_recorded_preprocessing_unless_they_have_had_it(tmp_path, x, shape):
+    np.savez(tmp_path / "data.npz", x=x.reshape(6, *shape), y=LABELS)
+    data = onnxcl.load_dataset(tmp_path / "data.npz", trainer_of(tmp_path / "m.onnx", shape, "unit"))
+    np.testing.assert_allclose(data.x, PIXELS.reshape(6, *shape) / 255, rtol=1e-6)
+
+
+def test_arrays_on_another_scale_than_the_recorded_one_are_refused(tmp_path):
+    np.savez(tmp_path / "data.npz", x=PIXELS / 255, y=LABELS)
+    with pytest.raises(onnxcl.InputError, match=r"between 0 and 1.*raw"):
+        onnxcl.load_dataset(tmp_path / "data.npz", trainer_of(tmp_path / "m.onnx", (4, 5, 1), "raw"))
+
+
+def test_rows_beside_images_are_not_scaled(tmp_path):
+    text = "g(float[n,4,5] x, float[n,1] age) => (float[n,20] y) {f = Flatten(x) s = Mul(age, w) y = Add(f, s)}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([np.linspace(-1, 1, 20)]), "w"))
+    np.savez(tmp_path / "data.npz", x=PIXELS, age=np.full((6, 1), 40.0), y=LABELS)
+    trainer = onnxcl.Trainer(model, loss="cross_entropy", optimizer=onnxcl.SGD())
+    x, age = onnxcl.load_dataset(tmp_path / "data.npz", trainer, preprocess="unit").x
+    assert (np.max(x), np.max(age)) == (pytest.approx(PIXELS.max() / 255), 40)
 
 
 def test_a_split_takes_its_share_of_each_class(tmp_path):

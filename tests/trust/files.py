@@ -156,10 +156,10 @@ def read_data(number):
     else:
         path = written(name, damaged(content, random))
     if name.startswith("x."):
-        list(read_inputs(model, [str(path)], {}).batches())
+        list(read_inputs(model, [str(path)], {}, "raw").batches())
     elif name == "names.txt":
         read_labels(path, 3)
     else:
-        data = onnxcl.load_dataset(path, trainer)
+        data = onnxcl.load_dataset(path, trainer, preprocess="raw")
         trainer.evaluate(data.x, data.y)
     return "read", ""

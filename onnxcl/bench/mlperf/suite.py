@@ -31,6 +31,7 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.inference.session import InferenceSession
 from onnxcl.runtime.device import Device
 from onnxcl.training.datasets import load_test_set
+from onnxcl.training.origin import Origin
 
 _SHARE_OF_REFERENCE = 0.99  # of the accuracy, as in MLPerf's rules
 _LONG = 60  # seconds, of which a user should be told beforehand
@@ -43,6 +44,7 @@ class Request:
     demands: Demands
     data: Path | None = None  # a labelled set, for accuracy instead of speed
     preprocess: str | None = None
+    crop: float | None = None
     image_size: tuple[int, int] | None = None
     logs: Path | None = None  # where LoadGen's own files are kept
 
@@ -98,7 +100,8 @@ def _run(
 
     model = load_model(run.model)
     if request.data:
-        data = load_test_set(request.data, model, request.preprocess, request.image_size)
+        origin = Origin(Path(run.model) if Path(run.model).exists() else None)
+        data = load_test_set(request.data, model, origin, request.preprocess, request.crop, request.image_size)
         for notice in data.notices:
             say(notice)
         samples = labelled(data, model, run.batch)
