@@ -27,6 +27,7 @@ from onnxcl.operators.lower import lower
 from onnxcl.operators.model import Model
 
 OWN_SCALING = "as the model's own first steps expect"
+_RANGES = {"nominalrange_0_255": "raw", "normalized_0_1": "unit", "normalized_1_1": "tf"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _PREPARING = _ARITHMETIC | {
     *("Cast", "CastLike", "Clip", "Identity", "Neg", "Reciprocal", "Sqrt", "Max", "Floor"),
@@ -74,13 +75,26 @@ class Clues:
         if recorded := self.recorded():
             return recorded
         is_whole = port.dtype is not None and port.dtype.kind in "iu"
-        shown = Choice.of("raw", "as the input takes whole numbers") if is_whole else self.shown(port)
+        shown = self._declared() or (
+            Choice.of("raw", "as the input takes whole numbers") if is_whole else self.shown(port)
+        )
         # Where both speak, the exporter has built the configuration's scaling into the model.
         return _framed(shown, self._configured()) if shown else self._configured()
 
     def recorded(self) -> Choice | None:
         text = self.metadata.get(PREPROCESS)
         return Choice.of(text, "from the model's metadata") if text else None
+
+    def _declared(self) -> Choice | None:
+        """By ONNX's own keys for images. A format without a range has that of its 8 bits."""
+        given = {key.lower(): value.lower() for key, value in self.metadata.items()}
+        layout, extent = given.get("image.bitmappixelformat", ""), given.get("image.nominalpixelrange")
+        if not layout and not extent:
+            return None
+        if extent and extent not in _RANGES:
+            raise InputError(f"The model asks for pixels in {extent!r}. Give arrays, or a mode with --preprocess.")
+        scaling, _ = MODES[_RANGES[extent] if extent else "raw"]
+        return Choice(Preprocessing(replace(scaling, bgr=layout.startswith("bgr"))), "from the model's metadata")
 
     def _configured(self) -> Choice | None:
         config = self.path and find_config(self.path)

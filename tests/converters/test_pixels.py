@@ -10,13 +10,14 @@ from keras import layers
 from onnxcl.converters.keras_pixels import wanted_pixels
 from onnxcl.inference.preprocessing import MODES
 
+SHAPE = (96, 96, 3)
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3)).astype(np.float32)
 MORE = """VGG16 ResNet50 ResNet50V2 DenseNet121 Xception InceptionV3 InceptionResNetV2 NASNetMobile MobileNetV2
 MobileNetV3Small EfficientNetB0 EfficientNetV2B0 EfficientNetV2S ConvNeXtTiny"""
 
 
 def wrapped(*steps):
-    x = image = keras.Input((96, 96, 3))
+    x = image = keras.Input(SHAPE)
     for step in steps:
         x = step(x)
     return keras.Model(image, layers.Dense(2)(x), name="mine")
@@ -25,7 +26,8 @@ def wrapped(*steps):
 @pytest.mark.parametrize("name", ["MobileNet", *(pytest.param(x, marks=pytest.mark.slow) for x in MORE.split())])
 def test_a_published_base_gets_the_pixels_of_its_preprocess_input(name):
     make = getattr(keras.applications, name)
-    base, preprocess = make(weights=None, include_top=False), sys.modules[make.__module__].preprocess_input
+    base = make(weights=None, include_top=False, input_shape=SHAPE)
+    preprocess = sys.modules[make.__module__].preprocess_input
     for model in (base, wrapped(layers.RandomFlip(), base)):
         scaling, _ = MODES[wanted_pixels(model).mode]
         np.testing.assert_allclose(scaling(PIXELS), preprocess(PIXELS.copy()), atol=1e-4)

@@ -82,6 +82,23 @@ def test_a_model_gets_the_pixels_that_its_own_arithmetic_expects(body, a, b, exp
     np.testing.assert_allclose(fed(save(body=body, a=np.float32(a), b=np.float32(b))), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({"Image.NominalPixelRange": "Normalized_1_1"}, RESIZED / 127.5 - 1),
+        ({"Image.BitmapPixelFormat": "Bgr8"}, RESIZED[..., ::-1]),
+        ({"image.bitmappixelformat": "BGR8", "Image.NominalPixelRange": "Normalized_0_1"}, RESIZED[..., ::-1] / 255),
+    ],
+)
+def test_onnxs_own_metadata_for_images_is_followed(metadata, expected):
+    np.testing.assert_allclose(fed(save(metadata=metadata)), expected, atol=1e-6)
+
+
+def test_a_range_that_no_mode_has_is_refused():
+    with pytest.raises(InputError, match=r"16_235.*--preprocess"):
+        fed(save(metadata={"Image.NominalPixelRange": "NominalRange_16_235"}))
+
+
 def test_an_integer_input_gets_bytes():
     path = save(body="y = Cast<to=1>(x)", kind="uint8[n,14,14,3]")
     np.testing.assert_array_equal(fed(path), RESIZED, strict=True)
