@@ -37,7 +37,7 @@ _CLASSES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("Beit", "DPT", "Siglip"), _HALVES),
     "Blip": {},
     "OwlViT": {},
-    **dict.fromkeys(("Bit", "CLIP", "ChineseCLIP"), _CROPS),
+    **dict.fromkeys(("Bit", "CLIP"), _CROPS),
     **dict.fromkeys(("MobileNetV1", "MobileNetV2"), _HALVES | _BILINEAR | _CROPS),
     **dict.fromkeys(("Detr", "ConditionalDetr", "DeformableDetr"), _IMAGENET | _BILINEAR | _SHORTEST),
 }
