@@ -97,12 +97,13 @@ def find_names(names: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
     """The place of each name that is one of the labels, and only one. Case and separators count only in a tie."""
     places: dict[str, int] = {}
     for spelling in (str, _plain):
-        taken, mine, theirs = set(places.values()), defaultdict(set), defaultdict(list)
+        taken, mine, theirs = set(places.values()), defaultdict(list), defaultdict(list)
         for name in filter(None, set(names) - places.keys()):
-            mine[spelling(name)].add(name)
+            mine[spelling(name)].append(name)
         for n, label in enumerate(labels):
-            theirs[spelling(label)] += [] if n in taken else [n]
-        places |= {min(same): theirs[key][0] for key, same in mine.items() if len(same) == len(theirs[key]) == 1}
+            if n not in taken:
+                theirs[spelling(label)].append(n)
+        places |= {same[0]: theirs[key][0] for key, same in mine.items() if len(same) == len(theirs[key]) == 1}
     return places
 
 

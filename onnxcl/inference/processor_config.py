@@ -112,7 +112,8 @@ def _scaling(options: dict[str, Any]) -> Scaling:
         deviation = [x**2 for x in deviation] if given["do_normalize"] else numbers("image_std")
     if bgr := bool(options.pop("do_flip_channel_order", False)):  # which transformers does last
         mean, deviation = mean[::-1], deviation[::-1]
-    return Scaling(divisor, *(tuple(x[:1] if len(set(x)) == 1 else x) for x in (mean, deviation)), bgr)  # type: ignore[call-arg, arg-type]
+    mean, deviation = (x[:1] if len(set(x)) == 1 else x for x in (mean, deviation))
+    return Scaling(divisor, tuple(mean), tuple(deviation), bgr)
 
 
 def _framing(kind: str, options: dict[str, Any]) -> Framing:
