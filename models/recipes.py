@@ -14,6 +14,7 @@ import numpy as np
 
 from onnxcl.errors import Error, InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.inference.preprocessing import Framing, Preprocessing, Scaling
 from onnxcl.models.untrained import untrained_network
 from onnxcl.training.callbacks import Callback, Logs
 from onnxcl.training.display import describe
@@ -38,6 +39,7 @@ RECIPES = {
 }
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 MEAN, DEVIATION = 0.2860, 0.3530  # of the training images, whose pixels run from 0 to 1
+_PREPROCESSING = Preprocessing(Scaling(255, (MEAN,), (DEVIATION,)), Framing((28, 28), crop=(32, 32)))
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 _TEST_BATCH = 500
 
@@ -83,7 +85,7 @@ def train(recipe: TrainingRecipe, data: Path, out: Path, device: str | None, pre
     )
     history.save(record)
     history.plot(stem.with_suffix(".png"), f"{recipe.network} on Fashion-MNIST")
-    trainer.export(stem.with_suffix(".onnx"), classes=CLASSES)
+    trainer.export(stem.with_suffix(".onnx"), classes=CLASSES, preprocess=_PREPROCESSING.text)
     return history
 
 

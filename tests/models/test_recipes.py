@@ -9,8 +9,11 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper
+from PIL import Image
 
+from onnxcl.inference.inputs import read_inputs
 from onnxcl.models import recipes
+from onnxcl.operators.model import Model
 from tests.support import make_model
 
 
@@ -55,6 +58,9 @@ def test_a_recipe_learns_and_leaves_its_history_plot_and_model(recipe, data, mon
     images, labels = recipes.load_part(data, "t10k")
     [logits] = onnxruntime.InferenceSession(data / f"out/{recipe}-32.onnx").run(None, {"image": images})
     np.testing.assert_array_equal(logits.argmax(1), labels)
+    Image.fromarray(np.uint8(images[3, 2:30, 2:30, 0] > 0) * 255).save(data / "3.png")
+    (batch,) = read_inputs(Model(data / f"out/{recipe}-32.onnx"), [str(data / "3.png")], {}).batches()
+    np.testing.assert_allclose(batch.feed["image"][0], images[3], rtol=1e-5)
 
 
 def test_missing_data_is_named(tmp_path, capsys):
