@@ -31,7 +31,7 @@ class BackendRep(base.BackendRep):
             if len(values) != len(names):
                 raise InputError(f"The model has {len(names)} inputs ({listing(names)}), but got {len(values)}.")
             inputs = dict(zip(names, values, strict=True))
-        return self._results(*self.session.run(None, inputs))
+        return self._results(*self.session.run(None, inputs, kwargs.get("run_options")))
 
 
 class Backend(base.Backend):

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.feeds import check_names
+from onnxcl.inference.ort_api import IO_BINDING
 
 
-class IOBinding:
+class HostBinding:
     """Inputs and outputs by name. Bound memory is read and written at each run, so it may change in between."""
 
     def __init__(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -60,6 +61,14 @@ class IOBinding:
     def get_outputs(self) -> list[Any]:
         return [x if _is_ort_value(x) else to_ort_value(x) for x in self._latest()]
 
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        from onnxruntime.capi._pybind_state import OrtValueVector
+
+        vector = OrtValueVector()
+        for value in self.get_outputs():
+            vector.push_back(value._get_c_value())
+        return vector
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [from_ort_value(x).copy() for x in self._latest()]
 
@@ -76,7 +85,7 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """A run returns only when its outputs are written."""
 
-    def _run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
+    def run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
         if not self._outputs:
             raise InputError("No output is bound. Call bind_output for each one that is wanted.")
         for (name, bound), result in zip(self._outputs.items(), run(list(self._outputs), self._inputs), strict=True):
@@ -98,19 +107,51 @@ class IOBinding:
         return values
 
 
+@functools.cache
+def extend_io_binding() -> None:
+    """Let onnxruntime's IOBinding take a patched session. The class is changed in place, for names imported earlier."""
+    from onnxruntime import IOBinding
+
+    initialize = IOBinding.__init__
+
+    def initialize_either(self: Any, session: Any) -> None:
+        self._on_host = session._host_binding() if hasattr(session, "_host_binding") else None
+        if self._on_host is None:
+            initialize(self, session)
+
+    def either(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def choose(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            if (on_host := host_binding(self)) is None:
+                return method(self, *arguments, **keywords)
+            return getattr(on_host, method.__name__)(*arguments, **keywords)
+
+        return choose
+
+    IOBinding.__init__ = initialize_either
+    for name in IO_BINDING:
+        setattr(IOBinding, name, either(getattr(IOBinding, name)))
+
+
+def host_binding(iobinding: Any) -> HostBinding | None:
+    """What stands behind an IOBinding, unless it is for a session in onnxruntime."""
+    return getattr(iobinding, "_on_host", None)
+
+
 def from_ort_value(value: Any) -> Any:
     """A view of an OrtValue's memory, valid while the OrtValue lives. Anything else comes back as it is."""
     if not _is_ort_value(value):
         return value
     if not value.is_tensor():
         raise UnsupportedError("An OrtValue must hold a tensor. Pass a sequence to `run` as a list of arrays.")
-    if value.element_type() == onnx.TensorProto.STRING:
+    if value.data_type() == "tensor(string)":
         return value.numpy()
     return _memory(value.device_name(), value.element_type(), value.shape(), value.data_ptr())
 
 
 def to_ort_value(array: Any) -> Any:
     """An OrtValue that owns its memory: one that merely wraps an array may be outlived by its `.numpy()`."""
+    import onnx
     import onnxruntime
 
     if not isinstance(array, np.ndarray) or array.dtype.kind == "O":
@@ -128,6 +169,8 @@ def _is_ort_value(value: Any) -> bool:
 
 
 def _memory(device_type: str, element_type: Any, shape: Sequence[int], address: int) -> Data:
+    import onnx
+
     if device_type.lower() != "cpu":
         raise UnsupportedError(f"OpenCL cannot reach {device_type!r} memory. Keep the values on the CPU.")
     dtype = np.dtype(

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
@@ -15,6 +14,7 @@ from onnxcl.inference.planner import Call, Planner, Variant
 from onnxcl.inference.source import Fallen, Source
 from onnxcl.inference.values import Tensors, detached, for_reuse, on_host
 from onnxcl.plan.target import Target
+from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.link import Link
 from onnxcl.runtime.weights import Weights
 
@@ -40,7 +40,7 @@ class Runner:
         self.link, self._target, self._threads, self._on_fallback = device, target, threads, on_fallback
         self._wanted = self.source.outputs
         self._weights = Weights() if weights is None else weights
-        self._draws = draws or count()
+        self._draws = draws or numbered_keys()
         self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
         self._bodies: dict[tuple[int, str], Runner] = {}  # by node and attribute
         self._planner = Planner(self.source, device, target, threads, on_fallback, self._weights, self._draws)

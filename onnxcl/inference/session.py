@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, cast, get_args
 
@@ -24,11 +23,14 @@ from onnxcl.inference.values import detached, on_device, on_host
 from onnxcl.plan.target import Options
 from onnxcl.plan.tiles import Precision
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
+from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.tuning import load_tiles
 
 # These are imported where they are used, since a start from stored plans does without them.
 if TYPE_CHECKING:
     from onnxcl.inference.explain import Explanation
+    from onnxcl.inference.ort_options import Configured
+    from onnxcl.inference.ort_probes import Adapters
     from onnxcl.inference.profile import Profile
     from onnxcl.inference.replicas import Replicas
     from onnxcl.operators.model import Model, ModelSource
@@ -87,26 +89,35 @@ class InferenceSession:
         shapes: Mapping[str, Sequence[int]] | None = None,
         threads: int | None = None,
         _options: Options | None = None,
+        _draws: Iterator[int] | None = None,
+        _policy: type[FallbackPolicy] = FallbackPolicy,
     ) -> None:
-        """`sess_options`, `providers` and `provider_options` are accepted as onnxruntime's are, and have no effect."""
+        """The weights and sizes in onnxruntime's `sess_options` count. The providers and their options do not."""
         if precision not in get_args(Precision):
             raise InputError(f'precision must be "fp32", "tf32" or "fp16", not {precision!r}.')
         if fallback not in ("allow", "warn", "error"):
             raise InputError(f'fallback must be "allow", "warn" or "error", not {fallback!r}.')
         if threads is not None and (not isinstance(threads, Integral) or threads < 1):
             raise InputError(f"threads must be a positive whole number, or None for all cores, not {threads!r}.")
-        self._origin = source = open_source(model)
+        self._sess_options = sess_options
+        self._configured: Configured | None = None
+        self._adapters: Adapters | None = None
+        if sess_options is not None:
+            from onnxcl.inference import ort_options
+
+            self._configured = ort_options.Configured(model, sess_options)
+        self._origin = source = self._configured.source if self._configured else open_source(model)
         chosen = list(map(choose_device, cast(Any, device if isinstance(device, list | tuple) else [device])))
         if not chosen:
             raise InputError("The list of devices is empty. Name at least one, or pass None for the best.")
         self.device: Device = chosen[0]
         self._ports, self._required, self._outputs = source.ports, source.required, source.outputs
         self._computes_all = source.computed.issuperset(source.outputs)
-        policy = FallbackPolicy(fallback)
+        policy = _policy(fallback)
         policy(source.without_lowering)
         options = replace(_options or Options(), precision=cast(Precision, precision))
         self._runners: list[Runner] = []
-        draws = count()  # shared, or replicas would draw the same numbers
+        draws = _draws or numbered_keys()  # shared, or replicas would draw the same numbers
         for home in map(link, chosen):
             target = replace(home.target(options), tuned=load_tiles(home.device) if options.tuned else {})
             self._runners.append(Runner(source, home, target, threads and int(threads), policy, draws=draws))
@@ -124,11 +135,13 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
-        """The named outputs, or all of them, as NumPy arrays."""
+        """The named outputs, or all of them, as NumPy arrays. onnxruntime's `run_options` may bring LoRA adapters."""
         if isinstance(output_names, str):
             raise InputError(f"Output names come in a list: pass [{output_names!r}], or None for all of them.")
         if output_names is not None:
             output_names = listed_names(output_names, self._outputs, "output")
+        if run_options is not None and isinstance(input_feed, Mapping):
+            input_feed = {**input_feed, **self._adapter_weights(run_options)}
         results, calls = self._dispatch(self._accept(input_feed), to_host=True)
         if self._computes_all and len(calls) == 1 and not calls[0].variant.tasks:  # then they are fresh host arrays
             return [results[name] for name in output_names or self._outputs]
@@ -223,7 +236,15 @@ class InferenceSession:
 
     def _accept(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         self._open()
-        return accept_feed(feed, self._ports, self._required, self.device)
+        accepted = accept_feed(feed, self._ports, self._required, self.device)
+        return accepted if self._configured is None else self._configured.overrides() | accepted
+
+    def _adapter_weights(self, run_options: object) -> dict[str, Any]:
+        if self._adapters is None:
+            from onnxcl.inference import ort_probes
+
+            self._adapters = ort_probes.Adapters(self._origin, self._sess_options)
+        return self._adapters.active_in(run_options)
 
     def _dispatch(
         self, feed: dict[str, Any], *, to_host: bool, whole: bool = False

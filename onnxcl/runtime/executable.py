@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from typing import Any, NamedTuple
 from weakref import finalize
 
@@ -24,6 +23,7 @@ from onnxcl.plan.plan import Plan
 from onnxcl.plan.tiles import TALLY_WORDS
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.driver import MemoryPool, OutOfMemory, cl, driver_errors
+from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import PATTERN, Frame, Framer
 from onnxcl.runtime.kernel_objects import new_kernel
 from onnxcl.runtime.link import Link, await_all
@@ -62,7 +62,7 @@ class Executable:
         digests: Sequence[str] = (),
         binaries: Sequence[Binary] = (),
     ) -> None:
-        """`draws` numbers the calls for seeded random operators. A session's plans share it, so that none repeats.
+        """`draws` comes from `numbered_keys`, for random operators. A session's plans share it, so that none repeats.
 
         A plan that was stored brings its weights' `digests`.
         """
@@ -80,7 +80,7 @@ class Executable:
         self._capacities: list[int] | None = None  # bytes, for each of the framer's `needs`
         self._frame: Frame | None = None
         self._lane: Lane | None = None  # until anything is bound again
-        self._draws = draws or count()
+        self._draws = draws or numbered_keys()
         self._framer = Framer(plan, device.handle.max_compute_units, threads)
         self._pool = device.new_pool()  # results that the caller has dropped, for later calls of about their size
         self._weights: list[Weight] = []
@@ -226,7 +226,7 @@ class Executable:
     def _given(self, feed: Mapping[str, Data | Array], name: str) -> Data | Array:
         if name != ENTROPY:
             return feed[name]
-        return np.array([next(self._draws) % 2**32, *struct.unpack("II", os.urandom(8))], np.uint32)
+        return np.array(struct.unpack("<3I", next(self._draws).to_bytes(12, "little")), np.uint32)
 
     def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> tuple[list[Faults], cl.Event | None]:
         """The flags to check afterwards, and the last launch."""

@@ -1,0 +1,240 @@
+"""A model with the weights and sizes that a program has put into onnxruntime's SessionOptions."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime
+
+from onnxcl.errors import InputError, UnsupportedError
+from onnxcl.graph.dtypes import Data
+from onnxcl.inference.ort_api import USUAL_CONFIG, WEIGHTS_FOLDER
+from onnxcl.inference.ort_probes import (
+    BLANK,
+    array_in,
+    blank,
+    cached,
+    memory_of,
+    open_probe,
+    returning,
+    tensor_in,
+    whole_copy,
+)
+from onnxcl.inference.source import Source, open_source
+from onnxcl.plan.container import is_container
+
+# A start from stored plans does without onnx, unless the options change the model.
+if TYPE_CHECKING:
+    import onnx
+
+    from onnxcl.operators.model import ModelSource
+
+
+class Configured:
+    """The `source` of a model as onnxruntime would open it with these options."""
+
+    def __init__(self, model: ModelSource, options: Any) -> None:
+        _check(options)
+        options = whole_copy(options)
+        self.is_changed = False
+        self.extra_inputs: list[str] = []  # that the model has been given, so that `overrides` can be fed
+        self._shared: dict[str, bytearray] = {}  # what add_initializer's values held at first
+        if _config(options, WEIGHTS_FOLDER) or _holds_external_weights(options):
+            proto, probe = _load_through_onnxruntime(model, options)
+            shared = _supplied(probe, _blank_outputs(probe))
+        else:
+            source = self.source = open_source(model)
+            key = source.key and f"options {source.key}"
+            probe = open_probe(cached(key, lambda: _options_probe(source.model.proto)), options)
+            shared = _supplied(probe, _blank_outputs(probe))
+            declared = [source.ports[name].describe() for name in source.required]
+            if not shared and _fixed_sizes(probe.get_inputs()) == _fixed_sizes(declared):
+                return
+            proto = source.model.proto
+        self._rewrite(proto, probe, shared)
+
+    def overrides(self) -> dict[str, Data]:
+        """onnxruntime shares add_initializer's memory with the program. These values have been written to since."""
+        if not self._shared:
+            return {}
+        now = _supplied(self._probe, list(self._shared))
+        return {name: array_in(value) for name, value in now.items() if self._shared[name] != memory_of(value)}
+
+    def serialized(self) -> bytes:
+        """The model as it is now, which needs no options."""
+        from onnx.numpy_helper import from_array
+
+        proto = deepcopy(self.source.model.proto)
+        _replace_weights(proto, [from_array(array, name) for name, array in self.overrides().items()])
+        del proto.graph.input[len(proto.graph.input) - len(self.extra_inputs) :]
+        return bytes(proto.SerializeToString())
+
+    def _rewrite(self, proto: onnx.ModelProto, probe: Any, shared: dict[str, Any]) -> None:
+        from onnx.helper import make_tensor_value_info
+
+        from onnxcl.operators.model import Model
+
+        for value, sizes in zip(_required(proto), _fixed_sizes(probe.get_inputs()), strict=True):
+            for axis, size in sizes.items():
+                value.type.tensor_type.shape.dim[axis].dim_value = size
+        inputs = {value.name for value in proto.graph.input}
+        _replace_weights(proto, [tensor_in(value, name) for name, value in shared.items()])
+        for name, value in shared.items():
+            self._shared[name] = bytearray(memory_of(value))
+            if name not in inputs:
+                proto.graph.input.append(make_tensor_value_info(name, value.element_type(), value.shape()))
+                self.extra_inputs.append(name)
+        if shared:
+            self._probe = probe
+            # onnxruntime does not keep the values alive, and a program gets away with dropping those that it packs.
+            self._owners = _possible_originals(list(shared.values()))
+        self.source, self.is_changed = Source(Model(proto)), True
+
+
+def _check(options: Any) -> None:
+    if not isinstance(options, onnxruntime.SessionOptions):
+        raise InputError(f"sess_options must be onnxruntime's SessionOptions or None, not {type(options).__name__}.")
+    for key, usual in USUAL_CONFIG.items():
+        if (value := _config(options, key)) not in ("", usual):
+            raise UnsupportedError(f"Only onnxruntime can follow the config entry {key} = {value!r}. Leave it out.")
+
+
+def _config(options: Any, key: str) -> str:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return ""
+
+
+def _holds_external_weights(options: Any) -> bool:
+    """Then onnxruntime refuses a model that lacks those weights, and one that names any other file, such as this."""
+
+    def build() -> bytes:
+        import onnx
+
+        tensor = onnx.TensorProto(name="onnxcl byte", data_type=onnx.TensorProto.UINT8, dims=[1])
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=file.name)
+        return returning([tensor])
+
+    file, options = Path(__file__).resolve(), whole_copy(options)
+    options.add_session_config_entry(WEIGHTS_FOLDER, str(file.parent))
+    try:
+        open_probe(cached(f"external {file.name}", build), options)
+    except UnsupportedError:
+        return True
+    return False
+
+
+def _load_through_onnxruntime(model: ModelSource, options: Any) -> tuple[onnx.ModelProto, Any]:
+    """The model with its external weights, from the options or from files inside its folder, and the probe."""
+    if isinstance(model, str | os.PathLike) and not _config(options, WEIGHTS_FOLDER):
+        options.add_session_config_entry(WEIGHTS_FOLDER, str(Path(model).absolute().parent))
+    proto = _without_external_weights(model)
+    probe = open_probe(_options_probe(proto), options)
+    for name, tensor in _external_weights(proto).items():
+        tensor.CopyFrom(tensor_in(_supplied(probe, [name])[name], tensor.name))
+    return proto, probe
+
+
+def _without_external_weights(model: ModelSource) -> onnx.ModelProto:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from onnxcl.operators.model import read_proto
+
+    if isinstance(model, onnx.ModelProto):
+        return deepcopy(model)
+    with suppress(OSError, DecodeError, TypeError, ValueError):  # read_proto will say what is wrong
+        if not is_container(model):
+            return onnx.load_from_string(model if isinstance(model, bytes) else Path(model).read_bytes())
+    return read_proto(model)
+
+
+def _options_probe(proto: onnx.ModelProto) -> bytes:
+    """It has the shapes of the model's inputs, its external weights, and a blank for each of the others."""
+    import onnx
+
+    inputs = []
+    for number, value in enumerate(_required(proto)):
+        kind = onnx.TypeProto.Tensor(elem_type=onnx.TensorProto.FLOAT, shape=value.type.tensor_type.shape)
+        inputs.append(onnx.ValueInfoProto(name=f"onnxcl input {number}", type=onnx.TypeProto(tensor_type=kind)))
+    tensors = {name: blank(name) for name in _weight_names(proto)}
+    for name, tensor in _external_weights(proto).items():
+        tensors[name] = deepcopy(tensor)
+        tensors[name].name = name
+    return returning(tensors.values(), inputs)
+
+
+def _supplied(probe: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The OrtValues that are not blank. Through a binding, since `run` would insist on the probe's inputs."""
+    if not names:
+        return {}
+    binding = probe.io_binding()
+    for name in names:
+        binding.bind_output(name)
+    probe.run_with_iobinding(binding)
+    return {name: value for name, value in zip(names, binding.get_outputs(), strict=True) if value.shape() != BLANK}
+
+
+def _blank_outputs(probe: Any) -> list[str]:
+    return [output.name for output in probe.get_outputs() if output.shape == BLANK]
+
+
+def _fixed_sizes(inputs: Sequence[Any]) -> list[dict[int, int]]:
+    return [{axis: size for axis, size in enumerate(value.shape) if isinstance(size, int)} for value in inputs]
+
+
+def _possible_originals(copies: Sequence[Any]) -> list[Any]:
+    """Every other OrtValue in the process that has the shape of one of these."""
+    shapes, known = {tuple(value.shape()) for value in copies}, set(map(id, copies))
+    others = (x for x in gc.get_referrers(onnxruntime.OrtValue) if isinstance(x, onnxruntime.OrtValue))
+    return [x for x in others if id(x) not in known and x.is_tensor() and tuple(x.shape()) in shapes]
+
+
+def _required(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    optional = {tensor.name for tensor in proto.graph.initializer}
+    return [value for value in proto.graph.input if value.name not in optional]
+
+
+def _external_weights(proto: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """By their names in the probe. Only the main graph's initializers, which come first, surely have names apart."""
+    from onnxcl.operators.weights import tensors_in
+
+    return {
+        tensor.name if number < len(proto.graph.initializer) else f"onnxcl tensor {number}": tensor
+        for number, tensor in enumerate(tensors_in(proto))
+        if tensor.data_location == tensor.EXTERNAL
+    }
+
+
+def _graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+    from onnxcl.operators.weights import graphs_in
+
+    return [graph for graph, _ in graphs_in(proto) if isinstance(graph, type(proto.graph))]
+
+
+def _weight_names(proto: onnx.ModelProto) -> Iterator[str]:
+    """To onnxruntime a Constant node is an initializer too."""
+    for graph in _graphs(proto):
+        yield from (tensor.name for tensor in graph.initializer)
+        yield from (name for node in graph.node if node.op_type == "Constant" for name in node.output if name)
+
+
+def _replace_weights(proto: onnx.ModelProto, tensors: Sequence[onnx.TensorProto]) -> None:
+    """Weights of these names give way, in every graph, to initializers of the main graph."""
+    names = {tensor.name for tensor in tensors}
+    for graph in _graphs(proto):
+        for number in reversed(range(len(graph.initializer))):
+            if graph.initializer[number].name in names:
+                del graph.initializer[number]
+        for number in reversed(range(len(graph.node))):
+            if graph.node[number].op_type == "Constant" and names.intersection(graph.node[number].output):
+                del graph.node[number]
+    proto.graph.initializer.extend(tensors)
