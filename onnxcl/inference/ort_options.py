@@ -23,6 +23,7 @@ from onnxcl.inference.ort_probes import (
     memory_of,
     open_probe,
     returning,
+    same_properties,
     tensor_in,
     whole_copy,
 )
@@ -41,11 +42,13 @@ class Configured:
 
     def __init__(self, model: ModelSource, options: Any) -> None:
         _check(options)
+        self._options = whole_copy(options)  # the program may go on to change its own, for another model
         options = whole_copy(options)
         self.is_changed = False
         self.extra_inputs: list[str] = []  # that the model has been given, so that `overrides` can be fed
         self._shared: dict[str, bytearray] = {}  # what add_initializer's values held at first
-        if _config(options, WEIGHTS_FOLDER) or _holds_external_weights(options):
+        self._has_external_weights = bool(_config(options, WEIGHTS_FOLDER)) or _holds_external_weights(options)
+        if self._has_external_weights:
             proto, probe = _load_through_onnxruntime(model, options)
             shared = _supplied(probe, _blank_outputs(probe))
         else:
@@ -65,6 +68,12 @@ class Configured:
             return {}
         now = _supplied(self._probe, list(self._shared))
         return {name: array_in(value) for name, value in now.items() if self._shared[name] != memory_of(value)}
+
+    def for_onnxruntime(self, model: str | bytes) -> tuple[str | bytes, Any]:
+        """The model and options to open later. By then the program may have freed its external initializers."""
+        if self._has_external_weights:
+            return self.serialized(), same_properties(self._options)
+        return model, self._options
 
     def serialized(self) -> bytes:
         """The model as it is now, which needs no options."""

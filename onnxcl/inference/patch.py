@@ -355,12 +355,11 @@ class PatchedSession(InferenceSession):
                     warnings.warn(message, FallbackWarning, stacklevel)
 
     def _open_original(self) -> Any:
-        from onnxcl.inference.ort_probes import Original, same_properties
+        from onnxcl.inference.ort_probes import Original
 
         source, options = self._source, self._given_options
-        # By now the program may have freed the weights that it put in the options, or added others for another model.
-        if self._configured is not None and (self._configured.is_changed or _is_forked()):
-            source, options = self._model_with_options(), same_properties(options)
+        if self._configured is not None:
+            source, options = self._configured.for_onnxruntime(source)
         return Original(source, options, **self._asked_for)
 
 

@@ -187,7 +187,10 @@ class InferenceSession:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and the plans compiled so far to one file, which a session opens like a model."""
-        save(path, self._origin, [stage for runner in self._open() for stage in runner.stages()])
+        source, stages = self._origin, [stage for runner in self._open() for stage in runner.stages()]
+        if self._configured is not None and self._configured.overrides():  # the plans hold the earlier weights
+            source, stages = open_source(self._configured.serialized()), []
+        save(path, source, stages)
 
     def stats(self) -> Stats:
         calls, runners = self._latest, self._runners

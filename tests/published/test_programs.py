@@ -1,14 +1,12 @@
 """Libraries written for onnxruntime, unedited, give the same results under `onnxcl exec` as without it."""
 
-import subprocess
-import sys
 import wave
 
 import numpy as np
 import pytest
 
-import onnxcl
 from tests.published.hub import MINILM, SENTENCES, fetch, fetch_voice
+from tests.published.programs import run_both_ways
 
 pytestmark = pytest.mark.slow
 EMBED = f"""
@@ -22,17 +20,6 @@ if __name__ == "__main__":
     model = TextEmbedding({MINILM!r}, specific_model_path=sys.argv[1], cache_dir="models")
     np.save(sys.argv[2], list(model.embed({SENTENCES!r}, batch_size=2)))
 """
-
-
-def run_both_ways(arguments, suffix, folder, text=""):
-    """The files that the program wrote with onnxcl and with onnxruntime. The file's name is its last argument."""
-    patched = [sys.executable, "-m", "onnxcl", "exec", "--fallback", "error", "--"]
-    for name, prefix in (("ours", patched), ("theirs", [])):
-        command = [*prefix, sys.executable, *arguments, name + suffix]
-        done = subprocess.run(command, cwd=folder, input=text, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert (f"onnxcl: running on {onnxcl.devices()[0].name}" in done.stderr) == bool(prefix)
-    return folder / f"ours{suffix}", folder / f"theirs{suffix}"
 
 
 def test_fastembed_gives_the_same_embeddings(tmp_path):
