@@ -79,11 +79,12 @@ MODULE = _table(
 )
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-# With any value but this one, the model is read in another way, takes other inputs, or is written to a file.
+# With any value but this one, the model is read in another way, takes other inputs, or a file is written.
 USUAL_CONFIG = {
     "session.load_model_format": "ONNX",
     "session.gqa_value_layout": "BNSH",
     "session.compile_only": "0",
+    "session.collect_node_memory_stats_to_file": "",
     "ep.context_enable": "0",
 }
 # The keys of add_session_config_entry and add_run_config_entry.
@@ -93,8 +94,10 @@ CONFIG = _table(
     NO_EFFECT="""
         ep.context_embed_mode ep.context_file_path ep.context_model_external_initializers_file_name
         ep.context_source_model_path ep.cpu.qmoe_deferred_scale ep.cuda* ep.enable_weightless*
-        memory.enable_memory_arena_shrinkage mlas.* optimization.*
-        session.allow_released_opsets_only session.collect_node_memory_stats_to_file
+        memory.enable_memory_arena_shrinkage mlas.* optimization.constant_folding_max_output_size_in_bytes
+        optimization.disable_specified_optimizers optimization.enable_cast_chain_elimination
+        optimization.enable_gelu_approximation optimization.minimal_build_optimizations
+        session.allow_released_opsets_only
         session.debug_layout_transformation session.disable_aot_function_inlining session.disable_cpu_ep_fallback
         session.disable_model_compile session.disable_prepacking session.dynamic_block_base
         session.enable_cpu_mem_arena session.enable_dq_matmulnbits_fusion session.enable_mem_pattern

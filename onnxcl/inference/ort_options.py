@@ -53,8 +53,7 @@ class Configured:
             shared = _supplied(probe, _blank_outputs(probe))
         else:
             source = self.source = open_source(model)
-            key = source.key and f"options {source.key}"
-            probe = open_probe(cached(key, lambda: _options_probe(source.model.proto)), options)
+            probe = open_probe(cached("options", lambda: _options_probe(source.model.proto), source), options)
             shared = _supplied(probe, _blank_outputs(probe))
             declared = [source.ports[name].describe() for name in source.required]
             if not shared and _fixed_sizes(probe.get_inputs()) == _fixed_sizes(declared):
@@ -135,7 +134,7 @@ def _holds_external_weights(options: Any) -> bool:
     file, options = Path(__file__).resolve(), whole_copy(options)
     options.add_session_config_entry(WEIGHTS_FOLDER, str(file.parent))
     try:
-        open_probe(cached(f"external {file.name}", build), options)
+        open_probe(cached("external", build), options)
     except UnsupportedError:
         return True
     return False

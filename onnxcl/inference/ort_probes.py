@@ -40,8 +40,7 @@ class Seeds:
 
     def new_key(self, source: Source) -> bytes:
         if self._has_dropout is None:
-            key = source.key and f"dropout {source.key}"
-            self._has_dropout = cached(key, lambda: bytes([_has_dropout(source.model.proto)])) == b"\1"
+            self._has_dropout = cached("dropout", lambda: bytes([_has_dropout(source.model.proto)]), source) == b"\1"
         uniform, kept = self.probe.run(None, {"drops": np.array(self._has_dropout)})
         return np.packbits(kept if self._has_dropout else uniform < 0.5).tobytes()
 
@@ -59,8 +58,7 @@ class Adapters:
             return returning([blank(name, kind) for name, kind in kinds.items()], inputs)
 
         self._names = [name for name in source.ports if name not in source.required]
-        key = source.key and f"adapters {source.key}"
-        self._probe = open_probe(cached(key, build), same_properties(session_options))
+        self._probe = open_probe(cached("adapters", build, source), same_properties(session_options))
 
     def active_in(self, run_options: Any) -> dict[str, Data]:
         if not isinstance(run_options, onnxruntime.RunOptions):
@@ -79,10 +77,12 @@ class Adapters:
         return {name: array_in(x) for name, x in zip(self._names, values, strict=False) if x.shape() != BLANK}
 
 
-def cached(key: str | None, build: Callable[[], bytes]) -> bytes:
-    if key is None:
+def cached(name: str, build: Callable[[], bytes], source: Source | None = None) -> bytes:
+    """`source` is the model that it is built from, if any."""
+    owner = source.key if source else "onnxcl"
+    if not owner:
         return build()
-    if (contents := disk.load("plans", key := f"probe {compiler_digest()} {key}")) is None:
+    if (contents := disk.load("plans", key := f"probe {compiler_digest()} {name} {owner}")) is None:
         disk.store("plans", key, contents := build())
     return contents
 

@@ -3,6 +3,8 @@
 import copy
 import gc
 import queue
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -90,6 +92,15 @@ def test_an_added_initializer_replaces_the_models(opened, text, tmp_path):
     session = opened(path, sharing(**values))
     assert result(session) == [[6, 8]] and [x.name for x in session.get_inputs()] == ["x"]
     assert result(opened(path)) == [[11, 22]]
+
+
+@every_session
+def test_an_added_initializer_counts_in_folded_constants(opened):
+    value = value_of(5, 6)
+    options = sharing(w=value)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # or it folds the model's
+    model = model_of("g(float[N, 2] x) => (float[N, 2] y) {minus = Neg(w) y = Add(x, minus)}", w=[10, 20])
+    assert result(opened(model, options)) == [[-4, -4]]
 
 
 @every_session
@@ -220,6 +231,18 @@ def test_a_config_entry_that_only_onnxruntime_can_follow_hands_the_model_over(tm
         assert result(patched(path, options, fallback="warn")) == [[11, 22]]
     with pytest.raises(onnxcl.UnsupportedError, match="load_model_format"):
         own(path, options)
+
+
+def test_a_cached_start_with_options_does_without_onnx(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(model_of(OVERRIDABLE))
+    result(patched(path, SessionOptions()), RunOptions())
+    script = """if True:
+        import sys, onnxcl, onnxruntime as ort
+        onnxcl.patch_onnxruntime(fallback="error")
+        (y,) = ort.InferenceSession(sys.argv[1], ort.SessionOptions()).run(None, {"x": [[1, 2]]}, ort.RunOptions())
+        print(y.tolist(), "onnx" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[[11.0, 22.0]] False\n"
 
 
 @theirs_and_patched

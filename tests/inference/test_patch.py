@@ -9,9 +9,11 @@ import onnx
 import onnxruntime
 import pytest
 from onnx.helper import make_node
-from onnxruntime import OrtValue
+from onnxruntime import IOBinding, OrtValue
+from onnxruntime.capi._pybind_state import OrtValueVector
 
 import onnxcl
+from onnxcl.inference import patch
 from tests.support import make_model
 
 X = np.float32([[-1, 2, 3]])
@@ -68,7 +70,9 @@ def test_a_session_describes_itself_as_libraries_expect(session, path):
     assert (session._model_path, session._model_bytes) == (path, None)
     assert [x.name for x in session.get_inputs() + session.get_outputs()] == ["x", "y", "z"]
     assert session.get_overridable_initializers() == [] and session.get_modelmeta().graph_name == "test"
-    assert session.end_profiling() == ""
+    assert session.end_profiling() == "" and session.get_tuning_results() == []
+    assert [x.name for x in session.get_input_memory_infos() + session.get_output_memory_infos()] == ["Cpu"] * 3
+    assert len(session.get_input_epdevices()) == 1 and not hasattr(session, "no_such_method")
 
 
 def test_ort_values_go_in_and_come_out(session):
@@ -78,12 +82,37 @@ def test_ort_values_go_in_and_come_out(session):
     assert [x.tolist() for x in results] == [Y, (-X).tolist()]
 
 
+@pytest.mark.parametrize("has_memory", [False, True])
+def test_vectors_of_ort_values_go_in_and_come_out(session, has_memory):
+    feeds, fetches, x = OrtValueVector(), OrtValueVector(), OrtValue.ortvalue_from_numpy(X)
+    feeds.push_back(x._get_c_value())
+    if has_memory:
+        fetches.push_back(OrtValue.ortvalue_from_shape_and_type(X.shape, np.float32)._get_c_value())
+    host = onnxruntime.OrtDevice.make("cpu", 0)._get_c_device()
+    session.run_with_ortvaluevector(onnxruntime.RunOptions(), ["x"], feeds, ["y"], fetches, [host])
+    assert [OrtValue(y).numpy().tolist() for y in fetches] == [Y]
+
+
 def test_run_options_can_stop_a_run(session):
     options = onnxruntime.RunOptions()
     assert session.run(["y"], {"x": X}, run_options=options)[0].tolist() == Y
     options.terminate = True
     with pytest.raises(Exception, match="terminate"):
         session.run(["y"], {"x": X}, options)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    with pytest.raises(Exception, match="terminate"):
+        session.run_with_iobinding(binding, options)
+
+
+def test_a_binding_can_be_made_from_its_class(session):
+    binding = IOBinding(session)
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert [OrtValue(y).numpy().tolist() for y in binding.get_outputs_as_ortvaluevector()] == [Y]
+    assert isinstance(session.io_binding(), IOBinding)
 
 
 def test_bound_outputs_come_in_the_order_of_binding(session):
@@ -171,6 +200,23 @@ def test_the_fallback_and_the_check_still_use_onnxruntime():
     assert onnxcl.check(model, {"x": X}, fallback="allow").ok
     with pytest.raises(onnxcl.UnsupportedError, match="Binarizer"):
         onnxruntime.InferenceSession(model.SerializeToString())
+
+
+def test_a_library_of_custom_operators_hands_the_model_over(path, monkeypatch):
+    onnxcl.patch_onnxruntime()
+    monkeypatch.setattr(onnxruntime.SessionOptions, "register_custom_ops_library", lambda options, path: None)
+    patch._notice_custom_operators.__wrapped__()  # around the stand-in, since a real library needs a C compiler
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library("replaces_relu.so")
+    with pytest.warns(onnxcl.FallbackWarning, match="custom operators"):
+        assert not is_on_device(onnxruntime.InferenceSession(path, options))
+
+
+def test_a_method_newer_than_onnxcl_hands_the_model_over(path, monkeypatch):
+    monkeypatch.setattr(ORIGINAL, "count_outputs", lambda self: len(self.get_outputs()), raising=False)
+    onnxcl.patch_onnxruntime()
+    with pytest.warns(onnxcl.FallbackWarning, match="count_outputs"):
+        assert onnxruntime.InferenceSession(path).count_outputs() == 2
 
 
 def test_what_only_onnxruntime_can_do_is_left_to_it_with_a_warning(path, tmp_path):
