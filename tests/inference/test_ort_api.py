@@ -50,10 +50,11 @@ def test_every_keyword_of_the_constructor_has_a_treatment():
 
 
 def test_every_config_key_has_a_treatment():
-    """Python has no list of them, so this takes those that stand as whole strings in onnxruntime's library."""
+    """Python has no list of them, so this takes those that stand as strings in onnxruntime's library."""
     key = rb"\0((?:session|run|ep|optimization|memory|mlas)\.[a-z0-9_.]+)(?=\0)"
     keys = {found.decode() for found in re.findall(key, Path(native.__file__).read_bytes())}
-    assert "session.load_model_format" in keys and unlisted(keys, ort_api.CONFIG) == []
+    cut_short = {key for key in keys if ort_api.WEIGHTS_FOLDER.startswith(key)}  # by the C++ compiler
+    assert "session.load_model_format" in keys and unlisted(keys - cut_short, ort_api.CONFIG) == []
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,7 @@ def test_options_do_not_let_a_model_read_outside_its_folder(external, tmp_path, 
     external.write_bytes(model.SerializeToString())
     options, value = SessionOptions(), value_of(5, 6)
     options.add_external_initializers(["w"], [value])
-    with pytest.raises(onnxcl.Error, match="(?i)external data"):
+    with pytest.raises(onnxcl.Error, match=r"(?i)external data"):
         own(external, options)
 
 
@@ -249,7 +249,7 @@ def test_a_cached_start_with_options_does_without_onnx(tmp_path):
 def test_loading_can_be_cancelled(opened):
     options = SessionOptions()
     options.set_load_cancellation_flag(True)
-    with pytest.raises(Exception, match="(?i)cancel"):
+    with pytest.raises(Exception, match=r"(?i)cancel"):
         opened(model_of(ADD), options)
 
 
@@ -383,3 +383,14 @@ def test_a_seed_restarts_only_dropout_in_an_open_session(opened, text, restarts)
     first = result(session)
     onnxruntime.set_seed(1)
     assert (result(session) == first) == restarts
+
+
+def test_a_seed_holds_where_the_device_cannot_draw(monkeypatch):
+    def refuse(*arguments):
+        raise onnxcl.UnsupportedError("it draws too many")
+
+    monkeypatch.setattr("onnxcl.operators.randomness.random_bits", refuse)
+    model = model_of(NOISE.replace("64", "8"))
+    onnxruntime.set_seed(1)
+    with pytest.warns(onnxcl.FallbackWarning, match="set_seed"):
+        assert result(patched(model, fallback="warn")) == result(ORIGINAL(model))

@@ -45,7 +45,8 @@ def python(tmp_path_factory):
     venv.create(folder, with_pip=True)
     python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     same = [f"{name}=={version(name).partition('+')[0]}" for name in ("onnxruntime", "torch")]
-    wanted = ["--editable", f"{Path(__file__).parents[2]}[cpu]", "sentence-transformers[onnx]", *same]
+    # Without optimum first, pip spends minutes on versions of transformers that it will not take.
+    wanted = ["optimum-onnx", "sentence-transformers[onnx]", *same, "--editable", f"{Path(__file__).parents[2]}[cpu]"]
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
     yield python
     shutil.rmtree(folder)  # gigabytes, which pytest would keep
