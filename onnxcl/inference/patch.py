@@ -261,7 +261,7 @@ class PatchedSession(InferenceSession):
         """What onnxruntime's session has besides, such as a method that is newer than onnxcl."""
         if (original := vars(self).get("_original")) is not None:
             return getattr(original, name)
-        from onnxcl.inference.ort_probes import Original
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
         if name.startswith("_") or not callable(getattr(Original, name, None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -355,7 +355,7 @@ class PatchedSession(InferenceSession):
                     warnings.warn(message, FallbackWarning, stacklevel)
 
     def _open_original(self) -> Any:
-        from onnxcl.inference.ort_probes import Original
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
         source, options = self._source, self._given_options
         if self._configured is not None:
