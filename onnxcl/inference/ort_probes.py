@@ -79,11 +79,11 @@ class Adapters:
 
 def cached(name: str, build: Callable[[], bytes], source: Source | None = None) -> bytes:
     """`source` is the model that it is built from, if any."""
-    owner = source.key if source else "onnxcl"
-    if not owner:
+    kind, owner = ("plans", source.owner) if source else ("probes", "")
+    if source and not owner:
         return build()
-    if (contents := disk.load("plans", key := f"probe {compiler_digest()} {name} {owner}")) is None:
-        disk.store("plans", key, contents := build())
+    if (contents := disk.load(kind, key := f"probe {compiler_digest()} {name}", owner)) is None:
+        disk.store(kind, key, contents := build(), owner)
     return contents
 
 
