@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +18,16 @@ from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.inference.feeds import Port, check_names
 from onnxcl.operators.model import Model, ModelSource
 from onnxcl.runtime.array import plain
+from onnxcl.training.exporters import Exporter, Tf2onnx
 from onnxcl.training.losses import LOSSES, accuracy
-from onnxcl.training.onnx_weights import enter_training, find_weights, hoist_constants, untie
+from onnxcl.training.onnx_flow import Flow, prune
+from onnxcl.training.onnx_modes import enter_training, leave_training, remove_noise, stuck_norms
+from onnxcl.training.onnx_roles import Role, survey
+from onnxcl.training.onnx_weights import choose, hoist
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
+from onnxcl.training.torch_dynamo import Dynamo, is_labelled
+from onnxcl.training.torch_script import TorchScript
 
 _WEIGHT, _COUNT = "\0sample weight", "\0count"
 
@@ -34,25 +39,34 @@ class OnnxSource(Source):
         loss: str | Mapping[str, str] | None = None,
         optimizer: Optimizer | None = None,
         metrics: Sequence[str] | None = None,
-        frozen: Iterable[str] = (),
+        frozen: Sequence[str] = (),
+        trainable: Sequence[str] = (),
     ) -> None:
         """`loss` names a loss, one for each of some outputs, or the output that is the loss."""
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise InputError(f"optimizer must be onnxcl's SGD, Adam, AdamW or RMSprop, not {optimizer!r}.")
         self._proto, self.optimizer = copy.deepcopy(Model(model).proto), optimizer
-        hoist_constants(self._proto.graph)
-        untie(self._proto.graph)
+        hoist(self._proto.graph)
+        exporter = _exporter_of(self._proto)
+        exporter.restore()
+        exported, self._renamed = leave_training(self._proto), exporter.renamed
+        prune(self._proto)
+        found = survey(flow := Flow(self._proto))
+        exporter.amend(flow, found)
+        found.damage += stuck_norms(flow, found)
+        self._training = copy.deepcopy(self._proto)
+        remove_noise(self._proto, exported)
         self._model = Model(self._proto)
         outputs = [value.name for value in self._model.outputs]
         self._own_loss = loss if isinstance(loss, str) and loss in outputs else None
         self._predictions = [name for name in outputs if name != self._own_loss]
         self._losses = {} if self._own_loss else _losses_by_output(loss, outputs)
         self._metrics = self._chosen_metrics(metrics)
-        weights = find_weights(self._model)
-        self.trainable = _unfrozen(weights, [frozen] if isinstance(frozen, str) else list(frozen))
-        self._training = copy.deepcopy(self._proto)
-        self._statistics = enter_training(self._training.graph, self._model.opset, set(self.trainable))
-        self._names = [*weights, *self._statistics]
+        self.trainable = choose(found, trainable, frozen)
+        exporter.hold_gradients(self._training)
+        self._statistics = enter_training(self._training, exported, found, set(self.trainable))
+        listed = {*self.trainable, *(name for name, role in found.roles.items() if role in (Role.WEIGHT, Role.OPEN))}
+        self._names = [*(name for name in found.roles if name in listed), *self._statistics]
         self._ports = [Port(value) for value in self._model.inputs]
         self._passes: dict[tuple[Mode, bool], Pass] = {}
 
@@ -181,15 +195,10 @@ def _losses_by_output(loss: str | Mapping[str, str] | None, outputs: Sequence[st
     return losses
 
 
-def _unfrozen(weights: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    if not weights:
-        raise ModelError("The model has no float32 weights to train. Export it again, unquantised and in float32.")
-    frozen: set[str] = set()
-    for pattern in patterns:
-        if not (found := [name for name in weights if name == pattern or fnmatchcase(name, pattern)]):
-            raise InputError(f"No weights match {pattern!r}. They have names such as {listing(weights[:3])}.")
-        frozen.update(found)
-    return [name for name in weights if name not in frozen]
+def _exporter_of(proto: onnx.ModelProto) -> Exporter:
+    if is_labelled(proto):
+        return Dynamo(proto)
+    return {"pytorch": TorchScript, "tf2onnx": Tf2onnx}.get(proto.producer_name, Exporter)(proto)
 
 
 def _named(values: Any, names: Sequence[str], kind: str) -> dict[str, Any]:

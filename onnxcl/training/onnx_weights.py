@@ -1,40 +1,46 @@
-"""Telling an ONNX model's weights from its other constants, and putting its layers into training mode."""
+"""Giving each layer of an ONNX model its own initializers, and choosing those that are trained."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
+from fnmatch import fnmatchcase
 from itertools import count
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
-from onnxcl.operators.model import Model, weights_of
+from onnxcl.errors import InputError, ModelError, listing
+from onnxcl.operators.model import weights_of
+from onnxcl.operators.weights import graphs_of
+from onnxcl.training.onnx_flow import FLOATS, nested, remove
+from onnxcl.training.onnx_roles import LEARNT, Role, Survey, is_uniform
 
-# The inputs of each operator that are learnt. Other operators' constants are settings.
-_LEARNT = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "BatchNormalization", "LayerNormalization", "PRelu"), (1, 2)),
-    **dict.fromkeys(("InstanceNormalization", "GroupNormalization", "RMSNormalization"), (1, 2)),
-    **dict.fromkeys(("MatMul", "Gemm", "Einsum", "Attention"), (0, 1, 2)),
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2, 3, 7)),
-    "DeformConv": (1, 3),
-    "Gather": (0,),
-}
-_VIEWS = ("Reshape", "Expand", "Tile", "Slice", "Split")  # whose sizes may come from the data
-_SCALES = ("Add", "Mul", "Concat")  # of a bias, a folded batch norm or a class token, if it is more than one number
-_HUGE = 1e4  # no weight is this large, but a mask is
+_LISTED = 40
 
 
-def hoist_constants(graph: onnx.GraphProto) -> None:
-    """Some exporters, such as PaddlePaddle's, write no initializers, and hold every weight in a Constant node."""
-    if graph.initializer:  # then a Constant is what it says
-        return
+def hoist(graph: onnx.GraphProto) -> None:
+    """Only the main graph's initializers can change, so make such of whatever may have to.
+
+    Some exporters, such as PaddlePaddle's, write no initializers, and hold every weight in a Constant node.
+    """
+    statistics = {name for node in graph.node if node.op_type == "BatchNormalization" for name in node.input[3:]}
+    has_initializers = bool(graph.initializer)  # then a Constant is what it says
     for number, node in reversed(list(enumerate(graph.node))):
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
+        is_tensor = node.op_type == "Constant" and node.attribute[0].name == "value"
+        if is_tensor and (not has_initializers or node.output[0] in statistics):
             graph.initializer.append(node.attribute[0].t)
             graph.initializer[-1].name = node.output[0]
             del graph.node[number]
+    bodies = [body for node in nested(graph.node) for body in graphs_of(node.attribute)]
+    names = Counter(x.name for each in (graph, *bodies) for x in (*each.initializer, *each.input))
+    names.update(name for node in nested(graph.node) for name in node.output)
+
+    def can_move(tensor: onnx.TensorProto) -> bool:
+        return tensor.data_type in FLOATS and names[tensor.name] == 1
+
+    for body in bodies:
+        graph.initializer.extend(filter(can_move, body.initializer))
+        remove(body.initializer, can_move)
 
 
 def untie(graph: onnx.GraphProto) -> None:
@@ -43,7 +49,7 @@ def untie(graph: onnx.GraphProto) -> None:
     A layer that is used twice is told by its kernel, which is random, and so the same only if it is shared.
     """
     initializers = {tensor.name: tensor for tensor in graph.initializer}
-    uniform = {name for name, tensor in initializers.items() if _is_uniform(tensor)}
+    uniform = {name for name, tensor in initializers.items() if _is_fresh(tensor)}
     kernels = {name for name, tensor in initializers.items() if len(tensor.dims) > 1} - uniform
     taken = {*initializers, *(name for node in graph.node for name in node.output)}
     originals = {name: name for name in initializers}
@@ -55,7 +61,7 @@ def untie(graph: onnx.GraphProto) -> None:
         if node.op_type == "Identity" and node.input[0] in initializers:
             originals[node.output[0]] = node.input[0]
             continue
-        if node.op_type in _LEARNT and (read := [name for name in node.input if name in kernels]):
+        if node.op_type in LEARNT and (read := [name for name in node.input if name in kernels]):
             layers[node.output[0]] = (node.op_type, str(node.attribute), *read)
         layer: Hashable = number
         if result := next((name for name in (*node.output, *node.input) if name in layers), None):
@@ -74,95 +80,58 @@ def untie(graph: onnx.GraphProto) -> None:
             node.input[position] = owns[name][role]
 
 
-def _is_uniform(tensor: onnx.TensorProto) -> bool:
-    if tensor.data_type != onnx.TensorProto.FLOAT or not tensor.dims or not all(tensor.dims):
-        return False
-    values = weights_of(tensor)
-    return bool((values == values.flat[0]).all())
+def _is_fresh(tensor: onnx.TensorProto) -> bool:
+    is_array = tensor.data_type == onnx.TensorProto.FLOAT and tensor.dims and all(tensor.dims)
+    return bool(is_array and is_uniform(weights_of(tensor)))
 
 
-def find_weights(model: Model) -> list[str]:
-    """The float initializers that some layer uses as its weights, as they are or after steps that read no data."""
-    readers = defaultdict[str, list[tuple[onnx.NodeProto, int]]](list)
-    varying = {value.name for value in model.inputs}
-    for number in model.needed(value.name for value in model.outputs):
-        if varying.intersection(model.reads[number]):
-            varying.update(model.nodes[number].output)
-        for position, name in enumerate(model.nodes[number].input):
-            readers[name].append((model.nodes[number], position))
-        for name in (name for body in model.bodies.get(number, {}).values() for name in body.captured):
-            readers[name].append((model.nodes[number], -1))
-
-    def is_learnt(name: str, size: int) -> bool:
-        pending = list(readers[name])
-        for node, position in pending:
-            if position in _LEARNT.get(node.op_type, ()) or (node.op_type in (*_SCALES, "Loop", "Scan") and size > 1):
-                return True
-            if node.op_type == "Add" and any(_is_one_feature(model, other) for other in node.input):
-                return True
-            if position == 0 and node.op_type != "Shape" and (node.op_type in _VIEWS or node.output[0] not in varying):
-                pending += [x for output in node.output for x in readers[output] if x not in pending]
-        return False
-
-    floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-    return [
-        name
-        for name, tensor in model.initializers.items()
-        if tensor.data_type in floats
-        and tensor.dims
-        and all(tensor.dims)
-        and is_learnt(name, int(np.prod(tensor.dims)))
-        and np.abs(model.initializer(name)).max() < _HUGE
-    ]
-
-
-def _is_one_feature(model: Model, name: str) -> bool:
-    """Whether a single number that is added to it is its bias, rather than the 3 of a hard swish."""
-    node = model.nodes[model.producers[name]] if name in model.producers else None
-    if node is None or node.op_type not in ("MatMul", "Gemm", "Conv") or node.input[1] not in model.initializers:
-        return False
-    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-    sizes = model.initializers[node.input[1]].dims
-    return bool(len(sizes) == 1 or sizes[0 if node.op_type == "Conv" or is_transposed else -1] == 1)
+def choose(found: Survey, trainable: Sequence[str], frozen: Sequence[str]) -> list[str]:
+    """Raises an Error unless the file and the patterns settle it between them."""
+    weights, undecided = ([name for name, r in found.roles.items() if r == role] for role in (Role.WEIGHT, Role.OPEN))
+    # A mask or a buffer answers to its full name only, so that no wildcard takes it by accident.
+    eligible = {*weights, *undecided} - found.patterned
+    named = {name for pattern in trainable for name in _matches(found, pattern) if name in eligible or name == pattern}
+    left_alone = {name for pattern in frozen for name in _matches(found, pattern)}
+    is_whole_list = not named.isdisjoint(weights)
+    chosen = (named if is_whole_list else named.union(weights)) - left_alone
+    for damage in () if is_whole_list else found.damage:
+        if not damage.tensors or not left_alone.issuperset(damage.tensors):
+            raise ModelError(
+                f"The file would not train as the model that it came from: {damage.what}. {damage.remedy} To train "
+                'it as it is, name what to train: trainable="head.*" or "*" (--trainable \'head.*\').'
+            )
+    for pattern in trainable:
+        if named.isdisjoint(_matches(found, pattern)):
+            raise _no_match(pattern, [*weights, *undecided])
+    for pattern in frozen:
+        if not _matches(found, pattern) and not any(_fits(name, pattern) for name in found.vanished):
+            raise _no_match(pattern, [*weights, *undecided])
+    if not trainable and (asked := [name for name in undecided if name not in left_alone]):
+        raise InputError(
+            f"The file does not say whether these tensors are weights or constants: {some(asked, _LISTED)}. Name those "
+            "to train as well in trainable= (--trainable), or those to leave alone in frozen= (--freeze). Both take "
+            "globs."
+        )
+    if not (weights or named):
+        raise ModelError(
+            "The model has no float32 weights to train. Export it again, unquantised and in float32, or give their "
+            "full names in trainable= (--trainable)."
+        )
+    return [name for name in found.roles if name in chosen]
 
 
-def enter_training(graph: onnx.GraphProto, opset: int, trainable: Collection[str]) -> dict[str, str]:
-    """Switch on dropout, and each batch norm that is not frozen. Returns the output that updates each statistic."""
-    stored, updates = {tensor.name for tensor in graph.initializer}, dict[str, str]()
-    for node in list(graph.node):
-        if node.op_type == "BatchNormalization" and node.input[1] in trainable and stored.issuperset(node.input[3:]):
-            statistics = {name: f"\0next {updates.get(name, name)}" for name in node.input[3:]}
-            node.input[3:] = [updates.get(name, name) for name in statistics]  # a shared layer moves them at each use
-            node.output[1:] = [*statistics.values(), *([""] * 2 if opset < 14 else [])]
-            if opset >= 14:
-                attributes = [attribute for attribute in node.attribute if attribute.name != "training_mode"]
-                del node.attribute[:]
-                node.attribute.extend([*attributes, helper.make_attribute("training_mode", 1)])
-            graph.output.extend(map(helper.make_empty_tensor_value_info, statistics.values()))
-            updates |= statistics
-        elif node.op_type == "Dropout":
-            _switch_on(graph, node, opset)
-    return updates
+def some(names: Collection[str], most: int = 3) -> str:
+    shown = listing(list(names)[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def _switch_on(graph: onnx.GraphProto, dropout: onnx.NodeProto, opset: int) -> None:
-    def name(part: str) -> str:
-        return f"\0{part} {dropout.output[0]}"
+def _matches(found: Survey, pattern: str) -> list[str]:
+    return [name for name in found.roles if any(_fits(x, pattern) for x in (name, *found.aliases.get(name, ())))]
 
-    def constant(part: str, value: np.generic) -> str:
-        graph.initializer.append(numpy_helper.from_array(np.array(value), name(part)))
-        return name(part)
 
-    if opset >= 12:
-        dropout.input[:] = [*[*dropout.input, ""][:2], constant("on", np.True_)]
-        return
-    ratio = np.float32(next((attribute.f for attribute in dropout.attribute if attribute.name == "ratio"), 0.5))
-    steps = [
-        helper.make_node("RandomUniformLike", dropout.input[:1], [name("drawn")]),
-        helper.make_node("Greater", [name("drawn"), constant("ratio", ratio)], [name("kept")]),
-        helper.make_node("Cast", [name("kept")], [name("mask")], to=onnx.TensorProto.FLOAT),
-        helper.make_node("Div", [name("mask"), constant("share", 1 - ratio)], [name("scale")]),
-        helper.make_node("Mul", [dropout.input[0], name("scale")], [name("dropped")]),
-    ]
-    graph.node.extend(steps)
-    dropout.input[0] = name("dropped")
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _no_match(pattern: str, names: Sequence[str]) -> InputError:
+    return InputError(f"No weights match {pattern!r}. They have names such as {listing(names[:3])}.")

@@ -6,7 +6,7 @@ import json
 import os
 import random
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -38,8 +38,8 @@ from onnxcl.writing import write_file
 class Trainer:
     """Trains a Keras model, a .keras or .h5 file, or an ONNX model, on an OpenCL device.
 
-    A Keras model brings its loss, optimizer and metrics from `compile`. `frozen` holds patterns of the names of an
-    ONNX model's weights.
+    A Keras model brings its loss, optimizer and metrics from `compile`. `frozen` and `trainable` hold patterns of the
+    names of weights. `trainable` is for ONNX, and decides what the file leaves open.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class Trainer:
         optimizer: Any = None,
         metrics: Any = None,
         frozen: str | Sequence[str] = (),
+        trainable: str | Sequence[str] = (),
         _options: Options | None = None,
     ) -> None:
         if seed is not None:
@@ -60,21 +61,25 @@ class Trainer:
         chosen = choose_device(device)
         # From Python's generator, which keras.utils.set_random_seed seeds too.
         drawn = random.getrandbits(31) if seed is None else int(seed)
-        patterns = [frozen] if isinstance(frozen, str) else list(frozen)
+        frozen, trainable = _patterns("frozen", frozen), _patterns("trainable", trainable)
         is_path = isinstance(model, str | os.PathLike)
         self.stop_training = False  # a callback sets it
         self._keeper: Keeper
         if isinstance(model, bytes | onnx.ModelProto) or (is_path and not needs_conversion(model)):
-            self._keeper = Keeper(
-                Learner(OnnxSource(model, loss, optimizer, metrics, patterns), chosen, precision, drawn, _options)
-            )
+            source = OnnxSource(model, loss, optimizer, metrics, frozen, trainable)
+            self._keeper = Keeper(Learner(source, chosen, precision, drawn, _options))
             return
 
+        if trainable:
+            raise InputError(
+                "A Keras model says itself what is trained, so it takes no trainable= (--trainable). Set "
+                "layer.trainable, or name the layers to leave alone in frozen= (--freeze)."
+            )
         if is_path:
             model, loss, metrics = open_model(Path(model), loss, metrics), None, None
         if "keras" not in sys.modules or not isinstance(model, sys.modules["keras"].Model):
             raise InputError(f"Cannot train a {type(model).__name__}. Give a Keras model, an ONNX model, or a path.")
-        freeze(model, patterns)
+        freeze(model, frozen)
 
         from onnxcl.training.keras_source import KerasSource
 
@@ -252,6 +257,13 @@ class Trainer:
         stored.restore(learner)
         self._keeper.is_ahead = True
         self.write_back()
+
+
+def _patterns(name: str, given: str | Iterable[str] | None) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if given is not None and not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f'{name} takes patterns of names, such as ["encoder.*"], not {given!r}.')
+    return [pattern for pattern in patterns if pattern is not None]
 
 
 def _validating_epochs(frequency: int | Collection[int]) -> Callable[[int], bool]:

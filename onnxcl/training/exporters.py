@@ -1,0 +1,149 @@
+"""What the exporter of an ONNX file has left in it about the model that it came from."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.metadata import STOP_GRADIENT
+from onnxcl.operators.model import weights_of
+from onnxcl.training.onnx_flow import FLOATS, Flow, Steps, remove
+from onnxcl.training.onnx_roles import Role, Survey, is_uniform
+from onnxcl.training.onnx_weights import untie
+
+TORCH_EXPORT = "torch.onnx.export(module.train(), inputs, path, optimize=False)"
+
+
+class Owner(NamedTuple):
+    """The model's tensor that a node reads, and what turns the file's values into that tensor's."""
+
+    name: str
+    undo: Callable[[Data], Data] = np.asarray
+
+
+class Exporter:
+    """One that leaves nothing."""
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self.proto = proto
+        self.renamed: dict[str, set[Owner]] = {}  # by the file's name. A merged tensor has several
+
+    def restore(self) -> None:
+        """Undo, as far as the file allows, what the export did to the model."""
+        untie(self.proto.graph)
+
+    def amend(self, flow: Flow, found: Survey) -> None:
+        """Add what it knows to what the graph shows."""
+
+    def hold_gradients(self, training: onnx.ModelProto) -> None:
+        """Stop them where the model that it came from does."""
+
+
+class Tf2onnx(Exporter):
+    """It names tensors and nodes after TensorFlow's operations, but does not say which variables were trainable."""
+
+    _OF_A_LAYER = re.compile(
+        r"/batchnorm/|FusedBatchNorm|(batch|layer|group|rms)_normalization|p_re_lu|/(query|key|value)/|_cell/"
+        r"|/BiasAdd|/GatherV2|/embedding_lookup"
+    )
+    _CONSTANT = re.compile(r"/(x|y|Const(_\d+)?):0")
+
+    def amend(self, flow: Flow, found: Survey) -> None:
+        for name, role in found.roles.items():
+            is_number, readers = flow.model.initializer(name).size == 1, flow.readers[name]
+            if "/" not in name:  # such as const_fold_opt__12
+                found.aliases[name] = [node.name for node in readers]
+            if self._CONSTANT.search(name):
+                found.roles[name] = Role.LITERAL
+            elif role == Role.LITERAL and is_number and "ReadVariableOp" in name:
+                is_arithmetic = all(node.op_type in ("Add", "Sub", "Mul", "Div") for node in readers)
+                found.roles[name] = Role.OPEN if is_arithmetic else Role.LITERAL
+            elif role == Role.OPEN and name not in found.patterned:
+                if "ReadVariableOp" not in name and (is_number or name in found.on_input):
+                    found.roles[name] = Role.LITERAL
+                elif any(map(self._OF_A_LAYER.search, found.aliases.get(name, [name]))):
+                    found.roles[name] = Role.WEIGHT
+
+
+class Torch(Exporter, ABC):
+    """Either of PyTorch's two. The file gets back the module's own tensors, under their names."""
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        super().__init__(proto)
+        self._stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+        # An optimiser merges equal tensors without a trace, and leaves no such nodes.
+        self._is_optimised = all(node.op_type not in ("Constant", "Identity") for node in proto.graph.node)
+        self._merged: list[str] = []  # tensors that may stand for several
+
+    @abstractmethod
+    def _owner(self, node: onnx.NodeProto, position: int, written: str) -> Owner | None:
+        """Of an input that is an initializer, or a copy of one, and has the name `written` in the file."""
+
+    @abstractmethod
+    def _padding_row(self, flow: Flow, lookup: onnx.NodeProto) -> int | None:
+        """The row of an embedding's table that gets no gradient."""
+
+    def restore(self) -> None:
+        graph, views = self.proto.graph, dict[str, onnx.NodeProto]()
+        nodes = [(node, list(node.input)) for node in graph.node]
+        untie(graph)
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        for node, written in nodes:
+            for position, name in enumerate(node.input):
+                if name not in stored or stored[name].data_type not in FLOATS:
+                    continue
+                if (owner := self._owner(node, position, written[position])) is None or owner.name == name:
+                    continue
+                if owner.name not in stored:
+                    graph.initializer.append(numpy_helper.from_array(owner.undo(weights_of(stored[name])), owner.name))
+                    stored[owner.name] = graph.initializer[-1]
+                self.renamed.setdefault(name, set()).add(owner)
+                node.input[position] = owner.name
+                if owner.undo is not np.asarray:
+                    node.input[position] = view = f"{owner.name} as {name}"
+                    views[view] = views.get(view) or _view(graph, owner, view, stored[name])
+        remove(graph.node, lambda node: node.op_type == "Identity" and node.output[0] in stored)
+        for node in views.values():
+            graph.node.insert(0, node)
+
+    def hold_gradients(self, training: onnx.ModelProto) -> None:
+        flow = Flow(training)
+        for node in training.graph.node[:]:
+            is_lookup = node.op_type == "Gather" and node.input[0] in flow.floats
+            if is_lookup and (row := self._padding_row(flow, node)) is not None:
+                result, steps = node.output[0], Steps(f"\0padding {node.output[0]}")
+                node.output[0] = rows = steps.name()
+                held = steps.add("Identity", rows)
+                steps.nodes[-1].metadata_props.add(key=STOP_GRADIENT, value="1")
+                is_padding = np.arange(flow.model.initializers[node.input[0]].dims[0])[:, None] == row
+                chosen = steps.add("Gather", steps.constant(is_padding), node.input[1])
+                steps.add("Where", chosen, held, rows, result=result)
+                training.graph.node.extend(steps.nodes)
+
+    def _tied_to(self, folded: str, candidates: Iterable[str]) -> Owner | None:
+        """A head that shares the embedding's table has been given a transposed copy of it."""
+        shape = self._stored[folded].dims[::-1]
+        for name in (name for name in candidates if len(shape) == 2 and self._stored[name].dims == shape):
+            values = weights_of(self._stored[name])
+            if np.array_equal(values.T, weights_of(self._stored[folded])) and not is_uniform(values):
+                return Owner(name, transposed)
+        return None
+
+
+def transposed(values: Data) -> Data:
+    return np.ascontiguousarray(values.T)
+
+
+def _view(graph: onnx.GraphProto, owner: Owner, result: str, like: onnx.TensorProto) -> onnx.NodeProto:
+    """The node that does again what `owner.undo` undoes."""
+    if owner.undo is transposed:
+        return helper.make_node("Transpose", [owner.name], [result], perm=[1, 0])
+    graph.initializer.append(numpy_helper.from_array(np.array(like.dims, np.int64), f"{result} shape"))
+    return helper.make_node("Reshape", [owner.name, f"{result} shape"], [result])

@@ -1,0 +1,207 @@
+"""Telling an ONNX model's weights from its other tensors, by where they are used and what they hold."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.training.onnx_flow import VIEWS, Flow, operands
+
+# The inputs of each operator that are learnt.
+LEARNT = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "BatchNormalization", "LayerNormalization", "PRelu"), (1, 2)),
+    **dict.fromkeys(("InstanceNormalization", "GroupNormalization", "RMSNormalization"), (1, 2)),
+    **dict.fromkeys(("MatMul", "Gemm", "Einsum", "Attention"), (0, 1, 2)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2, 3, 7)),
+    "DeformConv": (1, 3),
+    "Gather": (0,),
+}
+_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
+_ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
+# Operators that may hold a weight as well as a constant. The constants of all others are settings.
+_EITHER = (*_ARITHMETIC, "Concat", "Where", "Max", "Min", "Pow", "RNN", "GRU", "LSTM")
+_NORMS = ("Sqrt", "ReduceL2", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization")
+_GELU = (0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi), 1.702)
+_SILENCING = -100  # added to a score, this leaves nothing of it after a softmax
+_UNLEARNABLE = -1e9
+
+# What a value is on the way through a layer: a product that awaits its bias, a whole layer's result, or normalised.
+_Stage: TypeAlias = Literal["product", "layer", "normalised"] | None
+
+
+class Role(IntEnum):
+    """Of a tensor with several uses, the highest counts."""
+
+    LITERAL = 0  # a number in a formula
+    OPEN = 1  # the file does not say
+    BUFFER = 2
+    WEIGHT = 3
+
+
+class Damage(NamedTuple):
+    """Something that training needs, and the export has lost."""
+
+    what: str
+    remedy: str
+    tensors: Collection[str] = ()  # it does no harm if these are frozen. Without any, it always does
+
+
+@dataclass
+class Survey:
+    """What a file says of its float initializers."""
+
+    roles: dict[str, Role]
+    patterned: set[str]  # masks and position codes, and what looks like them
+    on_input: set[str]  # those that meet the data before any layer does
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # what the user knows a renamed tensor as
+    vanished: list[str] = field(default_factory=list)  # parameters that have no tensor any more
+    damage: list[Damage] = field(default_factory=list)
+
+
+def survey(flow: Flow) -> Survey:
+    values = {name: flow.model.initializer(name) for name in flow.floats}
+    found, uses = Survey(dict.fromkeys(values, Role.LITERAL), set(), set()), defaultdict[str, set[str]](set)
+    layers = [node for node in flow.nodes if flow.sources_of(_learnt(node))]
+    past_a_layer, stages = flow.downstream(node.output[0] for node in layers), _stages(flow)
+    for node in flow.nodes:
+        data = [name for name in operands(node) if name in flow.varying]
+        for position, value in enumerate(node.input):
+            for name in flow.sources[value] if value in operands(node) else ():
+                uses[name].add(node.op_type)
+                if position in LEARNT.get(node.op_type, ()):
+                    role = _in_a_layer(node, position, values[name], len(flow.sources[value]) == 1)
+                elif node.op_type in ("Loop", "Scan"):  # what its body does with a tensor may count for more
+                    role = Role.LITERAL if is_uniform(values[name]) else Role.OPEN
+                elif data and node.op_type in _EITHER:
+                    stage, is_input = stages.get(data[0]), past_a_layer.isdisjoint(data)
+                    role = _beside_data(flow, node, data[0], values[name], stage, is_input)
+                    if is_input and stage is None:
+                        found.on_input.add(name)
+                else:
+                    continue
+                found.roles[name] = max(found.roles[name], role)
+    for name, x in values.items():
+        if (role := _by_pattern(name, x, found.roles[name], uses[name])) is not None:
+            found.roles[name] = role
+            found.patterned.add(name)
+    # Of a gain and a variance that are multiplied into one factor, say, only one is learnt.
+    for node in flow.nodes:
+        if node.op_type in _ARITHMETIC and node.output[0] not in flow.varying:
+            parts = [{name for name in flow.sources[x] if found.roles[name] == Role.WEIGHT} for x in node.input]
+            if all(parts) and parts[0] != parts[-1]:
+                found.roles.update(dict.fromkeys(parts[0] | parts[-1], Role.OPEN))
+    return found
+
+
+def is_uniform(values: Data) -> bool:
+    return bool((values == values.flat[0]).all())
+
+
+def is_vector(values: Data) -> bool:
+    return values.squeeze().ndim <= 1
+
+
+def is_sparse(values: Data) -> bool:
+    return 0 < np.count_nonzero(values) < 0.75 * values.size
+
+
+def _learnt(node: onnx.NodeProto) -> list[str]:
+    return [name for position, name in enumerate(node.input) if position in LEARNT.get(node.op_type, ())]
+
+
+def _in_a_layer(node: onnx.NodeProto, position: int, values: Data, is_alone: bool) -> Role:
+    if values.size == 1 and not (values.ndim and is_alone):
+        return Role.LITERAL if _is_round(values.item()) else Role.OPEN
+    is_lookup = node.op_type == "Gather" and values.ndim == 1
+    is_adjacency = node.op_type == "MatMul" and position == 0 and is_sparse(values)
+    return Role.OPEN if is_lookup or is_adjacency else Role.WEIGHT
+
+
+def _beside_data(flow: Flow, node: onnx.NodeProto, data: str, values: Data, stage: _Stage, is_input: bool) -> Role:
+    op = node.op_type
+    if op not in _ARITHMETIC:  # such as a class token, but not the zeros that an LSTM starts from
+        is_start = op != "Concat" and is_uniform(values)
+        return Role.LITERAL if values.size == 1 or is_start else Role.OPEN
+    if is_input and stage is None and op in ("Sub", "Div"):
+        return Role.BUFFER
+    if values.size > 1:
+        is_bias = stage == "product" and op in ("Add", "Sum")
+        return Role.WEIGHT if is_vector(values) and (is_bias or stage == "normalised") else Role.OPEN
+    if op == "Add" and _has_one_feature(flow, data):
+        return Role.WEIGHT
+    # An activation that is spelled out reads its argument twice. A temperature or a gate does not.
+    scales_a_layer = op in ("Mul", "Div") and stage in ("product", "layer") and len(flow.readers[data]) == 1
+    return Role.LITERAL if is_input or (_is_round(values.item()) and not scales_a_layer) else Role.OPEN
+
+
+def _has_one_feature(flow: Flow, value: str) -> bool:
+    """Whether a single number that is added to it is its bias, rather than the 3 of a hard swish."""
+    node = flow.producers.get(value)
+    if node is None or node.op_type not in ("MatMul", "Gemm", "Conv") or node.input[1] not in flow.model.initializers:
+        return False
+    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+    sizes = flow.model.initializers[node.input[1]].dims
+    return bool(len(sizes) == 1 or sizes[0 if node.op_type == "Conv" or is_transposed else -1] == 1)
+
+
+def _is_round(number: float) -> bool:
+    """Whether formulas have such numbers: an epsilon, a whole number, its root, their reciprocals, or one of GELU's."""
+    if not 1e-3 * 1.001 < (size := abs(number)) < math.inf:
+        return True
+    square = max(size, 1 / size) ** 2
+    return any(math.isclose(*pair, rel_tol=1e-5) for pair in ((square, round(square)), *((size, x) for x in _GELU)))
+
+
+def _stages(flow: Flow) -> dict[str, _Stage]:
+    stages: dict[str, _Stage] = {}
+    for node in flow.nodes:
+        op, result = node.op_type, node.output[0]
+        if result not in flow.varying:
+            continue
+        given = [stages.get(name) for name in operands(node)]
+        if op in _PRODUCTS and flow.sources_of(node.input):
+            stages[result] = "layer" if any(node.input[2:]) else "product"
+        elif op in _NORMS or (op in ("Mul", "Div", "Reciprocal", "Neg", "Max", "Clip") and "normalised" in given):
+            stages[result] = "normalised"
+        elif op in ("Add", "Sum") and "product" in given:
+            stages[result] = "product" if flow.varying.issuperset(node.input) else "layer"
+        elif op in VIEWS:
+            stages[result] = given[0]
+    return stages
+
+
+def _by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> Role | None:
+    """The role of a tensor whose values were not drawn or learnt. None for all others."""
+    if not np.isfinite(values).all() or values.min() <= _UNLEARNABLE or name.lower().endswith("mask"):
+        return Role.BUFFER
+    is_kernel = role == Role.WEIGHT and any(op in uses for op in _PRODUCTS)
+    if not is_kernel and _is_sinusoid(values):
+        return Role.BUFFER
+    levels = values[values != 0]
+    if not 0 < levels.size < values.size or not is_uniform(levels):
+        return None
+    is_multiplied = "Mul" in uses or "Where" in uses
+    if is_vector(values):  # a fresh LSTM's bias has zeros and ones too, but is added
+        return Role.BUFFER if levels[0] <= _SILENCING or (levels[0] == 1 and is_multiplied) else None
+    if is_multiplied or role == Role.LITERAL or levels[0] <= _SILENCING or "Add" in uses:
+        return Role.BUFFER
+    is_identity = is_kernel and values.ndim == 2 and np.array_equal(values != 0, np.eye(*values.shape, dtype=bool))
+    return None if is_identity or "LSTM" in uses else Role.OPEN
+
+
+def _is_sinusoid(values: Data) -> bool:
+    """Whether each column is a sine or a cosine of the row's number, so that neighbours add up to a multiple of it."""
+    table = values.squeeze()
+    if table.ndim != 2 or len(table) < 4 or not np.isin(table[0], (0, 1)).all() or is_uniform(table):
+        return False
+    middle, neighbours = table[1:-1], table[:-2] + table[2:]
+    factors = (middle * neighbours).sum(0) / np.maximum((middle * middle).sum(0), 1e-30)
+    return bool(np.allclose(neighbours, factors * middle, atol=2e-3 * np.abs(table).max()))
