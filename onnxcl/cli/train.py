@@ -41,6 +41,9 @@ def train(
     freeze: Annotated[
         list[str] | None, _option("--freeze", "GLOB", "Weights, or Keras layers, to leave alone. Repeatable.")
     ] = None,
+    trainable: Annotated[
+        list[str] | None, _option("--trainable", "GLOB", "Tensors of an ONNX file to train. Repeatable.")
+    ] = None,
     validation_data: Annotated[Path | None, _option("--validation-data", "PATH", "Read as --data is.")] = None,
     validation_split: Annotated[
         float | None, _option("--validation-split", "FRACTION", "Set this share aside, at random; 0 for none.")
@@ -88,6 +91,7 @@ def train(
         loss=loss or (None if is_keras else "cross_entropy"),
         optimizer=None if keeps_own else _optimizer(optimizer or Method.adam, momentum, weight_decay),
         frozen=freeze or (),
+        trainable=trainable or (),
     )
     if learning_rate is not None:
         trainer.learning_rate = learning_rate

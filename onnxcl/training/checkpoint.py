@@ -6,7 +6,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from onnxcl.errors import InputError, TrainingError
+from onnxcl.errors import InputError, TrainingError, listing
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.forms import STATE, fits
 from onnxcl.training.learner import Learner
 from onnxcl.training.optimizers import Optimizer
-from onnxcl.training.source import Progress
+from onnxcl.training.source import Owner, Progress
 from onnxcl.writing import write_file
 
-_FORMAT, _VERSION = "onnxcl.checkpoint", 1
+_FORMAT, _VERSION = "onnxcl.checkpoint", 2
 ELSEWHERE = "Choose another place for this run's checkpoint, or delete that one to start again."
 
 
@@ -36,12 +36,14 @@ class Checkpoint:
     optimizer: dict[str, Any]
     trainable: list[str]
     run: dict[str, Any] | None = None  # where `fit` had got to
+    models: Sequence[str] = ()  # the fingerprints of those that its run began or went on from. Version 1 has none
 
     @classmethod
-    def of(cls, learner: Learner, run: dict[str, Any] | None = None) -> Checkpoint:
+    def of(cls, learner: Learner, models: Sequence[str], run: dict[str, Any] | None = None) -> Checkpoint:
         source, progress = learner.source, learner.progress()
         check_finite(progress, learner)
-        return cls(progress, learner.seed, fixed_rate(learner), _settings(source.optimizer), [*source.trainable], run)
+        settings = _settings(source.optimizer)
+        return cls(progress, learner.seed, fixed_rate(learner), settings, [*source.trainable], run, models)
 
     def restore(self, learner: Learner) -> None:
         learner.restore(self.progress)
@@ -55,7 +57,15 @@ class Checkpoint:
         # Keras numbers the layers of a process as they are made, so a model that is built again has other names.
         plain = [[re.sub(r"_\d+", "", name) for name in names] for names in (self.progress.variables, variables)]
         if learner.source.keras_model is not None and plain[0] == plain[1]:
-            own = self._renamed(dict(zip(self.progress.variables, variables, strict=True)))
+            pairs = zip(self.progress.variables, variables, strict=True)
+            own = self._renamed({old: [Owner(new)] for old, new in pairs})
+        elif learner.source.keras_model is None and not self.models:
+            own = self._upgraded(learner)
+            if unwanted := [name for name in own.trainable if name not in learner.source.trainable]:
+                raise InputError(
+                    f"The checkpoint '{path}' is of a run with other weights frozen: {unwanted[0]} is trained there, "
+                    f"but frozen here. To go on with it, name {listing(unwanted)} in trainable=. {advice}"
+                )
         stored, wanted = (
             {name: f"{x.dtype}{list(x.shape)}" for name, x in values.items()}
             for values in (own.progress.variables, variables)
@@ -70,15 +80,38 @@ class Checkpoint:
                 raise InputError(f"The checkpoint '{path}' is of {what}: {found}. {advice}")
         return own
 
-    def _renamed(self, names: Mapping[str, str]) -> Checkpoint:
+    def may_resume(self, learner: Learner, model: str) -> bool:
+        """Whether it is of the model with this fingerprint, or its weights are those that the learner has already."""
+        if not self.models or model in self.models:
+            return True
+        return all(np.array_equal(x, self.progress.variables[name]) for name, x in learner.weights().items())
+
+    def _upgraded(self, learner: Learner) -> Checkpoint:
+        """Version 1 has an ONNX file's own names and layouts, and lacks the weights that were not taken for such."""
+        variables, owners = learner.weights(), learner.source.owners
+        own = self._renamed({old: {*new, Owner(old)} if old in variables else new for old, new in owners.items()})
+        stored = own.progress.variables
+        kept = {name: x for name, x in stored.items() if name in variables}
+        trained = [*own.trainable, *(name for name in learner.source.trainable if name not in stored)]
+        return replace(own, progress=replace(own.progress, variables=variables | kept), trainable=trained)
+
+    def _renamed(self, owners: Mapping[str, Collection[Owner]]) -> Checkpoint:
+        def of(name: str) -> Collection[Owner]:
+            return owners.get(name, [Owner(name)])
+
         def rename(tree: Any) -> Any:
             if not isinstance(tree, dict):
                 return tree
-            return {names.get(key, key): rename(item) for key, item in tree.items()}
+            return {
+                new.name: new.undo(item) if isinstance(item, np.ndarray) else rename(item)
+                for key, item in tree.items()
+                for new in of(key)
+            }
 
-        slots = {(slot, names[name]): value for (slot, name), value in self.progress.slots.items()}
+        slots = {(slot, new.name): new.undo(x) for (slot, name), x in self.progress.slots.items() for new in of(name)}
         progress = Progress(rename(self.progress.variables), slots, self.progress.steps)
-        return replace(self, progress=progress, trainable=[names[n] for n in self.trainable], run=rename(self.run))
+        trainable = [new.name for name in self.trainable for new in of(name)]
+        return replace(self, progress=progress, trainable=trainable, run=rename(self.run))
 
     def write(self, path: Path) -> None:
         arrays: dict[str, Data] = {}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
@@ -15,17 +14,11 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.metadata import STOP_GRADIENT
 from onnxcl.operators.model import weights_of
 from onnxcl.training.onnx_flow import FLOATS, Flow, Steps, remove
-from onnxcl.training.onnx_roles import Role, Survey, is_uniform
-from onnxcl.training.onnx_weights import untie
+from onnxcl.training.onnx_roles import Damage, Role, Survey, is_uniform
+from onnxcl.training.onnx_weights import some, untie
+from onnxcl.training.source import Owner
 
 TORCH_EXPORT = "torch.onnx.export(module.train(), inputs, path, optimize=False)"
-
-
-class Owner(NamedTuple):
-    """The model's tensor that a node reads, and what turns the file's values into that tensor's."""
-
-    name: str
-    undo: Callable[[Data], Data] = np.asarray
 
 
 class Exporter:
@@ -54,6 +47,7 @@ class Tf2onnx(Exporter):
         r"|/BiasAdd|/GatherV2|/embedding_lookup"
     )
     _CONSTANT = re.compile(r"/(x|y|Const(_\d+)?):0")
+    _FOLDED_NORM = re.compile(r"/batchnorm/(mul_1|add_1)$|_fused_bn")  # a layer norm has no constants in these nodes
 
     def amend(self, flow: Flow, found: Survey) -> None:
         for name, role in found.roles.items():
@@ -70,6 +64,10 @@ class Tf2onnx(Exporter):
                     found.roles[name] = Role.LITERAL
                 elif any(map(self._OF_A_LAYER.search, found.aliases.get(name, [name]))):
                     found.roles[name] = Role.WEIGHT
+        known_as = {name: [name, *(node.name for node in flow.readers[name])] for name in found.roles}
+        if folded := [name for name, names in known_as.items() if any(map(self._FOLDED_NORM.search, names))]:
+            what = f"batch norm has been folded into {some(folded)}"
+            found.damage.append(Damage(what, "Train the Keras model or the .keras file itself.", folded))
 
 
 class Torch(Exporter, ABC):

@@ -25,6 +25,8 @@ from onnxcl.training.priming import Primer
 from onnxcl.training.source import Batch
 from onnxcl.writing import check_destination
 
+_TAKE_OVER = "To begin a new run from its weights, call trainer.load_checkpoint first."
+
 
 @dataclass(frozen=True)
 class Course:
@@ -40,6 +42,7 @@ class Course:
     validates: Callable[[int], bool]  # whether an epoch does
     checkpoint: Path | None
     checkpoint_seconds: float
+    model: str  # its fingerprint, from when the Trainer was made
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a stored position to mean anything."""
@@ -76,6 +79,7 @@ class Run:
         self._save_at = self._began + course.checkpoint_seconds
         self._good: Checkpoint  # the latest state that is known to be finite
         self._saved: Checkpoint | None = None
+        self._models = [course.model]
         # Of the epoch so far. A source may need a batch before it can read tallies, and a resumed epoch may have none.
         self._logs: dict[str, Any] | None = {}
 
@@ -112,10 +116,16 @@ class Run:
         if not path.exists():
             return None
         stored = Checkpoint.read(path, ELSEWHERE).fitted(self._keeper.learner, path, ELSEWHERE)
+        if not stored.may_resume(self._keeper.learner, self._course.model):
+            raise InputError(
+                f"The checkpoint '{path}' is of another model: its run began with other weights, layers or loss. "
+                f"{ELSEWHERE} {_TAKE_OVER}"
+            )
+        self._models = sorted({*stored.models, self._course.model})
         if stored.run is not None and (found := difference(stored.run["data"], self._course.identity(), "unset")):
             raise InputError(f"The checkpoint '{path}' is of a run on other data: {found}. {ELSEWHERE}")
-        if stored.run is not None and stored.run["fingerprint"] != self._fingerprint:  # it may have been mended
-            warnings.warn(f"Resuming '{path}', although its data had other values. {ELSEWHERE}", stacklevel=4)
+        if stored.run is not None and stored.run["fingerprint"] != self._fingerprint:
+            raise InputError(f"The checkpoint '{path}' is of a run on data with other values. {ELSEWHERE} {_TAKE_OVER}")
         # A rate that is neither the run's first nor its latest is a wish to change it, as after a divergence.
         known = [stored.learning_rate, stored.run and stored.run["position"]["first_rate"]]
         if (rate := self._at.first_rate) and not any(math.isclose(rate, k or 0, rel_tol=1e-6) for k in known):
@@ -274,7 +284,7 @@ class Run:
                 "callbacks": copy.deepcopy(self._hooks.state()),
                 "stopper": self._hooks.stopper,
             }
-        self._good = Checkpoint.of(learner, run)
+        self._good = Checkpoint.of(learner, self._models, run)
 
     def _save(self) -> None:
         if self._course.checkpoint is not None and self._good is not self._saved:

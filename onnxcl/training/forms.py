@@ -40,6 +40,7 @@ STATE = {
     "learning_rate": (*_NUMBER, NoneType),
     "optimizer": dict,
     "trainable": [str],
+    "models?": [str],
     "run": (_RUN, NoneType),
 }
 

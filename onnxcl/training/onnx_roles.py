@@ -121,7 +121,7 @@ def _in_a_layer(node: onnx.NodeProto, position: int, values: Data, is_alone: boo
     if values.size == 1 and not (values.ndim and is_alone):
         return Role.LITERAL if _is_round(values.item()) else Role.OPEN
     is_lookup = node.op_type == "Gather" and values.ndim == 1
-    is_adjacency = node.op_type == "MatMul" and position == 0 and is_sparse(values)
+    is_adjacency = node.op_type in ("MatMul", "Einsum") and position == 0 and is_sparse(values)
     return Role.OPEN if is_lookup or is_adjacency else Role.WEIGHT
 
 
@@ -180,21 +180,23 @@ def _stages(flow: Flow) -> dict[str, _Stage]:
 
 def _by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> Role | None:
     """The role of a tensor whose values were not drawn or learnt. None for all others."""
-    if not np.isfinite(values).all() or values.min() <= _UNLEARNABLE or name.lower().endswith("mask"):
+    if not np.isfinite(values).all() or name.lower().endswith("mask") or ("Trilu" in uses and is_uniform(values)):
         return Role.BUFFER
-    is_kernel = role == Role.WEIGHT and any(op in uses for op in _PRODUCTS)
-    if not is_kernel and _is_sinusoid(values):
-        return Role.BUFFER
-    levels = values[values != 0]
-    if not 0 < levels.size < values.size or not is_uniform(levels):
-        return None
-    is_multiplied = "Mul" in uses or "Where" in uses
+    levels, is_multiplied = values[values != 0], "Mul" in uses or "Where" in uses
+    has_two_levels = 0 < levels.size < values.size and is_uniform(levels)
     if is_vector(values):  # a fresh LSTM's bias has zeros and ones too, but is added
-        return Role.BUFFER if levels[0] <= _SILENCING or (levels[0] == 1 and is_multiplied) else None
-    if is_multiplied or role == Role.LITERAL or levels[0] <= _SILENCING or "Add" in uses:
+        is_mask = has_two_levels and (levels[0] <= _SILENCING or (levels[0] == 1 and is_multiplied))
+        return Role.BUFFER if is_mask else None
+    is_kernel = role == Role.WEIGHT and any(op in uses for op in _PRODUCTS)
+    if values.min() <= _UNLEARNABLE or (not is_kernel and _is_sinusoid(values)):
         return Role.BUFFER
-    is_identity = is_kernel and values.ndim == 2 and np.array_equal(values != 0, np.eye(*values.shape, dtype=bool))
-    return None if is_identity or "LSTM" in uses else Role.OPEN
+    if has_two_levels and (is_multiplied or role == Role.LITERAL or levels[0] <= _SILENCING or "Add" in uses):
+        return Role.BUFFER
+    table = values.squeeze()
+    if "LSTM" in uses or (is_kernel and table.ndim == 2 and np.array_equal(table != 0, np.eye(*table.shape))):
+        return None
+    is_triangular = levels.size > 0 and not (np.triu(table, 1).any() and np.tril(table, -1).any())
+    return Role.OPEN if has_two_levels or (is_triangular and role != Role.LITERAL) else None
 
 
 def _is_sinusoid(values: Data) -> bool:

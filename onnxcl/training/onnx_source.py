@@ -18,6 +18,7 @@ from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.inference.feeds import Port, check_names
 from onnxcl.operators.model import Model, ModelSource
 from onnxcl.runtime.array import plain
+from onnxcl.training import fingerprints
 from onnxcl.training.exporters import Exporter, Tf2onnx
 from onnxcl.training.losses import LOSSES, accuracy
 from onnxcl.training.onnx_flow import Flow, prune
@@ -46,10 +47,11 @@ class OnnxSource(Source):
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise InputError(f"optimizer must be onnxcl's SGD, Adam, AdamW or RMSprop, not {optimizer!r}.")
         self._proto, self.optimizer = copy.deepcopy(Model(model).proto), optimizer
+        self.fingerprint = fingerprints.of_onnx(self._proto, loss)
         hoist(self._proto.graph)
         exporter = _exporter_of(self._proto)
         exporter.restore()
-        exported, self._renamed = leave_training(self._proto), exporter.renamed
+        exported, self.owners = leave_training(self._proto), exporter.renamed
         prune(self._proto)
         found = survey(flow := Flow(self._proto))
         exporter.amend(flow, found)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import onnx
 
 from onnxcl.graph.dtypes import Data
@@ -23,6 +24,13 @@ class Batch(NamedTuple):
     x: Any
     y: Any = None
     sample_weight: Any = None
+
+
+class Owner(NamedTuple):
+    """The model's tensor that one in a file stands for, and what turns the file's values into that tensor's."""
+
+    name: str
+    undo: Callable[[Data], Data] = np.asarray
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Source(ABC):
     trainable: Sequence[str]  # the variables that the optimizer moves
     optimizer: Optimizer | None
     undecayed: frozenset[str] = frozenset()  # the trainable variables that weight decay leaves alone
+    owners: Mapping[str, Collection[Owner]] = {}  # of the tensors that an exporter has renamed or merged
     keras_model: Any = None
 
     @abstractmethod

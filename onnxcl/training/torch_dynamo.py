@@ -13,10 +13,11 @@ from onnx import helper, numpy_helper
 
 from onnxcl.metadata import STOP_GRADIENT
 from onnxcl.operators.model import weights_of
-from onnxcl.training.exporters import TORCH_EXPORT, Owner, Torch, transposed
+from onnxcl.training.exporters import TORCH_EXPORT, Torch, transposed
 from onnxcl.training.onnx_flow import Flow, Steps, attribute, set_attribute
 from onnxcl.training.onnx_roles import Damage, Role, Survey, is_uniform, is_vector
 from onnxcl.training.onnx_weights import some
+from onnxcl.training.source import Owner
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"

@@ -9,10 +9,11 @@ import onnx
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.operators.model import weights_of
-from onnxcl.training.exporters import TORCH_EXPORT, Owner, Torch
+from onnxcl.training.exporters import TORCH_EXPORT, Torch
 from onnxcl.training.onnx_flow import Flow, attribute
 from onnxcl.training.onnx_roles import Damage, Role, Survey, is_sparse, is_uniform, is_vector
 from onnxcl.training.onnx_weights import some
+from onnxcl.training.source import Owner
 
 
 class TorchScript(Torch):

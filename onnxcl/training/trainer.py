@@ -21,7 +21,7 @@ from onnxcl.inference.images import PREPROCESSING
 from onnxcl.metadata import CLASSES, PREPROCESS
 from onnxcl.plan.target import Options
 from onnxcl.runtime.device import Device, choose_device
-from onnxcl.training import batches
+from onnxcl.training import batches, fingerprints
 from onnxcl.training.checkpoint import Checkpoint, locate
 from onnxcl.training.display import Display, describe, say
 from onnxcl.training.evaluation import evaluate
@@ -68,6 +68,7 @@ class Trainer:
         if isinstance(model, bytes | onnx.ModelProto) or (is_path and not needs_conversion(model)):
             source = OnnxSource(model, loss, optimizer, metrics, frozen, trainable)
             self._keeper = Keeper(Learner(source, chosen, precision, drawn, _options))
+            self._fingerprint = source.fingerprint
             return
 
         if trainable:
@@ -88,6 +89,7 @@ class Trainer:
             return Learner(source, chosen, precision, earlier.seed if earlier else drawn, _options)
 
         self._keeper = KerasKeeper(make, shares_optimizer=optimizer is None)
+        self._fingerprint = fingerprints.of_keras(model, is_path)
 
     @property
     def device(self) -> Device:
@@ -168,6 +170,7 @@ class Trainer:
             validates=_validating_epochs(validation_freq),
             checkpoint=None if checkpoint is None else locate(checkpoint),
             checkpoint_seconds=checkpoint_seconds,
+            model=self._fingerprint,
         )
         steps = steps_per_epoch or data.length
         display = Display(verbose, epochs, steps)
@@ -248,7 +251,7 @@ class Trainer:
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         if (file := locate(path)).suffix != ".safetensors" and file.is_file() and file.stat().st_size:
             Checkpoint.read(file, "It would be overwritten: name a .safetensors file or a folder.")
-        Checkpoint.of(self._keeper.current()).write(file)
+        Checkpoint.of(self._keeper.current(), [self._fingerprint]).write(file)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         file, learner = locate(path), self._keeper.current()

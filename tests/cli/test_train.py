@@ -11,7 +11,7 @@ import onnxcl
 from onnxcl.models.demo import CLASS_NAMES, IMAGES_PATH, load_images
 from tests.cli.test_commands import cli  # noqa: F401
 from tests.support import run_onnxruntime
-from tests.training.small_models import classifier, press_control_c
+from tests.training.small_models import classifier, points, press_control_c
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -54,6 +54,21 @@ def test_a_small_network_learns_fashion_mnist(cli):
     assert sorted(path.name for path in Path().glob("*net-*")) == [
         f"net-trained.{x}" for x in ("history.json", "history.png", "onnx")
     ]
+
+
+def test_a_tensor_that_the_file_leaves_open_is_trained_once_it_is_named(cli):
+    model = classifier()
+    model.graph.node[-1].output[0] = "scores"
+    model.graph.node.append(onnx.helper.make_node("Mul", ["scores", "temperature"], ["y"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1.5, np.float32), "temperature"))
+    onnx.save(model, "net.onnx")
+    np.savez("points.npz", **dict(zip("xy", points(32), strict=True)))
+    command = ["train", "net.onnx", "--data", "points.npz", "--epochs", 1, "--lr", 0.1]
+    refused = cli(*command)
+    assert "temperature" in refused.err and "--trainable" in refused.err
+    cli(*command, "--trainable", "temp*")
+    trained = onnx.numpy_helper.to_array(onnx.load("net-trained.onnx").graph.initializer[-1])
+    assert abs(trained - 1.5) == pytest.approx(0.1, rel=1e-3)  # Adam's first step is its rate
 
 
 def test_a_keras_file_learns_a_folder_and_run_then_prepares_photos_alike(cli):

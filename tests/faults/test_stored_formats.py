@@ -60,8 +60,9 @@ def test_a_session_of_version_1_runs():
     assert [port.name for port in session.get_inputs()] == ["x"]
 
 
-def test_a_checkpoint_of_version_1_resumes_as_if_the_run_had_never_stopped(tmp_path):
-    resumed, logs = fitted(3, Path(shutil.copy(STORED / "checkpoint-1.safetensors", tmp_path)))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_resumes_as_if_the_run_had_never_stopped(tmp_path, version):
+    resumed, logs = fitted(3, Path(shutil.copy(STORED / f"checkpoint-{version}.safetensors", tmp_path)))
     straight, expected = fitted(3)
     assert resumed.steps == 6
     assert_close(resumed.weights().values(), straight.weights().values(), 1e-4)

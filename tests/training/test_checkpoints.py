@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from onnx import numpy_helper
 
 import onnxcl
 from onnxcl.training.checkpoint import Checkpoint
 from onnxcl.training.learner import Learner
 from tests.training import killed_run
-from tests.training.small_models import Interrupt, assert_same_weights, fail, new_trainer, points, press_control_c
+from tests.training.small_models import Interrupt, assert_same_weights, classifier, fail, new_trainer, points, press_control_c
 
 X, Y = points(48)
 FILE = "checkpoint.safetensors"
@@ -138,15 +139,62 @@ def test_a_saved_checkpoint_carries_the_optimizer_the_rate_and_the_generator(tmp
     assert_same_weights(first, second)
 
 
-def test_data_of_the_same_size_but_other_values_brings_a_warning(tmp_path):
-    new_trainer().fit(X, Y, 48, verbose=0, checkpoint=tmp_path)
-    with pytest.warns(UserWarning, match="other values"):
-        new_trainer().fit(X / 255, Y, 48, epochs=2, verbose=0, checkpoint=tmp_path)
+def fit_model(model, checkpoint, epochs=2, loss="cross_entropy"):
+    trainer = onnxcl.Trainer(model, loss=loss, optimizer=onnxcl.SGD(0.1))
+    trainer.fit(X, Y, 48, epochs, verbose=0, checkpoint=checkpoint)
+    return trainer
+
+
+@pytest.mark.parametrize("change", ["kernel", "constant", "operator", "loss"])
+def test_a_checkpoint_of_another_model_of_the_same_shapes_is_not_resumed(tmp_path, change):
+    first, other = fit_model(classifier(dropout=0.1), tmp_path, 1), classifier(dropout=0.1)
+    if change == "kernel":
+        other.graph.initializer[0].CopyFrom(numpy_helper.from_array(X[:8].T, "w1"))
+    elif change == "constant":
+        other = classifier(dropout=0.2)
+    elif change == "operator":
+        other.graph.node[2].op_type = "Tanh"
+    loss = "cross_entropy_of_probabilities" if change == "loss" else "cross_entropy"
+    with pytest.raises(onnxcl.InputError, match=r"of another model.*load_checkpoint"):
+        fit_model(other, tmp_path, loss=loss)
+    trainer = onnxcl.Trainer(other, loss=loss, optimizer=onnxcl.SGD(0.1))
+    trainer.load_checkpoint(tmp_path)
+    assert_same_weights(trainer, first)
+
+
+def test_a_run_goes_on_from_its_own_export_and_from_its_model_exported_again(tmp_path):
+    trained, again = fit_model(classifier(), tmp_path, 1).export(), classifier()
+    again.doc_string = again.graph.node[0].name = "exported on another day"
+    runs = [fit_model(model, tmp_path, epochs) for model, epochs in ((trained, 2), (trained, 3), (again, 4))]
+    assert [trainer.steps for trainer in runs] == [2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_keras_model_is_known_by_its_layers_and_by_the_weights_that_it_was_given(tmp_path):
+    import keras
+
+    def build(activation="relu", bias="zeros"):
+        layers = [keras.Input((4,)), keras.layers.Dense(5, activation, bias_initializer=bias), keras.layers.Dense(3)]
+        model = keras.Sequential(layers)
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    def run(model, place, epochs):
+        return onnxcl.Trainer(model).fit(X, Y, 48, epochs, verbose=0, checkpoint=tmp_path / place)
+
+    first = run(build(), "program", 1)
+    assert run(build(), "program", 2).logs[0] == first.logs[0]  # although its kernels were drawn anew
+    build().save(path := tmp_path / "model.keras")
+    assert run(path, "file", 1).logs[0] == run(path, "file", 2).logs[0]
+    build().save(path)
+    for model, place in ((build("tanh"), "program"), (build(bias="random_normal"), "program"), (path, "file")):
+        with pytest.raises(onnxcl.InputError, match="of another model"):
+            run(model, place, 3)
 
 
 def newer(content, path):
     with safetensors.safe_open(path, "np") as file:
-        return safetensors.numpy.save({}, file.metadata() | {"version": "2"})
+        return safetensors.numpy.save({}, file.metadata() | {"version": "3"})
 
 
 @pytest.mark.parametrize(
@@ -157,12 +205,13 @@ def newer(content, path):
         ({"optimizer": onnxcl.SGD()}, {}, None, "Adam there, but SGD here"),
         ({"optimizer": onnxcl.Adam(beta_1=0.5)}, {}, None, "beta_1 is 0.9 there"),
         ({}, {"x": X[:40], "y": Y[:40]}, None, "samples is 48 there, but 40 here"),
+        ({}, {"x": X / 255}, None, "data with other values"),
         ({}, {"batch_size": 12}, None, "batches is 1 there, but 4 here"),
         ({}, {}, lambda content, path: content[:-10], "cut short"),
         ({}, {}, lambda content, path: b"", "cut short"),
         ({}, {}, lambda content, path: content[:-10] + b"0123456789", "damaged"),
         ({}, {}, lambda content, path: safetensors.numpy.save({"w1": X}), "not a checkpoint of onnxcl's"),
-        ({}, {}, newer, "format 2.*Upgrade"),
+        ({}, {}, newer, "format 3.*Upgrade"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, setup, arguments, change, message):
