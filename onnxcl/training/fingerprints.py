@@ -1,4 +1,7 @@
-"""Telling a model from another of the same shapes, so that `fit` resumes no checkpoint but its own."""
+"""Telling a model from another of the same shapes, so that `fit` resumes no checkpoint but its own.
+
+Checkpoints keep these fingerprints, so a change to how they are made needs a new version of that format.
+"""
 
 from __future__ import annotations
 

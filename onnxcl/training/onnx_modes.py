@@ -108,7 +108,10 @@ def remove_noise(proto: onnx.ModelProto, exported: Exported) -> None:
             coin.CopyFrom(helper.make_node("Sub", [f"{result} one", chance], [result]))
         else:
             coin.CopyFrom(helper.make_node("Identity", [chance], [result]))
-        replaced.append(result)
+        if draw.op_type in RANDOM:  # a CastLike may still ask for its type
+            like = {"to": attribute(draw, "dtype")} if attribute(draw, "dtype") else {}
+            draw.CopyFrom(helper.make_node("Cast" if like else "Identity", draw.input or [chance], draw.output, **like))
+        replaced.append(draw.output[0])
     stale = flow.downstream(replaced)  # their types and shapes followed from the coin's
     for graph, _ in graphs_in(proto):
         remove(graph.value_info, lambda value: value.name in stale)

@@ -89,8 +89,8 @@ def survey(flow: Flow) -> Survey:
                     continue
                 found.roles[name] = max(found.roles[name], role)
     for name, x in values.items():
-        if (role := _by_pattern(name, x, found.roles[name], uses[name])) is not None:
-            found.roles[name] = role
+        if (patterned := _by_pattern(name, x, found.roles[name], uses[name])) is not None:
+            found.roles[name] = patterned
             found.patterned.add(name)
     # Of a gain and a variance that are multiplied into one factor, say, only one is learnt.
     for node in flow.nodes:
@@ -110,7 +110,7 @@ def is_vector(values: Data) -> bool:
 
 
 def is_sparse(values: Data) -> bool:
-    return 0 < np.count_nonzero(values) < 0.75 * values.size
+    return 0 < int(np.count_nonzero(values)) < 0.75 * values.size
 
 
 def _learnt(node: onnx.NodeProto) -> list[str]:

@@ -39,12 +39,11 @@ class TorchScript(Torch):
             return self._tied_to(written, self._named) if self._NUMBERED.fullmatch(written) else None
         if self._is_named(written):  # of equal tensors, all but the first are Identity nodes under their own names
             return Owner(written)
-        if written not in self._stored and not is_uniform(weights_of(self._tensor(node.input[position]))):
-            self._merged.append(node.input[position])
-        return self._tied_to(written, self._named) if written in self._stored else None
-
-    def _tensor(self, name: str) -> onnx.TensorProto:
-        return next(tensor for tensor in self.proto.graph.initializer if tensor.name == name)
+        if written in self._stored:
+            return self._tied_to(written, self._named)
+        if (first := node.input[position]) in self._stored and not is_uniform(weights_of(self._stored[first])):
+            self._merged.append(first)
+        return None
 
     def amend(self, flow: Flow, found: Survey) -> None:
         folded = []
@@ -82,7 +81,7 @@ class TorchScript(Torch):
         if attribute(lookup, "axis"):
             return None
         table = flow.model.initializer(lookup.input[0])
-        blank = np.flatnonzero(~table.any(1)) if table.ndim == 2 and table.shape[1] > 1 else ()
+        blank = np.flatnonzero(~table.any(1)) if table.ndim == 2 and table.shape[1] > 1 else np.empty(0)
         return int(blank[0]) if len(blank) == 1 < len(table) else None
 
 

@@ -14,7 +14,15 @@ import onnxcl
 from onnxcl.training.checkpoint import Checkpoint
 from onnxcl.training.learner import Learner
 from tests.training import killed_run
-from tests.training.small_models import Interrupt, assert_same_weights, classifier, fail, new_trainer, points, press_control_c
+from tests.training.small_models import (
+    Interrupt,
+    assert_same_weights,
+    classifier,
+    fail,
+    new_trainer,
+    points,
+    press_control_c,
+)
 
 X, Y = points(48)
 FILE = "checkpoint.safetensors"

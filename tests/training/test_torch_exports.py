@@ -118,7 +118,9 @@ def test_a_step_is_pytorchs_and_gives_its_parameters_under_their_names(make, way
 
 def test_dropout_of_numbers_and_of_channels_is_left_behind():
     module, x = convolutions(nn.Dropout2d(0.3), nn.Dropout(0.5))
-    assert_infers(trainer_of(module, x, "unoptimised"), module, x)
+    trainer = trainer_of(module, x, "unoptimised")
+    assert_infers(trainer, module, x)
+    assert_infers(onnxcl.Trainer(trainer.export()), module, x)
 
 
 @pytest.mark.parametrize(
