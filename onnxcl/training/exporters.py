@@ -47,7 +47,8 @@ class Tf2onnx(Exporter):
         r"|/BiasAdd|/GatherV2|/embedding_lookup"
     )
     _CONSTANT = re.compile(r"/(x|y|Const(_\d+)?):0")
-    _FOLDED_NORM = re.compile(r"/batchnorm/(mul_1|add_1)$|_fused_bn")  # a layer norm has no constants in these nodes
+    # Nodes and tensors. A layer norm has them too, but computes them from the data.
+    _FOLDED_NORM = re.compile(r"/batchnorm/(mul_1|add_1|mul:0|sub:0)$|_fused_bn")
 
     def amend(self, flow: Flow, found: Survey) -> None:
         for name, role in found.roles.items():

@@ -119,16 +119,17 @@ def test_a_checkpoint_of_version_1_opens_although_it_lacks_a_scalar_or_has_train
 def test_a_converted_keras_model_has_its_layers_trained_unless_its_batch_norm_was_folded(tmp_path):
     import keras
 
-    def converted(norm):
-        layers = [keras.layers.Rescaling(1 / 255), keras.layers.Dense(5), norm, keras.layers.Dense(4)]
-        model = keras.Sequential([keras.Input((4, 4)), *layers])
+    def converted(layer, norm):
+        layers = [keras.layers.Rescaling(1 / 255), layer, norm, keras.layers.ReLU(), keras.layers.Dense(4)]
+        model = keras.Sequential([keras.Input((4, 4, 3)), *layers])
         model.set_weights([RNG.uniform(0.5, 1, x.shape) for x in model.weights])
         model.save(tmp_path / f"{norm.name}.keras")
         onnxcl.convert(tmp_path / f"{norm.name}.keras", path := tmp_path / f"{norm.name}.onnx")
         return model, path
 
-    model, path = converted(keras.layers.LayerNormalization())
+    model, path = converted(keras.layers.Dense(5), keras.layers.LayerNormalization())
     weights = onnxcl.Trainer(path, loss="squared_error").weights().values()
     assert sorted(x.tobytes() for x in weights) == sorted(x.tobytes() for x in model.get_weights())
-    with pytest.raises(onnxcl.ModelError, match=r"batch norm has been folded.*Train the Keras model"):
-        onnxcl.Trainer(converted(keras.layers.BatchNormalization())[1], loss="squared_error")
+    for layer in (keras.layers.Dense(5), keras.layers.Conv2D(5, 3, use_bias=False)):
+        with pytest.raises(onnxcl.ModelError, match=r"batch norm has been folded.*Train the Keras model"):
+            onnxcl.Trainer(converted(layer, keras.layers.BatchNormalization())[1], loss="squared_error")
