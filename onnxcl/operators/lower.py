@@ -13,13 +13,14 @@ from itertools import count
 
 from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
 from onnxcl.graph.dims import hint
-from onnxcl.graph.dtypes import element
+from onnxcl.graph.dtypes import FLOAT16, element
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.node import SMALL, building
 from onnxcl.graph.primitives import ENTROPY, Concat, Constant, Input, Iota, Spec
 from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.metadata import STOP_GRADIENT
+from onnxcl.operators.halves import WIDE, as_operand, may_overflow
 from onnxcl.operators.model import Model
 from onnxcl.operators.registry import find, is_driven
 from onnxcl.operators.settings import from_settings
@@ -74,6 +75,8 @@ def lower(
             return values[name]
         if name not in specs:
             values[name] = constant(model.initializer(name))
+        elif wide := specs.get(WIDE + name):
+            values[name] = Tensor.make(Input(WIDE + name, *wide)).cast(FLOAT16)
         elif (spec := specs[name]) is not None:
             values[name] = Tensor.make(Input(name, *spec))
         else:
@@ -164,8 +167,12 @@ def lower(
         for name, x in outputs.items()
         if isinstance(x.op, Constant) and x.op.value.size <= SMALL and name not in wanted
     }
-    graph = Graph({name: x for name, x in outputs.items() if name not in known} | asked)
+    unrounded = {
+        WIDE + name: outputs[name].widen() for name in later if name in outputs and may_overflow(outputs[name])
+    }
+    graph = Graph({name: x for name, x in outputs.items() if name not in known} | unrounded | asked)
     live = frozenset(name for name in [*wanted, *later] if name in computed or name in on_host or name in specs)
+    live |= {WIDE + name for name in later if WIDE + name in unrounded or WIDE + name in specs}
     return Stage(graph, known, tuple(lowered), tuple(hosted), fallback, live.union(asked), is_last=not waiting)
 
 
@@ -198,7 +205,7 @@ def _lower_node(
     node = model.nodes[number]
     if (lowering := find(node, model.opsets)) is None:
         raise UnsupportedError(NO_LOWERING)
-    inputs = [value(name) if name else None for name in node.input]
+    inputs = [as_operand(value(name), node.op_type) if name else None for name in node.input]
     subgraphs = {name: partial(_lower_body, body, value) for name, body in model.bodies.get(number, {}).items()}
     try:
         check_types(node, model.opsets, inputs)

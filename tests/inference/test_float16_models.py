@@ -10,6 +10,7 @@ from tests.support import assert_close, run_onnxcl, run_onnxruntime
 X = np.random.default_rng(0).uniform(1, 2, (16, 64))
 CONSTANTS = {
     "last": np.array([-1]),
+    "huge": np.float32(-1e9),
     "eighth": np.float16(0.125),
     "large": (X.T * 400).astype(np.float16),
     "small": (X * 1e-4).astype(np.float16),
@@ -22,6 +23,11 @@ CASES = {
     "exponentials": ("e = Exp(x)  s = ReduceSum(e, last)  y = Div(e, s)", 15),
     "scores": ("t = Transpose(x)  a = MatMul(x, t)  b = Mul(a, eighth)  p = Softmax(b)  y = MatMul(p, x)", 40),
     "a layer": ("a = MatMul(x, large)  m = ReduceMax(a, last)  y = Div(a, m)", 100),
+    "a cast mask": (
+        "w = Cast<to=1>(x)  m = Mul(w, huge)  h = Cast<to=10>(m)  a = Add(x, h)  y = Softmax(a)",
+        1,
+    ),
+    "a later stage": ("p = Mul(x, x)  r = ReduceMax(x, last)  n = NonZero(r)  g = Gather(p, n)  y = Sqrt(g)", 300),
     "weights": ("p = Mul(small, small)  m = ReduceSum(p, last)  s = Sqrt(m)  n = Div(small, s)  y = Mul(x, n)", 1),
 }
 DEVICES = {
@@ -32,7 +38,7 @@ DEVICES = {
 
 
 def parsed(nodes, given="float16", result="float16"):
-    header = f'<ir_version: 10, opset_import: ["" : 21]> g({given}[16, 64] x) => ({result}[?, ?] y)'
+    header = f'<ir_version: 10, opset_import: ["" : 21]> g({given}[16, 64] x) => ({result}[] y)'
     model = onnx.parser.parse_model(f"{header} {{ {nodes} }}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in CONSTANTS.items())
     return model
