@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from onnxcl.errors import Error, UnsupportedError
-from onnxcl.graph.dims import Dim, Expr, Symbol, TooLong, hint, names, product, recording, same
-from onnxcl.graph.primitives import Cast, Constant, Gather, Input, Iota, Spec
+from onnxcl.graph.dims import Dim, Expr, Shape, Symbol, TooLong, hint, names, product, recording, same
+from onnxcl.graph.dtypes import INT32, INT64
+from onnxcl.graph.primitives import Cast, Constant, Conv, Gather, Input, Iota, Spec
 from onnxcl.graph.recurrence import Carried, InLoop, Next, Outcome
 from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor
@@ -24,7 +25,8 @@ from onnxcl.operators.lower import lower
 from onnxcl.operators.model import Model
 
 _MOST_ROWS = 2**20  # well below the 2**31 - 1 that exporters write for "to the end"
-_SAMPLE_COUNTS = (*range(2, 258), 1000, 4097, _MOST_ROWS)  # of rows, for which a lowering's guards must hold
+_MOST_REMEMBERED = 1024  # combinations of the other sizes
+_SAMPLE_COUNTS = (*range(1, 258), 1000, 4097, _MOST_ROWS)  # of rows, for which a lowering's guards must hold
 
 
 class Coupling(NamedTuple):
@@ -42,13 +44,14 @@ class Rows:
 
     def coupling(self, feed: Mapping[str, Any], batched: Collection[str]) -> Coupling | None:
         """None if the rows are independent. The inputs in `batched` hold the same two or more on their first axis."""
-        # Sizes of 1 change what operators mean. Other sizes do not.
-        key = frozenset((name, name in batched, *(size == 1 for size in np.shape(x))) for name, x in feed.items())
-        if key not in self._known:
+        key = frozenset((name, np.shape(x)[1:] if name in batched else np.shape(x)) for name, x in feed.items())
+        if key not in (known := self._known):
             if warm_only.get():  # lowering takes a while
                 raise Cold
-            self._known[key] = _coupling(self._source.model, feed, batched)
-        return self._known[key]
+            if len(known) >= _MOST_REMEMBERED:
+                known = self._known = {}
+            known[key] = _coupling(self._source.model, feed, batched)
+        return known[key]
 
 
 class _Layout(NamedTuple):
@@ -65,7 +68,7 @@ class _Lost(Exception):
 
 
 def _coupling(model: Model, feed: Mapping[str, Any], batched: Collection[str]) -> Coupling | None:
-    rows = Expr({(Symbol("rows", 2, _MOST_ROWS, hint=len(feed[next(iter(batched))])),): 1})
+    rows = Expr({(Symbol("rows", 1, _MOST_ROWS, hint=len(feed[next(iter(batched))])),): 1})
     specs: dict[str, Spec | None] = dict.fromkeys(feed)
     for name, x in feed.items():
         if isinstance(x, np.ndarray):
@@ -130,10 +133,10 @@ def _layout(node: Tensor, inputs: list[_Layout | None], rows: Expr) -> _Layout |
     if not given:
         raise _Lost(False)
     if isinstance(op, Reshape):
-        if given[0].is_numbering and not same(node.inputs[0].shape[given[0].axis], node.shape[axis]):
+        if given[0].is_numbering and not _keeps_axis(node.inputs[0].shape[given[0].axis :], node.shape[axis:]):
             raise _Lost(False)
         return given[0]._replace(axis=axis, run=_reshaped_run(given[0], node, axis, rows))
-    if isinstance(op, Permute | Broadcast | Cast):
+    if isinstance(op, Permute | Broadcast) or (isinstance(op, Cast) and op.dtype in (INT32, INT64)):
         return given[0]._replace(axis=axis)
     if isinstance(op, Carried | Next):  # later turns differ by row, even if the start does not
         run = _per_row(node.shape[axis], rows)
@@ -142,7 +145,7 @@ def _layout(node: Tensor, inputs: list[_Layout | None], rows: Expr) -> _Layout |
         return _Layout(axis, run)
     if isinstance(op, AxisView) and op.axis == given[0].axis:
         raise _Lost(True)
-    if isinstance(op, Merge) and axis == 1:
+    if (isinstance(op, Merge) and axis == 1) or (isinstance(op, Conv) and axis != 0):
         raise _Lost(True)
     if isinstance(op, Gather) and (source := inputs[0]) and 0 <= (place := source.axis - op.axis) < len(inputs) - 1:
         # Each row may pick from itself.
@@ -161,6 +164,11 @@ def _depends_on_count(node: Tensor) -> bool:
     if isinstance(op := node.op, Constant):
         return op.value.dtype == object and any(map(names, op.value.flat))
     return isinstance(op, AxisView) and any(map(names, (getattr(op, key, 0) for key in ("start", "before", "after"))))
+
+
+def _keeps_axis(before: Shape, after: Shape) -> bool:
+    """Of the shapes from that axis on."""
+    return same(before[0], after[0]) and same(product(before[1:]), product(after[1:]))
 
 
 def _per_row(size: Dim, rows: Expr) -> int:

@@ -15,7 +15,7 @@ CONSTANTS = {
     **{name: np.array([value]) for name, value in {"zero": 0, "one": 1, "two": 2, "back": -1}.items()},
     **{"end": np.array([2**31 - 1]), "start": np.array([-(2**31)]), "first": np.array(0), "step": np.array(1)},
     **{"flat": np.array([-1, 6]), "whole": np.array([-1, 4, 6]), "wide": np.array([24, -1])},
-    **{"heads": np.array([-1, 2, 6]), "shift": np.array([1, 0, 0, -1, 0, 0])},
+    **{"pairs": np.array([-1, 2]), "heads": np.array([-1, 2, 6]), "shift": np.array([1, 0, 0, -1, 0, 0])},
     "w": RANDOM.standard_normal((6, 6)).astype(np.float32),
     "kernel": RANDOM.standard_normal((2, 4, 3)).astype(np.float32),
     "gates": RANDOM.standard_normal((1, 24, 6)).astype(np.float32),
@@ -36,6 +36,7 @@ def chain(*steps):
 
 SWAP = ("Transpose", "_", {"perm": [1, 0, 2]})
 LSTM = [("LSTM", "_ gates gates", {"hidden_size": 6}), ("Squeeze", "_ one")]
+NUMBERS = [("Shape", "x", {"end": 1}), ("Squeeze", "_"), ("Range", "first _ step")]
 INDEPENDENT = {
     "softmax": [("Softmax", "x", {"axis": 1})],
     "convolution": [("Conv", "x kernel", {"pads": [1, 1]})],
@@ -60,8 +61,10 @@ COUPLED = {
     "sort": [("Shape", "x", {"end": 1}), ("TopK", "x _", {"axis": 0})],
     "shuffled by a reshape": [("Reshape", "x wide"), ("Transpose", "_")],
     "shuffled by a transpose": [SWAP, ("Reshape", "_ whole")],
-    "position": [("Shape", "x", {"end": 1}), ("Squeeze", "_"), ("Range", "first _ step")],
+    "position": NUMBERS,
     "count": [("Shape", "x", {"end": 1}), ("Cast", "_", {"to": TensorProto.FLOAT}), ("Div", "x _")],
+    "numbers out of order": [*NUMBERS, ("Tile", "_ two"), ("Reshape", "_ pairs"), ("Gather", "x _")],
+    "numbers cut short": [*NUMBERS, ("Cast", "_", {"to": 9}), ("Cast", "_", {"to": 7}), ("Gather", "x _")],
     "triangle": [("Flatten", "x"), ("Trilu", "_")],
     "pairs": [("Flatten", "x"), ("Transpose", "_"), ("MatMul", "v0 _"), ("MatMul", "_ v0")],
 }
@@ -91,6 +94,17 @@ def test_coupled_rows_are_never_taken_for_independent(name):
 def test_the_node_that_couples_them_is_named():
     found = coupling(chain(*COUPLED["mean"]))
     assert found.is_certain and "ReduceMean node 'v0'" in found.cause
+
+
+def test_one_row_must_be_treated_as_several_are():
+    assert coupling(chain(("Squeeze", "x"))) is not None
+
+
+def test_the_answer_is_for_the_other_sizes_that_were_given():
+    nodes = [make_node("Reshape", ["x", "flat"], ["v"]), make_node("Softmax", ["v"], ["s"])]
+    nodes += [make_node("Shape", ["x"], ["shape"]), make_node("Reshape", ["s", "shape"], ["y"])]
+    rows = Rows(open_source(make_model(nodes, {"x": X}, constants=CONSTANTS)))
+    assert rows.coupling({"x": X}, ["x"]) is None and rows.coupling({"x": X[:, :3, :3]}, ["x"]) is not None
 
 
 def test_rows_are_not_followed_through_the_fallback():
