@@ -16,6 +16,7 @@ from onnxcl.inference.comparison import compare
 from onnxcl.inference.diagnosis import Diagnosis
 from onnxcl.inference.feeds import Port, accept_feed, random_feed
 from onnxcl.inference.reference import Reference
+from onnxcl.inference.sensitivity import Spread
 from onnxcl.inference.session import InferenceSession, check_options
 from onnxcl.inference.steps import is_random
 from onnxcl.inference.tolerance import choose_tolerance
@@ -107,10 +108,7 @@ class Checker:
                 if diagnosis.is_every_node_right and diagnosis.is_rounding(name, actual[name], expected[name]):
                     del problems[name]
                     sensitivity[name] = diagnosis.spreads[name].worst
-                    notes.append(
-                        f"{name!r} is sensitive: rounding alone moves onnxruntime's own result by "
-                        f"{sensitivity[name]:.2g}. Every node behind it is right on onnxruntime's inputs."
-                    )
+                    notes.append(_excuse(name, diagnosis.spreads[name]))
             if problems:
                 culprit, note = self._blame(diagnosis, next(iter(problems)))
                 notes.append(note)
@@ -121,14 +119,14 @@ class Checker:
             tolerance=self._tolerance.value,
             tolerance_reason=self._tolerance.reason,
             sensitivity=sensitivity,
-            first_difference=None if culprit is None else model.name(culprit),
+            first_difference=culprit,
             fallback=tuple(map(model.name, fallen)),
             notes=tuple(notes),
         )
 
-    def _blame(self, diagnosis: Diagnosis, output: str) -> tuple[int | None, str]:
-        """The node at fault, if there is one, and what to say."""
-        model, number = self._model, diagnosis.wrong_node
+    def _blame(self, diagnosis: Diagnosis, output: str) -> tuple[str | None, str]:
+        """The name of the node at fault, if there is one, and what to say."""
+        model, number = diagnosis.model, diagnosis.wrong_node
         if number is None:
             with suppress(Error):  # only a diagnosis: the mismatch is reported with or without it
                 number = diagnosis.first_to_differ(output)
@@ -141,11 +139,19 @@ class Checker:
             note += " It draws random numbers, which no two runtimes share."
         elif diagnosis.is_every_node_right:
             note += " It is right alone, so the fault lies in its fusion with other nodes."
-        return number, note
+        return model.name(number), note
 
     def _on_device(self, proto: onnx.ModelProto, feed: dict[str, Any]) -> dict[str, Any]:
         with InferenceSession(proto, **self._options) as session:
             return dict(zip((value.name for value in proto.graph.output), session.run(None, feed), strict=True))
+
+
+def _excuse(name: str, spread: Spread) -> str:
+    amount = f"{spread.worst:.2g}" + (f", and its size by {spread.count}" if spread.count else "")
+    return (
+        f"{name!r} is sensitive: rounding alone moves onnxruntime's own result by {amount}. "
+        "Every node behind it is right on onnxruntime's inputs."
+    )
 
 
 def _is_vacuous(value: Any) -> bool:

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import onnx
 
 from onnxcl.errors import Error
+from onnxcl.inference.branches import with_branches_taken
 from onnxcl.inference.comparison import compare
 from onnxcl.inference.reference import Reference
 from onnxcl.inference.sensitivity import ROUNDINGS, Spread, rounded, spread_of
-from onnxcl.inference.steps import Step, as_model, steps_of
+from onnxcl.inference.steps import Step, as_model, sample_of, steps_of
 from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.operators.model import Model
 
@@ -31,13 +32,15 @@ class Diagnosis:
         run_on_device: Callable[[onnx.ModelProto, Values], Values],
         precision: str,
     ) -> None:
-        self._model, self._feed, self._on_device, self._precision = model, dict(feed), run_on_device, precision
+        self._feed, self._on_device, self._precision = dict(feed), run_on_device, precision
+        self.model = model  # in which nodes are numbered
         self._tolerance = choose_tolerance(model.proto, precision)
         self.spreads: dict[str, Spread] = {}  # how far rounding moves each of onnxruntime's own values
         self.wrong_node: int | None = None
         self.is_every_node_right = False
         with suppress(Error):  # only a diagnosis: the mismatch is reported with or without it
-            self._walk(steps_of(model, outputs, feed))
+            self.model = with_branches_taken(model, feed)
+            self._walk(steps_of(self.model, outputs, feed))
 
     def is_rounding(self, name: str, actual: Any, expected: Any) -> bool:
         return name in self.spreads and self.spreads[name].covers(actual, expected)
@@ -52,7 +55,7 @@ class Diagnosis:
         for step in steps:
             run = self._in_onnxruntime(step, exact)
             exact |= run(exact)
-            if self._model.nodes[step.number].op_type not in ("Shape", "Size") and not data.isdisjoint(step.inputs):
+            if self.model.nodes[step.number].op_type not in ("Shape", "Size") and not data.isdisjoint(step.inputs):
                 data.update(step.outputs)
             for way, values in list(others.items()):
                 try:
@@ -77,9 +80,9 @@ class Diagnosis:
 
     def _first_wrong(self, steps: list[Step], values: Values) -> int | None:
         feed = {name: values[name] for step in steps for name in step.inputs}
-        actual = self._on_device(as_model(self._model, steps, values), feed)
+        actual = self._on_device(as_model(self.model, steps, values), feed)
         for step in steps:
-            tolerance = choose_tolerance(as_model(self._model, [step], values), self._precision)
+            tolerance = choose_tolerance(as_model(self.model, [step], values), self._precision)
             for name, result in zip(step.outputs, step.results, strict=True):
                 is_close = not compare(actual[result], values[name], tolerance).problem
                 if not is_close and not self._own_spread(step, name, values).covers(actual[result], values[name]):
@@ -89,26 +92,27 @@ class Diagnosis:
     def _own_spread(self, step: Step, output: str, values: Values) -> Spread:
         """One node may be ill-conditioned too, such as a sum that cancels or a long recurrence."""
         run = self._in_onnxruntime(step, values)
-        if spread_of([run(values)[output]], run(values)[output]).worst:  # it draws random numbers
+        if not Spread().covers(run(values)[output], run(values)[output]):  # it draws random numbers
             return Spread()
         feeds = ({name: rounded(values[name], way) for name in step.inputs} for way in ROUNDINGS)
         return spread_of((run(feed)[output] for feed in feeds), values[output])
 
     def _in_onnxruntime(self, step: Step, like: Values) -> Callable[[Values], Values]:
-        proto = as_model(self._model, [step], like)
+        proto = as_model(self.model, [step], like)
         for value in (value for value in proto.graph.input if value.type.HasField("tensor_type")):
             value.type.tensor_type.ClearField("shape")  # rounding may change it
         reference = Reference(proto)
+        kinds = dict(zip(step.results, (sample_of(self.model, name) for name in step.outputs), strict=True))
 
         def run(values: Values) -> Values:
-            results = reference.run({name: values[name] for name in step.inputs}, dict.fromkeys(step.results))
+            results = reference.run({name: values[name] for name in step.inputs}, kinds)
             return dict(zip(step.outputs, results.values(), strict=True))
 
         return run
 
     def first_to_differ(self, output: str) -> int | None:
         """Bisect on models that are cut short. Showing every value at once would undo the fusion that may be wrong."""
-        model = self._model
+        model = self.model
         suspects = model.needed([output])
         used = {name for number in suspects for name in model.reads[number]}
         while len(suspects) > 1:  # the last suspect is known to be wrong
@@ -120,7 +124,7 @@ class Diagnosis:
 
     def only_magnifies(self, number: int) -> bool:
         """Whether onnxruntime's node goes as wrong, if it is given the device's inputs."""
-        model = self._model
+        model = self.model
         outputs = [name for name in model.nodes[number].output if name]
         step = next(step for step in steps_of(model, outputs, self._feed) if step.number == number)
         if not (computed := [name for name in step.inputs if name not in self._feed]):
@@ -131,7 +135,7 @@ class Diagnosis:
 
     def _in_both(self, names: list[str]) -> tuple[Values, Values]:
         cut = onnx.ModelProto()
-        cut.CopyFrom(self._model.proto)
+        cut.CopyFrom(self.model.proto)
         del cut.graph.output[:]
         cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         actual = self._on_device(cut, self._feed)

@@ -22,19 +22,24 @@ class Spread(NamedTuple):
 
     worst: float = 0.0
     mean: float = 0.0
+    count: int = 0  # by which the number of values changes, as it does behind a threshold
 
     def covers(self, actual: Any, expected: Any) -> bool:
-        found = spread_of([actual], expected)
-        return found.worst <= _MARGIN * self.worst and found.mean <= _MARGIN * self.mean
+        found = _difference(actual, expected)
+        return found is not None and all(x <= _MARGIN * limit for x, limit in zip(found, self, strict=True))
 
 
 def spread_of(results: Iterable[Any], expected: Any) -> Spread:
-    worst = mean = 0.0
-    for result in results:
-        error = compare(result, expected, Tolerance(math.inf, "")).error
-        worst = max(worst, error)
-        mean = max(mean, error * _evenness(result, expected) if 0 < error < math.inf else error)
-    return Spread(worst, mean)
+    found = [x for result in results if (x := _difference(result, expected)) is not None]
+    return Spread(*map(max, zip(*found, strict=True)))
+
+
+def _difference(result: Any, expected: Any) -> Spread | None:
+    """None where it has no measure, as for a NaN in place of a number."""
+    if isinstance(result, np.ndarray) and isinstance(expected, np.ndarray) and result.size != expected.size:
+        return Spread(count=abs(result.size - expected.size))
+    error = compare(result, expected, Tolerance(math.inf, "")).error
+    return Spread(error, error and error * _evenness(result, expected)) if math.isfinite(error) else None
 
 
 def _evenness(result: Any, expected: Any) -> float:

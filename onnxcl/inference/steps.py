@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from onnxcl.graph.dtypes import Data
 from onnxcl.operators.model import Model
 
 _RESULT = "onnxcl result "  # before a step's outputs, which other steps take as inputs under their own names
@@ -69,9 +70,14 @@ def as_model(model: Model, steps: Sequence[Step], values: Mapping[str, Any]) -> 
     return proto
 
 
+def sample_of(model: Model, name: str) -> Data | None:
+    """An empty array of a value's type, if it is known to be a tensor."""
+    code = model.type_of(name).tensor_type.elem_type
+    return np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(code)) if code else None
+
+
 def _can_be_handed_over(model: Model, name: str) -> bool:
     """onnxruntime's Python interface has only NumPy's own types, and a sequence's type is often unknown."""
-    kind = model.type_of(name)
-    if not kind.tensor_type.elem_type:
-        return kind.WhichOneof("value") in (None, "tensor_type")
-    return bool(onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type).isbuiltin != 2)
+    if (sample := sample_of(model, name)) is None:
+        return model.type_of(name).WhichOneof("value") in (None, "tensor_type")
+    return sample.dtype.isbuiltin != 2

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
@@ -81,6 +82,29 @@ def test_a_node_that_only_magnifies_an_error_is_not_blamed(monkeypatch):
     spoil_leak(monkeypatch, 0.50005)
     report = onnxcl.check(oscillator(100), X)
     assert not report.ok and report.first_difference is None and "'sine' magnifies" in str(report)
+
+
+def test_a_size_that_rounding_moves_does_not_excuse_any_size(monkeypatch):
+    nodes = [
+        make_node("LeakyRelu", ["x"], ["a"], "leak", alpha=0.5),
+        make_node("Greater", ["a", "edge"], ["above"]),
+        make_node("NonZero", ["above"], ["y"]),
+    ]
+    spoil_leak(monkeypatch, 50, is_fused)
+    assert not onnxcl.check(make_model(nodes, X, constants={"edge": X["x"].min() / 2}), X).ok
+
+
+def test_the_nodes_of_a_branch_are_judged_one_by_one():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+        g (int64[64] i, bool c) => (bfloat16[64, 64] y) <float gain = {1e6}> {
+            z = If (c) <
+                then_branch = a () => (float[64, 64] s) { e = Gather(w, i)  t = Tanh(e)  p = Mul(t, gain)  s = Sin(p) },
+                else_branch = b () => (float[64, 64] v) { v = Gather(w, i) }>
+            y = Cast <to = 16> (z)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(X["x"], "w"))
+    report = onnxcl.check(model, {"i": np.arange(64), "c": np.array(True)}, fallback="error")
+    assert report.ok and "y" in report.sensitivity
 
 
 def test_random_numbers_are_not_taken_for_sensitivity():
