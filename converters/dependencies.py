@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import hashlib
 import os
 import site
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 _NO_DATA = ("/proc/", "/sys/", "/dev/")
+_LONGEST_PATH = 255
 _GENERATED = "__autograph_generated_file"  # TensorFlow's rewriting of a function, deleted when the process ends
 _watching: list[Dependencies] = []
 
@@ -54,10 +56,28 @@ def watching() -> Iterator[Dependencies]:
         if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str) and Path(path).is_file():
             is_steady = Path(path).stat().st_mtime < began or Path(path).stat().st_mtime > time.time()
             found.files[path] = _file_state(path) if is_steady else "edited during the export"
+    for path in _named_files(found.files):
+        found.files.setdefault(path, _file_state(path))
     for path, state in list(found.files.items()):
         is_gone = state is not None and not Path(path).exists()
         if is_gone or Path(path).name.startswith(_GENERATED):  # either way it was temporary
             del found.files[path]
+
+
+def _named_files(files: Iterable[str]) -> set[str]:
+    """What each text in the user's code would name as a path. Native code, such as h5py's, opens files unseen."""
+    modules = {getattr(module, "__dict__", {}).get("__file__"): module for module in list(sys.modules.values())}
+    paths = set()
+    for file in (Path(path) for path in files if path.endswith(".py") and not _is_library(path)):
+        variables = getattr(modules.get(str(file)), "__dict__", {})
+        if variables.get("__name__", "").partition(".")[0] == "onnxcl":
+            continue
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            values = [node.value for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.Constant)]
+            texts = {str(x) for x in (*values, *variables.values()) if isinstance(x, str | Path)}
+            names = {text for text in texts if text.isprintable() and len(text) <= _LONGEST_PATH}
+            paths |= {str(folder / name) for name in names for folder in (Path.cwd(), file.parent)}
+    return {path for path in paths if not path.startswith(_NO_DATA) and not path.endswith(".pyc")}
 
 
 @cache

@@ -20,6 +20,7 @@ from onnxcl.plan.plan import Plan
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
 from onnxcl.runtime import cache as disk
+from onnxcl.runtime import origins
 from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.link import Link
 from onnxcl.runtime.program import Binary
@@ -104,6 +105,7 @@ class Archive:
         disk.store("plans", key, _text((_record(compiled), packs)), owner)
         others = [entry for entry in self._cached(names) if entry[1] != key]
         disk.store("plans", digest_of(self._setting, names), _text((*others[1 - _PLANS :], (signature, key))), owner)
+        origins.sweep_again()
 
     def blocks(self, compiled: Compiled, plans: dict[str, Any]) -> Blocks:
         """A stage as part of a saved model. It is entered in `plans`."""

@@ -21,7 +21,10 @@ def in_one_spelling(model: onnx.ModelProto) -> onnx.ModelProto:
         item.domain = ""
     for graph, _ in graphs_in(copy):
         for place in reversed(_repeats(graph)):
-            del graph.initializer[place]
+            name = graph.initializer.pop(place).name
+            declared = [n for n, value in enumerate(graph.input) if value.name == name]
+            if len(declared) > 1:  # before IR version 4, each initializer is an input too
+                del graph.input[declared[-1]]
     return copy
 
 

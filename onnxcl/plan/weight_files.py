@@ -23,7 +23,8 @@ def weight_file(model: Path, location: str) -> Path:
     is_shared_blob = re.fullmatch("[0-9a-f]{64}", file.name) and any(
         file.parent == folder.parent.parent / "blobs" / file.name[:2] for folder in others
     )
-    if not (file.is_relative_to(own) or file.parent in others or is_shared_blob):
+    is_beside_model = any(file.parent == folder or file == folder / os.path.normpath(location) for folder in others)
+    if not (file.is_relative_to(own) or is_beside_model or is_shared_blob):
         raise ValueError(f"{location!r} is a link that leaves the model's folder")
     return file
 

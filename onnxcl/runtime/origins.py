@@ -25,13 +25,18 @@ def claim_for_files(owner: str, first: Path, others: Iterable[Path] = ()) -> Non
         record = json.dumps({"host": platform.node(), "owner": owner, "files": files}).encode()
         if cache.load("origins", key := f"{platform.node()} {first.resolve()}") != record:
             cache.store("origins", key, record)
-            _swept.discard(cache.cache_directory())
+            sweep_again()
 
 
 def claim_for_a_week(owner: str) -> None:
     """For a model that has no file."""
     if cache.load("leases", "", owner) is None:
         cache.store("leases", "", b"", owner)
+
+
+def sweep_again() -> None:
+    """For when an entry may have lost its claim, or has been written by a session that outlives its model's file."""
+    _swept.discard(cache.cache_directory())
 
 
 def sweep() -> None:

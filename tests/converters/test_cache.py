@@ -17,6 +17,7 @@ import os, pathlib, keras, own_numbers
 
 class Gain(keras.layers.Layer):
     def call(self, x):
+        x = -x if os.path.exists("negate") else x
         return x * own_numbers.GAIN * float(pathlib.Path("gain.txt").read_text()) * float(os.getenv("GAIN", 1))
 """
 
@@ -133,6 +134,8 @@ def test_whatever_custom_objects_read_is_part_of_the_export(tmp_path, monkeypatc
     (tmp_path / "other/own_numbers.py").write_text("GAIN = 1")
     monkeypatch.syspath_prepend(tmp_path / "other")
     assert gain() == 35
+    (tmp_path / "negate").touch()
+    assert gain() == -35
 
 
 def test_an_export_and_its_plans_go_when_the_saved_model_does(saved, tmp_path):

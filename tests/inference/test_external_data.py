@@ -131,3 +131,13 @@ def test_a_link_within_the_folder_is_followed(tmp_path):
     WEIGHTS.tofile(tmp_path / "version 2")
     (tmp_path / "weights").symlink_to("version 2")
     assert_close(open_session(saved(tmp_path, "weights")).run(None, FEED), [WEIGHTS + 1])
+
+
+def test_a_linked_model_may_have_linked_weights_in_a_subfolder(tmp_path):
+    for folder in ("real/parts", "links/parts"):
+        (tmp_path / folder).mkdir(parents=True)
+    WEIGHTS.tofile(tmp_path / "real/parts/weights")
+    model = saved(tmp_path / "real", "parts/weights")
+    for name in (model.name, "parts/weights"):
+        (tmp_path / "links" / name).symlink_to(tmp_path / "real" / name)
+    assert_close(open_session(tmp_path / "links" / model.name).run(None, FEED), [WEIGHTS + 1])

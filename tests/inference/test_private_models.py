@@ -76,6 +76,15 @@ def test_so_do_the_later_plans_of_a_saved_session(path):
     assert not holders()
 
 
+def test_so_does_what_a_session_compiles_after_its_file_has_gone(path):
+    session = open_session(path)
+    path.unlink()
+    open_another()
+    session.run(None, {"x": X})
+    open_another()
+    assert not holders()
+
+
 def test_a_model_that_has_moved_is_not_compiled_again(path, monkeypatch):
     check(path)
     monkeypatch.delattr(lower, "lower")
