@@ -147,7 +147,7 @@ class Checker:
 
 
 def _excuse(name: str, spread: Spread) -> str:
-    amount = f"{spread.worst:.2g}" + (f", and its size by {spread.count}" if spread.count else "")
+    amount = f"{spread.worst:.2g}" + (f", and its size by {spread.resized}" if spread.resized else "")
     return (
         f"{name!r} is sensitive: rounding alone moves onnxruntime's own result by {amount}. "
         "Every node behind it is right on onnxruntime's inputs."

@@ -22,7 +22,7 @@ class Spread(NamedTuple):
 
     worst: float = 0.0
     mean: float = 0.0
-    count: int = 0  # by which the number of values changes, as it does behind a threshold
+    resized: int = 0  # by which the number of values changes, as it does behind a threshold
 
     def covers(self, actual: Any, expected: Any) -> bool:
         found = _difference(actual, expected)
@@ -37,7 +37,7 @@ def spread_of(results: Iterable[Any], expected: Any) -> Spread:
 def _difference(result: Any, expected: Any) -> Spread | None:
     """None where it has no measure, as for a NaN in place of a number."""
     if isinstance(result, np.ndarray) and isinstance(expected, np.ndarray) and result.size != expected.size:
-        return Spread(count=abs(result.size - expected.size))
+        return Spread(resized=abs(result.size - expected.size))
     error = compare(result, expected, Tolerance(math.inf, "")).error
     return Spread(error, error and error * _evenness(result, expected)) if math.isfinite(error) else None
 
