@@ -127,17 +127,21 @@ def match_labels(names: Sequence[str], labels: Sequence[str], owner: str) -> dic
 
 def _are_misplaced(names: Sequence[str], labels: Sequence[str]) -> bool:
     """Whether a word stands within one of the other list, but not within its partner, as "dog" does with "dogs"."""
-    sides = list(map(_plain, names)), list(map(_plain, labels))
-    for words, others in (sides, sides[::-1]):
-        text = "\n".join(others)
-        if any(len(a) > 2 and a in text and a not in b and b not in a for a, b in zip(words, others, strict=False)):
-            return True
+    for mine, theirs in ((names, labels), (labels, names)):
+        text, words = "\n".join(map(_plain, theirs)), {word for other in theirs for word in _words(other)}
+        for a, b in zip(map(_plain, mine), map(_plain, theirs), strict=False):
+            if (a in words or (len(a) > 2 and a in text)) and a not in b and b not in a:
+                return True
     return False
 
 
 def _plain(name: str) -> str:
+    return "".join(_words(name))
+
+
+def _words(name: str) -> list[str]:
     """macOS stores a folder's accents apart from their letters."""
-    return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).casefold().strip()))
+    return re.split(r"[\s_/-]+", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
 def _decode(content: bytes) -> str:

@@ -46,6 +46,7 @@ def by_grey(x, y):
         (["red", "Blue", "green"], ["GREEN", "Red", "blue"], [1, 2, 0]),
         (["sea_lion", "cafe\u0301"], ["Sea lion", "caf\u00e9"], [0, 1]),
         (["red", "blue"], ["red", "green", "blue"], [0, 2]),
+        (["tshirt", "highheel"], ["T-shirt", "High heel"], [0, 1]),
         (["n01", "n02"], ["tench", "goldfish"], [0, 1]),
         (["cats", "dogs"], ["a cat", "a dog"], [0, 1]),
         (list(map(str, range(11))), list("abcdefghijk"), list(range(11))),
@@ -151,3 +152,8 @@ def test_labels_given_to_run_cannot_move_a_stored_class(tmp_path, labels, expect
             name_outputs(file, metadata, 3)
     else:
         assert name_outputs(file, metadata, 3) == expected.split()
+
+
+def test_a_short_name_within_another_class_s_label_is_no_renaming(tmp_path):
+    with pytest.raises(onnxcl.InputError, match="only in part"):
+        load(folders(tmp_path, ["NG", "OK"]), 2, classes=["0 OK", "1 NG"])
