@@ -79,8 +79,11 @@ def _mode_of(step: Affine) -> str | None:
     for mode, darkest, extent in (("raw", 0, 255), ("unit", 0, 1), ("tf", -1, 2)):
         span, centre = step.gain * extent, (step.zero - darkest) / extent
         gives_bytes = within(span, 250, 260)
-        is_centred = mode != "tf" and within(centre, 0.1, 0.9) and (gives_bytes or within(span, 0.9, 16))
         gives_unit, gives_signed = within(span, 0.9, 1.1), within(span, 1.9, 2.1)
+        # Digits may deviate by nearly half of their range. Where photos seem to, their range is a wider one.
+        standardises = within(span, 2 if len(span) == 1 else 2.8, 16)
+        is_usual = gives_bytes or gives_unit or gives_signed or standardises
+        is_centred = mode != "tf" and within(centre, 0.1, 0.9) and is_usual
         changes_range = {"raw": gives_unit or gives_signed, "unit": gives_bytes, "tf": gives_unit or gives_bytes}[mode]
         if is_centred or (changes_range and within(centre, -0.01, 0.01)):
             return mode

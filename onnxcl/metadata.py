@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 PREPROCESS = "onnxcl.preprocess"  # of a model: what is done to its images, as a mode's name or a JSON object
+UNKNOWN = "unknown"  # as its value: the model was trained on arrays that had been scaled already
 CLASSES = "onnxcl.classes"  # of a model: their names, as a JSON list
 STOP_GRADIENT = "onnxcl.stop_gradient"  # of a node: no gradient passes through it
 

@@ -22,7 +22,7 @@ from onnxcl.inference.feeds import Port
 from onnxcl.inference.images import declared_sizes
 from onnxcl.inference.preprocessing import MODES, Framing, Preprocessing
 from onnxcl.inference.processor_config import find_config, read_config
-from onnxcl.metadata import PREPROCESS
+from onnxcl.metadata import PREPROCESS, UNKNOWN
 from onnxcl.operators.lower import lower
 from onnxcl.operators.model import Model
 
@@ -72,8 +72,8 @@ class Clues:
         )
 
     def stated(self, port: Port) -> Choice | None:
-        if recorded := self.recorded():
-            return recorded
+        if self.metadata.get(PREPROCESS):  # if it is unknown, whatever else the model shows is out of date
+            return self.recorded()
         is_whole = port.dtype is not None and port.dtype.kind in "iu"
         shown = self._declared() or (
             Choice.of("raw", "as the input takes whole numbers") if is_whole else self.shown(port)
@@ -83,7 +83,7 @@ class Clues:
 
     def recorded(self) -> Choice | None:
         text = self.metadata.get(PREPROCESS)
-        return Choice.of(text, "from the model's metadata") if text else None
+        return Choice.of(text, "from the model's metadata") if text and text != UNKNOWN else None
 
     def _declared(self) -> Choice | None:
         """By ONNX's own keys for images. A format without a range has that of its 8 bits."""

@@ -164,8 +164,7 @@ class _Reader:
 
     def dataset(self, training: _Pair, validation: _Pair | None) -> Dataset:
         y, held = self._targets(training[1]), validation and (validation[0], self._targets(validation[1]))
-        preprocess = self.pixels.done.text if self.pixels.done else None
-        return Dataset(training[0], y, held, self.classes.names, preprocess, list(dict.fromkeys(self._notices)))
+        return Dataset(training[0], y, held, self.classes.names, self.pixels.done, list(dict.fromkeys(self._notices)))
 
     def _parts(self, path: Path) -> Mapping[str, Any]:
         if not path.exists():

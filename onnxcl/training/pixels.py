@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.inference.clues import OWN_SCALING, Choice, Clues
 from onnxcl.inference.feeds import Port
 from onnxcl.inference.images import Crop, ImageFormat, image_format, image_sizes
-from onnxcl.inference.preprocessing import Framing, Preprocessing, Size
+from onnxcl.inference.preprocessing import Framing, Preprocessing, Scaling, Size
+from onnxcl.metadata import UNKNOWN
 from onnxcl.training import pictures
 from onnxcl.training.batches import Lazy
 
@@ -25,7 +27,7 @@ class Pixels:
         if asked is not None:
             Preprocessing.parse(asked)
         self._clues, self._asked, self._crop, self._size, self._notices = clues, asked, crop, size, notices
-        self.done: Preprocessing | None = None  # what inference must do alike
+        self.done: str | None = None  # the text of what inference must do alike
 
     def format(self, port: Port) -> ImageFormat:
         fixed = image_sizes(port)
@@ -40,7 +42,7 @@ class Pixels:
         form = image_format(port, chosen, list(sizes.values()), self._crop)
         self._notices.append(f"Images for {port.name!r}: {form}, {why}.")
         goes_without_saying = form.framing == Framing(form.framing.resize) and fixed["H"] and fixed["W"]
-        self.done = Preprocessing(form.scaling, Framing() if goes_without_saying else form.framing)
+        self.done = Preprocessing(form.scaling, Framing() if goes_without_saying else form.framing).text
         return form
 
     def fitted(self, arrays: list[Data], ports: list[Port]) -> list[Any]:
@@ -62,7 +64,15 @@ class Pixels:
         if port.dtype is None or port.dtype.kind != "f" or x.dtype.kind not in "biuf":
             return x
         choice = self._clues.choose(port, self._asked) if self._asked or is_pixels else self._unasked(x, port)
-        return x if choice is None else self._scaled(x, port, choice)
+        if choice is not None:
+            return self._scaled(x, port, choice)
+        stated = None
+        with suppress(InputError):  # nothing here needs it
+            stated = self._clues.stated(port) if x.ndim == 4 and x.size else None
+        if stated and stated.reason != OWN_SCALING and not _could_give(stated.preprocessing.scaling, x):
+            self._notices.append(f"{port.name!r} gets otherwise scaled data, so the model forgets its preprocessing.")
+            self.done = UNKNOWN
+        return x
 
     def _unasked(self, x: Data, port: Port) -> Choice | None:
         """Other types than bytes get the preprocessing that the model states, unless they have had it."""
@@ -88,13 +98,22 @@ class Pixels:
         if scaling.mode != "raw" and x.dtype.kind == "f" and x.max() <= 1:
             raise InputError("The data is already scaled: it has no value above 1. Leave out the preprocessing.")
         self._notices.append(f"Data for {port.name!r}: preprocessing {scaling}, {choice.reason}.")
-        self.done = choice.preprocessing
+        is_scaled_already = scaling.mode == "raw" and x.dtype.kind == "f" and (x.min() < 0 or x.max() <= 1)
+        self.done = UNKNOWN if is_scaled_already else choice.preprocessing.text
 
         def make(rows: Data) -> Data:
             scaled = scaling(np.moveaxis(x[rows], axis, -1).astype(np.float32))
             return np.ascontiguousarray(np.moveaxis(scaled, -1, axis), dtype)
 
         return Lazy(make, np.arange(len(x)))
+
+
+def _could_give(scaling: Scaling, x: Data) -> bool:
+    """Whether images that were scaled so would have the range of `x`."""
+    ends = scaling(np.array([[0], [255]], np.float32))
+    low, high = ends.min(), ends.max()
+    slack = (high - low) / 100
+    return bool(low - slack <= x.min() and x.max() <= high + slack and (x.min() < -slack) == (low < 0))
 
 
 def _row(port: Port) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from onnxcl.converters import needs_conversion
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.preprocessing import Preprocessing
-from onnxcl.metadata import entries
+from onnxcl.metadata import UNKNOWN, entries
 from onnxcl.plan.target import Options
 from onnxcl.runtime.device import Device, choose_device
 from onnxcl.training import batches, fingerprints
@@ -235,7 +235,7 @@ class Trainer:
         """The model for inference, as ONNX. `onnxcl run` finds the other two arguments in its metadata."""
         if path is not None and needs_conversion(path):
             raise InputError(f"Cannot write ONNX to '{path}'. Name an .onnx file.")
-        if preprocess is not None:
+        if preprocess is not None and preprocess != UNKNOWN:
             Preprocessing.parse(preprocess)
         self.write_back()  # a Keras model is exported from its own variables
         model = self._keeper.current().export()

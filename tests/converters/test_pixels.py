@@ -40,6 +40,10 @@ def test_a_base_says_nothing_behind_a_step_that_changes_the_pixels():
     assert wanted_pixels(wrapped(layers.Conv2D(3, 1), base)) is None
 
 
+def test_the_statistics_of_bright_photos_from_minus_one_to_one_are_not_taken_for_unit():
+    assert wanted_pixels(wrapped(layers.Normalization(mean=[0.33] * 3, variance=[0.42**2] * 3))) is None
+
+
 @pytest.mark.parametrize(
     ("steps", "mode"),
     [

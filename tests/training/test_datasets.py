@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import onnxcl
+from onnxcl.inference.clues import Clues
+from onnxcl.inference.feeds import Port
 from onnxcl.inference.inputs import read_inputs
 from onnxcl.operators.model import Model
 from onnxcl.training import pictures
@@ -139,12 +141,23 @@ def test_arrays_on_another_scale_than_the_recorded_one_are_refused(tmp_path):
         onnxcl.load_dataset(tmp_path / "data.npz", trainer_of(tmp_path / "m.onnx", (4, 5, 1), "raw"))
 
 
+@pytest.mark.parametrize(
+    ("recorded", "asked", "kept"), [("raw", "raw", False), ("tf", None, False), ("unit", None, True)]
+)
+def test_a_model_that_learns_from_otherwise_scaled_arrays_forgets_its_preprocessing(tmp_path, recorded, asked, kept):
+    np.savez(tmp_path / "data.npz", x=PIXELS / 255, y=LABELS)
+    trainer = trainer_of(tmp_path / "m.onnx", (4, 5, 1), recorded)
+    data = onnxcl.load_dataset(tmp_path / "data.npz", trainer, preprocess=asked)
+    model = Model(trainer.export(preprocess=data.preprocess))
+    assert (Clues.of(model).stated(Port(model.inputs[0])) is not None) == kept
+
+
 def test_rows_beside_images_are_not_scaled(tmp_path):
     text = "g(float[n,4,5] x, float[n,1] age) => (float[n,20] y) {f = Flatten(x) s = Mul(age, w) y = Add(f, s)}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([np.linspace(-1, 1, 20)]), "w"))
     np.savez(tmp_path / "data.npz", x=PIXELS, age=np.full((6, 1), 40.0), y=LABELS)
-    trainer = onnxcl.Trainer(model, loss="cross_entropy", optimizer=onnxcl.SGD())
+    trainer = onnxcl.Trainer(model, loss="cross_entropy", optimizer=onnxcl.SGD(), trainable="w")
     x, age = onnxcl.load_dataset(tmp_path / "data.npz", trainer, preprocess="unit").x
     assert (np.max(x), np.max(age)) == (pytest.approx(PIXELS.max() / 255), 40)
 
