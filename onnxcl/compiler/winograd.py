@@ -71,7 +71,8 @@ def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
         right = _mix(matrices.weights, panels).permute((2, 3, 1, 0, 4))
     products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
     products = _by_square(products, (*squares.shape[:-1], features), target)
-    runs = (3, 3, channels // _RUN, _RUN)
+    run = _RUN if multiple_of(channels, _RUN) else 1
+    runs = (3, 3, channels // run, run)
     factors = _windows(x).reshape((*_windows(x).shape[:3], *runs)), weights.reshape((*runs, features))
     return _mix(matrices.result, products, *factors, image=(x.shape[1] - 2, x.shape[2] - 2))
 

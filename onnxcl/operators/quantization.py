@@ -33,7 +33,8 @@ def quantize_linear(
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     exact = dtype_of(precision) if precision else _division_type(scale.dtype)
     # A kernel divides 16-bit floats as float32, so it takes a cast to round their quotient.
-    steps = (x.cast(exact).widen() / _spread(scale.cast(exact).widen(), x, axis, block_size)).cast(exact)
+    dividend, divisor = (value.cast(exact, rounds=True).widen() for value in (x, scale))
+    steps = (dividend / _spread(divisor, x, axis, block_size)).cast(exact, rounds=True)
     if zero is None and is_float(dtype):
         return converted(steps, dtype, saturate=bool(saturate))  # adding 0 would lose the sign of -0
     return quantized(steps, _spread(zero or constant(0, dtype), x, axis, block_size), saturate=bool(saturate))

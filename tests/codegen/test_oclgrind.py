@@ -22,6 +22,7 @@ REACHED = {
     "relays": {"gpu/relay", "gpu/tally"},
     "bundles": {"gpu/bundle"},
     "teams": {"gpu/loops", "common/row", "common/kernel", "common/prelude", "common/elementary", "common/narrow"},
+    "quotients": {"common/exact"},
     "scatters": {"cpu/latest", "gpu/latest"},
     "gradients": {"cpu/mixing", "gpu/mixing", "common/square"},
     "attention": {"gpu/attention"},

@@ -66,6 +66,12 @@ def teams(everything):
         assert_close(run_onnxcl(model, feed, DEVICE), run_onnxruntime(model, feed))
 
 
+def quotients(everything):
+    feed = {"x": np.arange(40, dtype=np.float32) * 7, "d": np.full(40, 7, np.float32)}
+    model = make_model([make_node("Div", ["x", "d"], ["q"]), make_node("Floor", ["q"], ["y"])], feed)
+    assert_close(run_onnxcl(model, feed, DEVICE), [np.arange(40, dtype=np.float32)], 0)
+
+
 def gradients(everything):
     """Unpacked and transposed sides, split sums, and Winograd's squares."""
     for skeleton in ("gpu", "cpu"):
