@@ -55,7 +55,9 @@ def translated(optimizer: Any) -> Optimizer:
 
 
 def undecayed(optimizer: Any, weights: Mapping[str, Any]) -> frozenset[str]:
-    return frozenset(name for name, weight in weights.items() if optimizer._is_excluded_from_weight_decay(weight))
+    """Keras has no public way to ask. From 3.16 on, its older private one answers only once the optimizer is built."""
+    is_excluded = getattr(optimizer, "_is_excluded_from_weight_decay", lambda x: not optimizer._use_weight_decay(x))
+    return frozenset(name for name, weight in weights.items() if is_excluded(weight))
 
 
 def slot_variables(optimizer: Any, weights: Mapping[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
