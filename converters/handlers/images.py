@@ -21,14 +21,14 @@ def projective_transform(
     x = _folded((t[0] * columns + t[1] * rows + t[2]) / depth, wide, fill_mode)
     y = _folded((t[3] * columns + t[4] * rows + t[5]) / depth, tall, fill_mode)
 
-    pixels = images.reshape(batch * height * width, channels)
-    tops = (batch.count_up() * height).apply("Unsqueeze", [1, 2, 3])
+    pixels = images.reshape(batch, height * width, channels)
+    tops = (batch.count_up() * 0).apply("Unsqueeze", [1, 2, 3])  # one transform may serve every image
     fill = fill.cast(images.dtype).cast(np.float32)
 
     def read(row: Value, column: Value) -> Value:
         near_row, near_column = _clamped(row, tall), _clamped(column, wide)
         place = (tops + near_row.cast(np.int64)) * width + near_column.cast(np.int64)
-        value = pixels.apply("Gather", place.apply("Squeeze", [3]), axis=0).cast(np.float32)
+        value = pixels.apply("GatherND", place, batch_dims=1).cast(np.float32)
         if fill_mode != "CONSTANT":  # a neighbour beyond the edge then has no weight
             return value
         return (near_row.apply("Equal", row) & near_column.apply("Equal", column)).where(value, fill)

@@ -22,17 +22,22 @@ def evaluate(
     between: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     call = hooks.call if hooks else lambda *_: None
+    if (model := keeper.learner.source.keras_model) is not None:
+        model.stop_evaluating = False
     call("on_test_begin", {})
-    keeper.learner.reset_metrics("evaluate")
+    keeper.reset_metrics("evaluate")
     try:
         with contextlib.closing(once(data, steps)) as batches:
             for n, batch in enumerate(batches):
                 call("on_test_batch_begin", n, {})
                 keeper.learner.test(batch)
                 if hooks and hooks.wants("on_test_batch_end"):
-                    call("on_test_batch_end", n, keeper.learner.metrics("evaluate"))
+                    call("on_test_batch_end", n, keeper.batch_logs("evaluate"))
                 between()
+                if getattr(model, "stop_evaluating", False):
+                    break
         logs = keeper.learner.metrics("evaluate")
+        keeper.write_metrics()
     except InputError:
         drain(keeper.learner)
         raise

@@ -80,6 +80,8 @@ class Run:
         self._logs: dict[str, Any] | None = {}
 
     def run(self) -> None:
+        if self._course.validation is not None:
+            self._keeper.check_validation()
         stored = self._find_checkpoint()
         with self._interrupts.deferred():
             self._begin(stored)
@@ -161,7 +163,7 @@ class Run:
         at, hooks, self._began = self._at, self._hooks, time.monotonic()
         self._display.begin(at.epoch)
         if at.step is None:
-            self._keeper.learner.reset_metrics("train")
+            self._keeper.reset_metrics("train")
             hooks.call("on_epoch_begin", at.epoch, {})
             at.step, self._logs = 0, {}
         self._between_steps = True
@@ -191,7 +193,7 @@ class Run:
         if hooks.wants("on_train_batch_end"):
             self._check_losses()
             self._between_steps = True
-            hooks.call("on_train_batch_end", step, self._keeper.learner.metrics("train"))
+            hooks.call("on_train_batch_end", step, self._keeper.batch_logs("train"))
         self._between_steps = True
         self._check_losses(IN_FLIGHT)
 

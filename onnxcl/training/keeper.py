@@ -5,15 +5,18 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from onnxcl.errors import TrainingError
+from onnxcl.errors import TrainingError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.checkpoint import check_finite, fixed_rate
 from onnxcl.training.learner import Learner
-from onnxcl.training.source import Progress
+from onnxcl.training.source import Mode, Progress
+
+if TYPE_CHECKING:
+    from onnxcl.training.keras_source import KerasSource
 
 
 class Keeper:
@@ -29,6 +32,18 @@ class Keeper:
 
     def write_back(self) -> None:
         self.is_ahead = False
+
+    def reset_metrics(self, mode: Mode) -> None:
+        self.learner.reset_metrics(mode)
+
+    def write_metrics(self) -> None:
+        """Bring the model's own metrics up to date."""
+
+    def batch_logs(self, mode: Mode) -> dict[str, float]:
+        return self.learner.metrics(mode)
+
+    def check_validation(self) -> None:
+        """Raises UnsupportedError if the model would validate in a way of its own."""
 
 
 class KerasKeeper(Keeper):
@@ -48,13 +63,15 @@ class KerasKeeper(Keeper):
     def current(self, quickly: bool = False) -> Learner:
         if self.learner.source.is_stale():
             self.write_back()
-            rate, self.learner = fixed_rate(self.learner), self._make(self.learner)
+            earlier, self.learner = self.learner, self._make(self.learner)
+            rate, self.learner.workers = fixed_rate(earlier), earlier.workers
             if rate is not None and not self._shares_optimizer:
                 self.learner.learning_rate = rate
             self._start()
         self._take_rate()
         if not (quickly and self.is_ahead):
             self._take_weights()
+            self._take_metrics()
         return self.learner
 
     def write_back(self) -> None:
@@ -73,6 +90,35 @@ class KerasKeeper(Keeper):
         if self._rate is not None and np.float32(self.learner.learning_rate) != np.float32(self._rate):
             self._optimizer.learning_rate = self.learner.learning_rate
             self._rate = self._model_rate()
+        self.write_metrics()
+
+    def reset_metrics(self, mode: Mode) -> None:
+        """Keras does it, since a model or a metric may keep something, or reset more than its metrics."""
+        is_custom = self._source.overrides("reset_metrics")
+        if is_custom:
+            self.write_back()
+        self.write_metrics()
+        self._model.reset_metrics()
+        if is_custom:
+            self.current()
+        self._counting, self._seen_metrics = mode, self._source.metrics.read()
+        self.learner.set_tallies(mode, self._seen_metrics)
+
+    def write_metrics(self) -> None:
+        self._take_metrics()
+        if (mode := self.learner.counted) is not None:
+            self._source.metrics.write(self.learner.tallies(mode))
+            self._counting, self._seen_metrics, self.learner.counted = mode, self._source.metrics.read(), None
+
+    def batch_logs(self, mode: Mode) -> dict[str, float]:
+        return self._source.metrics.results(self.learner.tallies(mode), of_batch=True)
+
+    def check_validation(self) -> None:
+        if self._source.overrides("evaluate"):
+            raise UnsupportedError(
+                "The model overrides evaluate, through which Keras would validate, and onnxcl cannot honour that. "
+                "Fit without validation data, and call model.evaluate from a Keras callback."
+            )
 
     def yield_to_user(self) -> None:
         """Weights that have diverged must not stand in the way of good ones: they are given up."""
@@ -82,7 +128,13 @@ class KerasKeeper(Keeper):
             self.learner.restore(self._seen)
             self.is_ahead = False
 
+    @property
+    def _source(self) -> KerasSource:
+        return cast("KerasSource", self.learner.source)
+
     def _start(self) -> None:
+        self._counting: Mode = "train"  # whose tallies the model's metrics stand for
+        self._seen_metrics: dict[str, Data] = {}
         self._optimizer = getattr(self._model, "optimizer", None) if self._shares_optimizer else None
         self._rate = None if self._optimizer is None or fixed_rate(self.learner) is None else self._model_rate()
         self._remember(self._read())
@@ -120,6 +172,13 @@ class KerasKeeper(Keeper):
             self.learner.restore(now)
         self.is_ahead = False
         self._remember(now)
+
+    def _take_metrics(self) -> None:
+        """A callback may have reset some, say."""
+        now, seen = self._source.metrics.read(), self._seen_metrics
+        if changed := {name: x for name, x in now.items() if name in seen and x.tobytes() != seen[name].tobytes()}:
+            self.learner.set_tallies(self._counting, self.learner.tallies(self._counting) | changed)
+            seen.update(changed)
 
     def _remember(self, progress: Progress) -> None:
         self._seen = progress

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -18,13 +20,19 @@ from onnxcl.converters.pure_check import check_pure
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
-from onnxcl.training import keras_optimizers
+from onnxcl.training import keras_optimizers, step
 from onnxcl.training.keras_batches import Shape, fits, flattened, rebuilt, structure
+from onnxcl.training.keras_metrics import KerasMetrics, overrides
+from onnxcl.training.keras_variables import named, standing_in, values_of
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 
 _CHECKED_ROWS = 8  # with only a few, batch norm magnifies rounding
-_STEPS = {"train": "train_step", "evaluate": "test_step", "predict": "predict_step"}
+_STEPS = {
+    "train": ("train_step", "make_train_function"),
+    "evaluate": ("test_step", "make_test_function"),
+    "predict": ("predict_step", "make_predict_function"),
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class KerasSource(Source):
         stateful = [layer for layer in self._layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
         carried = keras.tree.flatten([list(layer.states) for layer in stateful])
         self._rows: int | None = carried[0].shape[0] if carried else None
-        self._variables = _named([*model.variables, *carried])
+        self._variables = named([*model.variables, *carried])
         moved = set(map(id, model.trainable_weights))
         self._weights = {name: variable for name, variable in self._variables.items() if id(variable) in moved}
         self.trainable = list(self._weights)
@@ -65,8 +73,7 @@ class KerasSource(Source):
         self._keras_optimizer = getattr(model, "optimizer", None) if optimizer is None else None
         self._setup = self._current_setup()
         self._passes: dict[Hashable, _Exported] = {}
-        self._tallies: dict[str, Any] = {}
-        self._first_tallies: dict[str, Data] = {}
+        self.metrics = KerasMetrics(model)
         self._predicted: Any = None  # nested as the predictions are
         self._signature: Any = None  # of x, for a model that does not declare its inputs
         self._read_optimizer()
@@ -75,10 +82,10 @@ class KerasSource(Source):
 
     def read(self) -> Progress:
         self._read_optimizer()
-        progress = Progress({name: _numpy(variable) for name, variable in self._variables.items()})
+        progress = Progress(values_of(self._variables))
         if self._keras_optimizer is not None:
             slots = keras_optimizers.slot_variables(self._keras_optimizer, self._weights)
-            progress.slots = {key: _numpy(variable) for key, variable in slots}
+            progress.slots = {key: np.asarray(variable.numpy()) for key, variable in slots}
             progress.steps = int(self._keras_optimizer.iterations.numpy())
         return progress
 
@@ -102,14 +109,7 @@ class KerasSource(Source):
         return self._passes[key].result
 
     def results(self, tallies: Values) -> dict[str, float]:
-        values = {**self._first_tallies, **tallies}
-        with keras.StatelessScope([(variable, values[name]) for name, variable in self._tallies.items()]):
-            logs = self.keras_model.get_metrics_result()
-        results = {}
-        for name, value in sorted(logs.items()):
-            for index, number in np.ndenumerate(np.asarray(value)):  # F1Score gives a number for each class
-                results["_".join([name, *map(str, index)])] = float(number)
-        return results
+        return self.metrics.results(tallies)
 
     def structured(self, predictions: Sequence[Data]) -> Any:
         return keras.tree.pack_sequence_as(self._predicted, list(predictions))
@@ -118,7 +118,7 @@ class KerasSource(Source):
         declared = bool(getattr(self.keras_model, "inputs", None))
         if not declared and self._signature is None:
             raise InputError(f"The model '{self.keras_model.name}' does not declare its inputs. Run a batch first.")
-        own = {name: _numpy(variable) for name, variable in self._variables.items()}
+        own = values_of(self._variables)
         try:
             self._assign(variables)
             return convert(self.keras_model, input_signature=None if declared else [self._signature])
@@ -129,6 +129,9 @@ class KerasSource(Source):
         self._assign(progress.variables)
         if self._keras_optimizer is not None and self.optimizer is not None:
             keras_optimizers.store(self._keras_optimizer, self._weights, self.optimizer, progress.slots, progress.steps)
+
+    def overrides(self, method: str) -> bool:
+        return overrides(self.keras_model, method)
 
     def is_stale(self) -> bool:
         return self._current_setup() != self._setup
@@ -161,19 +164,25 @@ class KerasSource(Source):
 
     def _export_pass(self, mode: Mode, batch: Batch, feed: Values, shapes: Mapping[str, Shape]) -> Pass:
         specs = {name: tf.TensorSpec(shapes[name], x.dtype) for name, x in feed.items()}
-        function = self._trace(mode, batch, specs)
+        readable = self._variables | self._optimizer_variables()
+        # Keras computes its metrics after the update, so there a variable that the optimizer changes is another input.
+        moved = {*self._weights, step.STEPS}
+        changed = {name: x for name, x in readable.items() if mode == "train" and name in moved}
+        updated = {step.updated_name(name): tf.Variable(x.value) for name, x in changed.items()}
+        function = self._trace(mode, batch, specs, list(zip(changed.values(), updated.values(), strict=True)))
         self._signature = rebuilt("x", batch.x, specs)
-        if mode != "predict":
-            self._find_tallies()
-        pure = export_pure(function, [*feed, *self._captured_names(function)])
+        readable |= updated
+        pure = export_pure(function, [*feed, *_captured_names(function, readable | self.metrics.tallies)])
         if mode == "train":
             pure.refuse_altered_gradient()
-        if assigned := [name for name in pure.updates if name in self._weights]:
-            raise UnsupportedError(
-                f"The model assigns to its trainable weight '{assigned[0]}', which is not supported."
-            )
-        state = {name: _numpy(self._variables[name]) for name in self._variables if name in pure.inputs}
-        tallies = {name: value for name, value in self._first_tallies.items() if name in pure.inputs}
+        for name, variable in (self._weights | self._optimizer_variables()).items():
+            if name in pure.updates or step.updated_name(name) in pure.updates:
+                what = "its trainable weight" if name in self._weights else "its optimizer's"
+                raise UnsupportedError(f"The model assigns to {what} '{variable.path}', which is not supported.")
+        state, tallies = (
+            values_of({name: x for name, x in variables.items() if name in pure.inputs})
+            for variables in (readable, self.metrics.tallies)
+        )
         rows = self._rows or _CHECKED_ROWS
         check_pure(pure, {name: x[:rows] for name, x in feed.items()} | state | tallies)
         for value in pure.model.graph.input[: len(feed)]:
@@ -183,18 +192,18 @@ class KerasSource(Source):
             return Pass(pure.model, predictions=pure.outputs, updates=pure.updates)
         return Pass(pure.model, loss=pure.outputs[0], updates=pure.updates, tallies=tallies)
 
-    def _trace(self, mode: Mode, batch: Batch, specs: Mapping[str, Any]) -> Any:
+    def _trace(self, mode: Mode, batch: Batch, specs: Mapping[str, Any], updated: Sequence[tuple[Any, Any]]) -> Any:
         model = self.keras_model
-        if getattr(getattr(model, _STEPS[mode]), "__func__", None) is not getattr(keras.Model, _STEPS[mode]):
+        if method := next((name for name in _STEPS[mode] if overrides(model, name)), None):
             raise UnsupportedError(
-                f"The model overrides {_STEPS[mode]}, which onnxcl cannot honour. "
+                f"The model overrides {method}, which onnxcl cannot honour. "
                 "Put the logic in call, compute_loss or compute_metrics."
             )
         if mode != "predict" and not model.compiled:
             raise InputError(f"The model '{model.name}' has no loss yet. Call model.compile() first.")
         training = mode == "train"
 
-        def step(*tensors: Any) -> list[Any]:
+        def run(*tensors: Any) -> list[Any]:
             values = dict(zip(specs, tensors, strict=True))
             x, y, weights = (rebuilt(name, part, values) for name, part in batch._asdict().items())
             predicted = model(x, training=training) if model._call_has_training_arg else model(x)
@@ -204,38 +213,51 @@ class KerasSource(Source):
                 return outputs
             loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
             model._loss_tracker.update_state(loss, sample_weight=tf.shape(tensors[0])[0])
-            model.compute_metrics(x, y, predicted, sample_weight=weights)
+            with standing_in(updated):
+                self.metrics.trace(x, y, predicted, weights, (self._variables | self._optimizer_variables()).values())
             return [tf.reduce_sum(loss), *outputs]  # a gradient tape sums a loss that has not been reduced
 
         try:
-            with portable_tracing():
-                return tf.function(step, autograph=False).get_concrete_function(*specs.values())
+            with portable_tracing(), _naming_batch_norms():
+                return tf.function(run, autograph=False).get_concrete_function(*specs.values())
+        except UnsupportedError:
+            raise
         except Exception as error:
             given = ", ".join(f"{name} {spec.dtype.name}{spec.shape.as_list()}" for name, spec in specs.items())
             raise InputError(f"Keras cannot run the model on a batch of {given}: {gist(error)}") from error
 
-    def _find_tallies(self) -> None:
-        """Metrics make their variables when they are first traced, and need not start from zero."""
-        variables = self.keras_model.metrics_variables
-        self._tallies = {f"metrics:{name}": variable for name, variable in _named(variables).items()}
-        own = [_numpy(variable) for variable in variables]
-        self.keras_model.reset_metrics()
-        self._first_tallies = {name: _numpy(variable) for name, variable in self._tallies.items()}
-        for variable, value in zip(variables, own, strict=True):
-            variable.assign(value)
+    def _optimizer_variables(self) -> dict[str, Any]:
+        """Those that a loss or a log may read."""
+        if self._keras_optimizer is None:
+            return {}
+        found = {step.STEPS: self._keras_optimizer._iterations, step.RATE: self._keras_optimizer._learning_rate}
+        return {name: x for name, x in found.items() if isinstance(x, keras.Variable)}
 
-    def _captured_names(self, function: Any) -> list[str | None]:
-        names = {id(variable.handle): name for name, variable in (self._variables | self._tallies).items()}
-        for tensor in function.captured_inputs:
-            if tensor.dtype == tf.resource and id(tensor) not in names:
-                what = next((f"the variable '{x.name}'" for x in function.variables if x.handle is tensor), None)
-                if what is None:
-                    raise UnsupportedError("The model reads a lookup table. Do the lookup before the model.")
-                raise UnsupportedError(
-                    f"The model uses {what}, which none of its layers owns. Make it with add_weight; for random "
-                    "numbers, keep a keras.random.SeedGenerator in the layer and pass it as the seed."
-                )
-        return [names.get(id(tensor)) for tensor in function.captured_inputs]
+
+def _naming_batch_norms() -> AbstractContextManager[Any]:
+    """So that data-parallel training can find their statistics. A synchronized one's are always the whole batch's."""
+    moments = keras.layers.BatchNormalization._moments
+
+    def in_scope(layer: Any, *arguments: Any) -> Any:
+        scope = "synchronized" if layer.synchronized else step.BATCH_NORM
+        with tf.name_scope(scope), mock.patch.object(layer, "synchronized", False):  # the trace has no replicas
+            return moments(layer, *arguments)
+
+    return mock.patch.object(keras.layers.BatchNormalization, "_moments", in_scope)
+
+
+def _captured_names(function: Any, variables: Mapping[str, Any]) -> list[str | None]:
+    names = {id(variable.handle): name for name, variable in variables.items()}
+    for tensor in function.captured_inputs:
+        if tensor.dtype == tf.resource and id(tensor) not in names:
+            what = next((f"the variable '{x.name}'" for x in function.variables if x.handle is tensor), None)
+            if what is None:
+                raise UnsupportedError("The model reads a lookup table. Do the lookup before the model.")
+            raise UnsupportedError(
+                f"The model uses {what}, which none of its layers owns. Make it with add_weight; for random "
+                "numbers, keep a keras.random.SeedGenerator in the layer and pass it as the seed."
+            )
+    return [names.get(id(tensor)) for tensor in function.captured_inputs]
 
 
 def _refuse_unhonoured(model: Any) -> None:
@@ -263,18 +285,6 @@ def _refuse_unhonoured(model: Any) -> None:
                 raise UnsupportedError(f"The weight '{weight.path}' has {setting} set, which is not supported.")
 
 
-def _named(variables: Iterable[Any]) -> dict[str, Any]:
-    """A variable's path need not be unique, and a shared one is listed more than once."""
-    named: dict[str, Any] = {}
-    for variable in {id(variable): variable for variable in variables}.values():
-        name, count = variable.path, 1
-        while name in named or name in Batch._fields:
-            count += 1
-            name = f"{variable.path}_{count}"
-        named[name] = variable
-    return named
-
-
 def _reseed(layers: Iterable[Any], seed: int) -> None:
     """Generators that were seeded alike stay alike: that is how images and their masks get the same flips."""
     numbers = np.random.default_rng(seed)
@@ -283,7 +293,3 @@ def _reseed(layers: Iterable[Any], seed: int) -> None:
         fresh = int(numbers.integers(1, 10**9))
         chosen = fresh if generator._initial_seed is None else seeds.setdefault(generator._initial_seed, fresh)
         generator.state.assign(np.array([chosen, 0]))
-
-
-def _numpy(variable: Any) -> Data:
-    return np.asarray(variable.numpy())

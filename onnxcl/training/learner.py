@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Literal, SupportsFloat, TypeAlias, cast
+from typing import Any, Literal, SupportsFloat, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -28,16 +28,17 @@ from onnxcl.plan.target import Options
 from onnxcl.plan.tiles import Precision
 from onnxcl.runtime.array import plain
 from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
-from onnxcl.runtime.frames import Frame
 from onnxcl.runtime.stepper import Pending, Stepper, Variable
 from onnxcl.runtime.tuning import load_tiles
 from onnxcl.runtime.weights import Weights
 from onnxcl.training import step
+from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 from onnxcl.training.store import Store
 
-Job: TypeAlias = Mode | Literal["gradients", "share"]
+Job: TypeAlias = Mode | Literal["gradients"]
+_Steps: TypeAlias = Stepper | ParallelStepper
 _EXACT_PLANS = 2  # for the first shapes: a full batch and a short last one, whichever comes first
 _PLANS = 6  # for each pass; the oldest symbolic one makes room
 _FRAMES = 256
@@ -65,8 +66,9 @@ class _Plans:
 
     mode: Pass
     model: Model
-    variants: list[tuple[Signature, Stepper]] = field(default_factory=list)
-    frames: dict[Hashable, tuple[Stepper, Frame]] = field(default_factory=dict)
+    clock: dict[str, Spec]  # the inputs for the step count and the rate, if the pass reads them
+    variants: list[tuple[Signature, _Steps]] = field(default_factory=list)
+    frames: dict[Hashable, tuple[_Steps, Any]] = field(default_factory=dict)
     history: History = field(default_factory=History)
 
 
@@ -94,9 +96,8 @@ class Learner:
         self._plans: dict[tuple[Job, int], _Plans] = {}
         self._tallies: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
         self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
-        self._appliers: dict[tuple[str, ...], tuple[Stepper, Frame]] = {}  # by the weights that have gradients
-        self.delegate: Callable[[Learner, Batch], float] | None = None  # takes each step, and ends it with `apply`
-        self.edits = 0  # calls of `set_weights`
+        self.workers: Workers | None = None  # that share each training step; set before the first
+        self.counted: Mode | None = None  # whose tallies a batch has changed, until somebody has seen to them
         start = source.read()
         self._names, self.steps = list(start.variables), 0
         self._store.write(start.variables)
@@ -118,36 +119,13 @@ class Learner:
         self.source.optimizer = replace(self._optimizer, learning_rate=float(rate) if isinstance(rate, Real) else rate)
 
     def train(self, batch: Batch) -> SupportsFloat:
-        rates = self._rates()
-        if self.delegate is not None:
-            return self.delegate(self, batch)
-        loss = Loss(self._run("train", batch, {step.RATES: rates}))
-        self.steps += 1
+        loss = Loss(self._run("train", batch, {step.RATES: self._rates()}))
+        self.steps, self.counted = self.steps + 1, "train"
         return loss
-
-    def share(self, batch: Batch) -> tuple[float, dict[str, Data]]:
-        """A step without the optimizer: statistics and tallies move, and the loss and its gradients are returned."""
-        results = self._run("share", batch, {}).result()
-        return float(results[step.LOSS]), self._slopes(results)
-
-    def apply(self, mode: Pass, slopes: Values, state: Values, counted: Values) -> None:
-        """The rest of a step that others have shared: `state` replaces variables, and `counted` adds to tallies."""
-        feed, store = {step.RATES: self._rates()}, self._store
-        if (names := tuple(slopes)) not in self._appliers:
-            variables = {name: store.variable(name) for name in names}
-            stored = {name: Spec(x.shape, x.dtype) for name, x in variables.items()}
-            graph = step.given_slopes(self._optimizer, self.source.undecayed, stored)
-            stepper = self._stepper(graph, (), variables, str)
-            self._appliers[names] = stepper, stepper.frame({})
-        stepper, frame = self._appliers[names]
-        feed |= {step.slope_name(name): plain(x.transpose(store.variable(name).order)) for name, x in slopes.items()}
-        stepper.step(frame, feed).settle()
-        homes = self._tally_homes("train", mode)
-        store.write({homes[name]: np.asarray(store.read(homes[name]) + x) for name, x in counted.items()} | {**state})
-        self.steps += 1
 
     def test(self, batch: Batch) -> None:
         self._run("evaluate", batch, {})
+        self.counted = "evaluate"
 
     def predict(self, batch: Batch) -> list[Data]:
         results = self._run("predict", batch, {}).result()
@@ -193,7 +171,6 @@ class Learner:
         if any(x.tobytes() != self._store.read(name).tobytes() for name, x in fitting.items() if name in self._fixed):
             self._forget_plans()
         self._store.write(fitting)
-        self.edits += 1
 
     def progress(self) -> Progress:
         slots = {key: self._store.read(step.slot_name(*key)) for key in self._slots()}
@@ -256,13 +233,12 @@ class Learner:
     def _forget_plans(self) -> None:
         self._settle()
         self._plans.clear()
-        self._appliers.clear()
 
     def _run(self, job: Job, batch: Batch, extra: Mapping[str, Data]) -> Pending:
         feed = {name: plain(x) for name, x in self.source.feed(batch).items()}
-        mode = self.source.pass_for("train" if job == "gradients" or job == "share" else job, batch)
+        mode = self.source.pass_for("train" if job == "gradients" else job, batch)
         if (job, id(mode)) not in self._plans:
-            self._plans[job, id(mode)] = _Plans(mode, Model(mode.model, is_ours=True))
+            self._plans[job, id(mode)] = _Plans(mode, Model(mode.model, is_ours=True), _clock_of(mode))
         plans, specs = self._plans[job, id(mode)], {name: Spec(x.shape, x.dtype) for name, x in feed.items()}
         key = tuple(specs.items())
         if key not in plans.frames:
@@ -271,9 +247,11 @@ class Learner:
             plans.frames[key] = self._select(job, plans, specs)
         stepper, frame = plans.frames[key]
         entropy = np.array([self.steps % 2**32, self.seed % 2**32, (self.seed >> 32 ^ self.steps) % 2**32], np.uint32)
+        for name, spec in plans.clock.items():
+            feed[name] = np.array(self.steps if name == step.STEPS else self.learning_rate, spec.dtype)
         return stepper.step(frame, {**feed, **extra, ENTROPY: entropy})
 
-    def _select(self, job: Job, plans: _Plans, specs: dict[str, Spec]) -> tuple[Stepper, Frame]:
+    def _select(self, job: Job, plans: _Plans, specs: dict[str, Spec]) -> tuple[_Steps, Any]:
         if empty := [name for name, spec in specs.items() if 0 in spec.shape[:1]]:
             raise InputError(f"The batch is empty: {empty[0]!r} has shape {specs[empty[0]].shape}.")
         for signature, stepper in plans.variants:
@@ -289,7 +267,7 @@ class Learner:
         try:
             with recording() as guards:
                 guard_bucket(self._builder.target, list(symbols.values()))
-                stepper = self._compile(job, plans, patterns, tuple(symbol.key for symbol in symbols.values()))
+                stepper = self._compile(job, plans, patterns, list(symbols.values()))
         except TooLong:
             plans.history.is_pinned = True
             return self._select(job, plans, specs)
@@ -303,45 +281,43 @@ class Learner:
         plans.variants.append((Signature({**patterns}, {}, tuple(guards)), stepper))
         return self._select(job, plans, specs)
 
-    def _compile(self, job: Job, plans: _Plans, feed: dict[str, Spec], sizes: tuple[str, ...]) -> Stepper:
+    def _compile(self, job: Job, plans: _Plans, feed: dict[str, Spec], symbols: Sequence[Expr]) -> _Steps:
         mode, model, store, trainable = plans.mode, plans.model, self._store, set(self.source.trainable)
         homes = {name: name for name in self._names} | self._tally_homes(job, mode)
-        if job in ("train", "gradients", "share"):
+        if job in ("train", "gradients"):
             self._fixed = set(self._names) - trainable - set(mode.updates)
-        specs = {name: store.specs[home] for name, home in homes.items()}
+        specs = {name: store.specs[home] for name, home in homes.items()} | plans.clock
+        specs |= {step.updated_name(name): spec for name, spec in specs.items()}
         graph = step.lower_pass(model, mode, specs | feed, self._builder.target.lacking)
         natural = step.natural_orders(graph)
+        natural = {name.removeprefix(step.UPDATED): order for name, order in natural.items()} | natural
         used = [name for name in homes if (name in natural or name in mode.updates) and name not in self._fixed]
         variables = {name: store.variable(homes[name], natural.get(name)) for name in used}
         constants = {name: store.read(name) for name in natural if name in self._fixed}
         graph = step.bind(graph, constants, {name: variable.order for name, variable in variables.items()})
+        build = partial(self._stepper, model, symbols, variables)
+        if job in ("evaluate", "predict"):
+            return build(graph)
         if job == "gradients":
-            graph = step.differentiate(Graph({step.LOSS: graph.outputs[step.LOSS]}), model, trainable, lambda _, g: g)
-        elif job == "share":
-            graph = step.differentiate(graph, model, trainable, lambda _, g: g)
-        elif job == "train":
-            update = partial(step.update, self._optimizer, self.source.undecayed)
-            graph = step.differentiate(graph, model, trainable, update)
+            graph = Graph({step.LOSS: graph.outputs[step.LOSS]})
+            return build(step.differentiate(graph, model, trainable, lambda _, slopes: slopes))
+        update = partial(step.update, self._optimizer, self.source.undecayed)
+        whole = step.differentiate(graph, model, trainable, update)
+        if self.workers is not None:
+            trained = [name for name in graph.inputs if name in trainable and step.next_name(name) in whole.outputs]
+            if partition := partitioned(graph, model, feed, trained, self.workers.local_batch_norm):
+                labels = {number: model.label(number) for node in graph.nodes for number in node.origin}
+                program = partial(Program, partition, symbols, labels, self._builder.target.options)
+                return ParallelStepper(partition, update, program, build, variables, self.workers)
+        return build(whole)
 
-        def blame(origin: Iterable[int]) -> str:
-            nodes = " or ".join(map(model.label, origin))
-            return (
-                f"{nodes} was given an index that is out of range. Check the labels, and the inputs that are indices."
-            )
-
-        return self._stepper(graph, sizes, variables, blame)
-
-    def _stepper(
-        self,
-        graph: Graph,
-        sizes: tuple[str, ...],
-        variables: dict[str, Variable],
-        blame: Callable[[Iterable[int]], str],
-    ) -> Stepper:
+    def _stepper(self, model: Model, symbols: Sequence[Expr], variables: dict[str, Variable], graph: Graph) -> Stepper:
         for slot, name in self._slots():
             if (held := step.slot_name(slot, name)) in graph.inputs:
                 variables[held] = self._store.variable(held, variables[name].order)
+        graph = step.feed_updates(graph)
         updates = {step.next_name(name): variable for name, variable in variables.items()}
+        sizes, blame = tuple(symbol.key for symbol in symbols), partial(step.blame, model.label)
         return self._builder.build(
             graph, sizes, lambda plan: Stepper(plan, self._link, self._shared, blame, variables, updates)
         )
@@ -355,6 +331,12 @@ class Learner:
         for name, home in homes.items():
             self._store.check(home, mode.tallies[name])
         return homes
+
+
+def _clock_of(mode: Pass) -> dict[str, Spec]:
+    kinds = {value.name.removeprefix(step.UPDATED): value.type.tensor_type for value in mode.model.graph.input}
+    names = [name for name in (step.STEPS, step.RATE) if name in kinds]
+    return {name: Spec((), onnx.helper.tensor_dtype_to_np_dtype(kinds[name].elem_type)) for name in names}
 
 
 def _tally_name(mode: Mode, name: str) -> str:

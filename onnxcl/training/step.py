@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from typing import NoReturn
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NoReturn, TypeAlias
 
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.errors import ModelError, UnsupportedError
@@ -22,6 +22,12 @@ from onnxcl.training.source import Pass
 
 LOSS = "\0loss"
 RATES = "\0rates"  # the input that holds the learning rate and the optimizer's step size
+STEPS, RATE = "onnxcl:steps", "onnxcl:rate"  # inputs that a pass may have: the steps taken, and the learning rate
+UPDATED = "onnxcl:updated:"
+BATCH_NORM = "onnxcl.batch_norm"  # in the names of the nodes that a batch norm was written out as
+
+# From the weights and their gradients, each by the weight's name, more outputs.
+Update: TypeAlias = Callable[[dict[str, Tensor], dict[str, Tensor]], dict[str, Tensor]]
 
 
 def slot_name(slot: str, variable: str) -> str:
@@ -34,6 +40,16 @@ def next_name(variable: str) -> str:
 
 def slope_name(variable: str) -> str:
     return f"\0slope\0{variable}"
+
+
+def updated_name(variable: str) -> str:
+    """The input through which a pass reads a weight as the optimizer leaves it."""
+    return UPDATED + variable
+
+
+def blame(label: Callable[[int], str], origin: Iterable[int]) -> str:
+    nodes = " or ".join(map(label, origin))
+    return f"{nodes} was given an index that is out of range. Check the labels, and the inputs that are indices."
 
 
 def lower_pass(model: Model, mode: Pass, specs: Mapping[str, Spec], lacking: frozenset[str]) -> Graph:
@@ -86,7 +102,7 @@ def bind(graph: Graph, constants: Mapping[str, Data], orders: Mapping[str, tuple
             return None
         if op.name in constants:
             return constant(constants[op.name])
-        order = orders.get(op.name, tuple(range(node.rank)))
+        order = orders.get(op.name.removeprefix(UPDATED), tuple(range(node.rank)))
         stored = Input(op.name, tuple(op.shape[axis] for axis in order), op.dtype)
         return Tensor.make(stored).permute(inverse(order))
 
@@ -98,13 +114,8 @@ def bind(graph: Graph, constants: Mapping[str, Data], orders: Mapping[str, tuple
     return sink_permutes(Graph(outputs))  # now, so that the backward pass is channels-last from the start
 
 
-def differentiate(
-    graph: Graph,
-    model: Model,
-    trainable: Collection[str],
-    use: Callable[[dict[str, Tensor], dict[str, Tensor]], dict[str, Tensor]],
-) -> Graph:
-    """With the outputs that `use` makes of the weights and their gradients, each by the weight's name."""
+def differentiate(graph: Graph, model: Model, trainable: Collection[str], use: Update) -> Graph:
+    """With the outputs that `use` makes of the weights and their gradients."""
     weights = {name: x for name, x in graph.inputs.items() if name in trainable}
     with building():
         outputs = dict(zip(graph.outputs, with_histories(list(graph.outputs.values())), strict=True))
@@ -121,12 +132,20 @@ def differentiate(
         return Graph(outputs | use(weights, slopes))
 
 
-def given_slopes(optimizer: Optimizer, undecayed: Collection[str], stored: Mapping[str, Spec]) -> Graph:
-    """The update alone, from gradients that are inputs."""
-    with building():
-        weights = {name: Tensor.make(Input(name, *spec)) for name, spec in stored.items()}
-        slopes = {name: Tensor.make(Input(slope_name(name), *spec)) for name, spec in stored.items()}
-        return Graph(update(optimizer, undecayed, weights, slopes))
+def feed_updates(graph: Graph) -> Graph:
+    """With the next value of each weight in place of the input that stood for it."""
+
+    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        if not isinstance(op := node.op, Input) or not op.name.startswith(UPDATED):
+            return None
+        name = op.name.removeprefix(UPDATED)
+        if name == STEPS:
+            return Tensor.make(Input(name, *node.spec)) + 1
+        return graph.outputs.get(next_name(name)) or Tensor.make(Input(name, *node.spec))
+
+    if not any(name.startswith(UPDATED) for name in graph.inputs):
+        return graph
+    return graph.rewrite(rule).rewrite(lambda node, inputs: None)  # which merges the nodes of the two scopes
 
 
 def update(

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx.helper import make_node
 
 import onnxcl
-from tests.support import assert_close, run_onnxruntime
+from tests.support import assert_close, make_model, run_onnxruntime
 from tests.training.small_models import Interrupt, assert_same_weights, classifier, points
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ray.md").read_text(), re.DOTALL)
@@ -153,20 +154,42 @@ def test_a_keras_convolution_learns_and_measures_as_in_keras(ray):
     assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
 
 
-def test_statistics_are_averaged_and_each_worker_has_its_own_dropout():
+def test_a_summed_and_masked_loss_dropout_and_a_metric_that_keeps_a_maximum_are_as_in_keras():
     import keras
 
-    norm = keras.layers.BatchNormalization(momentum=0.5)
-    image, noise = keras.Input((4,)), keras.Input((64,))
-    dense = keras.layers.Dense(1, use_bias=False, name="dense")
-    model = keras.Model([image, noise], norm(image)[:, :1] + dense(keras.layers.Dropout(0.5)(noise)))
-    model.compile(keras.optimizers.SGD(1.0), lambda y, predicted: predicted)
-    before = dense.kernel.numpy()
-    with onnxcl.RayTrainer(model, workers=2, seed=0) as trainer:
-        trainer.fit([X[:2], np.ones((2, 64), np.float32)], Y[:2], verbose=0)
-        assert_close([norm.moving_mean.numpy()], [0.5 * X[:2].mean(0)])
-        # A weight's gradient is the number of rows that kept its input. Equal masks would never give 1.
-        assert set(np.rint(before - dense.kernel.numpy()).flat) == {0, 1, 2}
-        model.compile("sgd", keras.losses.MeanSquaredError(reduction="sum"))
-        with pytest.raises(onnxcl.UnsupportedError, match="reduction='sum'"):
-            trainer.step([X[:2], np.ones((2, 64), np.float32)], Y[:2])
+    from tests.training.test_data_parallel import Peak, network, sentences
+
+    def build():
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Embedding(11, 4, mask_zero=True), keras.layers.GRU(3, return_sequences=True)]
+        return network((6,), *layers, keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax"), dtype="int32")
+
+    ours, theirs, x = build(), build(), sentences()
+    options = {"batch_size": 5, "sample_weight": np.linspace(0, 2, 10)[:, None], "shuffle": False, "verbose": 0}
+    with onnxcl.RayTrainer(ours, workers=2) as trainer:
+        for reduction in ("sum", "mean_with_sample_weight"):
+            for model in (ours, theirs):
+                model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(reduction=reduction), metrics=[Peak()])
+            history, expected = (each.fit(x, x % 3, **options).history for each in (trainer, theirs))
+            assert history == {name: pytest.approx(values, rel=1e-4) for name, values in expected.items()}
+            assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
+            assert len(trainer._crew._actors) == 2
+            trainer.close()  # so the model that is compiled again must start them anew
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_batch_norm_is_the_whole_batchs_unless_it_is_local(local):
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["h"]),
+        make_node("BatchNormalization", ["h", "gain", "bias", "mean", "variance"], ["y"], momentum=0.0),
+    ]
+    ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
+    weights = {"w": np.eye(4, dtype=np.float32), "gain": ones, "bias": zeros, "mean": zeros + 1, "variance": ones * 2}
+    model = make_model(nodes, {"x": X}, constants=weights)
+    with onnxcl.RayTrainer(
+        model, workers=2, loss="squared_error", local_batch_norm=local, optimizer=onnxcl.SGD()
+    ) as trainer:
+        trainer.step(X[:8], X[:8])
+        found = trainer.weights()
+    variance = X[:8].reshape(2 if local else 1, -1, 4).var(1).mean(0)
+    assert_close([found["mean"], found["variance"]], [X[:8].mean(0), variance])

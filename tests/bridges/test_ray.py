@@ -11,9 +11,8 @@ import pytest
 from onnx.helper import make_node
 
 import onnxcl
-from onnxcl.training.source import Batch
 from tests.support import assert_close, make_model, run_onnxruntime
-from tests.training.small_models import classifier, new_trainer, points
+from tests.training.small_models import classifier, points
 
 # A new namespace has its loopback down. These are Linux's SIOCSIFFLAGS, and IFF_UP.
 RAISE_LOOPBACK = """
@@ -64,16 +63,3 @@ def test_the_predictor_refuses_what_would_lose_or_change_data(operator, batch, m
     model = make_model([make_node(operator, ["x"], ["y"])], {"x": np.ones(1, np.int32)})
     with pytest.raises(onnxcl.InputError, match=message):
         onnxcl.RayPredictor(model, fallback="error")(batch)
-
-
-def test_sharing_a_step_and_applying_it_is_the_step():
-    whole, worker, driver = (new_trainer(onnxcl.AdamW(0.01, global_clipnorm=0.1))._keeper.learner for _ in range(3))
-    batch = Batch(*points(8))
-    for _ in range(3):
-        worker.set_weights(driver.weights())
-        worker.reset_metrics()
-        loss, slopes = worker.share(batch)
-        driver.apply(driver.source.pass_for("train", batch), slopes, {}, worker.tallies("train"))
-        assert loss == pytest.approx(float(whole.train(batch)), rel=1e-5)
-    assert_close(driver.weights().values(), whole.weights().values())
-    assert driver.metrics() == pytest.approx(whole.metrics(), rel=1e-5)

@@ -1,0 +1,38 @@
+"""Keras's variables by name, and their values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.training.source import Batch
+
+
+def named(variables: Iterable[Any]) -> dict[str, Any]:
+    """A variable's path need not be unique, and a shared one is listed more than once."""
+    found: dict[str, Any] = {}
+    for variable in {id(variable): variable for variable in variables}.values():
+        name, count = variable.path, 1
+        while name in found or name in Batch._fields:
+            count += 1
+            name = f"{variable.path}_{count}"
+        found[name] = variable
+    return found
+
+
+def values_of(variables: Mapping[str, Any]) -> dict[str, Data]:
+    return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+
+
+@contextlib.contextmanager
+def standing_in(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    """Meanwhile, whoever uses the Keras variable of a pair gets its TensorFlow variable."""
+    with contextlib.ExitStack() as stack:
+        for variable, substitute in pairs:
+            stack.enter_context(mock.patch.object(variable, "_value", substitute))
+        yield
