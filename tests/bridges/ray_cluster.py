@@ -26,7 +26,7 @@ def ray():
     assert switches == ["0", "0"] and (Path.home() / "ray_bootstrap_config.yaml").exists(), "run: make test-ray"
     import ray
 
-    ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False)
+    ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200_000_000)
     yield ray
     ray.shutdown()
 
