@@ -8,13 +8,22 @@ else
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: conformance demo test test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
+.PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
 
 test: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n $(WORKERS)
+
+# The default suite on the oldest release of each dependency. `EXTRAS=cpu,tf,test,bench,slow` takes those too.
+LOWEST ?= build/lowest
+EXTRAS ?= cpu,tf,test
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[$(EXTRAS)]"
+	$(LOWEST)/bin/python -m pytest -n $(WORKERS) $(ONLY)
 
 # One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.
 test-slow: $(VENV)/.installed-slow
