@@ -1,6 +1,7 @@
 """A traced function becomes a pure ONNX function of its arguments and variables, with the same gradients."""
 
 import contextlib
+import importlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from unittest import mock
 
 import onnx
 import tensorflow as tf
-from keras.src.backend.tensorflow import rnn
 from keras.src.losses import losses
 from onnx import helper
 from tensorflow.python.framework import ops
@@ -33,6 +33,7 @@ _EXACT_REWRITERS = (tfonnx.rewrite_constant_fold, rewriter.rewrite_conv_dilation
 _TRUE_GRADIENTS = ("swish.", "recompute_grad.")
 _STRAIGHT_THROUGH = ("FakeQuant", "QuantizeAndDequantize")  # they round, but TensorFlow gives them a slope
 _UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle")
+_RNN = importlib.import_module("keras.src.backend.tensorflow.rnn")  # in older Keras, a function hides the module
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Pure:
 def portable_tracing() -> Iterator[None]:
     """Keras would trace recurrent layers to cuDNN's operations where there is a GPU, and hinge losses to a branch."""
     with (
-        mock.patch.object(rnn, "_is_gpu_available", lambda: False),
+        mock.patch.object(_RNN, "_is_gpu_available", lambda: False),
         mock.patch.object(losses, "convert_binary_labels_to_hinge", _signed_labels),
     ):
         yield

@@ -64,6 +64,11 @@ def assert_trained_alike(ours, theirs, start):
             np.testing.assert_allclose(mine.numpy(), reference.numpy(), 0, 1e-3 * scale, err_msg=reference.path)
 
 
+def about(logs):
+    """Before 3.14, Keras gives arrays."""
+    return pytest.approx({name: float(x) for name, x in logs.items()}, abs=1e-4)
+
+
 def assert_steps_match(make, data, steps=5):
     ours, theirs = twins(make)
     start = [variable.numpy() for variable in theirs.variables]
@@ -73,7 +78,7 @@ def assert_steps_match(make, data, steps=5):
         learner.reset_metrics()
         expected = theirs.train_on_batch(*batch, return_dict=True)
         assert float(learner.train(batch)) == pytest.approx(expected["loss"], abs=1e-4)
-        assert learner.metrics() == pytest.approx(expected, abs=1e-4)
+        assert learner.metrics() == about(expected)
     learner.write_back()
     assert_trained_alike(ours, theirs, start)
     return learner, theirs
@@ -95,7 +100,7 @@ def test_a_convolutional_network_steps_tests_predicts_and_exports_as_keras_does(
     batch = images(9)
     theirs.reset_metrics()
     learner.test(batch)
-    assert learner.metrics("evaluate") == pytest.approx(theirs.test_on_batch(*batch, return_dict=True), abs=1e-4)
+    assert learner.metrics("evaluate") == about(theirs.test_on_batch(*batch, return_dict=True))
     exported = onnxruntime.InferenceSession(learner.export().SerializeToString())
     for predicted in (
         learner.source.structured(learner.predict(batch)),
