@@ -88,7 +88,7 @@ class ParallelStepper:
         self._finish = build(partition.finish(partition.weights_behind(cotangents.outputs), update))
 
     def frame(self, sizes: Mapping[str, int]) -> tuple[Mapping[str, int], Frame | None, Frame]:
-        return sizes, self._cotangents and self._cotangents.frame(sizes), self._finish.frame(sizes)
+        return sizes, self._cotangents.frame(sizes) if self._cotangents else None, self._finish.frame(sizes)
 
     def step(self, frame: tuple[Mapping[str, int], Frame | None, Frame], feed: Values) -> Pending:
         sizes, between, last = frame

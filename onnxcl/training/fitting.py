@@ -145,6 +145,8 @@ class Run:
         self._hooks.restore(run["callbacks"])
         if run["tallies"] is not None:
             self._keeper.learner.set_tallies("train", run["tallies"])
+            self._keeper.learner.counted = "train"
+            self._keeper.write_metrics()
         self._logs = run["logs"]
         self._primer = Primer(run["shapes"])
         if run["stopper"] in self._hooks.by_name:
@@ -269,7 +271,7 @@ class Run:
                 "data": self._course.identity(),
                 "fingerprint": self._fingerprint,
                 "position": asdict(replace(at, seconds=spent)),
-                "tallies": dict(learner.tallies("train")) if at.step else None,
+                "tallies": self._keeper.tallies(),
                 "logs": self._logs,
                 "shapes": list(self._primer.shapes),
                 "history": {"epoch": [*history.epoch], "logs": [*history.logs], "seconds": [*history.seconds]},

@@ -39,6 +39,10 @@ class Keeper:
     def write_metrics(self) -> None:
         """Bring the model's own metrics up to date."""
 
+    def tallies(self) -> dict[str, Data]:
+        """Those from which training would go on."""
+        return self.learner.tallies("train")
+
     def batch_logs(self, mode: Mode) -> dict[str, float]:
         return self.learner.metrics(mode)
 
@@ -58,6 +62,8 @@ class KerasKeeper(Keeper):
         self._model = self.learner.source.keras_model
         self._optimizer: Any = None
         self._rate: float | None = None  # as the model last had it; None if it has none of its own to follow
+        self._counting: Mode  # whose tallies the model's metrics stand for
+        self._seen_metrics: dict[str, Data]
         self._start()
 
     def current(self, quickly: bool = False) -> Learner:
@@ -110,6 +116,11 @@ class KerasKeeper(Keeper):
             self._source.metrics.write(self.learner.tallies(mode))
             self._counting, self._seen_metrics, self.learner.counted = mode, self._source.metrics.read(), None
 
+    def tallies(self) -> dict[str, Data]:
+        """A metric that is never reset has counted the validation too."""
+        self.write_metrics()
+        return self.learner.tallies("train") | self._source.metrics.read()
+
     def batch_logs(self, mode: Mode) -> dict[str, float]:
         return self._source.metrics.results(self.learner.tallies(mode), of_batch=True)
 
@@ -133,8 +144,7 @@ class KerasKeeper(Keeper):
         return cast("KerasSource", self.learner.source)
 
     def _start(self) -> None:
-        self._counting: Mode = "train"  # whose tallies the model's metrics stand for
-        self._seen_metrics: dict[str, Data] = {}
+        self._counting, self._seen_metrics = "train", {}
         self._optimizer = getattr(self._model, "optimizer", None) if self._shares_optimizer else None
         self._rate = None if self._optimizer is None or fixed_rate(self.learner) is None else self._model_rate()
         self._remember(self._read())

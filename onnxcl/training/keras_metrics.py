@@ -32,9 +32,10 @@ class _Layout(NamedTuple):
 class KerasMetrics:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._state: dict[str, Any] = {}  # the metrics' variables, which they make when they are first traced
+        self._state: dict[str, Any] = {}  # the metrics' variables, of which some are made when they are first traced
         self._logged: dict[str, Any] = {}
         self._layouts: list[_Layout] = []
+        self._find_state()
 
     @property
     def tallies(self) -> dict[str, Any]:
@@ -94,7 +95,8 @@ class KerasMetrics:
         model = self._model
         held = [metric for layer in model._flatten_layers() for metric in layer._metrics]
         metrics = [*model.metrics, *keras.Model.metrics.fget(model), *held]
-        self._state = {f"metrics:{name}": x for name, x in named(x for m in metrics for x in m.variables).items()}
+        variables = [*self._state.values(), *(x for metric in metrics for x in metric.variables)]  # names must last
+        self._state = {f"metrics:{name}": x for name, x in named(variables).items()}
 
     def _log(self, name: str, value: Any) -> str:
         if not value.shape.is_fully_defined():

@@ -95,6 +95,7 @@ class Learner:
         self._store, self._shared = Store(self._link), Weights()
         self._plans: dict[tuple[Job, int], _Plans] = {}
         self._tallies: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
+        self._early: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # set before a pass has used them
         self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
         self.workers: Workers | None = None  # that share each training step; set before the first
         self.counted: Mode | None = None  # whose tallies a batch has changed, until somebody has seen to them
@@ -145,21 +146,17 @@ class Learner:
 
     def reset_metrics(self, mode: Mode | None = None) -> None:
         for each in [mode] if mode else self._tallies:
-            self.set_tallies(each, self._tallies[each])
+            self.set_tallies(each, {})
 
     def tallies(self, mode: Mode) -> dict[str, Data]:
         self._settle()
-        prefix = _tally_name(mode, "")
-        return {
-            name.removeprefix(prefix): self._store.read(name) for name in self._store.specs if name.startswith(prefix)
-        }
+        return self._early[mode] | {name: self._store.read(_tally_name(mode, name)) for name in self._tallies[mode]}
 
     def set_tallies(self, mode: Mode, values: Values) -> None:
-        prefix = _tally_name(mode, "")
-        for name in (name for name in self._store.specs if name.startswith(prefix)):
-            spec = self._store.specs[name]
-            self._store.write({name: np.zeros(tuple(map(int, spec.shape)), spec.dtype)})
-        self._store.write({_tally_name(mode, name): np.asarray(x) for name, x in values.items()})
+        """Those that are not given start again."""
+        known = self._tallies[mode]
+        self._store.write({_tally_name(mode, name): np.asarray(values.get(name, x)) for name, x in known.items()})
+        self._early[mode] = {name: np.asarray(x) for name, x in values.items() if name not in known}
 
     def weights(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Data]:
         self._settle()
@@ -325,11 +322,14 @@ class Learner:
     def _tally_homes(self, job: Job, mode: Pass) -> dict[str, str]:
         """Training and evaluation keep their tallies apart. A restored one may be there before its pass is."""
         owner: Mode = "evaluate" if job == "evaluate" else "train"
-        self._tallies[owner].update(mode.tallies)
-        homes = {name: _tally_name(owner, name) for name in mode.tallies}
-        self._store.write({home: mode.tallies[name] for name, home in homes.items() if home not in self._store.specs})
+        homes, early = {name: _tally_name(owner, name) for name in mode.tallies}, self._early[owner]
+        new = {name: x for name, x in mode.tallies.items() if name not in self._tallies[owner]}
+        self._store.write({homes[name]: x for name, x in new.items()})
+        self._store.write({homes[name]: early[name] for name in new if name in early})
         for name, home in homes.items():
             self._store.check(home, mode.tallies[name])
+        self._tallies[owner] |= new
+        self._early[owner] = {name: x for name, x in early.items() if name not in new}
         return homes
 
 

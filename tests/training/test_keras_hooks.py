@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import onnxcl
-from tests.training.small_models import points
+from tests.training.small_models import Interrupt, points, press_control_c
 
 X, Y = points(24)
 slow = pytest.mark.slow
@@ -56,7 +56,9 @@ class MoreLogs(keras.Model):
             "loss": logs["loss"],
             "hits": logs["accuracy"],
             "perplexity": ops.exp(logs["loss"]),
-            "batch": {"peak": ops.max(y_pred), "rows": ops.shape(x)[0], "constant": 0.5},
+            "peak": ops.max(y_pred),
+            "rows": ops.shape(x)[0],
+            "constant": 0.5,
             "norm": ops.sum(self.get_layer("head").kernel ** 2),  # after the update
             "rate": self.optimizer.learning_rate,
             "steps": self.optimizer.iterations,
@@ -127,6 +129,37 @@ def test_an_overridden_hook_gives_the_logs_and_weights_of_keras(kind):
     assert_logs_as_keras(lambda: build(kind))
 
 
+class Lowest(keras.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="lowest")
+        self.low = self.add_weight((), "ones")
+
+    def update_state(self, y, predicted, sample_weight=None):
+        self.low.assign(ops.minimum(self.low, ops.min(predicted)))
+
+    def reset_state(self):
+        self.low.assign(1)
+
+    def result(self):
+        return ops.copy(self.low)  # Keras would read a variable only after the validation
+
+
+@slow
+@pytest.mark.parametrize("kind", [keras.Model, MoreLogs, OwnTracker])
+@pytest.mark.parametrize("stop", [("on_train_batch_end", 2), ("on_train_batch_end", 3), ("on_epoch_end", 1)])
+def test_a_resumed_run_has_the_logs_of_keras(kind, stop, tmp_path):
+    def make():
+        return build(kind, ["accuracy", Lowest()])
+
+    options = {"batch_size": 6, "epochs": 2, "validation_split": 0.25, "shuffle": False, "verbose": 0}
+    expected = make().fit(X, Y, **options).history
+    with pytest.raises(KeyboardInterrupt):
+        interrupt = Interrupt(*stop, press_control_c)
+        onnxcl.Trainer(make()).fit(X, Y, callbacks=[interrupt], checkpoint=tmp_path, **options)
+    history = onnxcl.Trainer(make()).fit(X, Y, checkpoint=tmp_path, **options).history
+    assert history == {name: pytest.approx(values, rel=1e-4) for name, values in expected.items()}
+
+
 @slow
 def test_logs_may_read_a_scheduled_rate():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
@@ -158,6 +191,12 @@ def test_callbacks_may_read_and_reset_the_metrics_and_stop_a_validation():
             logs["read"] = float(self.model.metrics[0].result())
 
     assert_logs_as_keras(build, lambda: [Meddler()])
+
+
+@slow
+def test_nested_logs_are_flattened():
+    kind = type("Own", (keras.Model,), {"compute_metrics": lambda self, x, *_, **__: {"x": {"peak": ops.max(x)}}})
+    assert onnxcl.Trainer(build(kind, ())).evaluate(X, Y) == {"peak": X.max()}
 
 
 @pytest.mark.parametrize("method", ["make_train_function", "evaluate", pytest.param("make_test_function", marks=slow)])
