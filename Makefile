@@ -19,10 +19,12 @@ test: $(VENV)/.installed-dev
 # The default suite on the oldest release of each dependency. `EXTRAS=cpu,tf,test,bench,slow` takes those too.
 LOWEST ?= build/lowest
 EXTRAS ?= cpu,tf,test
+INSTALL_LOWEST = $(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[$(EXTRAS)]"
+	$(INSTALL_LOWEST) setuptools wheel
+	$(INSTALL_LOWEST) --no-build-isolation --editable ".[$(EXTRAS)]"
 	$(LOWEST)/bin/python -m pytest -n $(WORKERS) $(ONLY)
 
 # One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.

@@ -7,8 +7,9 @@ import re
 import tomllib
 from pathlib import Path
 
-project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-for requirements in (project["dependencies"], *project["optional-dependencies"].values()):
+settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+build, project = settings["build-system"], settings["project"]
+for requirements in (build["requires"], project["dependencies"], *project["optional-dependencies"].values()):
     for requirement in requirements:
         if bound := re.match(r"([\w.-]+)[^;]*>= *([\w.]+)", requirement):
             print(f"{bound[1]}=={bound[2]}")
