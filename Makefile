@@ -17,6 +17,7 @@ test: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n $(WORKERS)
 
 # The default suite on the oldest release of each dependency. `EXTRAS=cpu,tf,test,bench,slow` takes those too.
+# The page of operators is left out, since it describes the release of onnx that `dev` pins.
 LOWEST ?= build/lowest
 EXTRAS ?= cpu,tf,test
 INSTALL_LOWEST = $(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt
@@ -25,7 +26,7 @@ test-lowest:
 	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
 	$(INSTALL_LOWEST) setuptools wheel
 	$(INSTALL_LOWEST) --no-build-isolation --editable ".[$(EXTRAS)]"
-	$(LOWEST)/bin/python -m pytest -n $(WORKERS) $(ONLY)
+	$(LOWEST)/bin/python -m pytest -n $(WORKERS) --ignore tests/operators/test_page.py $(ONLY)
 
 # One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.
 test-slow: $(VENV)/.installed-slow
