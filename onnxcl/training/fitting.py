@@ -84,6 +84,8 @@ class Run:
         self._logs: dict[str, Any] | None = {}
 
     def run(self) -> None:
+        if self._course.validation is not None:
+            self._keeper.check_validation()
         stored = self._find_checkpoint()
         with self._interrupts.deferred():
             self._begin(stored)
@@ -153,6 +155,8 @@ class Run:
         self._hooks.restore(run["callbacks"])
         if run["tallies"] is not None:
             self._keeper.learner.set_tallies("train", run["tallies"])
+            self._keeper.learner.counted = "train"
+            self._keeper.write_metrics()
         self._logs = run["logs"]
         self._primer = Primer(run["shapes"])
         if run["stopper"] in self._hooks.by_name:
@@ -171,7 +175,7 @@ class Run:
         at, hooks, self._began = self._at, self._hooks, time.monotonic()
         self._display.begin(at.epoch)
         if at.step is None:
-            self._keeper.learner.reset_metrics("train")
+            self._keeper.reset_metrics("train")
             hooks.call("on_epoch_begin", at.epoch, {})
             at.step, self._logs = 0, {}
         self._between_steps = True
@@ -201,7 +205,7 @@ class Run:
         if hooks.wants("on_train_batch_end"):
             self._check_losses()
             self._between_steps = True
-            hooks.call("on_train_batch_end", step, self._keeper.learner.metrics("train"))
+            hooks.call("on_train_batch_end", step, self._keeper.batch_logs("train"))
         self._between_steps = True
         self._check_losses(IN_FLIGHT)
 
@@ -277,7 +281,7 @@ class Run:
                 "data": self._course.identity(),
                 "fingerprint": self._fingerprint,
                 "position": asdict(replace(at, seconds=spent)),
-                "tallies": dict(learner.tallies("train")) if at.step else None,
+                "tallies": self._keeper.tallies(),
                 "logs": self._logs,
                 "shapes": list(self._primer.shapes),
                 "history": {"epoch": [*history.epoch], "logs": [*history.logs], "seconds": [*history.seconds]},
