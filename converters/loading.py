@@ -11,10 +11,13 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import h5py
 import keras
 import tensorflow as tf
+from keras.src.legacy.saving import saving_utils, serialization
+from keras.src.saving.serialization_lib import SafeModeScope
 
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
@@ -37,12 +40,21 @@ def load(source: SavedSource, settings: Settings) -> Any:
             _refuse_changed_meaning(source.path)
         elif _is_from_keras2(source.path):
             custom = keras2_objects(custom, settings.safe_mode)
-        with _named_for_keras(source) as path:
+        with _named_for_keras(source) as path, _mended_hdf5_reader(settings.safe_mode):
             return keras.saving.load_model(path, custom_objects=custom, compile=False, safe_mode=settings.safe_mode)
     except ConversionError:
         raise
     except Exception as error:
         raise ConversionError(f"Cannot load '{source.path}': {_cause_and_fix(error)}") from error
+
+
+@contextlib.contextmanager
+def _mended_hdf5_reader(safe_mode: bool) -> Iterator[None]:
+    """Keras 3.10's ignores safe mode, and fails on a slice with an ellipsis in a replacement that changes nothing."""
+    with SafeModeScope(safe_mode), contextlib.ExitStack() as undo:
+        for module in (saving_utils, serialization):
+            undo.enter_context(mock.patch.object(module, "_find_replace_nested_dict", lambda x, *_: x, create=True))
+        yield
 
 
 def _custom_objects(given: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:

@@ -42,8 +42,11 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
             raise UnsupportedError("A layer on the device cannot be called statelessly. Call its .layer instead.")
         arguments = keras.tree.map_structure(_as_tensor, arguments)
         frozen = tuple(x.trainable for x in (*self.layer._flatten_layers(), *self.layer.variables))
-        outputs, masks, losses = self._run(arguments, _masks(arguments), frozen)
+        outputs, masks, logits, losses = self._run(arguments, _masks(arguments), frozen)
         _attach(outputs, masks)
+        for leaf, found in zip(keras.tree.flatten(outputs), logits, strict=True):
+            if found is not None:
+                leaf._keras_logits = found
         for loss in losses:
             self.add_loss(loss)
         return outputs
@@ -52,7 +55,7 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
         """The layer inside has decided already."""
 
     def _inner_call(self, arguments: Any, masks: list[Any], frozen: tuple[bool, ...]) -> Any:
-        """Masks and losses travel beside tensors in Keras. `frozen` makes a change of `trainable` trace again."""
+        """Masks, logits and losses travel beside tensors in Keras. With `frozen`, a change of `trainable` retraces."""
         _attach(arguments, masks)
         earlier = [(layer, list(layer._losses)) for layer in self.layer._flatten_layers()]
         outputs = self.layer(*arguments[0], **arguments[1])
@@ -60,7 +63,8 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
         for layer, own in earlier:
             losses += layer._losses[len(own) :]
             layer._losses[:] = own
-        return outputs, _masks(outputs), losses
+        logits = [getattr(leaf, "_keras_logits", None) for leaf in keras.tree.flatten(outputs)]
+        return outputs, _masks(outputs), logits, losses
 
     def _accepted(self, keywords: dict[str, Any], training: Any) -> dict[str, Any]:
         return keywords if training is None else {**keywords, "training": training}

@@ -240,6 +240,8 @@ def load_external(tensor: onnx.TensorProto, path: Path, on_external: OnExternal 
             on_external(locations[0].value, file)
         locations[0].value = file.name  # ONNX's loader follows no link
         onnx.external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
+        tensor.data_location = onnx.TensorProto.DEFAULT  # onnx 1.23 leaves these two to the caller
+        del tensor.external_data[:]
     except (onnx.checker.ValidationError, ValueError, TypeError, OverflowError, RuntimeError, OSError) as error:
         raise ModelError(
             f"The weights {tensor.name!r} of {str(path)!r} cannot be read: {repr(str(error))[1:-1].rstrip('.')}. "

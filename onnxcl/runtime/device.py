@@ -17,6 +17,7 @@ from onnxcl.runtime.driver import (
 )
 from onnxcl.runtime.ledger import Ledger
 from onnxcl.runtime.link import FORKED, Link
+from onnxcl.runtime.shared_llvm import bind_drivers_to_their_own_llvm
 
 DeviceChoice: TypeAlias = "Device | int | str | None"
 _KINDS = ("gpu", "accelerator", "cpu", "emulator")
@@ -106,6 +107,7 @@ def check_process() -> None:
 
 @cache
 def _discover() -> tuple[int, list[Device]]:
+    bind_drivers_to_their_own_llvm()
     try:
         platforms = cl.get_platforms()
     except cl.Error:

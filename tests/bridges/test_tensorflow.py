@@ -182,6 +182,22 @@ def test_fit_trains_through_a_layer_with_its_masks_losses_and_state(tmp_path):
     assert_same(keras.saving.load_model(tmp_path / "model.keras").predict(x[:4], verbose=0), results[1][-1])
 
 
+@pytest.mark.parametrize(
+    ("activation", "loss"),
+    [("softmax", keras.losses.categorical_crossentropy), ("sigmoid", keras.losses.binary_crossentropy)],
+)
+def test_a_cross_entropy_reads_the_logits_behind_a_layers_probabilities(activation, loss):
+    dense = layers.Dense(2, activation, kernel_initializer="identity")
+    x, y = tf.constant([[30.0, -30.0]]), tf.constant([[0.0, 1.0]])  # so wrong that the probabilities are clipped
+
+    def loss_and_gradients(layer):
+        with tf.GradientTape() as tape:
+            value = loss(y, layer(x))
+        return value, tape.gradient(value, dense.trainable_variables)
+
+    assert_same(loss_and_gradients(wrapped(dense)), loss_and_gradients(dense))
+
+
 def test_a_saved_layer_loads_where_none_has_been_made(tmp_path, monkeypatch):
     dense = layers.Dense(2)
     keras.Sequential([keras.Input((4,)), wrapped(dense)]).save(tmp_path / "model.keras")

@@ -44,7 +44,7 @@ def test_an_error_of_tracing_gives_its_cause_without_a_stack():
 
 def test_an_untranslatable_operation_names_its_layer():
     layer = keras.layers.Lambda(lambda x: tf.math.digamma(x), name="odd_layer")
-    refused(r"Digamma \(at '.*/odd_layer/", keras.Sequential([keras.Input((2,)), layer]))
+    refused(r"Digamma \(at '.*/odd_layer(_1)?/", keras.Sequential([keras.Input((2,)), layer]))
 
 
 def test_a_function_that_changes_a_variable_is_refused_before_it_runs():

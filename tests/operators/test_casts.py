@@ -97,9 +97,10 @@ def test_doubles_are_rounded_only_once():
 def test_powers_of_two_round_in_each_mode(device):
     x = boundaries(POWERS)
     x = x[(x >= 2.0**-127) & (x <= 2.0**127)]
+    fraction, exponent = np.frexp(np.float64(x))  # onnx 1.23's own helper is wrong for subnormal numbers
     pairs = [
-        (Case("Cast", x, to=code(POWERS), round_mode=mode), onnx.numpy_helper.to_float8e8m0(x, True, mode))
-        for mode in ("up", "down", "nearest")
+        (Case("Cast", x, to=code(POWERS), round_mode=mode), np.uint8(exponent + 126 + rises).view(POWERS))
+        for mode, rises in {"up": fraction > 0.5, "down": 0, "nearest": fraction >= 0.75}.items()
     ]
     # From the specification's table, which ONNX's reference departs from for infinity and below the least power.
     x = floats(0, NAN, INF, 2e38, 1e-40)
