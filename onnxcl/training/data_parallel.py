@@ -16,6 +16,7 @@ from onnxcl.graph.dims import Dim, Expr, Guard, Symbol, assume, evaluate, hint, 
 from onnxcl.graph.dtypes import Data, element
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Conv, MatMul, Spec
+from onnxcl.graph.sharding import Sharding
 from onnxcl.graph.tensor import Tensor
 from onnxcl.inference.building import Builder, guard_bucket
 from onnxcl.operators.model import Model
@@ -27,7 +28,6 @@ from onnxcl.runtime.stepper import Pending, Stepper, Variable
 from onnxcl.runtime.tuning import load_tiles
 from onnxcl.runtime.weights import Weights
 from onnxcl.training import step
-from onnxcl.training.layouts import Sharding
 from onnxcl.training.partition import Partition
 from onnxcl.training.source import Values
 

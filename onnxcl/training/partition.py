@@ -20,10 +20,10 @@ from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.node import building
 from onnxcl.graph.primitives import Constant, Gather, Input, Reduce, replaced
 from onnxcl.graph.recurrence import InLoop
+from onnxcl.graph.sharding import Layout, Sharding
 from onnxcl.graph.tensor import Tensor, full, iota
 from onnxcl.graph.views import Broadcast, Permute, Reshape, Slice
 from onnxcl.training import step
-from onnxcl.training.layouts import Layout, Sharding
 
 Piece: TypeAlias = tuple[Tensor, Layout | None]  # a node's shard, or all of it
 

@@ -1,4 +1,4 @@
-"""Sharding propagation: which tensors of a pass can be computed for some of the batch's rows without the others.
+"""Sharding propagation: which tensors of a graph can be computed for some of the batch's rows without the others.
 
 Whatever has no rule here needs the whole batch. So a missing rule costs time, and never changes a result.
 """
