@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.metadata import STOP_GRADIENT
 from onnxcl.operators.model import weights_of
-from onnxcl.training.onnx_flow import FLOATS, Flow, Steps, remove
+from onnxcl.training.onnx_flow import FLOATS, VIEWS, Flow, Steps, attribute, remove
 from onnxcl.training.onnx_roles import Damage, Role, Survey, is_uniform
 from onnxcl.training.onnx_weights import some, untie
 from onnxcl.training.source import Owner
 
 TORCH_EXPORT = "torch.onnx.export(module.train(), inputs, path, optimize=False)"
+MATRIX_PRODUCTS = ("MatMul", "Gemm", "Einsum")
 
 
 class Exporter:
@@ -46,22 +49,39 @@ class Tf2onnx(Exporter):
         r"/batchnorm/|FusedBatchNorm|(batch|layer|group|rms)_normalization|p_re_lu|/(query|key|value)/|_cell/"
         r"|/BiasAdd|/GatherV2|/embedding_lookup"
     )
-    _CONSTANT = re.compile(r"/(x|y|Const(_\d+)?):0")
+    _CONSTANT = re.compile(r"/(x|y|Const(_\d+)?|(?i:matmul)(_\d+)?/[ab]|Conv2D/filter|GatherV2/params):0")
+    # Any other number, such as Exp:0, may have been computed from a variable.
+    _PLAIN_NUMBER = re.compile(r"^[^:]*$|/Cast(_\d+)?:0")
+    _PLAIN_READER = re.compile(r"/(lambda|average|activation|rescaling|dense|conv\dd)(_\d+)?/|^functional\w*/\w+$")
+    _DENSE = re.compile(r"dense|time_distributed|_cell/|/BiasAdd")
+    _NOT_DENSE = re.compile(r"/lambda(_\d+)?/|/matmul(_\d+)?$")  # the latter is Python's @
+    _ACTIVATION = re.compile(r"Add|Mul|Div|Pow|Neg|Exp|Erf|Tanh|Clip|.*([Ee]lu|Sigmoid|Swish|Soft\w+)")
     # Nodes and tensors. A layer norm has them too, but computes them from the data.
     _FOLDED_NORM = re.compile(r"/batchnorm/(mul_1|add_1|mul:0|sub:0)$|_fused_bn")
 
     def amend(self, flow: Flow, found: Survey) -> None:
+        scopes = by_scope(flow)
+        for scope in scopes:
+            if f"{scope.removesuffix('/moments')}/batchnorm" in scopes and _averages_the_batch(flow, scopes[scope]):
+                raise ModelError(
+                    f"The batch norm {scope.removesuffix('/moments')!r} was exported with training=True, so the file "
+                    "lacks the moving statistics that inference needs. Train the Keras model or the .keras file itself."
+                )
+        custom = {scope for scope, nodes in scopes.items() if scope and self._is_custom_product(flow, nodes)}
         for name, role in found.roles.items():
             is_number, readers = flow.model.initializer(name).size == 1, flow.readers[name]
             if "/" not in name:  # such as const_fold_opt__12
                 found.aliases[name] = [node.name for node in readers]
             if self._CONSTANT.search(name):
                 found.roles[name] = Role.LITERAL
+            elif role == Role.WEIGHT and custom.issuperset(map(scope_of, readers)):
+                found.roles[name] = Role.OPEN
             elif role == Role.LITERAL and is_number and "ReadVariableOp" in name:
                 is_arithmetic = all(node.op_type in ("Add", "Sub", "Mul", "Div") for node in readers)
                 found.roles[name] = Role.OPEN if is_arithmetic else Role.LITERAL
             elif role == Role.OPEN and name not in found.patterned:
-                if "ReadVariableOp" not in name and (is_number or name in found.on_input):
+                is_plain = self._PLAIN_NUMBER.search(name) or any(self._PLAIN_READER.search(x.name) for x in readers)
+                if "ReadVariableOp" not in name and (name in found.on_input or (is_number and is_plain)):
                     found.roles[name] = Role.LITERAL
                 elif any(map(self._OF_A_LAYER.search, found.aliases.get(name, [name]))):
                     found.roles[name] = Role.WEIGHT
@@ -69,6 +89,36 @@ class Tf2onnx(Exporter):
         if folded := [name for name, names in known_as.items() if any(map(self._FOLDED_NORM.search, names))]:
             what = f"batch norm has been folded into {some(folded)}"
             found.damage.append(Damage(what, "Train the Keras model or the .keras file itself.", folded))
+
+    def _is_custom_product(self, flow: Flow, layer: list[onnx.NodeProto]) -> bool:
+        """Whether it multiplies by a stored matrix, and is no Dense layer. That may have any name, and no bias."""
+        products = [node for node in layer if node.op_type in MATRIX_PRODUCTS and flow.sources_of(node.input)]
+        if any(self._NOT_DENSE.search(node.name) for node in products):
+            return True
+        if not products or any(self._DENSE.search(node.name) for node in layer):
+            return False
+        others = {node.op_type for node in layer}.difference(MATRIX_PRODUCTS, VIEWS)
+        return not all(map(self._ACTIVATION.fullmatch, others))
+
+
+def _averages_the_batch(flow: Flow, nodes: Iterable[onnx.NodeProto]) -> bool:
+    means = [node for node in nodes if node.op_type == "ReduceMean"]
+    axes = [flow.stored(node.input[1]) if node.input[1:] else attribute(node, "axes", None) for node in means]
+    return any(x is not None and 0 in x for x in axes)
+
+
+def scope_of(node: onnx.NodeProto) -> str:
+    """The path of the layer that it came from, where nodes are named so."""
+    return str(node.name.rpartition("/")[0])
+
+
+def by_scope(flow: Flow) -> dict[str, list[onnx.NodeProto]]:
+    """The nodes that compute with the data."""
+    scopes = defaultdict[str, list[onnx.NodeProto]](list)
+    for node in flow.nodes:
+        if node.output[0] in flow.varying:
+            scopes[scope_of(node)].append(node)
+    return dict(scopes)
 
 
 class Torch(Exporter, ABC):

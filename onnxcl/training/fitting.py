@@ -42,7 +42,7 @@ class Course:
     validates: Callable[[int], bool]  # whether an epoch does
     checkpoint: Path | None
     checkpoint_seconds: float
-    model: str  # its fingerprint, from when the Trainer was made
+    model: str  # its fingerprint, if there is a checkpoint
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a stored position to mean anything."""

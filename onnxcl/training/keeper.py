@@ -12,6 +12,7 @@ import numpy as np
 from onnxcl.errors import TrainingError
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.checkpoint import check_finite, fixed_rate
+from onnxcl.training.fingerprints import with_changes
 from onnxcl.training.learner import Learner
 from onnxcl.training.source import Progress
 
@@ -22,6 +23,7 @@ class Keeper:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self.is_ahead = False  # whether the device holds something that the model lacks
+        self.fingerprint = ""  # of what the user gave, which steps do not change
 
     def current(self, quickly: bool = False) -> Learner:
         """The learner, with the user's changes to the model. `quickly` trusts that no weight changed unannounced."""
@@ -113,6 +115,7 @@ class KerasKeeper(Keeper):
                 "back, so those steps are dropped. Call trainer.write_back() first.",
                 stacklevel=4,
             )
+        self.fingerprint = with_changes(self.fingerprint, seen.variables, now.variables)
         if not self._shares_optimizer:
             held = self.learner.progress()
             self.learner.restore(Progress(now.variables, held.slots, held.steps))

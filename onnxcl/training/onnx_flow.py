@@ -70,6 +70,15 @@ class Flow:
             value = self.producers[value].input[0]
         return value
 
+    def stored(self, value: str) -> Data | None:
+        """The values of an initializer or a Constant node."""
+        if value in self.model.initializers:
+            return self.model.initializer(value)
+        node = self.producers.get(value)
+        if node is None or node.op_type != "Constant" or node.attribute[0].name != "value":
+            return None
+        return numpy_helper.to_array(node.attribute[0].t)
+
 
 class Steps:
     """Nodes to add to a graph. No file may have names that start with NUL, so those serve for a training graph."""

@@ -75,28 +75,41 @@ def _only_read_for(switches: Collection[str], flow: Flow) -> set[str]:
 
 
 def _is_true(flow: Flow, value: str) -> bool:
-    if value in flow.model.initializers:
-        return bool(flow.model.initializer(value).any())
-    node = flow.producers.get(value)
-    is_tensor = node is not None and node.op_type == "Constant" and node.attribute[0].name == "value"
-    return is_tensor and bool(numpy_helper.to_array(flow.producers[value].attribute[0].t).any())
+    return (values := flow.stored(value)) is not None and bool(values.any())
 
 
-def remove_noise(proto: onnx.ModelProto, exported: Exported) -> None:
-    """Dropout that is spelled out, as that of channels and of paths is, gives way to its mean.
+def _is_zero(flow: Flow, value: str) -> bool:
+    return (values := flow.stored(flow.unviewed(value))) is not None and not values.any()
 
-    Other random numbers stay, as an autoencoder's must, unless the file shows that it was exported for training.
+
+def remove_noise(proto: onnx.ModelProto, exported: Exported, found: Survey) -> None:
+    """Dropout that is spelled out, and noise in a file that was exported for training, give way to their means.
+
+    Other normal draws stay, as an autoencoder's must. The rest stay unless the file was exported for training.
     """
     flow, replaced = Flow(proto), []
+    learnt = {name for name, role in found.roles.items() if role in (Role.WEIGHT, Role.OPEN)}
     for draw in [node for node in flow.nodes if node.op_type in RANDOM]:
-        if draw.op_type == "RandomUniformLike" and [x.op_type for x in flow.readers[draw.output[0]]] == ["PRelu"]:
-            slope = np.float32((attribute(draw, "low") + attribute(draw, "high", 1)) / 2)  # of a randomised ReLU
-            draw.CopyFrom(helper.make_node("Constant", [], draw.output, value=numpy_helper.from_array(np.array(slope))))
+        is_normal, is_uniform = (draw.op_type.startswith(kind) for kind in ("RandomNormal", "RandomUniform"))
+        mean = attribute(draw, "mean") if is_normal else (attribute(draw, "low") + attribute(draw, "high", 1)) / 2
+        is_slope = is_uniform and [x.op_type for x in flow.readers[draw.output[0]]] == ["PRelu"]  # of a randomised ReLU
+        is_noise = (is_normal or is_uniform) and _is_noise(flow, draw.output[0], learnt, is_centred=not mean)
+        if is_noise and not exported.is_training:
+            raise ModelError(
+                f"The model adds the noise {draw.output[0]!r}, and does not show whether inference does too. If it is "
+                "for training alone, export the model without it, as module.eval() does, and add it to the data. Or "
+                "make it an input of the model."
+            )
+        if is_slope or is_noise:
+            value = np.array(mean, helper.tensor_dtype_to_np_dtype(attribute(draw, "dtype", onnx.TensorProto.FLOAT)))
+            draw.CopyFrom(helper.make_node("Constant", [], draw.output, value=numpy_helper.from_array(value)))
             replaced.append(draw.output[0])
             continue
         coin, chance = _coin(flow, draw)
-        if coin is None and not exported.is_training:
+        if coin is None and (is_normal or not exported.is_training):
             continue
+        if coin is not None:
+            _multiply_instead_of_selecting(flow, coin.output[0])
         if coin is None or not _is_rescaled(flow, coin.output[0]):
             raise ModelError(
                 f"The model draws random numbers for {draw.output[0]!r}, and does not show what inference does "
@@ -111,11 +124,30 @@ def remove_noise(proto: onnx.ModelProto, exported: Exported) -> None:
         if draw.op_type in RANDOM:  # a CastLike may still ask for its type
             like = {"to": attribute(draw, "dtype")} if attribute(draw, "dtype") else {}
             draw.CopyFrom(helper.make_node("Cast" if like else "Identity", draw.input or [chance], draw.output, **like))
-        replaced.append(draw.output[0])
+        replaced += [draw.output[0], result]
     stale = flow.downstream(replaced)  # their types and shapes followed from the coin's
     for graph, _ in graphs_in(proto):
         remove(graph.value_info, lambda value: value.name in stale)
     prune(proto)
+
+
+def _is_noise(flow: Flow, value: str, learnt: set[str], is_centred: bool, scale: str = "") -> bool:
+    """Whether it only jitters the data, by a fixed amount or share. An autoencoder computes its deviation."""
+
+    def jitters(step: onnx.NodeProto) -> bool:
+        is_sum = step.op_type in ("Add", "Sub")
+        if not (is_sum or step.op_type in ("Mul", "Div")) or learnt & flow.sources_of(step.input):
+            return False
+        data = [name for name in step.input if name in flow.varying and flow.unviewed(name) != flow.unviewed(value)]
+        if not data:
+            is_shifted = is_sum and not any(_is_zero(flow, name) for name in step.input)
+            return _is_noise(flow, step.output[0], learnt, is_centred and not is_shifted, scale)
+        if is_sum or not is_centred:
+            return scale in ("", data[0])
+        return _is_noise(flow, step.output[0], learnt, is_centred, data[0])
+
+    steps = _past_casts(flow, value)
+    return bool(steps) and all(map(jitters, steps))
 
 
 def _coin(flow: Flow, draw: onnx.NodeProto) -> tuple[onnx.NodeProto | None, str]:
@@ -134,9 +166,22 @@ def _coin(flow: Flow, draw: onnx.NodeProto) -> tuple[onnx.NodeProto | None, str]
     return None, ""
 
 
+def _multiply_instead_of_selecting(flow: Flow, mask: str) -> None:
+    """TensorFlow's dropout is where(mask, x, 0), which tf2onnx may write as mask * x + (not mask) * 0."""
+    for step in _past_casts(flow, mask):
+        if step.op_type == "Where" and _is_zero(flow, step.input[2]):
+            step.CopyFrom(helper.make_node("Mul", step.input[:2], step.output))
+        elif step.op_type == "Not" and all(_gives_zero(flow, x) for x in _past_casts(flow, step.output[0])):
+            step.op_type = "Identity"
+
+
+def _gives_zero(flow: Flow, node: onnx.NodeProto) -> bool:
+    return node.op_type == "Mul" and any(_is_zero(flow, name) for name in node.input)
+
+
 def _is_rescaled(flow: Flow, mask: str) -> bool:
     """Whether it only multiplies, next to a constant factor that makes up for what it drops."""
-    steps = _past_casts(flow, mask)
+    steps = [step for step in _past_casts(flow, mask) if not _gives_zero(flow, step)]
     beside = [flow.producers[name] for step in steps for name in step.input if name in flow.producers]
     after = [node for step in steps for node in flow.readers[step.output[0]]]
     return all(step.op_type in ("Mul", "Div") for step in steps) and any(

@@ -29,8 +29,16 @@ _ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
 # Operators that may hold a weight as well as a constant. The constants of all others are settings.
 _EITHER = (*_ARITHMETIC, "Concat", "Where", "Max", "Min", "Pow", "RNN", "GRU", "LSTM")
 _NORMS = ("Sqrt", "ReduceL2", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization")
-_GELU = (0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi), 1.702)
-_SILENCING = -100  # added to a score, this leaves nothing of it after a softmax
+_GELU = (math.sqrt(0.5), 0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi), 1.702)
+# The factors of activations that are spelled out, by an operator that they have.
+_FACTORS = {
+    **dict.fromkeys(("Erf", "Tanh"), (0.5,)),
+    **dict.fromkeys(("Max", "Where"), (0.01, 0.1, 0.2)),
+    "Clip": (1 / 6, 0.2),
+}
+_SQUASHING = ("Exp", "Sigmoid", "Tanh", "Softplus", "Abs", "Clip")  # what keeps a temperature or a gate in its range
+_DAMPING = -5  # added to a score, this leaves less than a hundredth of it after a softmax
+_SILENCING = -100  # and this nothing
 _UNLEARNABLE = -1e9
 
 # What a value is on the way through a layer: a product that awaits its bias, a whole layer's result, or normalised.
@@ -82,7 +90,7 @@ def survey(flow: Flow) -> Survey:
                     role = Role.LITERAL if is_uniform(values[name]) else Role.OPEN
                 elif data and node.op_type in _EITHER:
                     stage, is_input = stages.get(data[0]), past_a_layer.isdisjoint(data)
-                    role = _beside_data(flow, node, data[0], values[name], stage, is_input)
+                    role = _beside_data(flow, node, value, values[name], stage, is_input)
                     if is_input and stage is None:
                         found.on_input.add(name)
                 else:
@@ -125,7 +133,8 @@ def _in_a_layer(node: onnx.NodeProto, position: int, values: Data, is_alone: boo
     return Role.OPEN if is_lookup or is_adjacency else Role.WEIGHT
 
 
-def _beside_data(flow: Flow, node: onnx.NodeProto, data: str, values: Data, stage: _Stage, is_input: bool) -> Role:
+def _beside_data(flow: Flow, node: onnx.NodeProto, value: str, values: Data, stage: _Stage, is_input: bool) -> Role:
+    """`value` is the node's input that is computed from the tensor."""
     op = node.op_type
     if op not in _ARITHMETIC:  # such as a class token, but not the zeros that an LSTM starts from
         is_start = op != "Concat" and is_uniform(values)
@@ -135,11 +144,43 @@ def _beside_data(flow: Flow, node: onnx.NodeProto, data: str, values: Data, stag
     if values.size > 1:
         is_bias = stage == "product" and op in ("Add", "Sum")
         return Role.WEIGHT if is_vector(values) and (is_bias or stage == "normalised") else Role.OPEN
-    if op == "Add" and _has_one_feature(flow, data):
+    if op == "Add" and any(_has_one_feature(flow, name) for name in node.input):
         return Role.WEIGHT
-    # An activation that is spelled out reads its argument twice. A temperature or a gate does not.
-    scales_a_layer = op in ("Mul", "Div") and stage in ("product", "layer") and len(flow.readers[data]) == 1
-    return Role.LITERAL if is_input or (_is_round(values.item()) and not scales_a_layer) else Role.OPEN
+    return Role.LITERAL if is_input or _is_of_a_formula(flow, node, value, values.item()) else Role.OPEN
+
+
+def _is_of_a_formula(flow: Flow, node: onnx.NodeProto, value: str, number: float) -> bool:
+    """Being round is not enough, since a temperature starts at 1 or 10, and a gate at 0."""
+    step = flow.producers.get(value)
+    if step is not None and step.op_type != "Expand":  # as the zeros that a recurrent layer starts from are
+        step = flow.producers.get(flow.unviewed(value))
+    if step is not None and step.op_type in _SQUASHING:
+        return False
+    if step is not None or node.op_type not in ("Mul", "Div") or (node.op_type, node.input[0]) == ("Div", value):
+        return _is_round(number) and (number != 0 or step is not None)
+    factor = 1 / number if node.op_type == "Div" and number else number
+    near = _formula_around(flow, node)
+    known = (-1, *_GELU, *(x for other in near for x in _FACTORS.get(other.op_type, ())))
+    if factor <= _SILENCING or any(math.isclose(factor, x, rel_tol=1e-4) for x in known):
+        return True
+    before = {flow.producers[x].op_type for x in map(flow.unviewed, node.input) if x in flow.producers}
+    if factor > 1:
+        return "Gather" in before and _is_round(factor)  # the root of an embedding's width
+    is_attention = any(x.op_type in ("MatMul", "Einsum") and flow.varying.issuperset(x.input) for x in near)
+    # Queries and keys may each take the root of the scale.
+    return 1e-3 < factor < 1 and (is_attention or "ReduceSum" in before) and _is_round(factor**2)
+
+
+def _formula_around(flow: Flow, node: onnx.NodeProto, reach: int = 3) -> list[onnx.NodeProto]:
+    """The nodes that a few steps of arithmetic join it to. Rearranging is no step."""
+    near, edge = {id(node): node}, [(node, reach)]
+    for step, left in edge:
+        if left and step.op_type in (*_ARITHMETIC, *VIEWS):
+            before = [flow.producers[x] for x in operands(step) if x in flow.varying and x in flow.producers]
+            new = {id(x): x for x in (*before, *flow.readers[step.output[0]]) if id(x) not in near}
+            near |= new
+            edge += [(x, left if x.op_type in VIEWS else left - 1) for x in new.values()]
+    return list(near.values())
 
 
 def _has_one_feature(flow: Flow, value: str) -> bool:
@@ -153,11 +194,11 @@ def _has_one_feature(flow: Flow, value: str) -> bool:
 
 
 def _is_round(number: float) -> bool:
-    """Whether formulas have such numbers: an epsilon, a whole number, its root, their reciprocals, or one of GELU's."""
+    """Whether formulas have such numbers: an epsilon, a whole number, its root, or their reciprocals."""
     if not 1e-3 * 1.001 < (size := abs(number)) < math.inf:
         return True
     square = max(size, 1 / size) ** 2
-    return any(math.isclose(*pair, rel_tol=1e-5) for pair in ((square, round(square)), *((size, x) for x in _GELU)))
+    return math.isclose(square, round(square), rel_tol=1e-5)
 
 
 def _stages(flow: Flow) -> dict[str, _Stage]:
@@ -180,15 +221,17 @@ def _stages(flow: Flow) -> dict[str, _Stage]:
 
 def _by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> Role | None:
     """The role of a tensor whose values were not drawn or learnt. None for all others."""
-    if not np.isfinite(values).all() or name.lower().endswith("mask") or ("Trilu" in uses and is_uniform(values)):
+    is_named_so = role != Role.WEIGHT and name.lower().endswith("mask")
+    if not np.isfinite(values).all() or is_named_so or ("Trilu" in uses and is_uniform(values)):
         return Role.BUFFER
     levels, is_multiplied = values[values != 0], "Mul" in uses or "Where" in uses
     has_two_levels = 0 < levels.size < values.size and is_uniform(levels)
     if is_vector(values):  # a fresh LSTM's bias has zeros and ones too, but is added
-        is_mask = has_two_levels and (levels[0] <= _SILENCING or (levels[0] == 1 and is_multiplied))
-        return Role.BUFFER if is_mask else None
+        if not has_two_levels or not (is_multiplied or levels[0] <= _DAMPING):
+            return None
+        return Role.BUFFER if levels[0] == 1 or levels[0] <= _SILENCING or role == Role.LITERAL else Role.OPEN
     is_kernel = role == Role.WEIGHT and any(op in uses for op in _PRODUCTS)
-    if values.min() <= _UNLEARNABLE or (not is_kernel and _is_sinusoid(values)):
+    if values.min() <= _UNLEARNABLE or (not is_kernel and (_is_sinusoid(values) or _is_ramp(values))):
         return Role.BUFFER
     if has_two_levels and (is_multiplied or role == Role.LITERAL or levels[0] <= _SILENCING or "Add" in uses):
         return Role.BUFFER
@@ -197,6 +240,13 @@ def _by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> R
         return None
     is_triangular = levels.size > 0 and not (np.triu(table, 1).any() and np.tril(table, -1).any())
     return Role.OPEN if has_two_levels or (is_triangular and role != Role.LITERAL) else None
+
+
+def _is_ramp(values: Data) -> bool:
+    """Whether most of each row rises or falls evenly, as ALiBi's distances do."""
+    slopes = np.diff(values.squeeze())
+    is_even = np.isclose(slopes[..., 1:], slopes[..., :-1], rtol=1e-3, atol=0) & (slopes[..., 1:] != 0)
+    return bool(is_even.sum() > max(is_even.size / 2, 3))
 
 
 def _is_sinusoid(values: Data) -> bool:

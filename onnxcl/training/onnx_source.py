@@ -57,7 +57,7 @@ class OnnxSource(Source):
         exporter.amend(flow, found)
         found.damage += stuck_norms(flow, found)
         self._training = copy.deepcopy(self._proto)
-        remove_noise(self._proto, exported)
+        remove_noise(self._proto, exported, found)
         self._model = Model(self._proto)
         outputs = [value.name for value in self._model.outputs]
         self._own_loss = loss if isinstance(loss, str) and loss in outputs else None

@@ -111,7 +111,8 @@ class Dynamo(Torch):
             if self._folded_from[written] and call.function in ("group_norm", "prelu"):
                 return Owner(name, np.ravel)
         if written in self._intact:
-            is_meant = written in map(self._names.get, call.tensors)
+            is_restored = node.output[0].startswith(f"{written} as ")  # when an earlier Trainer opened the file
+            is_meant = is_restored or written in map(self._names.get, call.tensors)
             if self._is_optimised and not is_meant and is_uniform(weights_of(self._stored[written])):
                 self._merged.append(written)
             return Owner(written)

@@ -9,7 +9,7 @@ import onnx
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.operators.model import weights_of
-from onnxcl.training.exporters import TORCH_EXPORT, Torch
+from onnxcl.training.exporters import MATRIX_PRODUCTS, TORCH_EXPORT, Torch, by_scope, scope_of
 from onnxcl.training.onnx_flow import Flow, attribute
 from onnxcl.training.onnx_roles import Damage, Role, Survey, is_sparse, is_uniform, is_vector
 from onnxcl.training.onnx_weights import some
@@ -46,7 +46,7 @@ class TorchScript(Torch):
         return None
 
     def amend(self, flow: Flow, found: Survey) -> None:
-        folded = []
+        folded, scopes = [], by_scope(flow)
         for name, role in found.roles.items():
             values, readers = flow.model.initializer(name), flow.readers[name]
             if self._is_named(name):
@@ -60,6 +60,8 @@ class TorchScript(Torch):
                 elif role == Role.WEIGHT and values.ndim == 2 and is_sparse(values):  # a kernel times its mask
                     found.roles[name] = Role.OPEN
                     found.patterned.add(name)
+                elif role == Role.WEIGHT and all(_is_outside_linear(flow, node, scopes) for node in readers):
+                    found.roles[name] = Role.OPEN
         if folded:
             found.damage.append(Damage(f"batch norm has been folded into {some(folded)}", self._REMEDY, folded))
         if merged := [name for name in dict.fromkeys(self._merged) if found.roles.get(name) == Role.WEIGHT]:
@@ -83,6 +85,18 @@ class TorchScript(Torch):
         table = flow.model.initializer(lookup.input[0])
         blank = np.flatnonzero(~table.any(1)) if table.ndim == 2 and table.shape[1] > 1 else np.empty(0)
         return int(blank[0]) if len(blank) == 1 < len(table) else None
+
+
+def _is_outside_linear(flow: Flow, node: onnx.NodeProto, scopes: dict[str, list[onnx.NodeProto]]) -> bool:
+    """Whether it is a product in a module that is neither an nn.Linear nor an nn.MultiheadAttention."""
+    if node.op_type not in MATRIX_PRODUCTS or not node.name.startswith("/"):  # old versions name no modules
+        return False
+    if any(name.endswith("bias") for step in (node, *flow.readers[node.output[0]]) for name in step.input):
+        return False
+    scope = scope_of(node)
+    others = {step.op_type for step in scopes.get(scope, ()) if step is not node} - {"Cast", "Add"}
+    has_children = any(other.startswith(f"{scope}/") for other in scopes)
+    return has_children or bool(others and "Softmax" not in others)
 
 
 def _is_computed_with(flow: Flow, name: str) -> bool:

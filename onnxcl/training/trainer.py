@@ -69,7 +69,7 @@ class Trainer:
         if isinstance(model, bytes | onnx.ModelProto) or (is_path and not needs_conversion(model)):
             source = OnnxSource(model, loss, optimizer, metrics, frozen, trainable)
             self._keeper = Keeper(Learner(source, chosen, precision, drawn, _options))
-            self._fingerprint = source.fingerprint
+            self._keeper.fingerprint = source.fingerprint
             return
 
         if trainable:
@@ -90,7 +90,7 @@ class Trainer:
             return Learner(source, chosen, precision, earlier.seed if earlier else drawn, _options)
 
         self._keeper = KerasKeeper(make, shares_optimizer=optimizer is None)
-        self._fingerprint = fingerprints.of_keras(model, is_path)
+        self._keeper.fingerprint = fingerprints.of_keras_weights(model, is_path)
 
     @property
     def device(self) -> Device:
@@ -171,7 +171,7 @@ class Trainer:
             validates=_validating_epochs(validation_freq),
             checkpoint=None if checkpoint is None else locate(checkpoint),
             checkpoint_seconds=checkpoint_seconds,
-            model=self._fingerprint,
+            model="" if checkpoint is None else self._fingerprint(),
         )
         steps = steps_per_epoch or data.length
         display = Display(verbose, epochs, steps)
@@ -181,7 +181,11 @@ class Trainer:
         if model is not None:
             model.stop_training, model.history = False, history
         hooks = Hooks(callbacks, self, self._keeper, params | {"validates": validation is not None})
-        Run(course, self._keeper, hooks, display, history).run()
+        given = self._keeper.fingerprint
+        try:
+            Run(course, self._keeper, hooks, display, history).run()
+        finally:
+            self._keeper.fingerprint = given  # what callbacks set is a part of the run
         return history
 
     def evaluate(
@@ -218,8 +222,7 @@ class Trainer:
         return self._keeper.current().weights()
 
     def set_weights(self, weights: Mapping[str, Data]) -> None:
-        self._keeper.current().set_weights(weights)
-        self._keeper.is_ahead = True
+        self._change_weights(lambda learner: learner.set_weights(weights))
 
     def write_back(self) -> None:
         """Put the weights and the optimizer's state into the Keras model. `fit` does so itself."""
@@ -247,15 +250,25 @@ class Trainer:
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         if (file := locate(path)).suffix != ".safetensors" and file.is_file() and file.stat().st_size:
             Checkpoint.read(file, "It would be overwritten: name a .safetensors file or a folder.")
-        Checkpoint.of(self._keeper.current(), [self._fingerprint]).write(file)
+        Checkpoint.of(self._keeper.current(), [self._fingerprint()]).write(file)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         file, learner = locate(path), self._keeper.current()
         stored = Checkpoint.read(file, "Name a file that fit or save_checkpoint wrote.")
         stored = stored.fitted(learner, file, "Set the Trainer up as it was when that was saved.")
-        stored.restore(learner)
-        self._keeper.is_ahead = True
+        self._change_weights(stored.restore)
         self.write_back()
+
+    def _change_weights(self, change: Callable[[Learner], None]) -> None:
+        keeper, before = self._keeper, self.weights()
+        change(keeper.learner)
+        keeper.is_ahead = True
+        keeper.fingerprint = fingerprints.with_changes(keeper.fingerprint, before, keeper.learner.weights())
+
+    def _fingerprint(self) -> str:
+        model = self._keeper.current().source.keras_model
+        given = self._keeper.fingerprint
+        return given if model is None else fingerprints.with_keras_layers(given, model)
 
 
 def _patterns(name: str, given: str | Iterable[str] | None) -> list[str]:

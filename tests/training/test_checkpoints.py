@@ -177,27 +177,81 @@ def test_a_run_goes_on_from_its_own_export_and_from_its_model_exported_again(tmp
     assert [trainer.steps for trainer in runs] == [2, 3, 4]
 
 
+@pytest.mark.parametrize("way", ["set_weights", "load_checkpoint"])
+def test_weights_that_were_given_before_fit_are_not_replaced_by_another_runs(tmp_path, way):
+    fit_model(classifier(), tmp_path / "other", 2)
+
+    def run(place, epochs):
+        trainer = onnxcl.Trainer(classifier(), loss="cross_entropy", optimizer=onnxcl.SGD(0.1))
+        if way == "set_weights":
+            trainer.set_weights({"w1": X[:8].T})
+        else:
+            trainer.load_checkpoint(tmp_path / "other")
+        return trainer.fit(X, Y, 48, epochs, verbose=0, checkpoint=tmp_path / place)
+
+    assert run("own", 1).logs[0] == run("own", 2).logs[0]
+    fit_model(classifier(), tmp_path / "plain", 1)
+    with pytest.raises(onnxcl.InputError, match="of another model"):
+        run("plain", 2)
+
+
+def keras_program(change=None):
+    """Unseeded, so its weights and the names of its layers are new each time."""
+    import keras
+    from keras import layers
+
+    class Own(layers.Layer):
+        def build(self, _):
+            self.bias = self.add_weight((4,), "random_normal", name="bias")
+
+        def call(self, x):
+            return x * factor + self.bias
+
+    factor, x = 3 if change == "code" else 2, keras.Input((4,))
+    table = layers.Embedding(4, 4, weights=[X[4:8] if change == "table" else X[:4]], trainable=False)
+    h = table(keras.ops.argsort(x))
+    h = layers.LSTM(4, bias_initializer="random_normal", unroll=True)(layers.MultiHeadAttention(2, 2)(h, h))
+    penalty = keras.regularizers.L2(1.0 if change == "regulariser" else 0.01)
+    h = layers.Dense(4, "tanh" if change == "activation" else "relu", kernel_regularizer=penalty, trainable=False)(h)
+    h = Own()(keras.ops.sin(h) if change == "operation" else keras.ops.tanh(h))
+    h = layers.Lambda(lambda x: x * 2)(h + (h if change == "wiring" else x))
+    model = keras.Model(x, layers.Dense(1, bias_initializer="random_normal")(h))
+    model.compile("sgd", keras.losses.Huber(10.0 if change == "loss" else 0.01))
+    return model
+
+
 @pytest.mark.slow
 def test_a_keras_model_is_known_by_its_layers_and_by_the_weights_that_it_was_given(tmp_path):
+    def run(trainer, place, epochs):
+        return trainer.fit(X, X[:, :1], 48, epochs, verbose=0, checkpoint=tmp_path / place)
+
+    first = run(onnxcl.Trainer(keras_program()), "program", 1)
+    assert run(onnxcl.Trainer(keras_program()), "program", 1).logs == first.logs
+    changes = ("table", "activation", "operation", "wiring", "regulariser", "loss", "code")
+    others = [onnxcl.Trainer(keras_program(change)) for change in (*changes, None)]
+    others[-1].keras_model.layers[-1].kernel.assign(X[:4, :1])
+    (loaded := keras_program()).layers[-1].kernel.assign(X[:4, :1])
+    for trainer in (*others, onnxcl.Trainer(loaded)):
+        with pytest.raises(onnxcl.InputError, match="of another model"):
+            run(trainer, "program", 2)
+
+
+@pytest.mark.slow
+def test_a_keras_file_is_known_by_all_its_weights(tmp_path):
     import keras
 
-    def build(activation="relu", bias="zeros"):
-        layers = [keras.Input((4,)), keras.layers.Dense(5, activation, bias_initializer=bias), keras.layers.Dense(3)]
-        model = keras.Sequential(layers)
-        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        return model
+    def save():
+        keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]).save(tmp_path / "model.keras")
 
-    def run(model, place, epochs):
-        return onnxcl.Trainer(model).fit(X, Y, 48, epochs, verbose=0, checkpoint=tmp_path / place)
+    def run(epochs):
+        trainer = onnxcl.Trainer(tmp_path / "model.keras", loss="cross_entropy", optimizer=onnxcl.SGD(0.1))
+        return trainer.fit(X, Y, 48, epochs, verbose=0, checkpoint=tmp_path / "run")
 
-    first = run(build(), "program", 1)
-    assert run(build(), "program", 2).logs[0] == first.logs[0]  # although its kernels were drawn anew
-    build().save(path := tmp_path / "model.keras")
-    assert run(path, "file", 1).logs[0] == run(path, "file", 2).logs[0]
-    build().save(path)
-    for model, place in ((build("tanh"), "program"), (build(bias="random_normal"), "program"), (path, "file")):
-        with pytest.raises(onnxcl.InputError, match="of another model"):
-            run(model, place, 3)
+    save()
+    assert run(1).logs[0] == run(2).logs[0]
+    save()
+    with pytest.raises(onnxcl.InputError, match="of another model"):
+        run(3)
 
 
 def newer(content, path):

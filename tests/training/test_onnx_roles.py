@@ -39,6 +39,12 @@ def trainer_of(text, constants, **options):
         ("y = Add(h, c)", POSITIONS),
         ("s = Sub(x, c) y = Add(s, h)", B),
         ("s = MatMul(h, x) y = Div(s, c)", 8**0.5),
+        ("q = Mul(h, c) y = MatMul(q, x)", 32**-0.25),
+        ("e = Erf(h) s = Mul(e, h) y = Mul(s, c)", 0.5),
+        ("s = Mul(h, c) y = Max(s, h)", 0.2),
+        ("s = Sigmoid(h) y = Sub(c, s)", 1),
+        ("s = Mul(h, h) e = Add(s, c) y = Sqrt(e)", 1e-5),
+        ("s = Add(h, c) y = Softmax(s)", -0.3 * abs(np.arange(4)[:, None] - np.arange(4))),
     ],
 )
 def test_masks_position_codes_and_the_numbers_of_formulas_are_no_weights_even_for_a_wildcard(text, c):
@@ -56,6 +62,13 @@ def test_a_bias_is_a_weight_however_large(bias):
     [
         ("y = Add(h, c)", V),
         ("y = Mul(h, c)", 1.5),
+        ("r = Relu(h) y = Mul(r, c)", [1]),
+        ("n = LpNormalization(h) y = Mul(n, c)", 10),
+        ("s = MatMul(h, x) y = Div(s, c)", 0.1),
+        ("r = Relu(h) g = Mul(r, c) y = Add(g, x)", [0]),
+        ("r = Relu(h) g = Sigmoid(c) y = Mul(r, g)", 0),
+        ("y = Add(h, c)", [0, 0, -30, -30]),
+        ("n = LpNormalization(h) y = Mul(n, c)", [0, 2, 2, 0]),
         ("e = Exp(c) y = Mul(h, e)", 2.66),
         ("y = MatMul(c, h)", CAUSAL),
         ("y = MatMul(h, c)", CAUSAL / CAUSAL.sum(0)),
@@ -64,6 +77,12 @@ def test_a_bias_is_a_weight_however_large(bias):
 def test_what_may_be_either_is_asked_for(text, c):
     with pytest.raises(onnxcl.InputError, match=r"weights or constants: c\. .*trainable=.*frozen="):
         trainer_of(text, {"c": c})
+
+
+def test_a_layer_that_predicts_a_mask_is_trained_whatever_it_is_called():
+    constants = {"W_mask": V, "b_mask": B, "soft_mask": V}
+    trainer = trainer_of("p = MatMul(h, W_mask) s = Add(p, b_mask) y = Mul(s, soft_mask)", constants)
+    assert trainer.weights().keys() == {"w", "W_mask", "b_mask"}
 
 
 def test_a_masked_kernel_takes_its_step_and_the_model_stays_causal():
@@ -133,3 +152,34 @@ def test_a_converted_keras_model_has_its_layers_trained_unless_its_batch_norm_wa
     for layer in (keras.layers.Dense(5), keras.layers.Conv2D(5, 3, use_bias=False)):
         with pytest.raises(onnxcl.ModelError, match=r"batch norm has been folded.*Train the Keras model"):
             onnxcl.Trainer(converted(layer, keras.layers.BatchNormalization())[1], loss="squared_error")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "function"),
+    [
+        ((4, 4), lambda ops, x, w: x @ w),
+        ((4, 4), lambda ops, x, w: ops.sin(ops.matmul(x, w))),
+        ((), lambda ops, x, w: x * ops.exp(w)),
+        ((), lambda ops, x, w: x / w),
+    ],
+)
+def test_tf2onnx_does_not_say_whether_a_custom_layer_is_trained(shape, function):
+    import keras
+
+    class Own(keras.layers.Layer):
+        def build(self, _):
+            self.w = self.add_weight(shape, "random_normal")
+
+        def call(self, x):
+            return function(keras.ops, x, self.w)
+
+    x = keras.Input((4,))
+    h = keras.layers.Dense(4, "gelu", use_bias=False, name="first")(keras.layers.Lambda(lambda x: x @ V)(x))
+    model = keras.Model(x, Own(name="own")(keras.layers.Average()([h, keras.layers.Dense(4, use_bias=False)(h)])))
+    converted = onnxcl.convert(model)
+    with pytest.raises(onnxcl.InputError, match=r"weights or constants: \S+\. Name") as caught:
+        onnxcl.Trainer(converted, loss="squared_error")
+    listed = str(caught.value).split("constants: ")[1].split(". Name")[0]
+    gradients = onnxcl.Trainer(converted, loss="squared_error", frozen=listed).gradients(W, V)
+    assert sorted(name.split("/")[1][:5] for name in gradients) == ["dense", "first"]

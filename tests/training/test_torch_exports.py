@@ -64,6 +64,11 @@ def folded_parameters():
     return module_of(forward, head=nn.Linear(4, 3), **parts), torch.randn(8, 4)
 
 
+def leaky():
+    layers = [nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.PReLU(), nn.Flatten(), nn.Linear(16, 3)]
+    return nn.Sequential(*layers), torch.randn(8, 3, 4, 4)
+
+
 def detached():
     def forward(self, x):
         return self.layer(x) * self.layer(x.tanh()).detach()
@@ -97,7 +102,7 @@ def assert_infers(trainer, module, x):
     ("make", "way", "options"),
     [
         *((make, "unoptimised", {}) for make in (convolutions, tokens, attention, folded_parameters, detached)),
-        *((make, "default", {}) for make in (tokens, attention)),
+        *((make, "default", {}) for make in (tokens, attention, leaky)),
         *((make, "script", {}) for make in (convolutions, attention)),
         (tokens, "script", {"trainable": "scale"}),
     ],
@@ -148,6 +153,19 @@ def test_a_head_can_be_trained_on_a_folded_base_whose_weights_give_up_pytorchs_n
 def test_torchscript_does_not_tell_a_parameter_from_a_buffer():
     with pytest.raises(onnxcl.InputError, match="weights or constants: scale, positions"):
         trainer_of(*tokens(), "script")
+
+
+def test_torchscript_leaves_open_a_matrix_that_belongs_to_no_layer():
+    def forward(self, x):
+        x = self.plain((x @ self.projection.T).sin())
+        return self.attention(x, x, x)[0]
+
+    parts = {"plain": nn.Linear(6, 4, bias=False), "attention": nn.MultiheadAttention(4, 2, bias=False)}
+    module, x = module_of(forward, {"projection": torch.randn(6, 4)}, **parts), torch.randn(2, 5, 4)
+    with pytest.raises(onnxcl.InputError, match=r"weights or constants: onnx::MatMul_\d+\. Name"):
+        trainer_of(module, x, "folded script")
+    gradients = trainer_of(module, x, "folded script", frozen="weight").gradients(x.numpy(), x.numpy())
+    assert sum(x.size for x in gradients.values()) == sum(x.numel() for x in module.parameters())
 
 
 def test_a_checkpoint_of_version_1_has_the_names_and_layouts_of_the_file(tmp_path):
