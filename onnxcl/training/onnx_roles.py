@@ -231,7 +231,8 @@ def _by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> R
             return None
         return Role.BUFFER if levels[0] == 1 or levels[0] <= _SILENCING or role == Role.LITERAL else Role.OPEN
     is_kernel = role == Role.WEIGHT and any(op in uses for op in _PRODUCTS)
-    if values.min() <= _UNLEARNABLE or (not is_kernel and (_is_sinusoid(values) or _is_ramp(values))):
+    is_position_code = (not is_kernel and _is_sinusoid(values)) or (role != Role.WEIGHT and _is_ramp(values))
+    if values.min() <= _UNLEARNABLE or is_position_code:
         return Role.BUFFER
     if has_two_levels and (is_multiplied or role == Role.LITERAL or levels[0] <= _SILENCING or "Add" in uses):
         return Role.BUFFER

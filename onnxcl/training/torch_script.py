@@ -19,7 +19,7 @@ from onnxcl.training.source import Owner
 class TorchScript(Torch):
     """Parameters and buffers keep their names, but nothing tells the two apart. What was folded has a number."""
 
-    _NUMBERED = re.compile(r"onnx::\w+|\d+|_v_\d+")
+    _NUMBERED = re.compile(r"onnx::\w+(\.\d+)?|\d+|_v_\d+")
     _OF_A_LAYER = re.compile(r"(.*\.)?(\w+_proj_)?(weight|bias)(_(ih|hh|hr)\w*|_orig|_k|_v)?")
     _OF_A_NORM = re.compile(r"(.*\.)?(gamma|beta|gain|scale|shift)")
     _REMEDY = (

@@ -168,6 +168,12 @@ def test_torchscript_leaves_open_a_matrix_that_belongs_to_no_layer():
     assert sum(x.size for x in gradients.values()) == sum(x.numel() for x in module.parameters())
 
 
+def test_torchscripts_equal_group_norms_are_each_trained():
+    module, x = nn.Sequential(*leaky()[0][:3], nn.GroupNorm(2, 4)), torch.randn(8, 3, 4, 4)
+    gradients = trainer_of(module, x, "folded script").gradients(x.numpy(), np.ones((8, 4, 2, 2), np.float32))
+    assert sum(x.size for x in gradients.values()) == sum(x.numel() for x in module.parameters())
+
+
 def test_a_checkpoint_of_version_1_has_the_names_and_layouts_of_the_file(tmp_path):
     module, x = nn.Linear(4, 3), torch.randn(2, 5, 4)
     model, path = exported(module, x, "default"), tmp_path / "old.safetensors"
