@@ -8,13 +8,25 @@ else
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: conformance demo test test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
+.PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
 
 test: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n $(WORKERS)
+
+# The default suite on the oldest release of each dependency. `EXTRAS=cpu,tf,test,bench,slow` takes those too.
+# The page of operators is left out, since it describes the release of onnx that `dev` pins.
+LOWEST ?= build/lowest
+EXTRAS ?= cpu,tf,test
+INSTALL_LOWEST = $(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
+	$(INSTALL_LOWEST) setuptools wheel
+	$(INSTALL_LOWEST) --no-build-isolation --editable ".[$(EXTRAS)]"
+	$(LOWEST)/bin/python -m pytest -n $(WORKERS) --ignore tests/operators/test_page.py $(ONLY)
 
 # One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.
 test-slow: $(VENV)/.installed-slow
