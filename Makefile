@@ -17,7 +17,14 @@ test: $(VENV)/.installed-dev
 	$(RUN) -m pytest -n $(WORKERS)
 
 # The default suite on the oldest release of each dependency. `EXTRAS=cpu,tf,test,bench,slow` takes those too.
-# The page of operators is left out, since it describes the release of onnx that `dev` pins.
+# Left out are the tests whose judge is too old: onnx 1.23 lacks their operators or its reference fails on them, and
+# onnxruntime 1.30 does not truncate OneHot's indices.
+UNJUDGED = test_page.py test_activations.py::test_swish_and_the_gated_units_agree_with_the_reference \
+	test_arithmetic.py::test_unary_functions_agree_with_the_reference \
+	test_bit_packing.py::test_codes_are_packed_and_unpacked_as_by_the_reference \
+	test_block_formats.py::test_random_bytes_decode_as_in_the_reference \
+	test_resize.py::test_filters_and_policies_agree_with_the_reference \
+	test_stateful.py::test_one_graph_serves_other_lengths test_creation.py::test_one_hot_agrees_with_onnxruntime
 LOWEST ?= build/lowest
 EXTRAS ?= cpu,tf,test
 INSTALL_LOWEST = $(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt
@@ -26,7 +33,7 @@ test-lowest:
 	$(PYTHON) tests/lowest.py > $(LOWEST)/constraints.txt
 	$(INSTALL_LOWEST) setuptools wheel
 	$(INSTALL_LOWEST) --no-build-isolation --editable ".[$(EXTRAS)]"
-	$(LOWEST)/bin/python -m pytest -n $(WORKERS) --ignore tests/operators/test_page.py $(ONLY)
+	$(LOWEST)/bin/python -m pytest -n $(WORKERS) $(addprefix --deselect tests/operators/,$(UNJUDGED)) $(ONLY)
 
 # One at a time: these tests install TensorFlow, export full-size networks, download models and take timings.
 test-slow: $(VENV)/.installed-slow
