@@ -6,8 +6,10 @@ The device keeps the metrics' variables, and Keras computes their results from t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
@@ -52,19 +54,21 @@ class KerasMetrics:
         """The end of a step. `weights` are the variables whose values Keras lacks while the device trains."""
         model = self._model
         is_custom = overrides(model, "compute_metrics")
-        logs = model.compute_metrics(x, y, predicted, sample_weight=sample_weight)
+        with _noting_results(model) as passed_on:
+            logs = model.compute_metrics(x, y, predicted, sample_weight=sample_weight)
         results = model.get_metrics_result() if is_custom else logs
         logs = results if logs is None else logs
         if not isinstance(logs, Mapping):
             raise UnsupportedError(f"compute_metrics must return a dict, not a {type(logs).__name__}.")
         self._find_state()
         handles = {id(variable.handle) for variable in weights}
-        stale = {inner.name for outer, inner in tf.compat.v1.get_default_graph().captures if id(outer) in handles}
         own = {key: _tensor(key, value) for key, value in _flat(results).items()}
 
         def place(kind: str, key: str, value: Any) -> str | None:
             tensor = _tensor(key, value)
-            if key in own and _is_repeat(tensor, own[key]) and stale.isdisjoint(_sources(tensor)):
+            stale = {inner.name for outer, inner in tensor.graph.captures if id(outer) in handles}
+            is_own = key in own and _is_repeat(tensor, own[key], value is passed_on.get(key))
+            if is_own and stale.isdisjoint(_sources(tensor)):
                 return None
             return self._log(f"{kind}:{key}", tensor)
 
@@ -116,6 +120,32 @@ def overrides(model: Any, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
+@contextmanager
+def _noting_results(model: Any) -> Iterator[dict[str, Any]]:
+    """What the model's `get_metrics_result` has returned in this block."""
+    noted, original = dict[str, Any](), type(model).get_metrics_result
+
+    def noting(self: Any) -> Any:
+        noted.update(_flat(results := original(self)))
+        return results
+
+    with mock.patch.object(type(model), "get_metrics_result", noting):
+        yield noted
+
+
+@contextmanager
+def weighing_losses(model: Any, rows: Any) -> Iterator[None]:
+    """Keras weighs each output's loss by the batch's static size, which our trace leaves open."""
+    original = keras.metrics.Mean.update_state
+
+    def update(self: Any, values: Any, sample_weight: Any = None) -> Any:
+        is_tracker = any(self is metric for metric in getattr(model._compile_loss, "metrics", ()))
+        return original(self, values, rows if is_tracker and sample_weight is None else sample_weight)
+
+    with mock.patch.object(keras.metrics.Mean, "update_state", update):
+        yield
+
+
 def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for key, value in sorted(logs.items()):
@@ -133,17 +163,21 @@ def _sources(tensor: Any) -> set[str]:
     return {x.name for op in in_order([tensor.op], lambda op: (x.op for x in op.inputs)) for x in op.inputs}
 
 
-def _is_repeat(first: Any, second: Any) -> bool:
-    """Whether two traced tensors are the same computation, on variables that nothing has changed in between."""
+def _is_repeat(first: Any, second: Any, is_same_code: bool) -> bool:
+    """Whether two traced tensors are the same computation, on variables that nothing has changed in between.
+
+    Even the same code names its branches and callbacks anew in each trace.
+    """
     position = {op: number for number, op in enumerate(first.graph.get_operations())}
 
     def operands(pair: tuple[Any, Any]) -> list[tuple[Any, Any]]:
         return [(a.op, b.op) for a, b in zip(pair[0].inputs, pair[1].inputs, strict=False) if a is not b]
 
     def summary(op: Any) -> tuple[Any, ...]:
-        writers = (user for x in op.inputs if x.dtype == tf.resource for user in x.consumers())
+        writers = (user for x in op.inputs if x.dtype == tf.resource for user in {*x.consumers()} - compared)
         writes = sum(user.type != "ReadVariableOp" and position[user] < position[op] for user in writers)
-        return op.type, dict(op.node_def.attr), [x.value_index for x in op.inputs], writes
+        return op.type, {} if is_same_code else dict(op.node_def.attr), [x.value_index for x in op.inputs], writes
 
     pairs = in_order([(first.op, second.op)], operands)
+    compared = {op for pair in pairs for op in pair} if is_same_code else set()
     return all(a.type != "Placeholder" and summary(a) == summary(b) for a, b in pairs)

@@ -22,7 +22,7 @@ from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 from onnxcl.training import keras_optimizers, step
 from onnxcl.training.keras_batches import Shape, fits, flattened, rebuilt, structure
-from onnxcl.training.keras_metrics import KerasMetrics, overrides
+from onnxcl.training.keras_metrics import KerasMetrics, overrides, weighing_losses
 from onnxcl.training.keras_variables import named, standing_in, values_of
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
@@ -211,8 +211,9 @@ class KerasSource(Source):
             if mode == "predict":
                 self._predicted = keras.tree.map_structure(lambda value: 0, predicted)
                 return outputs
-            loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
-            model._loss_tracker.update_state(loss, sample_weight=tf.shape(tensors[0])[0])
+            with weighing_losses(model, rows := tf.shape(tensors[0])[0]):
+                loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
+            model._loss_tracker.update_state(loss, sample_weight=rows)
             with standing_in(updated):
                 self.metrics.trace(x, y, predicted, weights, (self._variables | self._optimizer_variables()).values())
             return [tf.reduce_sum(loss), *outputs]  # a gradient tape sums a loss that has not been reduced

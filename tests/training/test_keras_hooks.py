@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import ops
 
 import onnxcl
@@ -95,6 +96,11 @@ class WeightsInResults(keras.Model):
         return super().get_metrics_result() | {"bias": ops.max(self.get_layer("head").bias)}
 
 
+class BareVariable(keras.Model):
+    def get_metrics_result(self):
+        return super().get_metrics_result() | {"steps": self.optimizer.iterations}
+
+
 class OwnTracker(keras.Model):
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -123,10 +129,40 @@ class OwnReset(keras.Model):
 
 @pytest.mark.parametrize(
     "kind",
-    [MoreLogs, OwnTracker, *(pytest.param(x, marks=slow) for x in (Percent, Late, ByName, WeightsInResults, OwnReset))],
+    [
+        MoreLogs,
+        OwnTracker,
+        BareVariable,
+        *(pytest.param(x, marks=slow) for x in (Percent, Late, ByName, WeightsInResults, OwnReset)),
+    ],
 )
 def test_an_overridden_hook_gives_the_logs_and_weights_of_keras(kind):
     assert_logs_as_keras(lambda: build(kind))
+
+
+class OnTheHost(keras.metrics.SparseCategoricalAccuracy):
+    def result(self):
+        return tf.numpy_function(
+            lambda a, b: np.float32(a / max(b, 1)), [self.total.value, self.count.value], "float32"
+        )
+
+
+class PassesOn(keras.Model):
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
+
+def test_a_result_that_is_only_passed_on_need_not_run_on_the_device():
+    assert_logs_as_keras(lambda: build(PassesOn, [OnTheHost()]))
+
+
+def test_each_outputs_loss_is_the_mean_over_rows_when_the_last_batch_is_short():
+    x = keras.Input((4,))
+    model = keras.Model(x, [keras.layers.Dense(4, name=name)(x) for name in "ab"])
+    model.compile("sgd", ["mse", "mse"])
+    logs = onnxcl.Trainer(model).evaluate(X, [X, X], 23)
+    expected = [np.mean((np.asarray(y) - X) ** 2) for y in model(X)]
+    assert [logs["a_loss"], logs["b_loss"]] == pytest.approx(expected, rel=1e-5)
 
 
 class Lowest(keras.metrics.Metric):
