@@ -82,6 +82,8 @@ def _mode_of(step: Affine) -> str | None:
         gives_unit, gives_signed = within(span, 0.9, 1.1), within(span, 1.9, 2.1)
         # Digits may deviate by nearly half of their range. Where photos seem to, their range is a wider one.
         standardises = within(span, 2 if len(span) == 1 else 2.8, 16)
+        # A mean within about one deviation of black may as well be that of photos with negative values, as caffe's are.
+        standardises = standardises and (len(span) == 1 or within(centre * span, 1.25, np.inf))
         is_usual = gives_bytes or gives_unit or gives_signed or standardises
         is_centred = mode != "tf" and within(centre, 0.1, 0.9) and is_usual
         changes_range = {"raw": gives_unit or gives_signed, "unit": gives_bytes, "tf": gives_unit or gives_bytes}[mode]

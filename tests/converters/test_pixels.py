@@ -44,6 +44,10 @@ def test_the_statistics_of_bright_photos_from_minus_one_to_one_are_not_taken_for
     assert wanted_pixels(wrapped(layers.Normalization(mean=[0.33] * 3, variance=[0.42**2] * 3))) is None
 
 
+def test_the_statistics_of_photos_less_imagenets_mean_are_not_taken_for_raw():
+    assert wanted_pixels(wrapped(layers.Normalization(mean=[66, 53, 46], variance=[55**2] * 3))) is None
+
+
 @pytest.mark.parametrize(
     ("steps", "mode"),
     [
