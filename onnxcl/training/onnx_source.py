@@ -22,7 +22,8 @@ from onnxcl.training import fingerprints
 from onnxcl.training.exporters import Exporter, Tf2onnx
 from onnxcl.training.losses import LOSSES, accuracy
 from onnxcl.training.onnx_flow import Flow, prune
-from onnxcl.training.onnx_modes import enter_training, leave_training, remove_noise, stuck_norms
+from onnxcl.training.onnx_modes import enter_training, leave_training, stuck_norms
+from onnxcl.training.onnx_noise import remove_noise
 from onnxcl.training.onnx_roles import Role, survey
 from onnxcl.training.onnx_weights import choose, hoist
 from onnxcl.training.optimizers import Optimizer
