@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any
 
 import onnx
 
 from onnxcl.errors import Error
 from onnxcl.inference.reference import Reference
+from onnxcl.inference.steps import cut_short
 from onnxcl.operators.model import Model
 
 
@@ -23,9 +23,8 @@ def with_branches_taken(model: Model, feed: Mapping[str, Any]) -> Model:
 
 
 def _spliced(model: Model, choices: dict[int, str], feed: Mapping[str, Any]) -> onnx.ModelProto:
-    proto, names = deepcopy(model.proto), dict.fromkeys(choices.values())
-    del proto.graph.output[:]
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    names = dict.fromkeys(choices.values())
+    proto = cut_short(model, names)
     conditions = Reference(proto).run(feed, names)
 
     graph = proto.graph

@@ -13,7 +13,7 @@ from onnxcl.inference.branches import with_branches_taken
 from onnxcl.inference.comparison import compare
 from onnxcl.inference.reference import Reference
 from onnxcl.inference.sensitivity import ROUNDINGS, Spread, rounded, spread_of
-from onnxcl.inference.steps import Step, as_model, sample_of, steps_of
+from onnxcl.inference.steps import Step, as_model, cut_short, sample_of, steps_of
 from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.operators.model import Model
 
@@ -134,10 +134,7 @@ class Diagnosis:
         return bool(self._wrong_values(run(ours), run(theirs)))
 
     def _in_both(self, names: list[str]) -> tuple[Values, Values]:
-        cut = onnx.ModelProto()
-        cut.CopyFrom(self.model.proto)
-        del cut.graph.output[:]
-        cut.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        cut = cut_short(self.model, names)
         actual = self._on_device(cut, self._feed)
         return actual, Reference(cut).run(self._feed, actual)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,14 @@ def as_model(model: Model, steps: Sequence[Step], values: Mapping[str, Any]) -> 
         graph.node.append(model.nodes[step.number])
         graph.node[-1].output[:] = [name and _RESULT + name for name in model.nodes[step.number].output]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in step.results)
+    return proto
+
+
+def cut_short(model: Model, outputs: Iterable[str]) -> onnx.ModelProto:
+    """A copy that gives these values in place of its outputs."""
+    proto = deepcopy(model.proto)
+    del proto.graph.output[:]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     return proto
 
 

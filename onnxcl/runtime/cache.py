@@ -67,7 +67,7 @@ def size_limit() -> int:
 def load(kind: str, key: str, owner: str = "") -> bytes | None:
     """What was stored under `key`. A damaged binary can crash a driver, so each entry carries a checksum."""
     try:
-        entry = used(entry_path(kind, key, owner)).read_bytes()
+        entry = _used(entry_path(kind, key, owner)).read_bytes()
     except OSError:
         return None
     contents = entry[len(_HEADER) + 32 :]
@@ -82,7 +82,7 @@ def store(kind: str, key: str, contents: bytes, owner: str = "") -> None:
 def load_blocks(kind: str, key: str, owner: str) -> Container | None:
     """Whoever finds a block of it damaged should `discard` it."""
     with contextlib.suppress(OSError, ModelError):
-        if (container := Container(used(entry_path(kind, key, owner)))).contents == owner + key:
+        if (container := Container(_used(entry_path(kind, key, owner)))).contents == owner + key:
             return container
     return None
 
@@ -165,7 +165,7 @@ def new_entry(path: Path) -> Iterator[BinaryIO]:
     _count(size)
 
 
-def used(path: Path) -> Path:
+def _used(path: Path) -> Path:
     with contextlib.suppress(OSError):
         os.utime(path)
     return path
