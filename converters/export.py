@@ -17,7 +17,14 @@ from onnxcl.converters.samples import Sample, draw_samples, read_example
 from onnxcl.converters.settings import Settings
 from onnxcl.converters.tracing import Traced, choose_signature, trace
 from onnxcl.converters.translation import translate
-from onnxcl.converters.validation import Tolerance, check_results, check_structure, first_difference, tolerance_of
+from onnxcl.converters.validation import (
+    Tolerance,
+    check_results,
+    check_structure,
+    first_difference,
+    refuse_untranslated,
+    tolerance_of,
+)
 from onnxcl.errors import ConversionError
 
 
@@ -47,17 +54,24 @@ def _checked(
     tolerance_for: Callable[[Sequence[Sample]], Tolerance],
     locate: Callable[..., str] | None = None,
 ) -> onnx.ModelProto:
+    """The translation comes first, so that whatever it refuses is refused before the model has run."""
+    # tf2onnx's optimiser breaks some graphs. The plain translation is then still good, or shows the true fault.
+    try:
+        model, is_optimized = translated(optimize=True), True
+    except ConversionError:
+        model, is_optimized = translated(optimize=False), False
+    refuse_untranslated(model)
     samples = draw_samples(traced, read_example(settings.example, traced))
     tolerance = tolerance_for(samples)
 
-    def attempt(*, optimize: bool) -> onnx.ModelProto:
-        model = translated(optimize=optimize)
+    def verified(model: onnx.ModelProto, locate: Callable[..., str] | None) -> onnx.ModelProto:
         describe_interface(model, traced, samples)
         check_structure(model)
-        check_results(model, samples, tolerance, None if optimize else locate)
+        check_results(model, samples, tolerance, locate)
         return model
 
-    # tf2onnx's optimiser breaks some graphs. The plain translation is then still good, or shows the true fault.
-    with contextlib.suppress(ConversionError):
-        return attempt(optimize=True)
-    return attempt(optimize=False)
+    if is_optimized:
+        with contextlib.suppress(ConversionError):
+            return verified(model, None)
+        model = translated(optimize=False)
+    return verified(model, locate)

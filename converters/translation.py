@@ -17,7 +17,7 @@ from tf2onnx import optimizer, tf_utils, tfonnx, utils
 
 from onnxcl.converters.failures import gist
 from onnxcl.converters.freezing import Frozen, all_nodes
-from onnxcl.converters.handlers import HANDLERS, Handler
+from onnxcl.converters.mapping import with_handlers
 from onnxcl.errors import ConversionError
 
 OPSET = 18  # the highest that tf2onnx writes
@@ -71,15 +71,15 @@ def _more_types(nodes: Iterable[Any]) -> Iterator[None]:
 
 
 def _process(graph: Any, inputs: dict[str, str], outputs: dict[str, str], weights: Iterable[str], **source: str) -> Any:
-    return tfonnx.process_tf_graph(
-        graph,
-        opset=OPSET,
-        input_names=[*inputs.values(), *weights],
-        output_names=list(outputs.values()),
-        tensors_to_rename={tensor: name for name, tensor in (inputs | outputs).items()},
-        custom_op_handlers={operation: _adapted(handler) for operation, handler in HANDLERS.items()},
-        **source,
-    )
+    with with_handlers():
+        return tfonnx.process_tf_graph(
+            graph,
+            opset=OPSET,
+            input_names=[*inputs.values(), *weights],
+            output_names=list(outputs.values()),
+            tensors_to_rename={tensor: name for name, tensor in (inputs | outputs).items()},
+            **source,
+        )
 
 
 def _finish(graph: Any, weights: dict[str, NDArray[Any]], optimize: bool) -> onnx.ModelProto:
@@ -100,10 +100,6 @@ def _optimize_fully(graph: Any) -> Any:
         graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=passes)
         if len(graph.get_nodes()) >= before:
             return graph
-
-
-def _adapted(handler: Handler) -> tuple[Any, list[str]]:
-    return (lambda graph, node, name, arguments: handler(graph, node)), []
 
 
 def _is_weight(node: Any) -> bool:

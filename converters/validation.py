@@ -31,7 +31,7 @@ class Tolerance:
     absolute: Mapping[str, float] = field(default_factory=dict)  # further room for quantised outputs, by name
 
 
-def check_structure(model: onnx.ModelProto) -> None:
+def refuse_untranslated(model: onnx.ModelProto) -> None:
     left: dict[str, str] = {}
     for node in _nodes(model.graph):
         if node.domain not in ("", "ai.onnx.ml") or not onnx.defs.has(node.op_type, OPSET, node.domain):
@@ -39,6 +39,10 @@ def check_structure(model: onnx.ModelProto) -> None:
     if left:
         listed = ", ".join(f"{operation} (at '{name}')" for operation, name in left.items())
         raise ConversionError(f"There is no ONNX translation for TensorFlow's {listed}.\n{_REWRITE}")
+
+
+def check_structure(model: onnx.ModelProto) -> None:
+    refuse_untranslated(model)
     with explained("The export is not valid ONNX", _REWRITE):
         onnx.checker.check_model(model)
 
