@@ -11,8 +11,8 @@ from tensorflow.python.eager import record
 
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.pure import Pure
+from onnxcl.converters.reference import reference_session
 from onnxcl.converters.samples import lacks_cpu_kernel
-from onnxcl.converters.validation import reference_session
 from onnxcl.errors import ConversionError, InputError
 
 Values = Mapping[str, NDArray[Any]]

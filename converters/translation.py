@@ -18,6 +18,7 @@ from tf2onnx import optimizer, tf_utils, tfonnx, utils
 from onnxcl.converters.failures import gist
 from onnxcl.converters.freezing import Frozen, all_nodes
 from onnxcl.converters.mapping import with_handlers
+from onnxcl.converters.widening import widen
 from onnxcl.errors import ConversionError
 
 OPSET = 18  # the highest that tf2onnx writes
@@ -26,9 +27,12 @@ _LARGEST_OPTIMISED_CONSTANT = 16_384  # elements; per-channel vectors stay, sinc
 
 def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
     def describe(name: object) -> str:
-        return next((f"{node.op} at '{name}'" for node in all_nodes(frozen.graph) if node.name == name), f"'{name}'")
+        """A translation's nodes have names that begin with their operation's."""
+        sources = [node for node in all_nodes(frozen.graph) if str(name).startswith(node.name)]
+        source = max(sources, key=lambda node: len(node.name), default=None)
+        return f"{source.op} at '{source.name}'" if source else f"'{name}'"
 
-    with _failures_named(describe), _more_types(frozen.graph.node):
+    with _failures_named(describe), _more_types():
         # Not from_graph_def: it carries on after errors, and copies the whole graph before each optimisation.
         with tf.Graph().as_default() as tf_graph:
             tf.import_graph_def(frozen.graph, name="")
@@ -48,7 +52,8 @@ def _failures_named(describe: Callable[[object], str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        what = f"the operation {describe(failed.names[0])}" if failed.names else "the model"
+        names = [error.name] if isinstance(error, _NodeError) else failed.names
+        what = f"the operation {describe(names[0])}" if names else "the model"
         raise ConversionError(
             f"tf2onnx cannot convert {what}: {gist(error)}\nRewrite that part, or pin its sizes with input_signature."
         ) from error
@@ -57,11 +62,10 @@ def _failures_named(describe: Callable[[object], str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _more_types(nodes: Iterable[Any]) -> Iterator[None]:
-    """tf2onnx lacks most quantised types. It also takes bfloat16 for float16, which will not do for an input."""
+def _more_types() -> Iterator[None]:
+    """tf2onnx lacks most quantised types, and takes bfloat16 for float16, whose range is far smaller."""
     types = {dtype: np.dtype(dtype.name[1:]) for dtype in (tf.qint8, tf.qint16, tf.quint16, tf.qint32)}
-    if any(node.op == "Placeholder" and node.attr["dtype"].type == tf.bfloat16 for node in nodes):
-        types[tf.bfloat16] = np.dtype(tf.bfloat16.as_numpy_dtype)
+    types[tf.bfloat16] = np.dtype(tf.bfloat16.as_numpy_dtype)
     codes = {dtype.as_datatype_enum: helper.np_dtype_to_tensor_dtype(plain) for dtype, plain in types.items()}
     with (
         mock.patch.dict(tf_utils.TF_TO_ONNX_DTYPE, codes),
@@ -88,6 +92,8 @@ def _finish(graph: Any, weights: dict[str, NDArray[Any]], optimize: bool) -> onn
         weights |= _detach_weights(graph)
         graph = _optimize_fully(graph)
     model: onnx.ModelProto = graph.make_model("")
+    for name, code in widen(model).items():
+        raise _NodeError(name, f"ONNX has no such operation for {helper.tensor_dtype_to_np_dtype(code)}")
     _attach_weights(model, weights)
     return model
 
@@ -143,6 +149,12 @@ def _attach_weights(model: onnx.ModelProto, weights: dict[str, NDArray[Any]]) ->
             tensor.data_type = value.type.tensor_type.elem_type
             tensor.raw_data = numpy_helper.tobytes_little_endian(weight)
             model.graph.input.remove(value)
+
+
+class _NodeError(ValueError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(cause)
+        self.name = name
 
 
 class _FailedNodes(logging.Handler):

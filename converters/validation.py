@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import tensorflow as tf
 from numpy.typing import NDArray
-from onnx.reference import ReferenceEvaluator
 
 from onnxcl.converters.failures import explained
 from onnxcl.converters.freezing import Frozen
+from onnxcl.converters.reference import reference_session
 from onnxcl.converters.samples import Sample
 from onnxcl.converters.translation import OPSET, translate
 from onnxcl.deviation import deviation
@@ -78,24 +77,6 @@ def tolerance_of(frozen: Frozen) -> Tolerance:
     halves = (tf.float16.as_datatype_enum, tf.bfloat16.as_datatype_enum)
     in_half = any("T" in node.attr and node.attr["T"].type in halves for node in frozen.graph.node)
     return Tolerance(_HALF_TOLERANCE if in_half else _TOLERANCE)
-
-
-def reference_session(model: onnx.ModelProto) -> Any:
-    """onnxruntime, or ONNX's much slower reference where onnxruntime lacks a type."""
-    ports = (*model.graph.input, *model.graph.output)
-    if any(port.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for port in ports):
-        return ReferenceEvaluator(model)
-    options = onnxruntime.SessionOptions()
-    # The graph is on trial, not onnxruntime's rewrites of it; packing would only copy the weights once more.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.log_severity_level = 4
-    # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
-    session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
-    try:
-        return session(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-        return ReferenceEvaluator(model)
 
 
 def _difference(actual: NDArray[Any], expected: NDArray[Any], tolerance: float, room: float = 0) -> str | None:

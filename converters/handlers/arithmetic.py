@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from onnxcl.converters.handlers.building import apply, become, handles, scalar
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -53,3 +55,25 @@ def _near_zero(x: Value, coefficients: list[float], elsewhere: Value) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = (total + coefficient) * near
     return is_near.where(total, elsewhere)
+
+
+@translates("DivNoNan")
+def divide_or_zero(x: Value, y: Value) -> Value:
+    """The zero is kept out of the division too, or the gradient would be NaN."""
+    usable = y.apply("Equal", 0).apply("Not")
+    return usable.where(x / usable.where(y, 1), 0)
+
+
+@handles("Bitcast")
+def sign_bit(graph: Any, node: Any) -> None:
+    """Only as Keras's argmax uses it, to tell -0 from 0: this opset cannot show a float's other bits."""
+    x, lowest = Value(graph, node.input[0], node.name), np.iinfo(np.int32).min
+
+    def masks_sign(user: Any) -> bool:
+        masks = [mask.get_tensor_value() for mask in user.inputs if mask.is_const()]
+        return bool(user.type == "BitwiseAnd" and masks == [lowest])
+
+    if x.dtype != np.float32 or not all(map(masks_sign, graph.find_output_consumers(node.output[0]))):
+        raise ValueError("ONNX cannot reinterpret bits")
+    negative = x + x.constant(1, x.dtype) / x < 0
+    become(graph, node, "Identity", (negative.cast(np.int32) * lowest).name)

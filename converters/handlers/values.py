@@ -45,6 +45,12 @@ class Value:
             node = node.inputs[0]
         return np.asarray(node.get_tensor_value(as_list=False)) if node is not None and node.is_const() else None
 
+    def required(self, role: str) -> NDArray[Any]:
+        """The contents of an argument that ONNX only takes as an attribute."""
+        if (known := self.known) is None:
+            raise ValueError(f"its {role} must be a constant")
+        return known
+
     def constant(self, contents: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
         node = self.graph.make_const(utils.make_name(f"{self.scope}/constant"), np.array(contents, dtype))
         return Value(self.graph, node.output[0], self.scope)
@@ -60,6 +66,9 @@ class Value:
 
     def apply(self, operator: str, *others: Operand | None, **attributes: Any) -> Value:
         return self.several(1, operator, *others, **attributes)[0]
+
+    def equal(self, other: Operand) -> Value:
+        return self.apply("Equal", other)
 
     def _arithmetic(self, operator: str, other: Operand) -> Value:
         """Sizes that are known stay known."""
@@ -166,6 +175,27 @@ class Value:
     def __and__(self, other: Value) -> Value:
         return self.apply("And", other)
 
+    def __or__(self, other: Value) -> Value:
+        return self.apply("Or", other)
+
+    def __invert__(self) -> Value:
+        return self.apply("Not")
+
+    def __abs__(self) -> Value:
+        return self.apply("Abs")
+
+    def __radd__(self, other: float) -> Value:
+        return self + other
+
+    def __rsub__(self, other: float) -> Value:
+        return self._operand(other) - self
+
+    def __rmul__(self, other: float) -> Value:
+        return self * other
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self._operand(other) / self
+
     def _operand(self, other: Operand) -> Value:
         if isinstance(other, Value):
             return other
@@ -178,6 +208,8 @@ _Formula = TypeVar("_Formula", bound=Callable[..., Value | Sequence[Value] | Non
 
 def translates(*operations: str) -> Callable[[_Formula], _Formula]:
     """Register a formula. It returns the operation's results, or None to leave this node to tf2onnx.
+
+    To refuse a form, it raises a ValueError that says what is amiss, such as "its axis must be a constant".
 
     The keyword `result_shape` gets what TensorFlow knows of the first result's shape, with -1 for an unknown size.
     """
