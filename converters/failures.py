@@ -10,6 +10,14 @@ _LONGEST = 400
 _ANSI_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
+class Refusal(ValueError):
+    """A node that cannot be translated, found outside its own handler."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(cause)
+        self.name = name
+
+
 def gist(error: BaseException) -> str:
     """The part of an exception's text that states the cause."""
     text = _ANSI_CODE.sub("", str(error))

@@ -13,11 +13,12 @@ import tensorflow as tf
 from keras.src.losses import losses
 from onnx import helper
 from tensorflow.python.framework import ops
-from tf2onnx import rewriter, tf_loader, tf_utils, tfonnx
+from tf2onnx import tf_loader, tf_utils
 
 from onnxcl.converters.failures import explained
 from onnxcl.converters.freezing import Frozen, all_nodes
 from onnxcl.converters.handlers import HANDLERS
+from onnxcl.converters.rewriters import FOR_TRAINING
 from onnxcl.converters.translation import translate
 from onnxcl.converters.unbinding import as_placeholder, unbind, value_spec
 from onnxcl.converters.validation import check_structure
@@ -27,8 +28,6 @@ from onnxcl.metadata import STOP_GRADIENT
 
 _METADATA_IR_VERSION = 10  # the first in which a node has metadata
 
-# tf2onnx's other rewriters guess from a pattern: they drop stop_gradient, masks or dropout, or move a tie.
-_EXACT_REWRITERS = (tfonnx.rewrite_constant_fold, rewriter.rewrite_conv_dilations, rewriter.rewrite_eye)
 # These custom gradients of TensorFlow's are the true derivative, and only save memory.
 _TRUE_GRADIENTS = ("swish.", "recompute_grad.")
 _STRAIGHT_THROUGH = ("FakeQuant", "QuantizeAndDequantize")  # they round, but TensorFlow gives them a slope
@@ -152,16 +151,8 @@ def _fetch(graph: Any, source: str, dtype: Any) -> str:
 
 
 def _translate(frozen: Frozen) -> onnx.ModelProto:
-    rewrite = tfonnx.run_rewriters
-
-    def rewrite_exactly(graph: Any, rewriters: Sequence[Any], lenient: bool) -> None:
-        rewrite(graph, [function for function in rewriters if function in _EXACT_REWRITERS], False)
-
-    with (
-        mock.patch.object(tfonnx, "run_rewriters", rewrite_exactly),
-        mock.patch.dict(HANDLERS, StopGradient=lambda graph, node: None),
-    ):
-        model = translate(frozen, optimize=False)
+    with mock.patch.dict(HANDLERS, StopGradient=lambda graph, node: None):
+        model = translate(frozen, optimize=False, rewriters=FOR_TRAINING)
     model.ir_version = max(model.ir_version, _METADATA_IR_VERSION)
     model.graph.doc_string = ""
     _finish_identities(model.graph)

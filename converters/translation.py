@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,19 +12,20 @@ import onnx
 import tensorflow as tf
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
-from tf2onnx import optimizer, tf_utils, tfonnx, utils
+from tf2onnx import tf_utils, tfonnx, utils
 
-from onnxcl.converters.failures import gist
+from onnxcl.converters import optimizer
+from onnxcl.converters.failures import Refusal, gist
 from onnxcl.converters.freezing import Frozen, all_nodes
 from onnxcl.converters.mapping import with_handlers
+from onnxcl.converters.rewriters import FOR_INFERENCE, Rewriter, with_rewriters
 from onnxcl.converters.widening import widen
 from onnxcl.errors import ConversionError
 
 OPSET = 18  # the highest that tf2onnx writes
-_LARGEST_OPTIMISED_CONSTANT = 16_384  # elements; per-channel vectors stay, since Transposes move through them
 
 
-def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
+def translate(frozen: Frozen, *, optimize: bool, rewriters: Sequence[Rewriter] = FOR_INFERENCE) -> onnx.ModelProto:
     def describe(name: object) -> str:
         """A translation's nodes have names that begin with their operation's."""
         sources = [node for node in all_nodes(frozen.graph) if str(name).startswith(node.name)]
@@ -36,7 +36,7 @@ def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
         # Not from_graph_def: it carries on after errors, and copies the whole graph before each optimisation.
         with tf.Graph().as_default() as tf_graph:
             tf.import_graph_def(frozen.graph, name="")
-            graph = _process(tf_graph, frozen.inputs, frozen.outputs, frozen.large_weights)
+            graph = _process(tf_graph, frozen.inputs, frozen.outputs, frozen.large_weights, rewriters)
         return _finish(graph, dict(frozen.large_weights), optimize)
 
 
@@ -52,7 +52,7 @@ def _failures_named(describe: Callable[[object], str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        names = [error.name] if isinstance(error, _NodeError) else failed.names
+        names = [error.name] if isinstance(error, Refusal) else failed.names
         what = f"the operation {describe(names[0])}" if names else "the model"
         raise ConversionError(
             f"tf2onnx cannot convert {what}: {gist(error)}\nRewrite that part, or pin its sizes with input_signature."
@@ -74,8 +74,15 @@ def _more_types() -> Iterator[None]:
         yield
 
 
-def _process(graph: Any, inputs: dict[str, str], outputs: dict[str, str], weights: Iterable[str], **source: str) -> Any:
-    with with_handlers():
+def _process(
+    graph: Any,
+    inputs: dict[str, str],
+    outputs: dict[str, str],
+    weights: Iterable[str],
+    rewriters: Sequence[Rewriter] = FOR_INFERENCE,
+    **source: str,
+) -> Any:
+    with with_handlers(), with_rewriters(rewriters):
         return tfonnx.process_tf_graph(
             graph,
             opset=OPSET,
@@ -88,57 +95,13 @@ def _process(graph: Any, inputs: dict[str, str], outputs: dict[str, str], weight
 
 def _finish(graph: Any, weights: dict[str, NDArray[Any]], optimize: bool) -> onnx.ModelProto:
     if optimize:
-        graph = _WeightFolder().optimize(graph, 0)
-        weights |= _detach_weights(graph)
-        graph = _optimize_fully(graph)
+        graph, detached = optimizer.optimize(graph)
+        weights |= detached
     model: onnx.ModelProto = graph.make_model("")
     for name, code in widen(model).items():
-        raise _NodeError(name, f"ONNX has no such operation for {helper.tensor_dtype_to_np_dtype(code)}")
+        raise Refusal(name, f"ONNX has no such operation for {helper.tensor_dtype_to_np_dtype(code)}")
     _attach_weights(model, weights)
     return model
-
-
-def _optimize_fully(graph: Any) -> Any:
-    """Some of the optimiser's passes do not report their changes, so it stops with work left."""
-    passes = {**optimizer._get_optimizers(), "reshape_optimizer": _ReshapeOptimizer}
-    while True:
-        before = len(graph.get_nodes())
-        graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=passes)
-        if len(graph.get_nodes()) >= before:
-            return graph
-
-
-def _is_weight(node: Any) -> bool:
-    return bool(node and node.is_const() and math.prod(node.get_attr("value").t.dims) > _LARGEST_OPTIMISED_CONSTANT)
-
-
-class _WeightFolder(optimizer.ConstFoldOptimizer):  # type: ignore[misc]
-    """Brings kernels into ONNX's layout while they are still constants.
-
-    It folds nothing else, since doing so this early keeps the optimiser from simplifying Reshapes.
-    """
-
-    def _should_skip(self, node: Any) -> bool:
-        return super()._should_skip(node) or not any(map(_is_weight, node.inputs))
-
-
-class _ReshapeOptimizer(optimizer.ReshapeOptimizer):  # type: ignore[misc]
-    """It writes a 0 for a size that is kept, which means an empty axis to a Reshape with `allowzero`."""
-
-    def _optimize_reshape(self, node: Any, graph: Any) -> bool:
-        return not node.get_attr_value("allowzero") and super()._optimize_reshape(node, graph)
-
-
-def _detach_weights(graph: Any) -> dict[str, NDArray[Any]]:
-    """Turn weights into inputs: each pass of the optimiser leaks a copy of every constant, 2 GB for ResNet50."""
-    weights = {}
-    for node in [node for node in graph.get_nodes() if _is_weight(node) and node.output[0] not in graph.outputs]:
-        name, value = node.output[0], node.get_tensor_value(as_list=False)
-        if value.dtype.kind == "f":
-            weights[name] = value
-            graph.remove_node(node.name)
-            graph.add_graph_input(name, helper.np_dtype_to_tensor_dtype(value.dtype), list(value.shape))
-    return weights
 
 
 def _attach_weights(model: onnx.ModelProto, weights: dict[str, NDArray[Any]]) -> None:
@@ -149,12 +112,6 @@ def _attach_weights(model: onnx.ModelProto, weights: dict[str, NDArray[Any]]) ->
             tensor.data_type = value.type.tensor_type.elem_type
             tensor.raw_data = numpy_helper.tobytes_little_endian(weight)
             model.graph.input.remove(value)
-
-
-class _NodeError(ValueError):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(cause)
-        self.name = name
 
 
 class _FailedNodes(logging.Handler):

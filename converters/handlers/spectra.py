@@ -1,28 +1,75 @@
-"""Fourier transforms. As in tf2onnx, a complex tensor is a real one whose first axis holds the two parts."""
+"""Fourier transforms over the last one, two or three axes."""
+
+from functools import partial
 
 import numpy as np
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.complex_numbers import Complex, translates_complex
+from onnxcl.converters.handlers.values import Value
 
 
-@translates("RFFT")
-def real_fourier_transform(x: Value, length: Value) -> Value:
-    rows, length = x.sizes(0, -1), length.cast(np.int64)
-    signal = x.reshape(rows.product(), x.sizes(-1))
-    fitted = signal.apply("Pad", x.vector(0, 0, 0, length - x.sizes(-1))).apply("Unsqueeze", [2])
-    return fitted.apply("DFT", axis=1, onesided=1).transpose(2, 0, 1).reshape(2, rows, length / 2 + 1)
+def complex_transform(count: int, inverse: int, z: Complex) -> Complex:
+    for axis in range(z.real.rank - count, z.real.rank):
+        z = _along(axis, z, inverse)
+    return z
 
 
-@translates("Real")
-def real(z: Value) -> Value:
-    return z.apply("Gather", z.constant(0))
+def real_transform(count: int, x: Value, lengths: Value) -> Complex:
+    lengths = lengths.cast(np.int64)
+    x = _fitted(x, count, lengths)
+    z = _dft(x.apply("Unsqueeze", [-1]), x.rank, lengths.part(count - 1, count) / 2 + 1, onesided=1)
+    for axis in range(x.rank - count, x.rank - 1):
+        z = _along(axis, z, inverse=0)
+    return z
 
 
-@translates("Imag")
-def imaginary(z: Value) -> Value:
-    return z.apply("Gather", z.constant(1))
+def inverse_real_transform(count: int, z: Complex, lengths: Value) -> Value:
+    """The upper half of the last axis is the lower one, mirrored and conjugated."""
+    rank, lengths = z.real.rank, lengths.cast(np.int64)
+    length = lengths.part(count - 1, count)
+    z = z.each(lambda part: _fitted(part, count, part.vector(lengths.part(0, count - 1), length / 2 + 1)))
+    for axis in range(rank - count, rank - 1):
+        z = _along(axis, z, inverse=1)
+    bins = length.count_up()
+    whole = z.each(lambda part: _ranked(part.apply("Gather", bins.apply("Min", length - bins), axis=-1), rank))
+    whole = Complex(whole.real, _ranked((bins > length / 2).where(-whole.imag, whole.imag), rank))
+    return _along(rank - 1, whole, inverse=1).real
 
 
-@translates("ComplexAbs")
-def magnitude(z: Value) -> Value:
-    return (z * z).apply("ReduceSum", [0], keepdims=0).apply("Sqrt")
+def _fitted(x: Value, count: int, lengths: Value) -> Value:
+    """Cut or padded to these sizes on its last axes."""
+    pads = x.vector(*[0] * (2 * x.rank - count), lengths - x.sizes(x.rank - count))
+    return x if (known := pads.known) is not None and not known.any() else _ranked(x.apply("Pad", pads), x.rank)
+
+
+def _along(axis: int, z: Complex, inverse: int) -> Complex:
+    rank = z.real.rank
+    if z.real.shape[axis] == 1:
+        return z
+    order = [*range(rank)]
+    order[axis], order[-1] = order[-1], order[axis]
+    real, imag = (part.transpose(*order).apply("Unsqueeze", [-1]) for part in (z.real, z.imag))
+    result = _dft(real.apply("Concat", imag, axis=-1), rank, z.real.sizes(axis, axis + 1), inverse=inverse)
+    return result.each(lambda part: part.transpose(*order))
+
+
+def _dft(signal: Value, rank: int, bins: Value, **attributes: int) -> Complex:
+    """Over the last of `rank` axes. One more holds the parts."""
+    rows = signal.sizes(0, rank - 1)
+    spectrum = signal.reshape(rows.product(), signal.sizes(rank - 1)).apply("DFT", axis=1, **attributes)
+    real, imag = (spectrum.apply("Gather", signal.constant(part), axis=2).reshape(rows, bins) for part in range(2))
+    return Complex(_ranked(real, rank), _ranked(imag, rank))
+
+
+def _ranked(x: Value, rank: int) -> Value:
+    """ONNX's inference loses even the rank where sizes are computed."""
+    if x.graph.get_shape(x.name) is None:
+        x.graph.set_shape(x.name, [-1] * rank)
+    return x
+
+
+for _count, _suffix in enumerate(("", "2D", "3D"), 1):
+    translates_complex(f"FFT{_suffix}")(partial(complex_transform, _count, 0))
+    translates_complex(f"IFFT{_suffix}")(partial(complex_transform, _count, 1))
+    translates_complex(f"RFFT{_suffix}")(partial(real_transform, _count))
+    translates_complex(f"IRFFT{_suffix}")(partial(inverse_real_transform, _count))

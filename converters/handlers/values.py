@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
-from onnx import TensorProto, helper
+from onnx import helper
 from tf2onnx import handler, utils
 
 from onnxcl.converters.handlers.building import HANDLERS
@@ -238,8 +238,6 @@ def _replace(graph: Any, node: Any, results: Sequence[Value]) -> None:
     outputs = list(zip(node.output, node.output_shapes, node.output_dtypes, results, strict=True))
     graph.remove_node(node.name)
     for name, shape, dtype, result in outputs:
-        if dtype in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):  # see spectra.py
-            shape, dtype = shape and [2, *shape], graph.get_dtype(result.name)
         graph.make_node("Identity", [result.name], outputs=[name], op_name_scope=node.name, dtypes=[dtype])
         if shape is not None:
             graph.set_shape(name, shape)
