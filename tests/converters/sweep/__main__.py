@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import logging
 import sys
 import time
 
@@ -11,6 +12,7 @@ from tests.converters.sweep.verdicts import judge
 
 
 def main():
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
     parser = argparse.ArgumentParser(prog="python -m tests.converters.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of rows or of families")
     parser.add_argument("--seed", type=int, default=0)

@@ -208,8 +208,9 @@ class _Drawing:
             arguments = {name: x for name, x in self._form.choices.items() if name in named} | arguments
         results = (self._row.call or getattr(tf.raw_ops, self._row.operations[0]))(**arguments)
         results = self._row.result(results, self._first) if self._row.result else results
-        parts = ([tf.math.real(x), tf.math.imag(x)] if x.dtype.is_complex else [x] for x in tf.nest.flatten(results))
-        return [x for part in parts for x in part]
+        return [
+            tf.stack([tf.math.real(x), tf.math.imag(x)]) if x.dtype.is_complex else x for x in tf.nest.flatten(results)
+        ]
 
     def answers(self, inputs):
         tensors = [tf.constant(x) for x in inputs]

@@ -1,0 +1,91 @@
+"""Complex numbers and Fourier transforms"""
+
+import tensorflow as tf
+
+from tests.converters.sweep.rows import Data, Index, Param, Row
+
+COMPLEX = "complex64"
+NOT_FINITE = "Where a part is NaN or infinite, the result's parts may be NaN and infinite in other places."
+z, finite = Data("a b"), Data("a b", without="special")
+
+
+def signal(count):
+    axes = " ".join("uvw"[:count])
+    return Data(f"a {axes}", without="special"), Data(axes, without="special"), Data(f"2 a {axes}", without="special")
+
+
+def transforms(count, suffix):
+    lengths = Param(*([*[3, 4][: count - 1], last] for last in (8, 7, 2, 1)))
+    shared = {"sizes": dict.fromkeys("uvw", (1, 9)), "empty": "a", "note": NOT_FINITE}
+
+    def public(name):
+        return lambda x, length: getattr(tf.signal, f"{name}{suffix.lower()}")(x, length)
+
+    return [
+        Row(f"FFT{suffix} IFFT{suffix}", input=signal(count), types={"Tcomplex": COMPLEX}, **shared),
+        Row(f"RFFT{suffix}", call=public("rfft"), x=signal(count), length=lengths, types="float32 float64", **shared),
+        Row(f"IRFFT{suffix}", call=public("irfft"), x=signal(count), length=lengths, types=COMPLEX, **shared),
+    ]
+
+
+def on_complex(operations, call, **arguments):
+    return Row(operations, call=call, label="complex", types=COMPLEX, **arguments)
+
+
+def moved(z, rows):
+    z = tf.gather(tf.tile(tf.pad(z, [[1, 0], [0, 2]]), [2, 1]), rows)[::-1, None, 1:]
+    z = tf.roll(tf.reverse(tf.transpose(tf.squeeze(z, 1)), [0]), 1, 0)
+    z = tf.stack(tf.unstack(tf.stack(tf.split(tf.concat([z, -z], 0), 2))))
+    return tf.reshape(z, [-1]), tf.shape(z), tf.size(z), tf.zeros_like(z), tf.expand_dims(tf.identity(z), 0)
+
+
+def filtered(x):
+    frames = tf.signal.stft(x, 8, 4)
+    return tf.signal.inverse_stft(frames * tf.cast(tf.abs(frames), tf.complex64), 8, 4)
+
+
+ROWS = [
+    *transforms(1, ""),
+    *transforms(2, "2D"),
+    *transforms(3, "3D"),
+    Row("Complex", real=z, imag=(z, Data("b"), Data("")), types={"T": "float32", "Tout": COMPLEX}),
+    Row("Real Imag", input=z, types={"T": COMPLEX, "Tout": "float32"}),
+    Row("ComplexAbs", x=z, types={"T": COMPLEX, "Tout": "float32"}),
+    Row("Conj", input=z, types=COMPLEX),
+    Row(
+        "Mul RealDiv Div",
+        label="complex",
+        x=finite,
+        y=Data("b", 0.5, without="special"),
+        types=COMPLEX,
+        note=NOT_FINITE,
+    ),
+    Row("Square", label="complex", x=finite, types=COMPLEX, note=NOT_FINITE),
+    Row("Exp", label="complex", x=Data("a b", -80, 80, without="special"), types=COMPLEX, note=NOT_FINITE),
+    on_complex("Cast", lambda z, to: tf.cast(z, to), z=z, to=("float32", "complex128", "float64")),
+    on_complex("AddV2 Sub Neg AddN", lambda x, y: (x + y, x - y, -x, tf.add_n([x, x])), x=z, y=Data("b")),
+    on_complex(
+        "Sum Mean Cumsum", lambda z: (tf.reduce_sum(z, 0), tf.reduce_mean(z, 1), tf.cumsum(z)), z=finite, empty="a"
+    ),
+    on_complex("SelectV2", lambda x, y: tf.where(tf.math.real(x) > 0, x, y), x=z, y=z),
+    on_complex("GatherV2 Tile Pad Roll Pack Unpack Split StridedSlice", moved, z=z, rows=Index("c", 2)),
+    on_complex(
+        "MatMul Einsum", lambda x, y: (x @ y, tf.einsum("ab,bc->ca", x, y)), x=finite, y=Data("b c", without="special")
+    ),
+    Row(
+        "BatchMatMulV2",
+        label="complex",
+        x=Data("a 3 3", without="special"),
+        y=Data("3 3", without="special"),
+        types=COMPLEX,
+    ),
+    Row(
+        "RFFT IRFFT",
+        call=filtered,
+        label="short time",
+        x=Data("a t", without="special huge"),
+        sizes={"t": (8, 30)},
+        empty="a",
+    ),
+    Row("Tanh", label="complex", x=z, types=COMPLEX, refused={"complex numbers": lambda form: True}),
+]
