@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from onnxcl.converters.scaling import Values, probe, wanted_mode
+from onnxcl.converters.tracing import keras_of
 
 
 class Pixels(NamedTuple):
@@ -52,12 +54,12 @@ class _Reached(BaseException):
 
 def wanted_pixels(model: Any) -> Pixels | None:
     """Of a model's only input, or its only one with four axes."""
-    inputs = (getattr(model, "inputs", None) or []) if isinstance(model, keras.Model) else []
+    inputs = (getattr(model, "inputs", None) or []) if keras_of(model) else []
     images = [x for x in inputs if len(x.shape) == 4 or len(inputs) == 1]
     if len(images) != 1:
         return None
     front = _Front(model, images[0])
-    steps = probe(images[0].shape, front.run)
+    steps = probe(tuple(images[0].shape), front.run)
     if mode := wanted_mode(steps):
         return Pixels(mode, None)
     if front.stem is None or (last := steps[-1]) is None or not last.keeps_values or last.is_reordered:
@@ -67,10 +69,10 @@ def wanted_pixels(model: Any) -> Pixels | None:
 
 def _is_of(family: _Family, stem: Any, model: Any) -> bool:
     def is_named(layer: Any, name: str) -> bool:
-        return bool(re.search(rf"(^|_){name}(_|$)", layer.name, re.IGNORECASE))
+        return bool(re.search(rf"(^|_){name}(_|$)", layer.name.replace("/", "_"), re.IGNORECASE))
 
     return (
-        isinstance(stem, keras.layers.Conv2D)
+        isinstance(stem, keras_of(stem).layers.Conv2D)
         and is_named(stem, family.stem)
         and (stem.filters == family.filters if family.filters else stem.strides != (1, 1))
         and all(any(is_named(layer, name) for layer in model._flatten_layers()) for name in family.mark.split())
@@ -95,17 +97,18 @@ class _Front:
                 undo.callback(own.update, call=own["call"]) if "call" in own else undo.callback(own.pop, "call")
                 own["call"] = partial(self._watch, layer, layer.call)
             feed = [
-                image.astype(x.dtype) if x is self._image else np.zeros([size or 1 for size in x.shape], x.dtype)
+                tf.cast(image if x is self._image else np.zeros([size or 1 for size in x.shape]), x.dtype)
                 for x in self._model.inputs
             ]
-            structure = getattr(self._model, "_inputs_struct", feed[0])
+            structure = feed[0] if isinstance(self._model, keras_of(self._model).Sequential) else self._model.input
             self._model(keras.tree.pack_sequence_as(structure, feed), training=False)
         return self._values
 
     def _watch(self, layer: Any, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        x = keras.tree.flatten((arguments, options))[0]
+        x = next(leaf for leaf in keras.tree.flatten((arguments, options)) if tf.is_tensor(leaf))
         self._values.append(np.asarray(x, np.float32))
-        learns = layer.weights and not layer._layers and not isinstance(layer, keras.layers.Normalization)
+        holds_layers = any(layer._flatten_layers(include_self=False))
+        learns = layer.weights and not holds_layers and not isinstance(layer, keras_of(layer).layers.Normalization)
         if learns and (len(self._model.inputs) == 1 or len(x.shape) == 4):
             self.stem = layer
             raise _Reached

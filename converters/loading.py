@@ -1,60 +1,63 @@
 """Reading saved models into TensorFlow."""
 
 import contextlib
-import json
 import os
 import re
 import runpy
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import h5py
 import keras
 import tensorflow as tf
-from keras.src.legacy.saving import saving_utils, serialization
+from keras.src.backend.common.global_state import get_global_attribute
 from keras.src.saving.serialization_lib import SafeModeScope
 
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.graph_files import read_graph
-from onnxcl.converters.keras2 import keras2_objects
+from onnxcl.converters.keras2_activations import KERAS2_ACTIVATIONS
+from onnxcl.converters.keras3_hdf5 import load_keras3_hdf5
+from onnxcl.converters.keras_saved import Unloadable, opened, unsafe
 from onnxcl.converters.settings import Settings
+from onnxcl.converters.startup import import_tf_keras
 from onnxcl.errors import ConversionError
 
 
 def load(source: SavedSource, settings: Settings) -> Any:
-    """A Keras model, a frozen graph, or the object that holds a SavedModel's signatures and variables."""
+    """A model of Keras 2 or 3, a frozen graph, or the object that holds a SavedModel's signatures and variables."""
     if source.format == "frozen":
         return read_graph(source.path, settings.inputs, settings.outputs)
     if source.format == "saved_model":
         with explained(f"Cannot load the SavedModel '{source.path}'", "Export it again with model.export()."):
             return tf.saved_model.load(str(source.path))
-    custom = _custom_objects(settings.custom_objects)
-    try:
-        if source.format == "keras":
-            _refuse_changed_meaning(source.path)
-        elif _is_from_keras2(source.path):
-            custom = keras2_objects(custom, settings.safe_mode)
-        with _named_for_keras(source) as path, _mended_hdf5_reader(settings.safe_mode):
+    given = _custom_objects(settings.custom_objects)
+    custom = KERAS2_ACTIVATIONS | given
+    with _explained_load(source.path, bool(given)), SafeModeScope(settings.safe_mode), opened(source) as file:
+        if file.is_from_keras2:
+            tf_keras = import_tf_keras()
+            from onnxcl.converters.keras2 import load_keras2
+
+            registered = {**tf_keras.saving.get_custom_objects(), **keras.saving.get_custom_objects()}
+            in_scope = get_global_attribute("custom_objects_scope_dict") or {}
+            return load_keras2(file, {**registered, **in_scope, **custom}, settings.safe_mode)
+        if not file.is_archive:
+            return load_keras3_hdf5(file, custom)
+        with _named_for_keras(source.path) as path:
             return keras.saving.load_model(path, custom_objects=custom, compile=False, safe_mode=settings.safe_mode)
-    except ConversionError:
-        raise
-    except Exception as error:
-        raise ConversionError(f"Cannot load '{source.path}': {_cause_and_fix(error)}") from error
 
 
-@contextlib.contextmanager
-def _mended_hdf5_reader(safe_mode: bool) -> Iterator[None]:
-    """Keras 3.10's ignores safe mode, and fails on a slice with an ellipsis in a replacement that changes nothing."""
-    with SafeModeScope(safe_mode), contextlib.ExitStack() as undo:
-        for module in (saving_utils, serialization):
-            undo.enter_context(mock.patch.object(module, "_find_replace_nested_dict", lambda x, *_: x, create=True))
-        yield
+def load_as_keras3(source: SavedSource, settings: Settings) -> Any:
+    """The model of a Keras file of any age."""
+    model = load(source, settings)
+    if isinstance(model, keras.Layer):
+        return model
+    from onnxcl.converters.keras2_upgrade import upgraded
+
+    with _explained_load(source.path, runs_users_code=False):
+        return upgraded(model)
 
 
 def _custom_objects(given: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -67,52 +70,48 @@ def _custom_objects(given: Mapping[str, Any] | str | os.PathLike[str] | None) ->
     return {
         name: value
         for name, value in names.items()
-        if callable(value) and not str(getattr(value, "__module__", "")).startswith("keras.")
+        if callable(value) and not str(getattr(value, "__module__", "")).startswith(("keras.", "tf_keras."))
     }
 
 
-def _is_from_keras2(path: Path) -> bool:
-    with h5py.File(path, "r") as file:
-        version = file.attrs.get("keras_version", "3")
-    return (version.decode() if isinstance(version, bytes) else str(version)).startswith("2.")
+@contextlib.contextmanager
+def _explained_load(path: Path, runs_users_code: bool) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError:
+        raise
+    except Exception as error:
+        raise ConversionError(f"Cannot load '{path}': {_cause_and_fix(error, runs_users_code)}") from error
 
 
-def _refuse_changed_meaning(path: Path) -> None:
-    """Keras 3 would load such a file without a word, and compute something else."""
-    with zipfile.ZipFile(path) as archive:
-        is_old = str(json.loads(archive.read("metadata.json")).get("keras_version")).startswith("2.")
-        if is_old and b'"hard_sigmoid"' in archive.read("config.json"):
-            raise ConversionError(
-                f"'{path}' is from Keras 2 and uses hard_sigmoid, whose slope Keras 3 has changed.\n"
-                "Save it from Keras 2 as .h5 or as a SavedModel."
-            )
-
-
-def _cause_and_fix(error: Exception) -> str:
+def _cause_and_fix(error: BaseException, runs_users_code: bool) -> str:
     text = str(error)
+    if isinstance(error, Unloadable):
+        return text
     if "safe_mode" in text or "enable_unsafe_deserialization" in text:
-        return (
-            "it holds Python code (a Lambda layer, say), which Keras's safe mode refuses to run.\n"
-            "If you trust the file, pass safe_mode=False (--unsafe)."
-        )
-    if "No model config" in text:
-        return "it holds no model, perhaps only weights. Save the whole model with model.save()."
-    if unknown := re.search(r"(?:Could not locate \w+|Unknown \w+:) '([^']+)'", text):
+        return str(unsafe("it holds Python code (a Lambda layer, say)"))
+    if unknown := re.search(r"(?:Could not locate \w+|Unknown [\w ]+:?) '([^']+)'", text):
         return (
             f"it uses '{unknown[1]}', which is not part of Keras.\n"
             "Pass it in custom_objects=, or name the Python file that defines it with --custom-objects."
         )
-    # Keras repeats a layer's whole configuration before it comes to the cause.
-    cause = text.rpartition("Exception encountered: ")[2]
-    return f"{gist(ValueError(cause) if cause else error)}\nSave it again with model.save(), or as a SavedModel."
+    # Keras wraps the cause in a layer's whole configuration.
+    while "deserializ" in str(error) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    if setting := re.search(r"(?:argument not understood:',|unexpected keyword argument) '(\w+)'", text):
+        cause = f"a layer has the setting '{setting[1]}', which its class does not take."
+    elif runs_users_code or isinstance(error, ValueError | NameError):
+        cause = gist(error)
+    else:  # Python's own words, from deep inside Keras, would tell nothing
+        cause = "it is damaged or incomplete."
+    return f"{cause}\nSave it again with model.save(), or as a SavedModel."
 
 
 @contextlib.contextmanager
-def _named_for_keras(source: SavedSource) -> Iterator[Path]:
-    """Keras picks its reader by the exact suffix, so a file named otherwise is read through a copy."""
-    suffix = f".{source.format}"
-    if source.path.suffix == suffix:
-        yield source.path
+def _named_for_keras(archive: Path) -> Iterator[Path]:
+    """Keras picks its reader by the exact suffix, so an archive named otherwise is read through a copy."""
+    if archive.suffix == ".keras":
+        yield archive
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield shutil.copyfile(source.path, Path(folder) / f"model{suffix}")
+        yield shutil.copyfile(archive, Path(folder) / "model.keras")

@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from types import ModuleType
 
 from onnxcl.errors import ConversionError
 
@@ -29,13 +30,22 @@ def _import_libraries() -> None:
         # Inputs that a model refused during the check make TensorFlow warn much later, as the process ends.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     for name in ("tensorflow", "keras", "tf2onnx"):
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise ConversionError(
-                f"Converting needs {name}, which cannot be imported ({error}).\n"
-                "Run `pip install tensorflow tf2onnx`, or install onnxcl with its `tf` extra."
-            ) from error
+        _import(name, "Converting", "tensorflow tf2onnx")
+
+
+def import_tf_keras() -> ModuleType:
+    """Keras 2, which lives beside Keras 3. It takes a second, so only its own files import it."""
+    return _import("tf_keras", "A file from Keras 2", "tf_keras")
+
+
+def _import(name: str, purpose: str, packages: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ConversionError(
+            f"{purpose} needs {name}, which cannot be imported ({error}).\n"
+            f"Run `pip install {packages}`, or install onnxcl with its `tf` extra."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Every kind of source becomes one thing: a concrete function from flat tensors to flat tensors, with their names."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -37,7 +39,7 @@ class _Callee:
 
 def trace(source: Any, input_signature: Any) -> Traced:
     arguments = _as_arguments(input_signature)
-    if isinstance(source, keras.Layer):
+    if keras_of(source):
         return _trace(_keras_callee(source, arguments))
     if isinstance(source, tf.types.experimental.ConcreteFunction):
         return _trace(_concrete_callee(source, arguments))
@@ -54,6 +56,12 @@ def trace(source: Any, input_signature: Any) -> Traced:
     )
 
 
+def keras_of(layer: Any) -> Any:
+    """The package whose layer or model this is, if any: keras, or tf_keras, which is Keras 2."""
+    packages = (keras, sys.modules.get("tf_keras"))
+    return next((package for package in packages if package and isinstance(layer, package.layers.Layer)), None)
+
+
 def _as_arguments(input_signature: Any) -> list[Any] | None:
     if input_signature is None:
         return None
@@ -66,7 +74,7 @@ def _as_arguments(input_signature: Any) -> list[Any] | None:
 
 
 def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
-    if keras.backend.backend() != "tensorflow":
+    if keras_of(model).backend.backend() != "tensorflow":
         raise ConversionError(f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow to convert.")
     parameters = inspect.signature(model.call).parameters.values()
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty] or ["input"]
@@ -80,10 +88,34 @@ def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
     inputs = known if arguments is None else _named_like(arguments, known)
 
     def call(*tensors: Any) -> Any:
-        with mock.patch.object(keras.layers.TimeDistributed, "call", _over_all_steps):
+        with mock.patch.object(keras.layers.TimeDistributed, "call", _over_all_steps), _keras2_inference():
             return model(*tensors, training=False)
 
     return _Callee(model.name, call, list(inputs or ()), names, output_names)
+
+
+@contextlib.contextmanager
+def _keras2_inference() -> Iterator[None]:
+    """Unlike Keras 3, it keeps a `training=True` with which a layer was wired, and updates metrics in every call."""
+    if sys.modules.get("tf_keras") is None:
+        yield
+        return
+    from tf_keras.layers import Layer, LayerNormalization
+    from tf_keras.src.engine.node import Node
+
+    map_arguments = Node.map_arguments
+
+    def not_training(node: Any, tensors: Any) -> Any:
+        arguments, keywords = map_arguments(node, tensors)
+        return arguments, {**keywords, "training": False} if keywords.get("training") is True else keywords
+
+    with (
+        mock.patch.object(Node, "map_arguments", not_training),
+        mock.patch.object(Layer, "add_metric"),
+        # The fused form is a batch norm in training mode between reshapes, which costs more than the plain one.
+        mock.patch.object(LayerNormalization, "_fused", mock.PropertyMock(return_value=False), create=True),
+    ):
+        yield
 
 
 def _over_all_steps(wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
@@ -119,7 +151,7 @@ def _built_inputs(model: Any, names: list[str]) -> list[Any] | None:
 def _declared_inputs(model: Any) -> Any:
     if not getattr(model, "inputs", None):
         return None
-    tensors = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    tensors = model.inputs[0] if isinstance(model, keras_of(model).Sequential) else model.input
 
     def spec(path: tuple[Any, ...], tensor: Any) -> Any:
         # Callers know a dict's entries by their keys, whatever the Input layers are called.
@@ -129,7 +161,8 @@ def _declared_inputs(model: Any) -> Any:
 
 
 def _layer_name(tensor: Any) -> str:
-    return str(tensor._keras_history.operation.name)
+    """Keras 2 allowed slashes, as in "conv1/bn". Such a layer has the same name here as when it is trained."""
+    return str(tensor._keras_history[0].name).replace("/", "_")
 
 
 def _named_like(specs: Any, declared: Any) -> Any:

@@ -1,12 +1,8 @@
-"""Writes keras2.zip: models as Keras 2 saves them, each with an input and Keras 2's own result. It needs tf_keras.
+"""Models of Keras 2, and files laid out as its releases before tf_keras wrote them."""
 
-python tests/converters/keras2_files.py
-"""
+import json
 
-import shutil
-import tempfile
-from pathlib import Path
-
+import h5py
 import numpy as np
 import tensorflow as tf
 import tf_keras as keras
@@ -33,6 +29,7 @@ def nested(x):
     inner_input = keras.Input((4,))
     inner = keras.Model(inner_input, layers.Dense(4, activation="tanh")(inner_input))
     stack = keras.Sequential([layers.Dense(4, input_shape=(4,)), layers.BatchNormalization()])
+    stack.layers[0].trainable = False  # which moves its weights behind the others
     shared = layers.Dense(4)
     return layers.Add()([inner(inner(x)), stack(x, training=False), shared(shared(x))])
 
@@ -45,6 +42,11 @@ def states(x):
 def attention(x):
     y = layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True)
     return layers.Attention()([layers.LayerNormalization()(y), x])
+
+
+def masks(x):
+    """Keras 3 would drop the mask in this sum."""
+    return layers.LSTM(2)(layers.add([layers.Embedding(3, 3, mask_zero=True)(x), layers.Embedding(3, 3)(x)]))
 
 
 def cases():
@@ -119,30 +121,54 @@ def cases():
     yield "adapted", (3,), chain(adapted, layers.Reshape((3, 1)), layers.ZeroPadding1D(), layers.Flatten())
     yield "convlstm", (3, 4, 4, 1), layers.ConvLSTM2D(2, 2)
     yield "constants", (4,), lambda x: 1 - tf.reshape(x, (tf.shape(x)[0], 2, 2)) * np.float32([2, 3])
+    yield (
+        "local",
+        (3, 3, 2),
+        chain(layers.LocallyConnected2D(2, 2), layers.Reshape((4, 2)), layers.LocallyConnected1D(2, 2)),
+    )
+    yield "time_major", (2, 3), layers.LSTM(2, time_major=True, return_sequences=True)
+    yield "masks", (5,), masks
+    yield "sizes", (2, 6), lambda x: layers.Dense(2)(tf.reshape(x, (-1, tf.shape(x)[2])))
+    yield "relu6", (4,), chain(layers.Rescaling(9), layers.Dense(4, activation=tf.nn.relu6))
+    yield "dropouts", (4,), chain(layers.GaussianNoise(0.1), layers.GaussianDropout(0.1), layers.Dense(2))
 
 
-def save(model, path, rng):
-    for weight in model.weights:
-        low = 0.5 if "variance" in weight.name else -1
-        weight.assign(rng.uniform(low, 1, weight.shape))
-    shape = (2, *model.input_shape[1:])
-    x = (rng.integers(0, 7, shape) if path.stem == "embedding" else rng.standard_normal(shape)).astype(np.float32)
-    model.save(path)
-    np.savez(path.with_suffix(".npz"), x=x, y=keras.models.load_model(path)(x, training=False).numpy())
-
-
-def main(folder):
+def model_of(name):
+    """With seeded weights, and an input for it."""
+    shape, apply = next((shape, apply) for found, shape, apply in cases() if found == name)
+    x = keras.Input(shape, name="x")
     rng = np.random.default_rng(0)
-    for name, shape, apply in cases():
-        x = keras.Input(shape, name="x")
-        save(keras.Model(x, apply(x)), folder / f"{name}.h5", rng)
-    stack = keras.Sequential([layers.Conv2D(2, 3, input_shape=(5, 5, 1)), layers.Flatten(), layers.Dense(3)])
-    stack.compile("adam", "mse")
-    keras.Sequential([layers.Dense(2, "hard_sigmoid", input_shape=(2,))]).save(folder / "hard_sigmoid.keras")
-    save(stack, folder / "sequential.h5", rng)
+    values = rng.integers(0, 3, (2, *shape)) if name in ("embedding", "masks") else rng.standard_normal((2, *shape))
+    return shaken(keras.Model(x, apply(x))), values.astype(np.float32)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
-        shutil.make_archive(str(Path(__file__).with_name("keras2")), "zip", scratch)
+def shaken(model):
+    rng = np.random.default_rng(0)
+    for weight in model.weights:
+        weight.assign(rng.uniform(0.5 if "variance" in weight.name else -1, 1, weight.shape))
+    for layer in (layer for layer in model._flatten_layers() if layer.weights):
+        layer.finalize_state()
+    return model
+
+
+def entry(kind, name, *sources, **settings):
+    calls = [[[source, 0, 0, {}] for source in sources]] if sources else []
+    return {"class_name": kind, "name": name, "config": {"name": name, **settings}, "inbound_nodes": calls}
+
+
+def functional(shape, *entries):
+    first = entry("InputLayer", "x", batch_input_shape=[None, *shape], dtype="float32")
+    ends = {"input_layers": [["x", 0, 0]], "output_layers": [[entries[-1]["name"], 0, 0]]}
+    return {"class_name": "Model", "config": {"name": "model", "layers": [first, *entries], **ends}}
+
+
+def write_hdf5(path, config, version, backend="tensorflow", **weights):
+    with h5py.File(path, "w") as file:
+        file.attrs.update(model_config=json.dumps(config), keras_version=version)
+        group = file.create_group("model_weights")
+        group.attrs.update(layer_names=list(weights), keras_version=version, backend=backend)
+        for name, arrays in weights.items():
+            layer = group.create_group(name)
+            layer.attrs["weight_names"] = [f"param_{index}" for index in range(len(arrays))]
+            layer.update({f"param_{index}": array for index, array in enumerate(arrays)})
+    return path

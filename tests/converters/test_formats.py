@@ -1,12 +1,5 @@
 """Saved formats, and the settings that go with them."""
 
-import base64
-import json
-import marshal
-import zipfile
-from pathlib import Path
-
-import h5py
 import keras
 import numpy as np
 import pytest
@@ -15,58 +8,6 @@ from keras import layers
 
 from onnxcl import ConversionError, convert
 from tests.converters.support import assert_close, normal, on_device, run, shapes, small_model
-
-KERAS_2 = ["convolutions.h5", "nested.h5", "operators.h5", "axes.h5"]
-MORE_KERAS_2 = """adapted attention constants convlstm embedding hard_sigmoid lines preprocessing recurrent sequential
-states thresholded"""
-
-
-@pytest.fixture(scope="module")
-def keras2(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("keras2")
-    with zipfile.ZipFile(Path(__file__).with_name("keras2.zip")) as archive:
-        archive.extractall(folder)
-    return folder
-
-
-@pytest.mark.parametrize(
-    "name",
-    [*KERAS_2, *(pytest.param(f"{x}.h5", marks=pytest.mark.slow) for x in MORE_KERAS_2.split())],
-)
-def test_a_file_from_keras_2_gives_keras_2_s_result(keras2, name):
-    recorded = np.load((keras2 / name).with_suffix(".npz"))
-    assert_close(on_device(keras2 / name)(recorded["x"])[0], recorded["y"])
-
-
-def test_a_keras_2_archive_whose_meaning_has_changed_is_refused(keras2):
-    with pytest.raises(ConversionError, match="hard_sigmoid"):
-        convert(keras2 / "hard_sigmoid.keras")
-
-
-def with_last_layer(source, path, kind, **settings):
-    path.write_bytes(source.read_bytes())
-    with h5py.File(path, "r+") as file:
-        config = json.loads(file.attrs["model_config"])
-        last = config["config"]["layers"][-1]
-        last.update(class_name=kind, config={"name": last["name"], **settings})
-        file.attrs["model_config"] = json.dumps(config)
-    return path
-
-
-def test_safe_mode_keeps_a_keras_2_file_to_pure_functions(keras2, tmp_path):
-    path = with_last_layer(keras2 / "operators.h5", tmp_path / "m.h5", "TFOpLambda", function="io.write_file")
-    with pytest.raises(ConversionError, match=r"tf\.io\.write_file, which safe mode"):
-        convert(path)
-
-
-def test_a_keras_2_lambda_runs_only_outside_safe_mode(keras2, tmp_path):
-    code = base64.b64encode(marshal.dumps((lambda x: tf.square(x)).__code__)).decode()
-    settings = {"function": [code, None, None], "function_type": "lambda"}
-    path = with_last_layer(keras2 / "thresholded.h5", tmp_path / "m.h5", "Lambda", **settings)
-    with pytest.raises(ConversionError, match="safe_mode=False"):
-        convert(path)
-    recorded = np.load(keras2 / "thresholded.npz")
-    assert_close(on_device(path, safe_mode=False)(recorded["x"])[0], recorded["y"] ** 2)
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.h5"])
