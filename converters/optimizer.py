@@ -10,6 +10,7 @@ from onnx import helper
 from tf2onnx import optimizer
 from tf2onnx.optimizer import back_to_back_optimizer, const_fold_optimizer
 
+_MOST_ROUNDS = 100
 _LARGEST_OPTIMISED_CONSTANT = 16_384  # elements; per-channel vectors stay, since Transposes move through them
 
 
@@ -27,11 +28,23 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
     ):
         graph = _WeightFolder().optimize(graph, 0)
         weights = _detach_weights(graph)
-        while True:  # some passes do not report their changes, so the optimiser stops with work left
-            before = len(graph.get_nodes())
-            graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=passes)
-            if len(graph.get_nodes()) >= before:
-                return graph, weights
+        # Some passes do not report their changes, and some undo each other's for ever, so the graph itself is watched.
+        seen = set()
+        while (wiring := _wiring(graph)) not in seen and len(seen) < _MOST_ROUNDS:
+            for make_pass in passes.values():
+                graph = make_pass().optimize(graph, len(seen))
+            seen.add(wiring)
+    return graph, weights
+
+
+def _wiring(graph: Any) -> frozenset[Any]:
+    def label(node: Any) -> str:
+        """The passes make these anew, under other names."""
+        return str(node and (node.type if node.type in ("Transpose", "Const") else node.name))
+
+    nodes = graph.get_nodes()
+    bodies = [body for node in nodes for body in (node.get_body_graphs() or {}).values()]
+    return frozenset([*((label(node), *map(label, node.inputs)) for node in nodes), *map(_wiring, bodies)])
 
 
 def _is_weight(node: Any) -> bool:
