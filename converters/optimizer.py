@@ -102,7 +102,8 @@ def _merge_reshapes(graph: Any, first: Any, followers: list[Any]) -> list[str]:
 
 
 def _merge_batch_norm(graph: Any, convolution: Any, followers: list[Any]) -> list[str]:
-    if followers[0].get_attr_value("training_mode"):
+    is_merged = graph.get_node_by_name(f"{convolution.name}_bias_fused_bn")  # it cannot name a second bias
+    if is_merged or followers[0].get_attr_value("training_mode"):
         return []
     return list(optimizer.BackToBackOptimizer._optimize_conv_batchnorm_fusion(graph, convolution, followers))
 
