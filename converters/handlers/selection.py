@@ -6,11 +6,16 @@ from onnxcl.converters.handlers.values import Value, translates
 @translates("SelectV2")
 def select(condition: Value, yes: Value, no: Value) -> Value | None:
     """tf2onnx multiplies by the condition, which lets an infinity on the side not chosen spoil the result."""
-    return condition.where(yes, no) if yes.dtype.kind == "f" else None
+    return None if yes.dtype.kind in "biu" else condition.where(yes, no)
 
 
 @translates("Select")
 def select_rows(condition: Value, yes: Value, no: Value) -> Value | None:
-    if yes.dtype.kind == "f" and condition.rank == 1 and yes.rank > 1:
+    """A vector of conditions chooses along the first axis."""
+    if condition.graph.get_shape(condition.name) is None:
+        ones = yes.sizes() * 0 + 1
+        sizes = condition.vector(condition.sizes(), ones).part(0, ones.apply("Shape"))
+        return condition.reshape(sizes).where(yes, no)
+    if yes.dtype.kind not in "biu" and condition.rank == 1 and yes.rank > 1:
         condition = condition.apply("Unsqueeze", list(range(1, yes.rank)))
     return select(condition, yes, no)

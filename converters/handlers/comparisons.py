@@ -1,0 +1,50 @@
+"""Comparisons, each in its operands' own type. tf2onnx makes floats of integers, and integers of bfloat16."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxcl.converters.handlers.values import Value, translates
+
+
+@translates("Greater")
+def greater(x: Value, y: Value) -> Value:
+    return x > y
+
+
+@translates("Less")
+def less(x: Value, y: Value) -> Value:
+    return x < y
+
+
+@translates("Equal")
+def equal(x: Value, y: Value, *, incompatible_shape_error: bool = True) -> Value:
+    if not incompatible_shape_error and _never_broadcast(x.graph.get_shape(x.name), y.graph.get_shape(y.name)):
+        return x.constant(False, bool)
+    return x.equal(y)
+
+
+@translates("NotEqual")
+def not_equal(x: Value, y: Value, *, incompatible_shape_error: bool = True) -> Value:
+    return ~equal(x, y, incompatible_shape_error=incompatible_shape_error)
+
+
+def _never_broadcast(one: Sequence[int] | None, other: Sequence[int] | None) -> bool:
+    pairs = zip(reversed(one or ()), reversed(other or ()), strict=False)
+    return any(a != b and {a, b}.isdisjoint((1, -1, None)) for a, b in pairs)
+
+
+@translates("ApproximateEqual")
+def approximately_equal(x: Value, y: Value, *, tolerance: float = 1e-5) -> Value:
+    return abs(x - y) <= tolerance
+
+
+@translates("IsInf")
+def is_infinite(x: Value) -> Value:
+    return (x if x.dtype == np.float64 else x.cast(np.float32)).apply("IsInf")
+
+
+@translates("IsFinite")
+def is_finite(x: Value) -> Value:
+    return abs(x) < math.inf
