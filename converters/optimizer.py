@@ -20,6 +20,7 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
         "reshape_optimizer": _Reshapes,
         "q_dq_optimizer": _Quantizers,
     }
+    del passes["einsum_optimizer"]  # it knows no ellipsis or diagonal, and onnxcl makes the same kernels without it
     pairs = {("Cast",): _merge_casts, ("Reshape",): _merge_reshapes, ("Conv", "BatchNormalization"): _merge_batch_norm}
     with (
         mock.patch.dict(back_to_back_optimizer._func_map, pairs),
