@@ -1,24 +1,74 @@
-"""Elementwise operations."""
+"""Sums, quotients, remainders, powers and rounding."""
 
 import math
-from typing import Any
+import operator
+from functools import reduce
 
 import numpy as np
 
-from onnxcl.converters.handlers.building import apply, become, handles, scalar
 from onnxcl.converters.handlers.values import Value, translates
 
 
-@handles("Erfc")
-def erfc(graph: Any, node: Any) -> None:
-    """TensorFlow writes the exact GELU with it."""
-    (x,) = node.input
-    become(graph, node, "Sub", scalar(graph, 1, like=x), apply(graph, "Erf", x))
+@translates("AddN")
+def add_all(*terms: Value) -> Value | None:
+    """ONNX's Sum takes only floats."""
+    return reduce(operator.add, terms) if _is_integer(terms[0]) else None
+
+
+@translates("Inv")
+def reciprocal(x: Value) -> Value:
+    return x.apply("Reciprocal")
+
+
+@translates("Round")
+def round_to_even(x: Value) -> Value | None:
+    return x if _is_integer(x) else None
+
+
+@translates("Relu")
+def relu(x: Value) -> Value | None:
+    return x if x.dtype.kind == "u" else None
+
+
+@translates("ClipByValue")
+def clip(x: Value, low: Value, high: Value) -> Value | None:
+    """ONNX's Clip takes only scalars, and where they cross it gives the upper bound and not the lower."""
+    least, most = low.known, high.known
+    if least is not None and most is not None and least.ndim == most.ndim == 0 and least <= most:
+        return None
+    x = (high < x).where(high, x)
+    return (x < low).where(low, x)
+
+
+@translates("Pow")
+def power(base: Value, exponent: Value) -> Value | None:
+    """Square and multiply, so that integers wrap as in TensorFlow. onnxruntime takes them through a double."""
+    known = exponent.known
+    if not _is_integer(base) or (known is not None and known.size == 1 and known.item() <= 3):
+        return None
+    largest = np.iinfo(base.dtype).max if known is None else int(known.max(initial=1))
+    result = base.constant(1, base.dtype)
+    for bit in range(largest.bit_length()):
+        result = exponent.apply("BitwiseAnd", 1 << bit).equal(0).where(result, result * base)
+        base = base * base
+    return result
+
+
+@translates("TruncateDiv")
+def truncate_div(a: Value, b: Value) -> Value:
+    quotient = a / b
+    return quotient if _is_integer(a) else (quotient < 0).where(quotient.apply("Ceil"), quotient.apply("Floor"))
+
+
+@translates("Mod", "TruncateMod")
+def truncate_mod(a: Value, b: Value) -> Value:
+    """onnxruntime takes integers through a double for `fmod`."""
+    return a - a / b * b if _is_integer(a) else a.apply("Mod", b, fmod=1)
 
 
 @translates("FloorDiv")
 def floor_div(a: Value, b: Value) -> Value:
-    if a.dtype.kind not in "iu":
+    if not _is_integer(a):
         return (a / b).apply("Floor")
     quotient = a / b
     return quotient if a.dtype.kind == "u" else quotient - _was_rounded_up(a - quotient * b, b).cast(a.dtype)
@@ -26,7 +76,7 @@ def floor_div(a: Value, b: Value) -> Value:
 
 @translates("FloorMod")
 def floor_mod(a: Value, b: Value) -> Value:
-    if a.dtype.kind in "iu":
+    if _is_integer(a):
         return a.apply("Mod", b)
     remainder = a.apply("Mod", b, fmod=1)
     return _was_rounded_up(remainder, b).where(remainder + b, remainder)
@@ -34,46 +84,27 @@ def floor_mod(a: Value, b: Value) -> Value:
 
 def _was_rounded_up(remainder: Value, divisor: Value) -> Value:
     """Whether a division towards zero gave more than its floor."""
-    return ((remainder < 0) & (divisor > 0)).apply("Or", (remainder > 0) & (divisor < 0))
-
-
-@translates("Expm1")
-def expm1(x: Value) -> Value:
-    return _near_zero(x, [1 / math.factorial(power) for power in range(1, 9)], x.apply("Exp") - 1)
-
-
-@translates("Log1p")
-def log1p(x: Value) -> Value:
-    return _near_zero(x, [-((-1) ** power) / power for power in range(1, 10)], (x + 1).apply("Log"))
-
-
-def _near_zero(x: Value, coefficients: list[float], elsewhere: Value) -> Value:
-    """A power series where the plain formula would lose most of its digits."""
-    is_near = x.apply("Abs") < 1 / 16
-    near = is_near.where(x, 0)  # so that no overflow reaches a gradient
-    total = near * coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = (total + coefficient) * near
-    return is_near.where(total, elsewhere)
+    return ((remainder < 0) & (divisor > 0)) | ((remainder > 0) & (divisor < 0))
 
 
 @translates("DivNoNan")
 def divide_or_zero(x: Value, y: Value) -> Value:
     """The zero is kept out of the division too, or the gradient would be NaN."""
-    usable = y.apply("Equal", 0).apply("Not")
+    usable = ~y.equal(0)
     return usable.where(x / usable.where(y, 1), 0)
 
 
-@handles("Bitcast")
-def sign_bit(graph: Any, node: Any) -> None:
-    """Only as Keras's argmax uses it, to tell -0 from 0: this opset cannot show a float's other bits."""
-    x, lowest = Value(graph, node.input[0], node.name), np.iinfo(np.int32).min
+@translates("Xdivy")
+def zero_or_divide(x: Value, y: Value) -> Value:
+    usable = ~x.equal(0)
+    return usable.where(x / usable.where(y, 1), 0)
 
-    def masks_sign(user: Any) -> bool:
-        masks = [mask.get_tensor_value() for mask in user.inputs if mask.is_const()]
-        return bool(user.type == "BitwiseAnd" and masks == [lowest])
 
-    if x.dtype != np.float32 or not all(map(masks_sign, graph.find_output_consumers(node.output[0]))):
-        raise ValueError("ONNX cannot reinterpret bits")
-    negative = x + x.constant(1, x.dtype) / x < 0
-    become(graph, node, "Identity", (negative.cast(np.int32) * lowest).name)
+@translates("MulNoNan")
+def multiply_or_zero(x: Value, y: Value) -> Value:
+    """A finite `x` stays, since it is the slope in `y` at 0 too."""
+    return ((abs(x) < math.inf) | ~y.equal(0)).where(x, 0) * y
+
+
+def _is_integer(x: Value) -> bool:
+    return x.dtype.kind in "iu"

@@ -7,8 +7,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from numpy.typing import DTypeLike
+from onnx import TensorProto, helper
 
+from onnxcl.converters.handlers.bits import MANTISSAS
 from onnxcl.converters.handlers.values import Operand, Value, translates
 
 _WORD = 2**32 - 1
@@ -34,22 +36,29 @@ def key_and_counter(seed: Value) -> list[Value]:
 
 @translates("StatelessRandomUniform", "StatelessRandomUniformV2")
 def uniform(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Value:
-    return _arranged(_fraction(_words(_blocks(_stream(*source), shape, 4)), dtype), shape)
+    if dtype == TensorProto.DOUBLE:
+        return _arranged(_long_fraction(_pairs(_blocks(_stream(*source), shape, 2))), shape)
+    words = _words(_blocks(_stream(*source), shape, 4))
+    return _arranged(_fraction(words, helper.tensor_dtype_to_np_dtype(dtype)), shape)
 
 
 @translates("StatelessRandomNormal", "StatelessRandomNormalV2")
 def normal(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Value:
-    """Box and Muller's method: each pair of words gives a sine and a cosine."""
-    pairs = _pairs(_blocks(_stream(*source), shape, 4)).reshape(-1).apply("Unsqueeze", [1])
-    radius = (_fraction(pairs, dtype).apply("Max", 1e-7).apply("Log") * -2).apply("Sqrt")
-    angle = _fraction(_shifted(pairs, 32), dtype) * math.tau
-    return _arranged(shape.constant([True, False], bool).where(angle.apply("Sin"), angle.apply("Cos")) * radius, shape)
+    """Box and Muller's method: each pair of fractions gives a sine and a cosine."""
+    if dtype == TensorProto.DOUBLE:
+        first, second = map(_long_fraction, _blocks(_stream(*source), shape, 2))
+    else:
+        pairs = _pairs(_blocks(_stream(*source), shape, 4)).reshape(-1).apply("Unsqueeze", [1])
+        first, second = _fraction(pairs), _fraction(_shifted(pairs, 32))
+    radius, angle = (first.apply("Max", 1e-7).apply("Log") * -2).apply("Sqrt"), second * math.tau
+    numbers = shape.constant([True, False], bool).where(angle.apply("Sin"), angle.apply("Cos")) * radius
+    return _arranged(numbers.cast(helper.tensor_dtype_to_np_dtype(dtype)), shape)
 
 
 @translates("StatelessRandomUniformInt", "StatelessRandomUniformIntV2")
 def uniform_integers(shape: Value, *others: Value) -> Value:
     *source, least, end = others
-    if least.dtype == np.int64:
+    if least.dtype.itemsize == 8:
         bits = _pairs(_blocks(_stream(*source), shape, 2))
     else:
         bits = _cut(_words(_blocks(_stream(*source), shape, 4)))
@@ -109,10 +118,15 @@ def _arranged(numbers: Value, shape: Value) -> Value:
     return numbers.reshape(-1).part(0, shape.product()).reshape(shape)
 
 
-def _fraction(word: Value, dtype: int) -> Value:
-    if dtype != TensorProto.FLOAT:
-        raise ValueError("only float32 and integers can be drawn")
-    return word.apply("BitwiseAnd", 2**23 - 1).cast(np.int32).cast(np.float32) * 2.0**-23
+def _fraction(word: Value, dtype: DTypeLike = np.float32) -> Value:
+    """In [0, 1), from as many of the lowest bits as the type's mantissa has."""
+    bits = MANTISSAS[np.dtype(dtype).name]
+    return word.apply("BitwiseAnd", 2**bits - 1).cast(np.int32 if bits < 32 else np.int64).cast(dtype) * 2.0**-bits
+
+
+def _long_fraction(pair: Value) -> Value:
+    """The first of the two words gives the higher bits."""
+    return _fraction(pair * 2**32 + _shifted(pair, 32), np.float64)
 
 
 def _shifted(x: Value, bits: Operand) -> Value:

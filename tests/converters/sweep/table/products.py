@@ -1,0 +1,53 @@
+"""Products and biases"""
+
+from tests.converters.sweep.rows import Data, Row
+
+EQUATIONS = (
+    "ab,bc->ac", "abc,dc->abd", "abc,cde->abde", "aecd,abcd->acbe", "ab,ab->ab", "ab,ab->", "a,b->ba", ",ab->ba",
+    "ab,cd->ad", "aA,Ab->ab", "aab,bc->ca", "aa->", "aba->ba", "abc->ca", "a->aa", "a...b->ba...ab", "...ab,bc->...ac",
+    "...ab,...bc->...ac", "a...,a...->...",
+)  # fmt: skip
+
+
+def operands(s, number):
+    """The first operand's ellipsis has two axes, of which one is broadcast, and the second's has one."""
+    term = s.equation.split("->")[0].split(",")[number].replace("A", "z").replace("...", ("x1", "y")[number])
+    return " ".join(term)
+
+
+def matrices(batch, letters, flag):
+    return Data(lambda s: f"{batch} {letters[::-1] if getattr(s, flag) else letters}")
+
+
+def channels(s):
+    return s.shape.replace("n", "n c") if s.data_format == "NCHW" else f"{s.shape} c"
+
+
+SHAPES = dict(shape=("n h w", "n", "n w", "n d h w"))
+
+ROWS = [
+    Row("MatMul", a=matrices("", "m k", "transpose_a"), b=matrices("", "k n", "transpose_b")),
+    Row("BatchMatMul", x=matrices("a b", "m k", "adj_x"), y=matrices("a b", "k n", "adj_y")),
+    Row(
+        "BatchMatMulV2 BatchMatMulV3",
+        x=tuple(matrices(batch, "m k", "adj_x") for batch in ("a b", "a 1", "")),
+        y=tuple(matrices(batch, "k n", "adj_y") for batch in ("b", "1", "")),
+    ),
+    Row(
+        "Einsum",
+        equation=tuple(text for text in EQUATIONS if "," in text),
+        inputs=[Data(lambda s: operands(s, 0)), Data(lambda s: operands(s, 1))],
+    ),
+    Row(
+        "Einsum",
+        label="of one operand",
+        equation=tuple(text for text in EQUATIONS if "," not in text),
+        inputs=[Data(lambda s: operands(s, 0))],
+    ),
+    Row("MatrixDeterminant", input=(Data("a n n"), Data("n n"), Data("a b n n"))),
+    Row("Cross", a=Data("m n 3"), b=Data("m n 3")),
+    Row("L2Loss", t=(Data("a b"), Data(""))),
+    Row("BiasAdd", vary=SHAPES, value=Data(channels), bias=Data("c")),
+    Row("BiasAddV1", value=(Data("n c"), Data("n h w c")), bias=Data("c")),
+    Row("BiasAddGrad", vary=SHAPES, out_backprop=Data(channels)),
+]

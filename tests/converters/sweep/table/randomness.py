@@ -1,0 +1,16 @@
+"""Stateless random numbers"""
+
+from tests.converters.sweep.rows import Data, Param, Row
+
+SHAPE = Param([3, 5], [2, 0], [7], [])
+SEEDED = dict(seed=Data("2"), shape=SHAPE)
+KEYED = dict(key=Data("1"), counter=Data("2"), shape=SHAPE, alg=Param(1, 3, constant=True))
+BOUNDS = dict(minval=Data("", high=3), maxval=Data("", low=4))
+
+ROWS = [
+    Row("StatelessRandomGetKeyCounter", seed=Data("2")),
+    Row("StatelessRandomUniform StatelessRandomNormal", **SEEDED),
+    Row("StatelessRandomUniformV2 StatelessRandomNormalV2", **KEYED),
+    Row("StatelessRandomUniformInt", **SEEDED, **BOUNDS),
+    Row("StatelessRandomUniformIntV2", **KEYED, **BOUNDS),
+]
