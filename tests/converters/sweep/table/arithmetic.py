@@ -81,7 +81,9 @@ ROWS = [
         label="with Truncate",
         x=ANY,
         types=dict(SrcT="float32 float16 int32", DstT="float32 bfloat16 float64"),
-        refused={"`Truncate=True` to a shorter float": lambda f: f.Truncate and f.DstT == "bfloat16" and f.SrcT != "int32"},
+        refused={
+            "`Truncate=True` to a shorter float": lambda f: f.Truncate and f.DstT == "bfloat16" and f.SrcT != "int32"
+        },
     ),
     Row("Bitcast", call=bitcast_to_integers, x=Data("a 8"), types=" ".join(INTEGERS)),
     Row(

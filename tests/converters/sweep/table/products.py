@@ -1,11 +1,13 @@
 """Products and biases"""
 
+import tensorflow as tf
+
 from tests.converters.sweep.rows import Data, Row
 
 EQUATIONS = (
     "ab,bc->ac", "abc,dc->abd", "abc,cde->abde", "aecd,abcd->acbe", "ab,ab->ab", "ab,ab->", "a,b->ba", ",ab->ba",
     "ab,cd->ad", "aA,Ab->ab", "aab,bc->ca", "aa->", "aba->ba", "abc->ca", "a->aa", "a...b->ba...ab", "...ab,bc->...ac",
-    "...ab,...bc->...ac", "a...,a...->...",
+    "...ab,...bc->...ac", "a...,a...->...", "ab,b->a", "a,a->", "a,abc->cb",
 )  # fmt: skip
 
 
@@ -19,19 +21,35 @@ def matrices(batch, letters, flag):
     return Data(lambda s: f"{batch} {letters[::-1] if getattr(s, flag) else letters}")
 
 
+def mixed_product(x, y, signed, **adjoints):
+    """Bytes of either kind give int32."""
+    if x.dtype.size == 1:
+        return tf.raw_ops.BatchMatMulV3(x=x, y=tf.cast(y, tf.int8 if signed else tf.uint8), Tout=tf.int32, **adjoints)
+    return tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, **adjoints)
+
+
 def channels(s):
     return s.shape.replace("n", "n c") if s.data_format == "NCHW" else f"{s.shape} c"
 
 
-SHAPES = dict(shape=("n h w", "n", "n w", "n d h w"))
+SHAPES = dict(shape=("n h w", "n w", "n d h w"))
+BROADCAST = dict(
+    x=tuple(matrices(batch, "m k", "adj_x") for batch in ("a b", "a 1", "")),
+    y=tuple(matrices(batch, "k n", "adj_y") for batch in ("b", "1", "")),
+)
 
 ROWS = [
     Row("MatMul", a=matrices("", "m k", "transpose_a"), b=matrices("", "k n", "transpose_b")),
     Row("BatchMatMul", x=matrices("a b", "m k", "adj_x"), y=matrices("a b", "k n", "adj_y")),
+    Row("BatchMatMulV2", **BROADCAST),
     Row(
-        "BatchMatMulV2 BatchMatMulV3",
-        x=tuple(matrices(batch, "m k", "adj_x") for batch in ("a b", "a 1", "")),
-        y=tuple(matrices(batch, "k n", "adj_y") for batch in ("b", "1", "")),
+        "BatchMatMulV3",
+        call=mixed_product,
+        types="float32 int32 int64 bfloat16 float64 int8 int16 uint8",
+        signed=(True, False),
+        adj_x=(False, True),
+        adj_y=(False, True),
+        **BROADCAST,
     ),
     Row(
         "Einsum",
@@ -48,6 +66,7 @@ ROWS = [
     Row("Cross", a=Data("m n 3"), b=Data("m n 3")),
     Row("L2Loss", t=(Data("a b"), Data(""))),
     Row("BiasAdd", vary=SHAPES, value=Data(channels), bias=Data("c")),
+    Row("BiasAdd", label="of a matrix", value=Data("n c"), bias=Data("c"), data_format="NHWC"),
     Row("BiasAddV1", value=(Data("n c"), Data("n h w c")), bias=Data("c")),
     Row("BiasAddGrad", vary=SHAPES, out_backprop=Data(channels)),
 ]
