@@ -1,13 +1,60 @@
-"""Warping images, as Keras's layers for random rotation, zoom, translation and shear do."""
+"""Reading images at computed positions: crops of boxes, and warps such as Keras's random rotation and zoom."""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from onnxcl.converters.handlers.values import Value, translates
 
 
-@translates("ImageProjectiveTransformV3")
+@translates("CropAndResize")
+def crop_and_resize(
+    images: Value, boxes: Value, owners: Value, size: Value, *, method: str = "bilinear", extrapolation_value: float = 0
+) -> Value:
+    batch, height, width, channels = (images.sizes(axis, axis + 1) for axis in range(4))
+    top, left, bottom, right = boxes.several(4, "Split", axis=1, num_outputs=4)
+    y, has_row = _across_box(top, bottom, height, size.part(0, 1))
+    x, has_column = _across_box(left, right, width, size.part(1, 2))
+    y, x = y.apply("Unsqueeze", [2]), x.apply("Unsqueeze", [1])
+    pixels, owners = images.reshape(batch * height * width, channels), owners.cast(np.int64)
+    owners = (owners < 0).where(batch, owners).apply("Unsqueeze", [1, 2])  # an error, where a gather would wrap
+
+    def read(row: Value, column: Value) -> Value:
+        place = (owners * height + row.cast(np.int64)) * width + column.cast(np.int64)
+        return pixels.apply("Gather", place).cast(np.float32)
+
+    def between(position: Value, read_at: Callable[[Value], Value]) -> Value:
+        low = position.apply("Floor")
+        first, second = read_at(low), read_at(position.apply("Ceil"))
+        return first + (second - first) * (position - low).apply("Unsqueeze", [3])
+
+    if method == "nearest":
+        result = read(_rounded(y), _rounded(x))
+    else:
+        result = between(y, lambda row: between(x, lambda column: read(row, column)))
+    inside = has_row.apply("Unsqueeze", [2, 3]) & has_column.apply("Unsqueeze", [1, 3])
+    return inside.where(result, extrapolation_value)
+
+
+def _across_box(start: Value, end: Value, length: Value, count: Value) -> tuple[Value, Value]:
+    """[boxes, count] positions, and whether each is in the image. At its edge that depends on how they are rounded."""
+    last, steps = (length - 1).cast(np.float32), (count - 1).cast(np.float32)
+    spacing = (end - start) * last / steps.apply("Max", 1)
+    spread = start * last + count.cast(np.int64).count_up().cast(np.float32) * spacing
+    position = (steps > 0).where(spread, (start + end) * 0.5 * last)
+    inside = (position >= 0) & (position <= last)
+    return inside.where(position, 0), inside
+
+
+@translates("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
 def projective_transform(
-    images: Value, transforms: Value, size: Value, fill: Value, *, interpolation: str, fill_mode: str = "CONSTANT"
+    images: Value,
+    transforms: Value,
+    size: Value,
+    fill: Value | None = None,
+    *,
+    interpolation: str,
+    fill_mode: str = "CONSTANT",
 ) -> Value:
     """Not GridSample, which has no wrapping and no fill value, and mirrors and rounds otherwise."""
     batch, height, width, channels = (images.sizes(axis, axis + 1) for axis in range(4))
@@ -23,15 +70,16 @@ def projective_transform(
 
     pixels = images.reshape(batch, height * width, channels)
     tops = (batch.count_up() * 0).apply("Unsqueeze", [1, 2, 3])  # one transform may serve every image
-    fill = fill.cast(images.dtype).cast(np.float32)
+    exact = images.dtype if interpolation == "NEAREST" else np.float32
+    outside = images.constant(0, exact) if fill is None else fill.cast(images.dtype).cast(exact)
 
     def read(row: Value, column: Value) -> Value:
         near_row, near_column = _clamped(row, tall), _clamped(column, wide)
         place = (tops + near_row.cast(np.int64)) * width + near_column.cast(np.int64)
-        value = pixels.apply("GatherND", place, batch_dims=1).cast(np.float32)
+        value = pixels.apply("GatherND", place, batch_dims=1).cast(exact)
         if fill_mode != "CONSTANT":  # a neighbour beyond the edge then has no weight
             return value
-        return (near_row.apply("Equal", row) & near_column.apply("Equal", column)).where(value, fill)
+        return (near_row.apply("Equal", row) & near_column.apply("Equal", column)).where(value, outside)
 
     if interpolation == "NEAREST":
         result = read(_rounded(y), _rounded(x))
@@ -40,7 +88,7 @@ def projective_transform(
         bottom, right = top + 1, left + 1
         upper, lower = ((right - x) * read(row, left) + (x - left) * read(row, right) for row in (top, bottom))
         result = (bottom - y) * upper + (y - top) * lower
-    return finite.where(result, fill).cast(images.dtype)
+    return finite.where(result, outside).cast(images.dtype)
 
 
 def _folded(position: Value, length: Value, mode: str) -> Value:

@@ -46,8 +46,26 @@ def resize_bicubic(images: Value, size: Value, *, align_corners: int = 0, half_p
     return result
 
 
+@translates("ResizeArea")
+def resize_area(images: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """Each new pixel is the mean of the old ones, weighted by how much of each it covers."""
+    result = images.cast(np.float32)
+    for axis in (1, 2):
+        old, new = images.sizes(axis, axis + 1), size.cast(np.int64).part(axis - 1, axis)
+        scale, number = _scale(old, new, align_corners), new.count_up().cast(np.float32).apply("Unsqueeze", [1])
+        start, end = number * scale, (number + 1) * scale
+        source = start.apply("Floor") + (old / (new - align_corners).at_least(1) + 2).count_up().cast(np.float32)
+        covered = end.apply("Min", source + 1) - start.apply("Max", source)
+        covered = covered.apply("Unsqueeze", list(range(2, 5 - axis)))
+        pixels = result.apply("Gather", source.cast(np.int64).apply("Min", old - 1), axis=axis)
+        result = (covered > 0).where(pixels * covered, 0).apply("ReduceSum", [axis + 1], keepdims=0) / scale
+    return result
+
+
 def _scale(old: Value, new: Value, align_corners: int) -> Value:
-    old, new = (old - 1, (new - 1).at_least(1)) if align_corners else (old, new)
+    if align_corners:
+        corners = (new > 1).cast(np.int64)
+        old, new = old - corners, new - corners
     return old.cast(np.float32) / new.cast(np.float32)
 
 

@@ -1,0 +1,112 @@
+"""Windows that slide over a tensor, for the operations and forms that ONNX's own convolutions and pools lack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxcl.converters.handlers.values import Value
+
+
+@dataclass(frozen=True)
+class Slide:
+    """How a window moves along one axis. Sizes that arrive at run time are vectors of one element."""
+
+    axis: int
+    size: int | Value
+    stride: int | Value
+    dilation: int = 1
+    padding: str | Sequence[int] = "VALID"  # or "SAME", or how much goes before and after
+
+    def reach(self, x: Value) -> Value:
+        return (x.vector(self.size) - 1) * self.dilation + 1
+
+    def margins(self, x: Value) -> tuple[Value, Value]:
+        if self.padding != "SAME":
+            before, after = (0, 0) if isinstance(self.padding, str) else self.padding
+            return x.vector(before), x.vector(after)
+        total = self.reach(x) - 1
+        if self.stride != 1:
+            length = x.sizes(self.axis, self.axis + 1)
+            last_start = ((length + self.stride - 1) / self.stride - 1) * self.stride
+            total = (last_start + self.reach(x) - length).at_least(0)
+        return total / 2, total - total / 2
+
+    def count(self, x: Value) -> Value:
+        before, after = self.margins(x)
+        room = x.sizes(self.axis, self.axis + 1) + before + after - self.reach(x)
+        return (room + self.stride).at_least(0) / self.stride
+
+    def places(self, x: Value) -> Value:
+        """[windows, taps]: where each tap lies on the unpadded axis."""
+        starts = self.count(x).count_up() * self.stride - self.margins(x)[0]
+        return starts.apply("Unsqueeze", [1]) + x.vector(self.size).count_up() * self.dilation
+
+
+class Windows:
+    """Each axis that is slid along becomes two: the windows, and the taps in one window."""
+
+    def __init__(self, x: Value, rank: int, slides: Sequence[Slide]) -> None:
+        self.taps = [slide.axis + number + 1 for number, slide in enumerate(slides)]
+        self._nearest: list[Value] = []
+        self.inside = x.constant(True, bool)  # whether a tap is no padding
+        for slide, taps in zip(slides, self.taps, strict=True):
+            places = slide.places(x)
+            nearest = places
+            if slide.padding != "VALID":
+                nearest = places.at_least(0).apply("Min", x.sizes(slide.axis, slide.axis + 1) - 1)
+                others = [axis for axis in range(rank + len(slides)) if axis not in (taps - 1, taps)]
+                self.inside &= nearest.equal(places).apply("Unsqueeze", others)
+            self._nearest.append(nearest)
+
+    def of(self, x: Value) -> Value:
+        """A tap in the padding reads the nearest element."""
+        for nearest, taps in zip(self._nearest, self.taps, strict=True):
+            x = x.apply("Gather", nearest, axis=taps - 1)
+        return x
+
+    def masked(self, values: Value, fill: float) -> Value:
+        return values if self.inside.known is not None else self.inside.where(values, fill)
+
+
+def paddings(padding: str, explicit: Sequence[int], rank: int) -> list[str | Sequence[int]]:
+    """For each axis, from TensorFlow's two attributes."""
+    return [explicit[2 * axis : 2 * axis + 2] if padding == "EXPLICIT" else padding for axis in range(rank)]
+
+
+def spatial_axes(data_format: str, rank: int) -> range:
+    return range(1, rank - 1) if data_format.endswith("C") else range(2, rank)
+
+
+def known_sizes(x: Value, rank: int) -> list[int | None]:
+    """Loops and branches can lose even the rank, which these operations imply."""
+    return x.shape if x.graph.get_shape(x.name) is not None else [None] * rank
+
+
+def suits_auto_pad(x: Value, slides: Sequence[Slide]) -> bool:
+    """tf2onnx leaves SAME padding of open sizes to `auto_pad`. In onnxruntime that has no dilation, and it goes below
+    zero where windows leave gaps.
+    """
+    if slides[0].padding != "SAME":
+        return True
+    if x.graph.get_shape(x.name) is None:
+        return False
+    if all(x.shape[slide.axis] is not None for slide in slides):
+        return True
+    gaps = (x.vector(slide.stride) - slide.size for slide in slides)
+    is_dense = all(gap.known is not None and gap.known.item() < 2 for gap in gaps)
+    return is_dense and all(slide.dilation == 1 for slide in slides)
+
+
+def channels_first(x: Value, data_format: str, rank: int) -> Value:
+    return x.transpose(0, rank - 1, *range(1, rank - 1)) if data_format.endswith("C") else x
+
+
+def in_format(y: Value, data_format: str, rank: int) -> Value:
+    """Undoes `channels_first`."""
+    return y.transpose(0, *range(2, rank), 1) if data_format.endswith("C") else y
+
+
+def lowest(dtype: np.dtype[Any]) -> float:
+    return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
