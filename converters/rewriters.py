@@ -11,19 +11,19 @@ from unittest import mock
 
 from tf2onnx import rewriter, tflite_rewriters, tfonnx
 
+from onnxcl.converters import conv_fusion
 from onnxcl.converters.handlers.complex_numbers import split_complex_tensors
 
 Rewriter = Callable[[Any, list[Any]], list[Any]]  # from a graph and its nodes to its new nodes
 
 FOR_INFERENCE: Sequence[Rewriter] = (
     tfonnx.rewrite_constant_fold,
-    rewriter.rewrite_quantize_and_dequantize,
-    rewriter.rewrite_fused_ops,
+    conv_fusion.split_fused,
     rewriter.rewrite_transpose,
     rewriter.rewrite_flatten,
-    rewriter.rewrite_conv_dilations,
+    conv_fusion.fold_dilations,
     rewriter.rewrite_eye,
-    rewriter.rewrite_conv2d_with_pad,
+    conv_fusion.fold_padding,
     # Recurrent layers, each in one direction before both, and then the loops and branches of TensorFlow 1.
     rewriter.rewriter_lstm_tf2,
     rewriter.rewrite_gru_tf2,
@@ -36,13 +36,13 @@ FOR_INFERENCE: Sequence[Rewriter] = (
     rewriter.rewrite_cond,
     rewriter.rewrite_ragged_variant_shape,
     # The rest.
-    rewriter.rewrite_biasadd_with_conv2d,
+    conv_fusion.fold_biases,
     split_complex_tensors,
 )
 # The others would drop a stop_gradient or move a tie, and so change a gradient.
 FOR_TRAINING: Sequence[Rewriter] = (
     tfonnx.rewrite_constant_fold,
-    rewriter.rewrite_conv_dilations,
+    conv_fusion.fold_dilations,
     rewriter.rewrite_eye,
     split_complex_tensors,
 )
