@@ -212,6 +212,7 @@ def translates(*operations: str) -> Callable[[_Formula], _Formula]:
     To refuse a form, it raises a ValueError that says what is amiss, such as "its axis must be a constant".
 
     The keyword `result_shape` gets what TensorFlow knows of the first result's shape, with -1 for an unknown size.
+    `result_types` gets the NumPy type of each result, since tf2onnx drops most attributes that name a type.
     """
 
     def register(formula: _Formula) -> _Formula:
@@ -222,6 +223,8 @@ def translates(*operations: str) -> Callable[[_Formula], _Formula]:
             attributes = {name: x.decode() if isinstance(x, bytes) else x for name, x in found.items()}
             if "result_shape" in keywords:
                 attributes["result_shape"] = node.output_shapes[0]
+            if "result_types" in keywords:
+                attributes["result_types"] = [helper.tensor_dtype_to_np_dtype(code) for code in node.output_dtypes]
             results = formula(*(Value(graph, name, node.name) for name in node.input), **attributes)
             if results is None:
                 _leave_to_tf2onnx(graph, node)
