@@ -1,9 +1,12 @@
-"""Numbers turned into categories, and categories into vectors."""
+"""Numbers turned into categories, and categories into vectors or counts."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from onnxcl.converters.handlers.reductions import for_sums
+from onnxcl.converters.handlers.segments import segment_sizes
 from onnxcl.converters.handlers.values import Value, translates
 
 
@@ -22,3 +25,36 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 
     if axis != -1 and axis < indices.rank:
         classes = classes.apply("Unsqueeze", list(range(1, indices.rank - axis + 1)))
     return indices.cast(np.int64).apply("Unsqueeze", [axis]).apply("Equal", classes).where(on, off)
+
+
+@translates("Bincount")
+def bincount(bins: Value, size: Value, weights: Value) -> Value:
+    return _count_in_rows(bins.reshape(1, bins.sizes().product()), size, weights).apply("Squeeze", [0])
+
+
+@translates("DenseBincount")
+def dense_bincount(bins: Value, size: Value, weights: Value, *, binary_output: int = 0) -> Value:
+    given = weights.constant([], weights.dtype) if binary_output else weights
+    counts = _count_in_rows(bins, size, given) if bins.rank == 2 else bincount(bins, size, given)
+    return (counts > 0).cast(weights.dtype) if binary_output else counts
+
+
+def _count_in_rows(bins: Value, size: Value, weights: Value) -> Value:
+    """Bins from `size` on go to a spare column, and a negative one is an error. Without weights, each counts 1."""
+    bins, size, wide = bins.cast(np.int64), size.cast(np.int64).reshape(1), for_sums(weights).reshape(-1)
+    count = bins.sizes().product()
+    ones = wide.constant(1, wide.dtype).apply("Expand", count)
+    amounts = wide.apply("Concat", ones, axis=0).part(0, count).reshape(bins.sizes())
+    zeros = wide.constant(0, wide.dtype).apply("Expand", size.vector(bins.sizes(0, 1), size + 1))
+    places = (bins < 0).where(size + 1, bins.apply("Min", size))
+    totals = zeros.apply("ScatterElements", places, amounts, axis=1, reduction="add")
+    return totals.apply("Slice", [0], size, [1]).cast(weights.dtype)
+
+
+@translates("HistogramFixedWidth")
+def histogram(x: Value, limits: Value, size: Value, *, result_types: Sequence[DTypeLike]) -> Value:
+    """In float64, as in TensorFlow, or a value at the edge of a bin would land in its neighbour."""
+    low, high = (limits.cast(np.float64).part(end, end + 1) for end in (0, 1))
+    count = size.cast(np.float64)
+    bins = (x.cast(np.float64).reshape(-1) - low) / (high / count - low / count)
+    return segment_sizes(bins.apply("Max", 0).apply("Min", count - 1).cast(np.int64), size).cast(result_types[0])

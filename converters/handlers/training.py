@@ -17,7 +17,9 @@ def sparse_cross_entropy(logits: Value, labels: Value) -> list[Value]:
 
 @translates("SoftmaxCrossEntropyWithLogits")
 def cross_entropy(logits: Value, labels: Value) -> list[Value]:
-    logarithms = logits.apply("LogSoftmax", axis=1)
+    if logits.shape[-1] in (None, 1):  # one logit may stand for all classes
+        logits = logits.apply("Expand", labels.sizes())
+    logarithms = logits.apply("LogSoftmax", axis=-1)
     return [-(labels * logarithms).apply("ReduceSum", [1], keepdims=0), logarithms.apply("Exp") - labels]
 
 

@@ -1,0 +1,79 @@
+"""Reductions along axes. tf2onnx's sums, products and means are right as they are."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnxcl.converters.handlers.values import Value, translates
+
+
+def is_float(x: Value) -> bool:
+    return x.dtype.kind == "f" or x.dtype == ml_dtypes.bfloat16
+
+
+def for_sums(x: Value) -> Value:
+    """Short floats as float32. A long sum would lose their digits, and onnxruntime cannot add them in a scatter."""
+    return x.cast(np.float32) if is_float(x) and x.dtype.itemsize == 2 else x
+
+
+def finite_limits(x: Value) -> tuple[float, float]:
+    limits = ml_dtypes.finfo(x.dtype) if is_float(x) else np.iinfo(x.dtype)
+    return limits.min, limits.max
+
+
+def greatest(counts: Value) -> Value:
+    """Of an int64 vector that may be empty, and at least 0. It is a vector too."""
+    if (known := counts.known) is not None:
+        return counts.constant([known.max(initial=0)])
+    return counts.vector(counts, 0).apply("ReduceMax")
+
+
+def _reduced(operator: str, x: Value, axes: Value, keep_dims: int) -> Value:
+    return x.apply(operator, axes.cast(np.int64).reshape(-1), keepdims=keep_dims, noop_with_empty_axes=1)
+
+
+def _extreme(operator: str, x: Value, axes: Value, *, keep_dims: int = 0) -> Value | None:
+    """ONNX lacks int16, and the extreme of nothing in a wider type would wrap on the way back."""
+    if x.dtype != np.int16:
+        return None
+    return _reduced(operator, x.cast(np.int32), axes, keep_dims).apply("Clip", *finite_limits(x)).cast(x.dtype)
+
+
+translates("Max")(partial(_extreme, "ReduceMax"))
+translates("Min")(partial(_extreme, "ReduceMin"))
+
+
+@translates("ArgMax")
+def arg_max(x: Value, axis: Value, *, result_types: Sequence[DTypeLike]) -> Value:
+    """TensorFlow looks for what exceeds the lowest finite number, so a NaN never wins."""
+    if is_float(x):
+        lowest, _ = finite_limits(x)
+        x = (x > lowest).where(x, lowest)
+    return _first_place("Max", x, axis).cast(result_types[0])
+
+
+@translates("ArgMin")
+def arg_min(x: Value, axis: Value, *, result_types: Sequence[DTypeLike]) -> Value:
+    if is_float(x):
+        _, highest = finite_limits(x)
+        x = (x < highest).where(x, highest)
+    return _first_place("Min", x, axis).cast(result_types[0])
+
+
+def _first_place(extreme: str, x: Value, axis: Value) -> Value:
+    x = x.cast(np.int32) if x.dtype == bool else x
+    if (known := axis.known) is not None:
+        return x.apply(f"Arg{extreme}", axis=known.item(), keepdims=0)
+    axes = axis.cast(np.int64).reshape(1)
+    places = x.constant(1).apply("Expand", x.sizes()).apply("CumSum", axes.reshape(), exclusive=1)
+    hits = x.equal(x.apply(f"Reduce{extreme}", axes))
+    return hits.where(places, x.sizes().product().reshape()).apply("ReduceMin", axes, keepdims=0)
+
+
+@translates("EuclideanNorm")
+def euclidean_norm(x: Value, axes: Value, *, keep_dims: int = 0) -> Value:
+    wide = for_sums(x) if is_float(x) else x.cast(np.float64)
+    return _reduced("ReduceSum", wide * wide, axes, keep_dims).apply("Sqrt").cast(x.dtype)

@@ -1,0 +1,45 @@
+"""Segments"""
+
+import tensorflow as tf
+
+from tests.converters.sweep.rows import Data, Index, Param, Row
+
+DATA = (Data("n b"), Data("n"), Data("n b c"))
+LONG = dict(n=(1, 9))
+SORTED = Index("n", 6, sort=True)
+PICKED = dict(data=(Data("a b"), Data("a"), Data("a b c")), indices=Index("n", "a"), segment_ids=SORTED, sizes=LONG)
+SECOND_VERSIONS = [f"Segment{name}V2" for name in ("Sum", "Prod", "Max", "Min")]
+
+
+@tf.function(jit_compile=True, autograph=False)
+def second_versions(**arguments):
+    """Only XLA runs them."""
+    return [getattr(tf.raw_ops, name)(**arguments) for name in SECOND_VERSIONS]
+
+
+ROWS = [
+    Row("SegmentSum SegmentProd SegmentMean SegmentMax SegmentMin", data=DATA, segment_ids=SORTED, sizes=LONG),
+    Row(
+        "UnsortedSegmentSum UnsortedSegmentProd UnsortedSegmentMax UnsortedSegmentMin",
+        data=DATA,
+        segment_ids=(Index("n", 4, low=-2), Index("n b", 4, low=-2), Index("", 4)),
+        num_segments=Param(4, 7),
+        sizes=LONG,
+    ),
+    Row(
+        " ".join(SECOND_VERSIONS),
+        call=second_versions,
+        data=DATA[0],
+        segment_ids=SORTED,
+        num_segments=Param(6, 8),
+        sizes=LONG,
+        types="float32 int32",
+    ),
+    Row("SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN", **PICKED, empty="nbc"),
+    Row(
+        "SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments",
+        **PICKED,
+        num_segments=Param(6, 8),
+        empty="nbc",
+    ),
+]
