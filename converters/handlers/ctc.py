@@ -49,7 +49,7 @@ def loss(
     emitted = logarithms.apply("GatherElements", classes, axis=2).apply("Max", _NEVER)
     numbers = states.sizes(1).count_up()
 
-    def paths(start: Value, reverse: int) -> tuple[Value, Value]:
+    def paths(start: Value, reverse: int) -> list[Value]:
         """A path stays in its state, moves on by one, or skips the blank between two labels."""
         moves = numbers.constant([0, 1, 2])
         wanted = numbers.apply("Unsqueeze", [1]) + (moves if reverse else -moves)
@@ -62,7 +62,7 @@ def loss(
         zero = logits.constant(0, logits.dtype)
         penalties = (is_allowed & sources.equal(wanted)).where(zero, _NEVER)
         first = numbers.equal(start).where(zero, _NEVER)
-        return scan(_extend_paths, first, [emitted, is_live], [sources, penalties], reverse=reverse)
+        return scan(_extend_paths, [first], [emitted, is_live], [sources, penalties], reverse=reverse)
 
     (final, forward), (_, backward) = paths(last * 0, reverse=0), paths(last, reverse=1)
     total = ((numbers <= last) & (numbers >= last - 1)).where(final, _NEVER).apply("ReduceLogSumExp", [1])
@@ -88,6 +88,6 @@ def _states(rows: Value, labels: Value, batch: Value, blank: Value, collapse: in
     return blanks.apply("ScatterND", places, is_kept.where(labels, blank)), (counts * 2).apply("Unsqueeze", [1])
 
 
-def _extend_paths(totals: Value, emitted: Value, is_live: Value, sources: Value, penalties: Value) -> Value:
+def _extend_paths(totals: Value, emitted: Value, is_live: Value, sources: Value, penalties: Value) -> list[Value]:
     arriving = (totals.apply("Gather", sources, axis=1) + penalties).apply("ReduceLogSumExp", [2], keepdims=0)
-    return is_live.where(arriving + emitted, totals)
+    return [is_live.where(arriving + emitted, totals)] * 2

@@ -11,42 +11,43 @@ from onnxcl.converters.handlers.values import Value, translates
 
 
 def scan(
-    step: Callable[..., Value], state: Value, lines: Sequence[Value], context: Sequence[Value] = (), *, reverse: int = 0
-) -> tuple[Value, Value]:
-    """Repeat `state = step(state, *rows, *context)` for the rows of `lines`, of which onnxruntime needs at least one.
+    step: Callable[..., list[Value]],
+    states: Sequence[Value],
+    lines: Sequence[Value],
+    context: Sequence[Value] = (),
+    *,
+    reverse: int = 0,
+) -> list[Value]:
+    """Call `step(*states, *rows, *context)` for the rows of `lines`, of which onnxruntime needs at least one.
 
-    Returns the last state, and the state after each row. `step` must use no other values than those it is given.
+    It returns the next states and then any further results, and must use no other values than those it is given.
+    The results are the last states, and then those further ones, stacked.
     """
-    graph, scope = state.graph, state.scope
+    graph, scope = states[0].graph, states[0].scope
     body = graph.create_new_graph_with_same_config()
     body.parent_graph = graph
-    shape = graph.get_shape(state.name)
 
     def parameter(x: Value, dropped_axes: int) -> Value:
         name, sizes = utils.make_name(f"{scope}/parameter"), graph.get_shape(x.name)
         body.add_graph_input(name, graph.get_dtype(x.name), sizes and sizes[dropped_axes:])
         return Value(body, name, scope)
 
-    parameters = [parameter(state, 0), *(parameter(line, 1) for line in lines)]
-    after = step(*parameters, *(Value(body, x.name, scope) for x in context))
-    body.outputs = [after.apply("Identity").name for _ in range(2)]
-    for name in body.outputs:
-        body.set_shape(name, shape)
+    parameters = [*(parameter(state, 0) for state in states), *(parameter(line, 1) for line in lines)]
+    results = step(*parameters, *(Value(body, x.name, scope) for x in context))
+    body.outputs = [x.apply("Identity").name for x in results]
+    stacked = [body.get_shape(x.name) for x in results[len(states) :]]
+    directions = {"scan_input_directions": [1] * len(lines), "scan_output_directions": [1] * len(stacked)}
     node = graph.make_node(
         "Scan",
-        [x.name for x in (state, *lines)],
-        {
-            "num_scan_inputs": len(lines),
-            "scan_input_directions": [reverse] * len(lines),
-            "scan_output_directions": [reverse],
-        },
-        output_count=2,
+        [x.name for x in (*states, *lines)],
+        {"num_scan_inputs": len(lines), **(directions if reverse else {})},
+        output_count=len(results),
         op_name_scope=scope,
-        shapes=[shape, None if shape is None else [-1, *shape]],
-        dtypes=[graph.get_dtype(state.name)] * 2,
+        shapes=[*(graph.get_shape(x.name) for x in states), *(None if x is None else [-1, *x] for x in stacked)],
+        dtypes=[body.get_dtype(x.name) for x in results],
         branches={"body": body},
     )
-    return Value(graph, node.output[0], scope), Value(graph, node.output[1], scope)
+    return [Value(graph, name, scope) for name in node.output]
 
 
 @translates("Cumprod")
@@ -76,6 +77,6 @@ def _running(
     start = lines.constant(neutral, lines.dtype).apply("Expand", lines.sizes(1))
     blank = start.apply("Unsqueeze", [0])
     padded = lines.apply("Concat", blank, axis=0) if reverse else blank.apply("Concat", lines, axis=0)
-    _, results = scan(combine, start, [padded], reverse=reverse)
+    _, results = scan(lambda total, row: [combine(total, row)] * 2, [start], [padded], reverse=reverse)
     first = x.vector(0 if exclusive != reverse else 1)
     return around.unfold(results.part(first, first + lines.sizes(0, 1)).transpose(1, 0, 2)).cast(x.dtype)

@@ -26,6 +26,12 @@ def _unsorted(reduction: str, data: Value, segments: Value, count: Value) -> Val
     return fold_segments(reduction, start, for_sums(data), segments, count).cast(data.dtype)
 
 
+def _lenient(reduction: str, data: Value, segments: Value, count: Value) -> Value:
+    """On a CPU only XLA runs these operations, and it drops segments beyond the last."""
+    segments, count = segments.cast(np.int64), count.cast(np.int64)
+    return _unsorted(reduction, data, (segments < count).where(segments, -1), count)
+
+
 def _sorted(reduction: str, data: Value, segments: Value, count: Value | None = None) -> Value:
     """Here a negative segment is an error, and the mean or the extreme of an empty one is 0."""
     segments, wide = segments.cast(np.int64).reshape(-1), for_sums(data)
@@ -56,7 +62,8 @@ def checked_rows(table: Value, indices: Value) -> Value:
 
 
 for _name, _reduction in {"Sum": "add", "Prod": "mul", "Max": "max", "Min": "min"}.items():
-    translates(f"UnsortedSegment{_name}", f"Segment{_name}V2")(partial(_unsorted, _reduction))
+    translates(f"UnsortedSegment{_name}")(partial(_unsorted, _reduction))
+    translates(f"Segment{_name}V2")(partial(_lenient, _reduction))
     translates(f"Segment{_name}")(partial(_sorted, _reduction))
 translates("SegmentMean")(partial(_sorted, "mean"))
 for _name, _reduction in {"Sum": "add", "Mean": "mean", "SqrtN": "sqrt_n"}.items():

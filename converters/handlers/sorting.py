@@ -10,8 +10,6 @@ from onnxcl.converters.handlers.reductions import for_sums
 from onnxcl.converters.handlers.scans import scan
 from onnxcl.converters.handlers.values import Value, translates
 
-_SHORT_TABLE = 64  # entries, which one kernel compares sooner than a binary search is launched
-
 
 def ascending(x: Value) -> list[Value]:
     """The values in order along the last axis, and their places in `x`. Equal ones keep their order."""
@@ -39,34 +37,33 @@ def unique(x: Value, axes: Value | None = None, *, result_types: Sequence[DTypeL
         values, _, groups, counts = keys.several(4, "Unique", axis=0, sorted=0)
     else:
         around = _around(x, axes)
-        values, _, groups, counts = around.fold(keys).several(4, "Unique", axis=1, sorted=0)
-        values = around.unfold(values)
+        folded = around.fold(keys)
+        rows = folded.transpose(1, 0, 2).apply("Flatten").apply("Pad", [0, 0, 0, 1])  # onnxruntime aborts on empty rows
+        _, firsts, groups, counts = rows.several(4, "Unique", axis=0, sorted=0)
+        values = around.unfold(folded.apply("Gather", firsts, axis=1))
     return [result.cast(dtype) for result, dtype in zip((values, groups, counts), result_types, strict=False)]
 
 
 @translates("LowerBound")
 def lower_bound(tables: Value, values: Value, *, result_types: Sequence[DTypeLike]) -> Value:
-    return _count_before(lambda entry, value: entry < value, tables, values).cast(result_types[0])
+    return _bisect(lambda entry, value: entry < value, tables, values).cast(result_types[0])
 
 
 @translates("UpperBound")
 def upper_bound(tables: Value, values: Value, *, result_types: Sequence[DTypeLike]) -> Value:
     """A NaN belongs at the end."""
-    return _count_before(lambda entry, value: ~(value < entry), tables, values).cast(result_types[0])
+    return _bisect(lambda entry, value: ~(value < entry), tables, values).cast(result_types[0])
 
 
-def _count_before(precedes: Callable[[Value, Value], Value], tables: Value, values: Value) -> Value:
-    """How many entries of its row's sorted table precede each value. A binary search settles a bit in each turn."""
-    length = tables.shape[1]
-    if length is not None and length <= _SHORT_TABLE:
-        before = precedes(tables.apply("Unsqueeze", [1]), values.apply("Unsqueeze", [2]))
-        return before.cast(np.int32).apply("ReduceSum", [2], keepdims=0)
+def _bisect(precedes: Callable[[Value, Value], Value], tables: Value, values: Value) -> Value:
+    """Each value's place in its row's table. It probes as C++ does, so it agrees on the check's unsorted tables too."""
 
-    def try_bit(count: Value, bit: Value, padded: Value, values: Value, end: Value) -> Value:
-        more = (count + bit).apply("Min", end)
-        return precedes(padded.apply("GatherElements", more, axis=1), values).where(more, count)
+    def halve(low: Value, high: Value, _turn: Value, tables: Value, values: Value) -> list[Value]:
+        middle = (low + high) / 2
+        is_above = precedes(tables.apply("GatherElements", middle, axis=1), values) & (low < high)
+        return [is_above.where(middle + 1, low), is_above.where(high, middle)]
 
-    padded = tables.apply("Pad", [0, 1, 0, 0])  # so that entries count from 1, and no table is empty
-    bits = values.constant(2 ** np.arange((length or 2**31 - 1).bit_length())[::-1])
-    zeros = values.constant(0).apply("Expand", values.sizes())
-    return scan(try_bit, zeros, [bits], [padded, values, tables.sizes(1, 2)])[0]
+    padded = tables.apply("Pad", [0, 0, 0, 1])  # a search that has ended may probe past the end
+    bounds = [x.apply("Expand", values.sizes()) for x in (values.constant(0), tables.sizes(1, 2))]
+    turns = (tables.shape[1] or 2**31 - 1).bit_length()
+    return scan(halve, bounds, [values.constant(range(turns))], [padded, values])[0]

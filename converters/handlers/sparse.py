@@ -37,6 +37,18 @@ def sparse_to_dense(indices: Value, shape: Value, values: Value, default: Value)
     return default.reshape().apply("Expand", shape).apply("ScatterND", checked, values.apply("Expand", count))
 
 
+@translates("SparseReshape")
+def sparse_reshape(indices: Value, shape: Value, asked: Value) -> list[Value]:
+    new_shape = (asked < 0).where(shape.product() / abs(asked).product().at_least(1), asked)
+    quotients = (indices * _strides(shape)).apply("ReduceSum", [1]) / _strides(new_shape).at_least(1)
+    return [quotients - shifted(quotients, 0) * new_shape, new_shape]
+
+
+def _strides(shape: Value) -> Value:
+    axes = shape.sizes().count_up()
+    return (axes.apply("Unsqueeze", [1]) < axes).where(shape, 1).apply("ReduceProd", [1], keepdims=0)
+
+
 @translates("SparseReorder")
 def sparse_reorder(indices: Value, values: Value, _shape: Value) -> list[Value]:
     """Unique ranks whole rows, whereas a flat index could overflow."""

@@ -29,9 +29,10 @@ ROWS = [
     Row(
         " ".join(SECOND_VERSIONS),
         call=second_versions,
-        data=DATA[0],
+        data=Data("n b", without="special"),
         segment_ids=SORTED,
-        num_segments=Param(6, 8),
+        num_segments=Param(6, 4),
+        note="A NaN spreads to its segment's extreme, whereas XLA skips it.",
         sizes=LONG,
         types="float32 int32",
     ),

@@ -7,6 +7,7 @@ from tests.converters.sweep import values
 from tests.converters.sweep.rows import Data, Index, Param, Row
 
 NAN_LAST = "A NaN counts as the greatest value, whereas TensorFlow gives it no defined place."
+ONE_ZERO = "0 and -0 are one value, whereas TensorFlow tells them apart in 16-bit floats."
 
 
 def drawn(s, shape):
@@ -18,6 +19,11 @@ def without_nan(s, shape):
     return np.where(x == x, x, np.zeros_like(x))
 
 
+def distinguishable(s, shape):
+    x = drawn(s, shape)
+    return np.where(x == 0, np.zeros_like(x), x) if x.itemsize == 2 else x
+
+
 def sorted_rows(s, shape):
     return np.sort(without_nan(s, shape))
 
@@ -27,23 +33,24 @@ def in_order(results, s):
     return results if s.sorted else tf.math.top_k(results[0], tf.shape(results[0])[-1])[0]
 
 
-RANKED = tuple(Data(shape, values=without_nan) for shape in ("a n", "n", "a b n"))
+RANKED = tuple(Data(shape, values=without_nan) for shape in ("a m", "m", "a b m"))
 BINS = (Index("n", 6), Index("a n", 6))
 WEIGHTS = (Data("0"), Data("n"), Data("a n"))
 
 ROWS = [
-    Row("TopKV2", input=RANKED, k=Param(2, 1, 0, 3), sizes=dict(n=(3, 14)), result=in_order, note=NAN_LAST),
-    Row("NthElement", input=RANKED, n=Param(1, 0, 2), sizes=dict(n=(3, 14)), note=NAN_LAST),
-    Row("Unique UniqueWithCounts", x=Data("n"), sizes=dict(n=(1, 12))),
+    Row("TopKV2", input=RANKED, k=Param(2, 1, 0, 3), sizes=dict(m=(3, 14)), result=in_order, note=NAN_LAST),
+    Row("NthElement", input=RANKED, n=Param(1, 0, 2), sizes=dict(m=(3, 14)), note=NAN_LAST),
+    Row("Unique UniqueWithCounts", x=Data("n", values=distinguishable), sizes=dict(n=(1, 12)), note=ONE_ZERO),
     Row(
         "UniqueV2 UniqueWithCountsV2",
-        x=(Data("n b"), Data("n"), Data("n 1 b")),
+        x=tuple(Data(shape, values=distinguishable) for shape in ("n b", "n", "n 1 b")),
+        note=ONE_ZERO,
         axis=Param([0], [-1], []),
         sizes=dict(n=(1, 12), b=(1, 2)),
     ),
     Row(
         "LowerBound UpperBound",
-        sorted_inputs=(Data("a n", values=sorted_rows), Data("a 131", values=sorted_rows)),
+        sorted_inputs=(Data("a n", values=sorted_rows), Data("a 131", values=sorted_rows), Data("a n")),
         values=Data("a b"),
         sizes=dict(n=(1, 9)),
     ),
