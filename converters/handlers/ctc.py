@@ -11,7 +11,7 @@ from onnxcl.converters.handlers.values import Value, translates
 _NEVER = -1e30  # the logarithm of probability 0; with an infinity, gradients would be NaN
 
 
-def _is_live(logits: Value, lengths: Value) -> Value:
+def live_steps(logits: Value, lengths: Value) -> Value:
     """Whether a step lies within its sequence, as [time, batch, 1]."""
     steps = logits.sizes(0, 1).count_up().apply("Unsqueeze", [1])
     return (steps < lengths.cast(np.int64)).apply("Unsqueeze", [2])
@@ -22,7 +22,7 @@ def greedy_decoder(logits: Value, lengths: Value, *, merge_repeated: int = 0, bl
     """TensorFlow starts from the first class and moves to any greater one, so a NaN wins only there."""
     in_place_of_nan = logits.sizes(2).count_up().equal(0).where(logits.constant(np.inf, logits.dtype), -np.inf)
     best = logits.apply("IsNaN").where(in_place_of_nan, logits).apply("ArgMax", axis=2)
-    is_live = _is_live(logits, lengths)
+    is_live = live_steps(logits, lengths)
     cost = -is_live.where(logits.apply("GatherElements", best, axis=2), 0).apply("ReduceSum", [0], keepdims=0)
     labels, is_kept = (x.apply("Squeeze", [2]).transpose(1, 0) for x in (best, is_live))
     is_kept &= ~labels.equal(logits.sizes(2) + blank_index if blank_index < 0 else blank_index)
@@ -44,7 +44,7 @@ def loss(
     """The forward-backward algorithm of Graves et al. (2006). The second result is the gradient."""
     rows, batch, blank = column(indices, 0), logits.sizes(1, 2), logits.sizes(2) - 1
     states, last = _states(rows, labels.cast(np.int64), batch, blank, preprocess_collapse_repeated)
-    logarithms, is_live = logits.apply("LogSoftmax", axis=2), _is_live(logits, lengths)
+    logarithms, is_live = logits.apply("LogSoftmax", axis=2), live_steps(logits, lengths)
     classes = states.apply("Expand", logits.vector(logits.sizes(0, 1), 1, 1))
     emitted = logarithms.apply("GatherElements", classes, axis=2).apply("Max", _NEVER)
     numbers = states.sizes(1).count_up()

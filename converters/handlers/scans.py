@@ -57,10 +57,10 @@ def cumulative_product(x: Value, axis: Value, *, exclusive: int = 0, reverse: in
 
 @translates("CumulativeLogsumexp")
 def cumulative_log_sum_exp(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return _running(_log_add_exp, -np.inf, x, axis, exclusive, reverse)
+    return _running(log_add_exp, -np.inf, x, axis, exclusive, reverse)
 
 
-def _log_add_exp(a: Value, b: Value) -> Value:
+def log_add_exp(a: Value, b: Value) -> Value:
     high, low = (a > b).where(a, b), (a > b).where(b, a)
     is_defined = ~(a.equal(b) & abs(a).equal(np.inf))  # infinity minus itself would be NaN
     power = is_defined.where(low - high, -np.inf).apply("Exp")

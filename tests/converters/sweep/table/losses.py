@@ -27,6 +27,16 @@ ROWS = [
         sizes=dict(t=(1, 9), c=(2, 4)),
     ),
     Row(
+        "CTCBeamSearchDecoder",
+        inputs=Data("t b c", without="ties tiny large huge special"),
+        sequence_length=Index("b", lambda s: s.t + 1, low=lambda s: s.top_paths - 1),
+        beam_width=(3, 2, 8, 100),
+        top_paths=(1, 2),
+        sizes=dict(t=(1, 12), c=(2, 5)),
+        empty="",
+        note="Of paths whose scores are equal, another may be chosen than in TensorFlow.",
+    ),
+    Row(
         "CTCLoss",
         inputs=Data("t b c", without="large huge special"),
         labels_indices=Data("n 2", values=label_places),

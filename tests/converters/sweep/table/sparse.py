@@ -37,7 +37,7 @@ RAGGED = dict(
 
 
 def ragged(values, inner, outer, depth):
-    return tf.RaggedTensor.from_nested_row_splits(values, [outer, inner][-depth:], validate=False)
+    return tf.RaggedTensor.from_nested_row_splits(values, [outer, inner][-depth:])
 
 
 def gathered(indices, **parts):
@@ -53,7 +53,7 @@ def as_sparse(**parts):
 def as_dense(default, shape, by_row_ids, **parts):
     x = ragged(**parts)
     if by_row_ids:
-        x = tf.RaggedTensor.from_nested_value_rowids(x.flat_values, x.nested_value_rowids(), validate=False)
+        x = tf.RaggedTensor.from_nested_value_rowids(x.flat_values, x.nested_value_rowids())
     return x.to_tensor(default, shape=shape and [*shape, None, None][: x.shape.rank])
 
 
