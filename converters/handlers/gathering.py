@@ -48,8 +48,6 @@ def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int =
 
 @translates("Where")
 def true_places(x: Value) -> Value:
-    if x.graph.get_rank(x.name) == 0:  # runtimes disagree on NonZero of a scalar
-        return true_places(x.reshape(1)).apply("Slice", [0], [0], [1])
     return x.apply("NonZero").transpose(1, 0)
 
 

@@ -44,7 +44,21 @@ def concat(axis: Value, *parts: Value) -> Value:
 
 @translates("ConcatV2")
 def concat_v2(*inputs: Value) -> Value | None:
-    return None if inputs[-1].known is not None else concat(inputs[-1], *inputs[:-1])
+    *parts, axis = inputs
+    return None if axis.known is not None and _has_rank(parts[0]) else concat(axis, *parts)
+
+
+@translates("Pack")
+def stack(*parts: Value, axis: int = 0) -> Value | None:
+    if _has_rank(parts[0]):
+        return None
+    first, *rest = (part.apply("Unsqueeze", [axis]) for part in parts)
+    return first.apply("Concat", *rest, axis=axis)
+
+
+def _has_rank(x: Value) -> bool:
+    """tf2onnx needs it for a negative axis."""
+    return x.graph.get_rank(x.name) is not None
 
 
 @translates("SplitV")

@@ -7,13 +7,18 @@ from onnxcl.converters.handlers.values import Value, translates
 
 
 @translates("Reshape")
-def reshape(x: Value, shape: Value) -> Value | None:
+def reshape(x: Value, shape: Value, *, result_shape: list[int] | None) -> Value | None:
     """A size of 0 makes an empty axis. Without `allowzero`, ONNX would keep the size that the axis had."""
     if shape.graph.get_rank(shape.name) == 0:
         return x.reshape(shape.cast(np.int64).reshape(1))
     if (known := shape.known) is not None and 0 not in known:
         return None
-    return x.apply("Reshape", shape.cast(np.int64), allowzero=1)
+    if known is not None and -1 in known:  # ONNX forbids it beside a 0. TensorFlow leaves the empty axes out of account
+        shape = shape.equal(-1).where(x.sizes().at_least(1).product() / int(known.clip(1).prod()), shape.cast(np.int64))
+    result = x.apply("Reshape", shape.cast(np.int64), allowzero=1)
+    if result_shape is not None:  # the optimiser needs it, and ONNX cannot infer it
+        x.graph.set_shape(result.name, result_shape)
+    return result
 
 
 @translates("Squeeze")
@@ -22,6 +27,13 @@ def squeeze(x: Value, *, squeeze_dims: list[int] | None = None) -> Value | None:
     if not squeeze_dims or not (rank := x.graph.get_rank(x.name)):
         return None
     return x.apply("Squeeze", sorted({axis % rank for axis in squeeze_dims}))
+
+
+@translates("Transpose")
+def transpose(x: Value, order: Value | None = None) -> Value | None:
+    if order is None or ((axes := order.required("order of axes")) >= 0).all():
+        return None
+    return x.transpose(*(axes % axes.size).tolist())
 
 
 @translates("Snapshot", "PreventGradient")

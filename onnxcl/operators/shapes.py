@@ -35,10 +35,12 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes = [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(asked)]
     if -1 in sizes:
         free = sizes.index(-1)
-        known = product(sizes[:free] + sizes[free + 1 :])
-        if known <= 0 or x.size % known != 0:
+        total, known = x.size, product(sizes[:free] + sizes[free + 1 :])
+        if known == 0:  # an empty batch, say. As in TensorFlow, the other axes then settle the free size
+            total, known = (product(size for size in shape if size > 0) for shape in (x.shape, sizes))
+        if known <= 0 or total % known != 0:
             raise ModelError(f"shape {x.shape} cannot become {tuple(asked)}")
-        sizes[free] = x.size // known
+        sizes[free] = total // known
     return x.reshape(sizes)
 
 

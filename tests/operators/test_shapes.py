@@ -36,6 +36,12 @@ def test_rearrangements_agree_with_onnxruntime(dtype):
     )
 
 
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_an_empty_batch_can_be_flattened(allowzero):
+    (flat,) = run(Case("Reshape", noise(0, 2, 3), [0, -1], allowzero=allowzero))
+    assert flat.shape == (0, 6)
+
+
 def test_empty_tensors_keep_their_shapes():
     x = noise(2, 3)
     assert_agree(

@@ -12,7 +12,7 @@ SIZE = Param(-1, 6, 7)
 
 
 def packed(s):
-    return tf.linalg.diag_part(s.input, k=getattr(s, "k") if "k" in s.drawn else 0).shape
+    return tf.linalg.diag_part(s.input, k=s.drawn.get("k", 0)).shape
 
 
 ROWS = [
@@ -31,7 +31,16 @@ ROWS = [
     Row("DiagPart", input=(Data("a a"), Data("a b a b"))),
     Row("MatrixDiagPartV2 MatrixDiagPartV3", input=MATRICES, k=K, padding_value=Data(""), sizes=SIZES),
     Row("MatrixSetDiag", input=MATRICES, diagonal=Data(packed)),
-    Row("MatrixSetDiagV2 MatrixSetDiagV3", input=MATRICES, k=K, diagonal=Data(packed), sizes=SIZES),
+    Row("MatrixSetDiagV2 MatrixSetDiagV3", input=MATRICES, k=Param(0, 1, -2, [1]), diagonal=Data(packed), sizes=SIZES),
+    Row(
+        "MatrixSetDiagV2 MatrixSetDiagV3",
+        label="of a band",
+        input=MATRICES,
+        k=Param([-1, 1], [1, 2], [-2, -1], [0, 0], constant=True),  # TensorFlow cannot trace it otherwise
+        diagonal=Data(packed),
+        sizes=SIZES,
+        types="float32 int64 bool",
+    ),
     Row(
         "MatrixDiagV3 MatrixSetDiagV3",
         label="for an identity",

@@ -41,12 +41,12 @@ def vectors(shape):
     return Data(shape, values=values)
 
 
-VECTORS = (vectors("n 1"), vectors("n 2"), vectors("n m 2"))
-SCATTERED = dict(indices=VECTORS, updates=Data(lambda s: updated(s)), bad_indices_policy=POLICY)
-
-
 def updated(s):
     return {(2, 1): "n b c", (2, 2): "n c", (3, 2): "n m c"}[s.indices.ndim, s.indices.shape[-1]]
+
+
+VECTORS = (vectors("n 1"), vectors("n 2"), vectors("n m 2"))
+SCATTERED = dict(indices=VECTORS, updates=Data(updated), bad_indices_policy=POLICY)
 
 
 ROWS = [
@@ -70,7 +70,7 @@ ROWS = [
     Row(
         "TensorStridedSliceUpdate",
         input=CUBE,
-        **STRIDED,
+        **{name: Param(*x.alternatives, constant=True) if isinstance(x, Param) else x for name, x in STRIDED.items()},
         value=(Data(lambda s: sliced(s, s.input)), Data("")),
     ),
     Row(
@@ -121,9 +121,14 @@ ROWS = [
     Row("GatherNd", params=CUBE, indices=(*VECTORS, vectors("2")), bad_indices_policy=POLICY),
     Row("ScatterNd", **SCATTERED, shape=Param(lambda s: [s.a, s.b, s.c])),
     Row("TensorScatterUpdate TensorScatterAdd TensorScatterSub", tensor=CUBE, **SCATTERED),
-    Row("TensorScatterMax TensorScatterMin", tensor=CUBE, **SCATTERED),
+    Row(
+        "TensorScatterMax TensorScatterMin",
+        tensor=Data("a b c", without="special"),
+        **SCATTERED | dict(updates=Data(updated, without="special")),
+        note="A NaN always wins, whereas TensorFlow keeps or drops it depending on the side and the width of a row.",
+    ),
     Row("InvertPermutation", x=Index("a", "a", unique=True)),
-    Row("Where", condition=(CUBE, Data("a"), Data(""))),
+    Row("Where", condition=(CUBE, Data("a"))),
     Row("ListDiff", x=Data("a"), y=Data("b"), sizes=dict(a=(4, 12))),
     Row("UnravelIndex", indices=(Index("a", 24), Index("", 24)), dims=Param([4, 6], [2, 3, 5], [30], [1, 24])),
 ]

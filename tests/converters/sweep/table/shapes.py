@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from tests.converters.sweep.forms import TYPES
 from tests.converters.sweep.rows import Data, Index, Param, Row
 
 ANY_RANK = (Data("a b c"), Data("a"), Data(""))
@@ -15,15 +16,12 @@ def partitioned(x, parts):
 
 
 def reshaped(x, y, way):
-    a, b, c = tf.unstack(tf.shape(x))
-    shapes = {
-        "flat": lambda: [tf.shape(x)[0], -1],
-        "by another": lambda: [tf.shape(y)[0], -1],
-        "merged": lambda: [a * b, c],
-        "rotated": lambda: [c, a, b],
-        "kept": lambda: [tf.shape(x)[0], tf.shape(x)[1], 1, -1],
-    }
-    return tf.reshape(x, shapes[way]())
+    a, b, c = (tf.shape(x)[axis] for axis in range(3))
+    if way == "twice":
+        x = tf.reshape(x, [b, a, c])
+        return tf.reshape(x, [tf.shape(x)[0], tf.shape(x)[1], 1, tf.shape(x)[2]])
+    shapes = {"flat": [a, -1], "by another": [tf.shape(y)[0], -1], "merged": [a * b, c], "kept": [a, b, 1, -1]}
+    return tf.reshape(x, shapes.get(way, [c, a, b]))
 
 
 def without_rank(x, rank):
@@ -42,7 +40,7 @@ ROWS = [
     Row("Rank", input=ANY_RANK, types="float32 int64 bool"),
     Row("PreventGradient", input=ANY_RANK, message="", types="float32 int64"),
     Row("IdentityN ShapeN", input=[CUBE, Data("d"), Data("")], types="float32 int64 bool"),
-    Row("EnsureShape", input=Data("a 2"), shape=([None, 2], None)),
+    Row("EnsureShape", input=Data("a 2"), shape=([None, 2], [None, None])),
     Row("ZerosLike OnesLike", x=ANY_RANK),
     Row("Fill", dims=SHAPE, value=Data("")),
     Row("Empty", shape=SHAPE, init=True),
@@ -71,10 +69,10 @@ ROWS = [
         call=reshaped,
         x=CUBE,
         y=Data("b"),
-        way=("flat", "by another", "merged", "rotated", "kept"),
+        way=("flat", "by another", "merged", "rotated", "kept", "twice"),
     ),
     Row("ExpandDims", input=ANY_RANK, axis=Param(0, -1, 1, [-2])),
-    Row("Squeeze", input=Data("1 a 1 b"), axis=([0], [-2], [2, 0], [2, -2], [])),
+    Row("Squeeze", call=tf.squeeze, input=Data("1 a 1 b"), axis=([0], [-2], [2, 0], [2, -2], None), types=" ".join(TYPES)),
     Row(
         "Transpose",
         x=(CUBE, Data("a 1 b")),
@@ -96,17 +94,22 @@ ROWS = [
         data=[Data("a b"), Data("2 1 b")],
     ),
     Row("DynamicStitch DynamicPartition", label="of partitions", call=partitioned, x=CUBE, parts=Index("a", 2)),
-    Row("Reshape Rank", label="of unknown rank", call=without_rank, x=CUBE, rank=Data("", values=lambda *_: 3, dtype="int32")),
+    Row("Reshape", label="to an unknown rank", call=without_rank, x=CUBE, rank=Param(3)),
     Row(
         "AsString",
-        input=Data("a b"),
-        precision=-1,
+        call=lambda x, width: tf.strings.to_number(tf.strings.as_string(x, width=width), tf.int64),
+        x=Data("a b"),
         width=(-1, 4),
-        fill="",
-        scientific=False,
-        shortest=False,
+        types="int32 int64 int8 uint8 uint32",
         fallback=True,
-        refused={"floats, booleans and a width": lambda form: "int" not in form.T or form.width > 0},
+        refused={"a width": lambda form: form.width > 0},
+    ),
+    Row(
+        "AsString",
+        label="of floats",
+        call=lambda x: tf.strings.to_number(tf.strings.as_string(x, precision=2)),
+        x=Data("a b"),
+        refused={"floats": lambda form: True},
     ),
     Row(
         "StringToNumber",
