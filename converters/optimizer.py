@@ -95,10 +95,14 @@ def _merge_batch_norm(graph: Any, convolution: Any, followers: list[Any]) -> lis
 
 
 class _Reshapes(optimizer.ReshapeOptimizer):  # type: ignore[misc]
-    """It writes a 0 for a size that is kept, which means an empty axis to a Reshape with `allowzero`."""
+    """It writes a 0 for a size that is kept, so `allowzero` must go, and no size may be known to be 0."""
 
     def _optimize_reshape(self, node: Any, graph: Any) -> bool:
-        return not node.get_attr_value("allowzero") and super()._optimize_reshape(node, graph)
+        shapes = [graph.get_shape(name) for name in (node.input[0], node.output[0])]
+        if any(shape is None or 0 in shape for shape in shapes) or not super()._optimize_reshape(node, graph):
+            return False
+        node.attr.pop("allowzero", None)
+        return True
 
 
 class _Quantizers(optimizer.QDQOptimizer):  # type: ignore[misc]

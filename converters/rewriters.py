@@ -9,20 +9,28 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+from onnx import TensorProto
 from tf2onnx import rewriter, tflite_rewriters, tfonnx
 
 from onnxcl.converters.handlers.complex_numbers import split_complex_tensors
+from onnxcl.converters.handlers.shapes import find_flattening
 
 Rewriter = Callable[[Any, list[Any]], list[Any]]  # from a graph and its nodes to its new nodes
 
+
+def _fold_constants(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx folds with NumPy, which sorts a difference of lists and counts floats in another way."""
+    nodes, integers = list(nodes), (TensorProto.INT32, TensorProto.INT64)
+    kept = {x for x in nodes if x.type == "ListDiff" or (x.type == "Range" and x.output_dtypes[0] not in integers)}
+    folded = iter(tfonnx.rewrite_constant_fold(graph, [x for x in nodes if x not in kept]))
+    return [x if x in kept else next(folded) for x in nodes]
+
+
 FOR_INFERENCE: Sequence[Rewriter] = (
-    tfonnx.rewrite_constant_fold,
+    _fold_constants,
     rewriter.rewrite_quantize_and_dequantize,
     rewriter.rewrite_fused_ops,
-    rewriter.rewrite_transpose,
-    rewriter.rewrite_flatten,
     rewriter.rewrite_conv_dilations,
-    rewriter.rewrite_eye,
     rewriter.rewrite_conv2d_with_pad,
     # Recurrent layers, each in one direction before both, and then the loops and branches of TensorFlow 1.
     rewriter.rewriter_lstm_tf2,
@@ -38,12 +46,12 @@ FOR_INFERENCE: Sequence[Rewriter] = (
     # The rest.
     rewriter.rewrite_biasadd_with_conv2d,
     split_complex_tensors,
+    find_flattening,
 )
 # The others would drop a stop_gradient or move a tie, and so change a gradient.
 FOR_TRAINING: Sequence[Rewriter] = (
-    tfonnx.rewrite_constant_fold,
+    _fold_constants,
     rewriter.rewrite_conv_dilations,
-    rewriter.rewrite_eye,
     split_complex_tensors,
 )
 # Before TFLite's operators are mapped to TensorFlow's, which then get the others.

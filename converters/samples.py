@@ -148,7 +148,7 @@ class _Oracle:
                 lambda *values: self._traced.function(*values), jit_compile=True, autograph=False
             )
             return self.run(inputs)
-        arrays = (np.asarray(result).view(_plain(result.dtype)) for result in results)
+        arrays = (np.asarray(result.numpy()).view(_plain(result.dtype)) for result in results)
         return dict(zip(self._traced.outputs, arrays, strict=True))
 
 

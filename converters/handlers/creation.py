@@ -34,5 +34,11 @@ def count(start: Value, limit: Value, step: Value) -> Value | None:
     divides_exactly = known is not None and step.dtype.itemsize >= 4 and abs(np.frexp(known)[0]) == 0.5
     if start.dtype.kind in "iu" or divides_exactly:
         return None
-    steps = ((limit - start) / step).apply("Ceil").cast(np.int64)
+    distance = (_wide(limit) - _wide(start)).cast(start.dtype)
+    steps = _wide((_wide(distance) / _wide(step)).cast(start.dtype)).apply("Ceil").cast(np.int64)
     return start + steps.count_up().cast(start.dtype) * step
+
+
+def _wide(x: Value) -> Value:
+    """Runtimes round a short float for certain only in a cast."""
+    return x.cast(np.float32) if x.dtype.itemsize == 2 else x

@@ -52,6 +52,10 @@ class _Band:
     def written(self, packed: Value, background: Value, rows: Value, columns: Value) -> Value:
         row, column = rows.count_up().apply("Unsqueeze", [1]), columns.count_up()
         diagonal, width = column - row, packed.sizes(-1)
+        if self.count.known == 1:  # each column has one element at most, so nothing need be looked up
+            before = self.low.at_least(0)
+            line = packed.apply("Pad", packed.vector(before, columns - width - before), None, [-1])
+            return diagonal.equal(self.low).where(line.apply("Unsqueeze", [-2]), background)
         start, _ = self.extent(diagonal, rows, columns)
         inside = (diagonal >= self.low) & (diagonal <= self.high)
         places = inside.where((self.high - diagonal) * width + start + _least(row, column), 0)

@@ -3,6 +3,7 @@
 ONNX wants an axis as an attribute. One that arrives at run time becomes the middle axis of a three-axis reshape.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,14 @@ def concat(axis: Value, *parts: Value) -> Value:
 def concat_v2(*inputs: Value) -> Value | None:
     *parts, axis = inputs
     return None if axis.known is not None and _has_rank(parts[0]) else concat(axis, *parts)
+
+
+@translates("ConcatOffset")
+def concat_offsets(axis: Value, *shapes: Value) -> list[Value]:
+    """Where each part starts in the whole, which a concatenation's gradient asks."""
+    places = shapes[0].sizes().count_up()
+    is_axis = places.equal(places.apply("Gather", axis)).cast(shapes[0].dtype)
+    return list(accumulate((shape * is_axis for shape in shapes[:-1]), initial=shapes[0] * 0))
 
 
 @translates("Pack")

@@ -9,7 +9,7 @@ from onnxcl.converters.handlers.values import Value, translates
 def pad(x: Value, paddings: Value, *fill: Value, mode: str = "CONSTANT") -> Value:
     paddings = paddings.cast(np.int64)
     known = paddings.known
-    if x.graph.get_rank(x.name) == 0:
+    if known is not None and not known.any():
         return x
     if mode == "SYMMETRIC" and (known is None or known.max() > 1):
         return _mirrored_with_edge(x, paddings)

@@ -29,21 +29,25 @@ def subtract(x: Value, indices: Value, updates: Value, *, bad_indices_policy: st
 
 @translates("TensorScatterMax")
 def maximum(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str = "") -> Value:
-    return _scattered(x, indices, updates, "max", bad_indices_policy)
+    return _scattered(x, indices, _without_nan(updates, -np.inf), "max", bad_indices_policy)
 
 
 @translates("TensorScatterMin")
 def minimum(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str = "") -> Value:
-    return _scattered(x, indices, updates, "min", bad_indices_policy)
+    return _scattered(x, indices, _without_nan(updates, np.inf), "min", bad_indices_policy)
+
+
+def _without_nan(updates: Value, neutral: float) -> Value:
+    """TensorFlow takes an update only if it compares as beyond the old value."""
+    return updates if updates.dtype.kind in "biu" else updates.equal(updates).where(updates, neutral)
 
 
 def _scattered(x: Value, indices: Value, updates: Value, reduction: str, policy: str) -> Value:
     indices = indices.cast(np.int64)
     if policy == "IGNORE":
         return _scattered(*with_spare_row(x, indices), updates, reduction, "").apply("Slice", [0], [-1], [0])
-    # onnxruntime, which checks the export, cannot combine these.
-    wide = {"float16": "float32", "bfloat16": "float32", "bool": "uint8"}.get(x.dtype.name, x.dtype.name)
-    wide = x.dtype.name if reduction == "none" or (x.dtype == bool and reduction == "add") else wide
+    # onnxruntime, which checks the export, cannot combine short floats.
+    wide = np.float32 if reduction != "none" and x.dtype.name in ("float16", "bfloat16") else x.dtype
     return x.cast(wide).apply("ScatterND", indices, updates.cast(wide), reduction=reduction).cast(x.dtype)
 
 

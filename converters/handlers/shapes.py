@@ -1,5 +1,7 @@
 """Operations that read a shape, or give the same elements another."""
 
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto
 
@@ -19,6 +21,24 @@ def reshape(x: Value, shape: Value, *, result_shape: list[int] | None) -> Value 
     if result_shape is not None:  # the optimiser needs it, and ONNX cannot infer it
         x.graph.set_shape(result.name, result_shape)
     return result
+
+
+def find_flattening(graph: Any, nodes: list[Any]) -> list[Any]:
+    """A rewriter: `tf.reshape(x, [tf.shape(x)[0], -1])` is one Flatten."""
+    for node in nodes:
+        if node.type == "Reshape" and node.inputs[1].type == "Pack" and len(node.inputs[1].input) == 2:
+            first, rest = node.inputs[1].inputs
+            if _is_batch_size(graph, first, node.input[0]) and Value(graph, rest.output[0], "").known == -1:
+                node.type = "Flatten"
+                graph.replace_inputs(node, node.input[:1])
+    return nodes
+
+
+def _is_batch_size(graph: Any, node: Any, tensor: str) -> bool:
+    if node.type != "StridedSlice" or (node.inputs[0].type, node.inputs[0].input) != ("Shape", [tensor]):
+        return False
+    begin = Value(graph, node.input[1], "").known
+    return begin is not None and begin.tolist() == [0]
 
 
 @translates("Squeeze")

@@ -175,6 +175,16 @@ def strided_slice_gradient(
     )  # fmt: skip
 
 
+@translates("XlaDynamicUpdateSlice")
+def update_block(x: Value, block: Value, start: Value) -> Value:
+    """Keras's `slice_update`. A block that would stick out is moved back inside."""
+    room = x.sizes() - block.sizes()
+    before = start.cast(np.int64).at_least(0).apply("Min", room)
+    pads = x.vector(before, room - before)
+    inside = x.constant(True, bool).apply("Expand", block.sizes()).apply("Pad", pads)
+    return inside.where(block.apply("Pad", pads), x)
+
+
 @translates("ReverseV2")
 def reverse(x: Value, axes: Value) -> Value:
     axes = axes.cast(np.int64)
@@ -190,8 +200,9 @@ def reverse_by_flags(x: Value, flags: Value) -> Value:
 def roll(x: Value, shifts: Value, axes: Value) -> Value:
     shifts = shifts.cast(np.int64).reshape(-1)
     for n, axis in enumerate(axes.required("axis").reshape(-1).tolist()):
-        length, shift = _length(x, axis).at_least(1), shifts.part(n, n + 1)
-        cut = shift / length * length - shift  # division truncates, and a negative bound counts from the end
+        length, back = _length(x, axis).at_least(1), 0 - shifts.part(n, n + 1)
+        steps, size = back.known, length.known
+        cut = back.apply("Mod", length) if steps is None or size is None else (steps % size).item()
         head, tail = _sliced(x, [_Span(axis, 0, cut)]), _sliced(x, [_Span(axis, cut, _AFTER_LAST)])
         x = tail.apply("Concat", head, axis=axis)
     return x

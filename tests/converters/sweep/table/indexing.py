@@ -1,5 +1,6 @@
 """Slicing, padding, gathering and scattering"""
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -57,6 +58,7 @@ ROWS = [
         size=Param([-1, -1, 1], [1, 1, -1], [1, 0, 1]),
         sizes=dict(b=(4, 6), c=(3, 5)),
     ),
+    Row("Slice", label="of a scalar", input=Data(""), begin=Param([]), size=Param([]), types="float32"),
     Row("StridedSlice", input=CUBE, **STRIDED),
     Row(
         "StridedSlice",
@@ -79,6 +81,15 @@ ROWS = [
         **STRIDED,
         dy=Data(lambda s: sliced(s, tf.zeros(s.shape))),
     ),
+    Row(
+        "XlaDynamicUpdateSlice",
+        call=lambda x, block, start: keras.ops.slice_update(x, start, block),
+        x=Data("a b 3"),
+        block=(Data("a c 3"), Data("1 c 2")),
+        start=Param([0, 1, 0], [0, 0, 1], [2, 9, -1]),
+        sizes=dict(b=(3, 6), c=(1, 3)),
+        types="float32 float16 int32 bool",
+    ),
     Row("ReverseV2", tensor=(CUBE, Data("a")), axis=Param([0], [-1], [2, 0], [])),
     Row(
         "Reverse",
@@ -97,6 +108,7 @@ ROWS = [
         refused={"axes that arrive at run time": lambda form: form.at_run_time("axis")},
     ),
     Row("Pad", input=Data("a b"), paddings=PADDINGS),
+    Row("Pad", label="of a scalar", input=Data(""), paddings=Param(np.zeros((0, 2))), types="float32"),
     Row("PadV2", input=Data("a b"), paddings=PADDINGS, constant_values=Data("")),
     Row("MirrorPad", input=Data("a b"), paddings=PADDINGS, sizes=dict(a=(2, 5), b=(3, 6))),
     Row("Gather", params=CUBE, indices=(Index("n", "a"), Index("n m", "a"), Index("", "a"))),
@@ -120,12 +132,15 @@ ROWS = [
     ),
     Row("GatherNd", params=CUBE, indices=(*VECTORS, vectors("2")), bad_indices_policy=POLICY),
     Row("ScatterNd", **SCATTERED, shape=Param(lambda s: [s.a, s.b, s.c])),
-    Row("TensorScatterUpdate TensorScatterAdd TensorScatterSub", tensor=CUBE, **SCATTERED),
+    Row("TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin", tensor=CUBE, **SCATTERED),
     Row(
         "TensorScatterMax TensorScatterMin",
-        tensor=Data("a b c", without="special"),
-        **SCATTERED | dict(updates=Data(updated, without="special")),
-        note="A NaN always wins, whereas TensorFlow keeps or drops it depending on the side and the width of a row.",
+        label="of single elements",
+        tensor=Data("a b"),
+        indices=vectors("n 2"),
+        updates=Data("n"),
+        bad_indices_policy=("",),
+        types="float32 float16",
     ),
     Row("InvertPermutation", x=Index("a", "a", unique=True)),
     Row("Where", condition=(CUBE, Data("a"))),

@@ -7,6 +7,7 @@ from tests.converters.sweep.rows import Data, Index, Param, Row
 
 ANY_RANK = (Data("a b c"), Data("a"), Data(""))
 CUBE = Data("a b c")
+LENGTHS = Data("3", values=lambda s, _: [2, s.rng.integers(9), 5])
 SHAPE = Param([2, 3], [3, 1], [0, 2], [4], [])
 
 
@@ -41,18 +42,31 @@ ROWS = [
     Row("PreventGradient", input=ANY_RANK, message="", types="float32 int64"),
     Row("IdentityN ShapeN", input=[CUBE, Data("d"), Data("")], types="float32 int64 bool"),
     Row("EnsureShape", input=Data("a 2"), shape=([None, 2], [None, None])),
-    Row("ZerosLike OnesLike", x=ANY_RANK),
+    Row("ZerosLike", x=ANY_RANK),
+    # In a graph, TensorFlow itself folds these two types to zeros. tf.ones_like avoids the operation there.
+    Row("OnesLike", x=ANY_RANK, types=" ".join(name for name in TYPES if name not in ("uint32", "uint64"))),
     Row("Fill", dims=SHAPE, value=Data("")),
     Row("Empty", shape=SHAPE, init=True),
     Row("Range", start=Param(0, 3, -7), limit=Param(3, 10, -7), delta=Param(1, 4, -2), types={"Tidx": "int32 int64"}),
     Row(
         "Range",
         label="of floats",
-        call=tf.range,
+        call=lambda dtype, **bounds: tf.range(*(tf.cast(x, dtype) for x in bounds.values())),
+        dtype=lambda s: s.T,
         start=Param(0.0, 0.1, -0.7, dtype="T"),
         limit=Param(0.3, 0.6, 1.0, 2.1, 4.2, -0.9, dtype="T"),
         delta=Param(0.1, 0.3, 0.7, 1.0, 0.25, -0.1, dtype="T"),
         types="float32 float64 float16 bfloat16",
+    ),
+    Row(
+        "Range ListDiff",
+        label="of constants",
+        call=lambda x: (
+            x + tf.size(tf.range(0.0, 300_000.1, 0.3, tf.float32)[x[0] % 2 :]),
+            *(x[0] + part for part in tf.raw_ops.ListDiff(x=[5, 1, 5, 3], y=[3])),
+        ),
+        x=Data("2"),
+        types="int32",
     ),
     Row("BroadcastTo", input=(Data("a 1"), Data("b"), Data("")), shape=Param(lambda s: [2, s.a, s.b])),
     Row("BroadcastArgs", s0=Param([2, 1, 3], [1], []), s1=Param([4, 1], [0, 3], [3], [])),
@@ -83,6 +97,7 @@ ROWS = [
     Row("Tile", input=Data("a b"), multiples=Param([2, 1], [1, 3], [0, 2], [1, 1])),
     Row("ConcatV2", values=([Data("a b"), Data("a c")], [Data("a 0"), Data("a b"), Data("a 1")]), axis=Param(1, -1)),
     Row("Concat", values=[Data("a b"), Data("c b")], concat_dim=Param(0, -2)),
+    Row("ConcatOffset", shape=[LENGTHS, LENGTHS, LENGTHS], concat_dim=Param(1, -2)),
     Row("Pack", values=([Data("a b")] * 3, [Data("a b")], [Data("")] * 2), axis=(0, -1, 1)),
     Row("Unpack", value=(Data("3 a 3"), Data("3")), num=3, axis=(0, -1, 2)),
     Row("Split", value=Data("6 a 6"), axis=Param(0, -1, 2), num_split=(2, 3, 1)),
