@@ -10,6 +10,7 @@ from onnx import helper
 from tf2onnx import optimizer
 from tf2onnx.optimizer import back_to_back_optimizer, const_fold_optimizer
 
+_MOST_ROUNDS = 100
 _LARGEST_OPTIMISED_CONSTANT = 16_384  # elements; per-channel vectors stay, since Transposes move through them
 
 
@@ -20,6 +21,7 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
         "reshape_optimizer": _Reshapes,
         "q_dq_optimizer": _Quantizers,
     }
+    del passes["einsum_optimizer"]  # it knows no ellipsis or diagonal, and onnxcl makes the same kernels without it
     pairs = {("Cast",): _merge_casts, ("Reshape",): _merge_reshapes, ("Conv", "BatchNormalization"): _merge_batch_norm}
     with (
         mock.patch.dict(back_to_back_optimizer._func_map, pairs),
@@ -27,11 +29,23 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
     ):
         graph = _WeightFolder().optimize(graph, 0)
         weights = _detach_weights(graph)
-        while True:  # some passes do not report their changes, so the optimiser stops with work left
-            before = len(graph.get_nodes())
-            graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=passes)
-            if len(graph.get_nodes()) >= before:
-                return graph, weights
+        # Some passes do not report their changes, and some undo each other's for ever, so the graph itself is watched.
+        seen = set()
+        while (wiring := _wiring(graph)) not in seen and len(seen) < _MOST_ROUNDS:
+            for make_pass in passes.values():
+                graph = make_pass().optimize(graph, len(seen))
+            seen.add(wiring)
+    return graph, weights
+
+
+def _wiring(graph: Any) -> frozenset[Any]:
+    def label(node: Any) -> str:
+        """The passes make these anew, under other names."""
+        return str(node and (node.type if node.type in ("Transpose", "Const") else node.name))
+
+    nodes = graph.get_nodes()
+    bodies = [body for node in nodes for body in (node.get_body_graphs() or {}).values()]
+    return frozenset([*((label(node), *map(label, node.inputs)) for node in nodes), *map(_wiring, bodies)])
 
 
 def _is_weight(node: Any) -> bool:
@@ -89,16 +103,21 @@ def _merge_reshapes(graph: Any, first: Any, followers: list[Any]) -> list[str]:
 
 
 def _merge_batch_norm(graph: Any, convolution: Any, followers: list[Any]) -> list[str]:
-    if followers[0].get_attr_value("training_mode"):
+    is_merged = graph.get_node_by_name(f"{convolution.name}_bias_fused_bn")  # it cannot name a second bias
+    if is_merged or followers[0].get_attr_value("training_mode"):
         return []
     return list(optimizer.BackToBackOptimizer._optimize_conv_batchnorm_fusion(graph, convolution, followers))
 
 
 class _Reshapes(optimizer.ReshapeOptimizer):  # type: ignore[misc]
-    """It writes a 0 for a size that is kept, which means an empty axis to a Reshape with `allowzero`."""
+    """It writes a 0 for a size that is kept, so `allowzero` must go, and no size may be known to be 0."""
 
     def _optimize_reshape(self, node: Any, graph: Any) -> bool:
-        return not node.get_attr_value("allowzero") and super()._optimize_reshape(node, graph)
+        shapes = [graph.get_shape(name) for name in (node.input[0], node.output[0])]
+        if any(shape is None or 0 in shape for shape in shapes) or not super()._optimize_reshape(node, graph):
+            return False
+        node.attr.pop("allowzero", None)
+        return True
 
 
 class _Quantizers(optimizer.QDQOptimizer):  # type: ignore[misc]

@@ -3,6 +3,7 @@
 ONNX wants an axis as an attribute. One that arrives at run time becomes the middle axis of a three-axis reshape.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,29 @@ def concat(axis: Value, *parts: Value) -> Value:
 
 @translates("ConcatV2")
 def concat_v2(*inputs: Value) -> Value | None:
-    return None if inputs[-1].known is not None else concat(inputs[-1], *inputs[:-1])
+    *parts, axis = inputs
+    return None if axis.known is not None and _has_rank(parts[0]) else concat(axis, *parts)
+
+
+@translates("ConcatOffset")
+def concat_offsets(axis: Value, *shapes: Value) -> list[Value]:
+    """Where each part starts in the whole, which a concatenation's gradient asks."""
+    places = shapes[0].sizes().count_up()
+    is_axis = places.equal(places.apply("Gather", axis)).cast(shapes[0].dtype)
+    return list(accumulate((shape * is_axis for shape in shapes[:-1]), initial=shapes[0] * 0))
+
+
+@translates("Pack")
+def stack(*parts: Value, axis: int = 0) -> Value | None:
+    if _has_rank(parts[0]):
+        return None
+    first, *rest = (part.apply("Unsqueeze", [axis]) for part in parts)
+    return first.apply("Concat", *rest, axis=axis)
+
+
+def _has_rank(x: Value) -> bool:
+    """tf2onnx needs it for a negative axis."""
+    return x.graph.get_rank(x.name) is not None
 
 
 @translates("SplitV")
