@@ -58,7 +58,10 @@ def _built(config: Any, custom: Mapping[str, Any]) -> Any:
         mock.patch.object(serialization, "SharedObjectLoadingScope", contextlib.nullcontext),
         mock.patch.object(functional, "_should_skip_first_node", lambda _: False),  # all calls are counted from 0
     ):
-        return tf_keras.layers.deserialize(config, use_legacy_format=True)
+        model = tf_keras.layers.deserialize(config, use_legacy_format=True)
+    if not model.built and config.get("build_config"):  # a subclassed one
+        model.build_from_config(config["build_config"])
+    return model
 
 
 def _restore_hdf5(model: Any, weights: Any) -> None:

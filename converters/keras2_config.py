@@ -22,11 +22,12 @@ _MODELS = ("Model", "Functional", "Sequential")
 _WRAPPERS = ("Bidirectional", "RNN", "TimeDistributed")
 _MERGES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum"}
 
-# A file may name any of TensorFlow's functions, and some write files or run Python. Those of these modules compute.
+# A file may name any of TensorFlow's functions, and some write files or run Python. Those that only compute are known
+# by their public namespace, or else by the module that defines them.
+_PURE_NAME = re.compile(r"(compat\.v1\.)?((math|nn|linalg|image|signal|bitwise|__operators__)\.\w+|convert_to_tensor)")
 _PURE_MODULE = re.compile(
-    r"tensorflow\.python\.(framework\.tensor_conversion|ops\.(signal\.\w+|linalg\.linalg_impl|nn_impl|(gen_)?"
-    r"(array|bitwise|clip|embedding|image|linalg|manip|math|nn|random|sort|special_math|spectral)_ops(_impl|_stack)?"
-    r"|tensor_getitem_override))"
+    r"tensorflow\.python\.ops\.(gen_)?"
+    r"(array|bitwise|clip|image|linalg|manip|math|nn|random|sort|special_math|spectral)_ops(_stack)?"
 )
 _READS_A_FILE = ("raw_ops.ImmutableConst",)
 # These call a method that the file names, or read a vocabulary from a path.
@@ -131,7 +132,8 @@ class Mender:
         function = get_symbol_from_name(name)
         if function is None:
             raise Unloadable(f"it calls tf.{name}, which this TensorFlow lacks. Save the model as a SavedModel.")
-        if self._safe_mode and (name.endswith(_READS_A_FILE) or not _PURE_MODULE.fullmatch(function.__module__)):
+        is_pure = _PURE_NAME.fullmatch(name) or _PURE_MODULE.fullmatch(function.__module__)
+        if self._safe_mode and (not is_pure or name.endswith(_READS_A_FILE)):
             raise unsafe(f"it calls tf.{name}")
 
     def _lambda(self, config: Config) -> Config:

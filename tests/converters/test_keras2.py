@@ -303,3 +303,24 @@ def test_custom_objects_may_be_written_for_either_keras(tmp_path, case):
     model = shaken(tf_keras.Model(x, y))
     x, custom = np.float32([[1, 2, 0], [2, 0, 1]]), custom_layers(sys.modules[package])
     assert_close(result(saved(model, tmp_path / name), x, custom_objects=custom), model(x))
+
+
+def subclassed(package):
+    class Net(package.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.blocks = [package.layers.Dense(3), package.layers.Dense(3)]
+            self.top = package.layers.Dense(3)
+
+        def call(self, x):
+            return self.top(self.blocks[1](self.blocks[0](x)))
+
+    return Net
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", [keras, tf_keras])
+def test_a_subclassed_model_s_archive_converts(tmp_path, package):
+    model, x = subclassed(tf_keras)(), normal(2, 3)
+    expected = model(x)
+    assert_close(result(saved(model, tmp_path / "m.keras"), x, custom_objects={"Net": subclassed(package)}), expected)
