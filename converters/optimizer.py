@@ -19,6 +19,7 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
     passes = optimizer._get_optimizers() | {
         "optimize_transpose": _Transposes,
         "reshape_optimizer": _Reshapes,
+        "merge_duplication": _Duplicates,
         "q_dq_optimizer": _Quantizers,
     }
     del passes["einsum_optimizer"]  # it knows no ellipsis or diagonal, and onnxcl makes the same kernels without it
@@ -118,6 +119,11 @@ class _Reshapes(optimizer.ReshapeOptimizer):  # type: ignore[misc]
             return False
         node.attr.pop("allowzero", None)
         return True
+
+
+class _Duplicates(optimizer.MergeDuplicatedNodesOptimizer):  # type: ignore[misc]
+    def _skip_node_type(self, node: Any) -> bool:
+        return bool(node.type.startswith(("Random", "Multinomial")) or super()._skip_node_type(node))
 
 
 class _Quantizers(optimizer.QDQOptimizer):  # type: ignore[misc]

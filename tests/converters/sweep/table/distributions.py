@@ -47,7 +47,7 @@ def categorical(logits):
 x, shared = Data("a"), {"empty": "", "note": NOTE}
 ROWS = [
     Row("RandomUniform", call=uniform, x=x, low=(0, -2), types="float32 float16 float64", **shared),
-    Row("RandomUniform", label="dropout", call=dropout, x=Data("a b"), kept=Data("", values=lambda s, shape: 1)),
+    Row("RandomUniform", label="dropout", call=dropout, x=Data("a b"), kept=Param(1.0, constant=True)),
     Row("RandomUniformInt", call=integers, x=x, low=Param(0, -3, 2_000), types="int32 int64", **shared),
     Row("RandomStandardNormal", call=normal, x=x, types="float32 float16 float64", **shared),
     Row("RandomShuffle", call=shuffled, x=x, types="int32", **shared),

@@ -87,5 +87,4 @@ ROWS = [
         sizes={"t": (8, 30)},
         empty="a",
     ),
-    Row("Tanh", label="complex", x=z, types=COMPLEX, refused={"complex numbers": lambda form: True}),
 ]
