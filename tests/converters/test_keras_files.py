@@ -96,7 +96,10 @@ def weights_elsewhere(path):
         (lambda path: write_hdf5(path, dense(units=2), "2.4.0", y=[normal(3, 2), normal(2)]), "do not fit"),
         (lambda path: write_hdf5(path, dense(units=2, colour=1), "2.4.0"), "the setting 'colour'"),
         (lambda path: write_hdf5(path, dense(), "2.4.0"), "damaged or incomplete"),
-        (lambda path: write_hdf5(path, {"class_name": "Sequential", "config": {}}, "3.5.0"), "(layers|incomplete)"),
+        (
+            lambda path: write_hdf5(path, {"class_name": "Functional", "config": {"layers": [{}]}}, "3.5.0"),
+            "incomplete",
+        ),
         (lambda path: write_hdf5(path, None, "2.4.0"), "damaged or incomplete"),
         (lambda path: archive(path, notes=1), "without a Keras model"),
         (lambda path: archive(path, config=dense(), metadata={"keras_version": "2.15.0"}), "damaged"),
