@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -34,11 +33,6 @@ def translate(frozen: Frozen, *, optimize: bool) -> onnx.ModelProto:
             tf.import_graph_def(frozen.graph, name="")
             graph = _process(tf_graph, frozen.inputs, frozen.outputs, frozen.large_weights)
         return _finish(graph, dict(frozen.large_weights), optimize)
-
-
-def translate_lite(path: Path, inputs: dict[str, str], outputs: dict[str, str], *, optimize: bool) -> onnx.ModelProto:
-    with _failures_named(lambda name: f"at '{name}'"):
-        return _finish(_process(None, inputs, outputs, (), tflite_path=str(path)), {}, optimize)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,83 @@
+"""The process that TensorFlow Lite's interpreter runs in. It imports nothing of onnxcl, so that it starts at once."""
+
+import contextlib
+import faulthandler
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_WRAPPER = "tensorflow.lite.python.interpreter_wrapper._pywrap_tensorflow_interpreter_wrapper"
+_WITH_XNNPACK, _WITHOUT_DELEGATES = 1, 3
+
+
+def answer(
+    source: str | bytes,
+    subgraph: int,
+    inputs: dict[int, Any],
+    wanted: list[int],
+    xnnpack: bool,
+    run: bool,
+) -> list[Any] | str:
+    """The values of the `wanted` tensors, or the interpreter's complaint. Each call starts from the initial state.
+
+    Unless `run`, `inputs` are shapes and so are the results, with None where only a run would tell.
+    """
+    try:
+        content = Path(source).read_bytes() if isinstance(source, str) else source
+        resolver = _WITH_XNNPACK if xnnpack else _WITHOUT_DELEGATES
+        interpreter = _wrapper().CreateWrapperFromBuffer(content, resolver, [], False, False)
+        interpreter.SetNumThreads(1)
+        for index, given in inputs.items():
+            interpreter.ResizeInputTensor(index, np.array(given.shape if run else given, np.int32), False, subgraph)
+        interpreter.AllocateTensors(subgraph)
+        if not run:
+            return [_planned_shape(interpreter, index, subgraph) for index in wanted]
+        for index, value in inputs.items():
+            interpreter.SetTensor(index, value, subgraph)
+        interpreter.Invoke(subgraph)
+        return [interpreter.GetTensor(index, subgraph) for index in wanted]
+    except Exception as error:  # its errors have no base class
+        return str(error) or "it gives no reason"
+
+
+def _planned_shape(interpreter: Any, index: int, subgraph: int) -> list[int] | None:
+    try:
+        return list(interpreter.tensor(interpreter, index, subgraph).shape)
+    except ValueError:  # it has no memory yet
+        return None
+
+
+def _wrapper() -> Any:
+    """The interpreter's library, without the seconds that the rest of TensorFlow takes to import."""
+    if "tensorflow" not in sys.modules and (spec := importlib.util.find_spec("tensorflow")):
+        sys.modules["tensorflow"] = importlib.util.module_from_spec(spec)
+        try:
+            importlib.import_module(_WRAPPER)
+        except (ImportError, RuntimeError):  # it needs libraries that only the whole package finds
+            for name in [name for name in sys.modules if name.partition(".")[0] == "tensorflow"]:
+                del sys.modules[name]
+    return importlib.import_module(_WRAPPER)
+
+
+def _serve() -> None:
+    with os.fdopen(os.dup(1), "wb") as replies, contextlib.suppress(EOFError):
+        os.dup2(2, 1)  # whatever the library prints is no reply
+        _wrapper()
+        while True:
+            seconds, request = pickle.load(sys.stdin.buffer)
+            # This watchdog needs no help from Python, nor from a parent that may have been killed.
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            reply = answer(**request)
+            faulthandler.cancel_dump_traceback_later()
+            pickle.dump(reply, replies, 5)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()
