@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from onnxcl.converters.freezing import all_nodes
 from onnxcl.converters.samples import lacks_cpu_kernel
 from tests.converters.sweep import values
 from tests.converters.sweep.forms import definition, factors, implied_attributes
@@ -24,12 +25,13 @@ class Feed(NamedTuple):
     kind: str
     inputs: list
     answers: list  # TensorFlow's results, and for short floats also those that it gives in float32
+    slack: float = 0  # a further absolute error, for what TFLite quantises
 
 
 @dataclass(frozen=True)
 class Case:
     form: Form
-    function: object
+    source: object  # `Drawing.source`
     specs: list
     feeds: list
     refusal: str | None  # the description of the refused form that it has
@@ -80,20 +82,20 @@ class Cases:
         return 0 if self._rng.random() < 0.3 else int(self._rng.integers(len(self._factors[name])))
 
     def _case(self, form, refusal):
-        drawing, feeds = _Drawing(self._row, form, self._rng), []
+        draw = self._row.drawing or Drawing
+        drawing, feeds = draw(self._row, form, self._rng), []
         for kind in values.KINDS:
             for _ in range(2):
                 try:
-                    inputs = drawing.inputs(kind)
-                    feeds.append(Feed(kind, inputs, drawing.answers(inputs)))
+                    feeds.append(drawing.feed(kind))
                     break
                 except _REJECTED as error:
                     if not feeds:
                         self.rejections[" ".join(str(error).split())[:300]] += 1
-                        drawing = _Drawing(self._row, form, self._rng)
+                        drawing = draw(self._row, form, self._rng)
             if not feeds:
                 return None
-        return Case(form, drawing.function, drawing.specs, feeds, refusal)
+        return Case(form, drawing.source, drawing.specs, feeds, refusal)
 
 
 class _Input(NamedTuple):
@@ -103,7 +105,7 @@ class _Input(NamedTuple):
     letters: list  # or None, for each axis
 
 
-class _Drawing:
+class Drawing:
     """The first feed settles the constants, and with them the sizes that they depend on."""
 
     def __init__(self, row, form, rng):
@@ -111,6 +113,15 @@ class _Drawing:
         self._arguments, self._first, self._pinned, self._sizes = None, None, set(), {}
         self._call = self.function
         self.specs = []
+
+    def feed(self, kind):
+        inputs = self.inputs(kind)
+        return Feed(kind, inputs, self.answers(inputs))
+
+    def source(self):
+        """What is converted, and the operations in it."""
+        function = tf.function(self.function, input_signature=self.specs, autograph=False)
+        return function, {node.op for node in all_nodes(function.get_concrete_function().graph.as_graph_def())}
 
     def inputs(self, kind):
         is_first = self._first is None

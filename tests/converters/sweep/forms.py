@@ -14,7 +14,7 @@ def definition(row):
 
 def factors(row):
     """Alternatives by name. The first of each is the commonest."""
-    found = {"T": ["float32"]} if row.call else _defined(row)
+    found = _defined(row) if definition(row) else {"T": ["float32"]}
     found |= {name: names.split() for name, names in row.types.items()}
     found |= {name: list(alternatives) for name, alternatives in row.vary.items()}
     has_input = False

@@ -60,6 +60,8 @@ class Row:
     note: what users should know, for the page
     """
 
+    drawing = None  # a subclass of `cases.Drawing`, for a source that is no tf.function
+
     def __init__(
         self, operations, /, *, call=None, label="", types=None, vary=(), sizes=(), empty=None, refused=(),
         fallback=False, result=None, note="", **arguments,

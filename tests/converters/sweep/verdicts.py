@@ -6,11 +6,9 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-import tensorflow as tf
 
 import onnxcl
 from onnxcl.converters import export
-from onnxcl.converters.freezing import all_nodes
 from onnxcl.converters.reference import reference_session
 
 # Of a value's own size plus the median size in its tensor. Attributes are float32, even where the data are wider.
@@ -24,8 +22,7 @@ class Fault(NamedTuple):
 
 def judge(row, case, *, quick=False, unaided=False):
     """A `Fault` or None. `quick` believes onnxruntime where it agrees, and `unaided` first gives no example."""
-    function = tf.function(case.function, input_signature=case.specs, autograph=False)
-    present = {node.op for node in all_nodes(function.get_concrete_function().graph.as_graph_def())}
+    function, present = case.source()
     assert present >= set(row.operations), f"the call lacks {set(row.operations) - present}"
     with mock.patch.object(export, "draw_samples", wraps=export.draw_samples) as sampling:
         try:
@@ -92,7 +89,7 @@ def difference(case, feed, results):
         ours, first = np.asarray(ours), theirs[0]
         if (ours.shape, ours.dtype) != (first.shape, first.dtype):
             return f"output {number} is {ours.dtype}{list(ours.shape)}, not {first.dtype}{list(first.shape)}"
-        wrong = ~np.any([_close(ours, answer, coarsest) for answer in theirs], axis=0)
+        wrong = ~np.any([_close(ours, answer, coarsest, feed.slack) for answer in theirs], axis=0)
         if wrong.any():
             place = tuple(np.argwhere(wrong)[0].tolist())
             there = [x[place].item() for x in feed.inputs if x.shape == ours.shape]
@@ -103,7 +100,9 @@ def difference(case, feed, results):
     return None
 
 
-def _close(ours, theirs, coarsest):
+def _close(ours, theirs, coarsest, slack):
+    if slack:
+        return np.abs(ours.astype(float) - theirs) <= slack
     if (tolerance := _TOLERANCES.get(theirs.dtype.name)) is None:
         return ours == theirs
     smallest = float(np.finfo(np.float16 if theirs.dtype == np.float16 else np.float32).tiny)  # may be flushed
