@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from onnxcl.converters.handlers.values import Value, translates
 
 
@@ -10,3 +12,48 @@ def gelu(x: Value, *, approximate: int = 0) -> Value:
     if approximate:
         return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply("Tanh") + 1)
     return x * 0.5 * ((x * math.sqrt(0.5)).apply("Erf") + 1)
+
+
+@translates("TFL_RELU_N1_TO_1")
+def relu_n1_to_1(x: Value) -> Value:
+    return x.apply("Clip", -1, 1)
+
+
+@translates("TFL_RELU_0_TO_1")
+def relu_0_to_1(x: Value) -> Value:
+    return x.apply("Clip", 0, 1)
+
+
+@translates("TFL_SIGN_BIT")
+def sign_bit(x: Value) -> Value:
+    """Only ever a fused activation. A zero's sign shows in its reciprocal."""
+    return ((x < 0) | (1 / x < 0)).cast(x.dtype)
+
+
+@translates("TFL_L2_NORMALIZATION")
+def l2_normalization(x: Value) -> Value:
+    """The file has lost the model's own epsilon, and the interpreter has this one."""
+    return x / x.apply("ReduceL2", [-1]).apply("Max", 1e-6)
+
+
+@translates("TFL_EMBEDDING_LOOKUP")
+def embedding_lookup(indices: Value, table: Value) -> Value:
+    return table.apply("Gather", indices)
+
+
+@translates("TFL_DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
+    """Each place reads the update or keeps its value, so that no size depends on the starts, which are clamped."""
+    is_inside = x.constant(True, bool)
+    for axis, (size, length) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if size is not None and size == length:
+            continue
+        whole, part = x.sizes(axis, axis + 1), update.sizes(axis, axis + 1)
+        start = starts.cast(np.int64).part(axis, axis + 1).at_least(0).apply("Min", whole - part)
+        places = whole.count_up() - start
+        is_within = (places >= 0) & (places < part)
+        if not length:  # an empty update has nothing to read
+            update = update.apply("Pad", [0, 1], None, [axis])
+        update = update.apply("Gather", is_within.where(places, 0), axis=axis)
+        is_inside &= is_within.reshape(whole, *[1] * (x.rank - axis - 1))
+    return is_inside.where(update, x)

@@ -1,0 +1,65 @@
+"""TensorFlow Lite's WHILE."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+from tf2onnx import utils
+from tf2onnx.onnx_opset.controlflow import inline_subgraph
+from tf2onnx.tf_loader import find_function
+
+from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.lite_loops import NO_ARRAY
+
+
+@translates("TFL_WHILE")
+def while_loop(
+    *initial: Value, cond_subgraph_index: str, body_subgraph_index: str, counters: Sequence[int]
+) -> list[Value]:
+    """For a variable that has one of `counters`, the body returns a row: see `lite_loops.find_arrays`."""
+    outer, scope = initial[0].graph, initial[0].scope
+    condition, body = find_function(cond_subgraph_index), find_function(body_subgraph_index)
+    condition.parent_graph = body.parent_graph = outer
+    arrays = [place for place, counter in enumerate(counters) if counter != NO_ARRAY]
+    carried = [place for place in range(len(initial)) if place not in arrays]
+
+    def goes_on(graph: Any, variables: Sequence[str]) -> Value:
+        binding = {condition.input_names[place]: variables[place] for place in carried}
+        (name,) = inline_subgraph(graph, condition, utils.make_name(f"{scope}/condition"), binding)
+        return Value(graph, name, scope) if graph.get_shape(name) == [] else Value(graph, name, scope).reshape()
+
+    starts, continues = goes_on(outer, [x.name for x in initial]), goes_on(body, body.outputs)
+    variables, results = list(body.inputs), [body.outputs[place] for place in carried + arrays]
+    for place in arrays:
+        body.remove_node(variables[place].name)
+    body.inputs = []
+    body.add_graph_input(utils.make_name("turn"), TensorProto.INT64, [])
+    body.add_graph_input(utils.make_name("condition"), TensorProto.BOOL, [])
+    body.inputs += [variables[place] for place in carried]
+    body.outputs = [continues.name, *results]
+
+    shapes = [body.get_shape(variables[place].output[0]) for place in carried]
+    shapes += [[-1, *body.get_shape(row)] for row in results[len(carried) :]]
+    loop = outer.make_node(
+        "Loop",
+        [starts.constant(np.iinfo(np.int64).max).name, starts.name, *(initial[place].name for place in carried)],
+        output_count=len(results),
+        op_name_scope=scope,
+        shapes=shapes,
+        dtypes=[body.get_dtype(name) for name in results],
+        branches={"body": body},
+    )
+    final = {place: Value(outer, name, scope) for place, name in zip(carried + arrays, loop.output, strict=True)}
+    for place in arrays:
+        final[place] = _with_rows(initial[place], final[place], initial[counters[place]])
+    return [final[place] for place in range(len(initial))]
+
+
+def _with_rows(array: Value, rows: Value, start: Value) -> Value:
+    """The loop may begin after the first row, and end before the last."""
+    count, first = rows.sizes(0, 1), start.cast(np.int64).reshape(1)
+    rows = rows.reshape(count, array.sizes(1))  # without a turn, ONNX leaves their shape open
+    return array.apply("Slice", [0], first).apply(
+        "Concat", rows, array.apply("Slice", first + count, array.sizes(0, 1)), axis=0
+    )
