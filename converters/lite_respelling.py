@@ -10,7 +10,6 @@ from onnxcl.converters.lite_graph import RECURRENT, Graph, Operator, Tensor
 from onnxcl.converters.lite_loops import find_arrays
 
 _TENSORFLOW_NAMES = {
-    "BITCAST": "Bitcast",
     "BROADCAST_ARGS": "BroadcastArgs",
     "BUCKETIZE": "Bucketize",
     "FAKE_QUANT": "FakeQuantWithMinMaxArgs",

@@ -101,7 +101,9 @@ def landmarks_to_matrix(
     length = line.apply("ReduceL2")
     cosine, sine = math.cos(target_rotation_radians), math.sin(target_rotation_radians)
     # The directions of the crop's own axes, as rows.
-    across = (length > 0).where(line / length, constant([1, 0])).apply("MatMul", constant([[cosine, -sine], [sine, cosine]]))
+    across = (
+        (length > 0).where(line / length, constant([1, 0])).apply("MatMul", constant([[cosine, -sine], [sine, cosine]]))
+    )
     axes = across.apply("Concat", across.apply("MatMul", constant([[0, 1], [-1, 0]])), axis=0)
     turned = points.apply("Gather", list(subset_idxs)).apply("MatMul", axes.transpose(1, 0))
     low, high = turned.apply("ReduceMin", [0]), turned.apply("ReduceMax", [0])
