@@ -11,11 +11,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from onnxcl.converters.lite_file import LiteFile
-from onnxcl.converters.lite_flex import FlexRunner
 from onnxcl.converters.lite_graph import Tensor
 from onnxcl.converters.lite_interpreter import Interpreter, Rejected
 from onnxcl.converters.lite_quantized import spell_out_quantization
 from onnxcl.converters.lite_shapes import settle_shapes
+from onnxcl.converters.lite_stages import Stages, is_lacking
 from onnxcl.converters.lite_state import remove_state
 from onnxcl.converters.lite_translation import refuse_unknown_operators, translate_lite
 from onnxcl.converters.samples import Sample
@@ -34,19 +34,26 @@ class LiteModel:
         taken: set[str] = set()
         self._inputs = _named(file.input_names, file.graph.inputs, "input", taken)
         self._outputs = _named(file.output_names, file.graph.outputs, "output", taken)
+        with file.damage_reported():
+            self._prepare(file)
+        self.outputs = [tf.TensorSpec(_shape(tensor)) for tensor in file.graph.outputs]
+
+    def _prepare(self, file: LiteFile) -> None:
+        """Whatever the file alone shows to be wrong is refused before the interpreter sees it."""
         interpreter = Interpreter(file)
-        has_flex = any(operator.is_flex for operator in file.graph.all_operators())
+        is_staged = any(map(is_lacking, file.graph.all_operators()))
         remove_state(file.graph)
         file.graph.prune()
         refuse_unknown_operators(file.graph)
-        self._runner = FlexRunner(file, interpreter) if has_flex else interpreter
+        file.check_order(file.graph)
+        self._runner = Stages(file, interpreter) if is_staged else interpreter
         try:
-            settle_shapes(file.graph, None if has_flex else interpreter)
+            settle_shapes(file.graph, None if is_staged else interpreter)
         except Rejected as error:
-            raise ConversionError(f"Cannot load '{path}': {error}\nConvert the model that it was made from.") from None
+            advice = "Convert the model that it was made from."
+            raise ConversionError(f"Cannot load '{file.path}': {error}\n{advice}") from None
         self._is_quantised = any(tensor.quantization for tensor in file.graph.all_tensors())
         spell_out_quantization(file.graph)
-        self.outputs = [tf.TensorSpec(_shape(tensor)) for tensor in file.graph.outputs]
 
     def traced(self) -> Traced:
         specs = {name: tf.TensorSpec(_shape(x), x.dtype or tf.resource) for name, x in self._inputs.items()}

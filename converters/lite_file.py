@@ -42,7 +42,7 @@ class LiteFile:
 
     def __init__(self, path: Path, signature: str | None) -> None:
         self.path = path
-        with self._damage_reported():
+        with self.damage_reported():
             self._content = np.frombuffer(content := path.read_bytes(), np.uint8)
             self.model = flatbuffer_utils.convert_bytearray_to_object(content)
             self._gather_outside_data()
@@ -59,7 +59,7 @@ class LiteFile:
         return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
     @contextlib.contextmanager
-    def _damage_reported(self) -> Iterator[None]:
+    def damage_reported(self) -> Iterator[None]:
         try:
             yield
         except ConversionError:
@@ -98,7 +98,6 @@ class LiteFile:
             inputs = [None if x == -1 else tensor(x) for x in numbers(entry.inputs)]
             outputs = [tensor(x) for x in numbers(entry.outputs) if x != -1]
             graph.operators += _inlined(self._operator(entry, inputs, outputs, index))
-        self._check_order(graph)
         self._reading.pop()
         if not self._reading:
             sides = [[(x.name, x) for x in side] for side in (dict.fromkeys(graph.inputs), graph.outputs)]
@@ -112,13 +111,15 @@ class LiteFile:
                 raise self._damaged("it has no outputs")
         return graph
 
-    def _check_order(self, graph: Graph) -> None:
+    def check_order(self, graph: Graph) -> None:
         written = set(graph.inputs)
-        for operator in [*graph.operators, Operator("the graph", [*graph.outputs], [])]:
+        for operator in [*graph.operators, Operator(COPY, [*graph.outputs], [])]:
             for tensor in operator.operands:
-                if tensor not in written and tensor.value is None and tensor.variable is None:
+                if tensor not in written and tensor.value is None:
                     raise self._damaged(f"tensor {tensor.index} ('{tensor.name}') is read, but has no value")
             written.update(operator.outputs)
+            for body in operator.bodies:
+                self.check_order(body)
 
     def _tensor(self, subgraph: int, index: int) -> Tensor:
         entry = self.model.subgraphs[subgraph].tensors[index]
@@ -128,6 +129,10 @@ class LiteFile:
         dtype, bits = _dtype(entry.type)
         tensor = Tensor(_text(entry.name), dtype, numbers(entry.shapeSignature) or stored)
         tensor.index, tensor.stored_shape, tensor.has_rank = index, tuple(stored), bool(entry.hasRank)
+        if getattr(entry, "externalBuffer", 0):
+            raise ConversionError(
+                f"'{self.path}' keeps its weights in another file. Convert it again with them inside."
+            )
         data = self.model.buffers[entry.buffer].data if entry.buffer else None
         if dtype is None:
             return tensor
@@ -135,9 +140,7 @@ class LiteFile:
             tensor.variable = (subgraph, index)
         elif data is not None and len(data):
             tensor.shape, tensor.value = stored, decode(data, dtype, bits, stored, entry.sparsity)
-        elif entry.sparsity is not None:
-            tensor.shape, tensor.value = stored, np.zeros(stored, dtype)
-        elif 0 in stored and index not in self._written(subgraph):
+        elif entry.sparsity is not None or (0 in stored and index not in self._written(subgraph)):
             tensor.shape, tensor.value = stored, np.zeros(stored, dtype)
         if entry.quantization is not None and dtype.kind in "iu":
             self._read_quantization(tensor, entry.quantization, subgraph)

@@ -13,10 +13,10 @@ from onnxcl.converters.lite_graph import Operator
 from onnxcl.converters.lite_process import Crash, Timeout, ask
 from onnxcl.errors import ConversionError
 
-_LEAST_SECONDS = 15
-_ELEMENTS_PER_SECOND = 500_000  # of all tensors: far fewer than a slow, busy machine gets through
-_MOST_CRASHES = 8  # inputs out of range cause some, and each costs a new process
-_GIVE_EXAMPLE = "If it needs certain inputs, give them with example= (--example)."
+_LEAST_SECONDS = 5
+_ELEMENTS_PER_SECOND = 200_000  # of all tensors: far fewer than a slow, busy machine gets through
+# Inputs that a model was not made for cause some of each, so others are tried, up to this many.
+_MOST_CRASHES, _MOST_TIMEOUTS = 8, 3
 
 
 class Rejected(Exception):
@@ -31,28 +31,39 @@ class Interpreter:
         self._operators = {x.index: x for x in file.graph.operators}
         self._loops = [x for x in file.graph.all_operators() if x.kind == "WHILE"]
         self._elements = sum(math.prod(x.stored_shape) for x in file.graph.all_tensors())
-        self._has_run, self._crashes, self._culprit = False, 0, ""
-        self.uses_xnnpack = False
+        # This operator leaves the rows after its last detection as it finds them.
+        detectors = [x for x in file.graph.operators if x.kind == "TFLite_Detection_PostProcess"]
+        self._cleared = [tensor.index for operator in detectors for tensor in operator.outputs]
+        self._crashes: list[str] = []
+        self._timeouts: list[str] = []
+        self._has_run = self.uses_xnnpack = False
 
     def shapes(self, inputs: Mapping[int, Sequence[int]], wanted: Sequence[int]) -> list[list[int] | None]:
         """Those that are known without a run."""
-        return self._ask(inputs, wanted, run=False)
+        return self._ask(inputs=inputs, wanted=wanted, run=False)
 
     def run(self, inputs: Mapping[int, Any], wanted: Sequence[int], **other: Any) -> list[Any]:
         """`other` may name another `source` and `subgraph`."""
-        results = self._ask(inputs, wanted, run=True, **other)
+        cleared = [index for index in self._cleared if not other or index in wanted]
+        results = self._ask(inputs=inputs, wanted=wanted, run=True, cleared=cleared, **other)
         self._has_run = True
         return results
 
-    def _ask(self, inputs: Mapping[int, Any], wanted: Sequence[int], *, run: bool, **other: Any) -> list[Any]:
-        if self._crashes >= _MOST_CRASHES:
-            raise Rejected(f"TFLite's interpreter crashes{self._culprit}")
-        request = {"source": str(self._file.path.absolute()), "subgraph": self._file.subgraph, **other}
-        request |= {"inputs": dict(inputs), "wanted": list(wanted), "run": run, "xnnpack": self.uses_xnnpack}
+    def _ask(self, **given: Any) -> list[Any]:
+        for failures, most in ((self._crashes, _MOST_CRASHES), (self._timeouts, _MOST_TIMEOUTS)):
+            if len(failures) >= most and self._has_run:
+                raise Rejected(failures[0])
+            if len(failures) >= most:
+                raise ConversionError(
+                    f"The export cannot be checked, because {failures[0]}.\n"
+                    "If the model needs certain inputs, give them with example= (--example)."
+                )
+        request = {"source": str(self._file.path.absolute()), "subgraph": self._file.subgraph, "cleared": []}
+        request |= {"xnnpack": self.uses_xnnpack, **given}
         reply = self._reply(request)
-        # The plain kernels are the reference, but only XNNPACK has some operators, such as MediaPipe's.
-        is_lacking = reply is None or (isinstance(reply, str) and (not run or "unresolved custom op" in reply))
-        if is_lacking and not self.uses_xnnpack and not self._has_run:
+        # The plain kernels are the reference, but XNNPACK runs some files that they refuse or crash on.
+        is_hopeless = reply is None or (isinstance(reply, str) and not request["run"])
+        if is_hopeless and not self.uses_xnnpack and not self._has_run:
             second = self._reply(request | {"xnnpack": True})
             if isinstance(second, list):
                 self.uses_xnnpack, reply = True, second
@@ -60,18 +71,14 @@ class Interpreter:
             return reply
         if reply is not None:
             raise Rejected(gist(ValueError(reply)))
-        self._crashes += 1
-        if self._crashes == 1 and not other and (culprit := self._crashing_operator(request)):
-            self._culprit = f" in {culprit}"
-        cause = f"TFLite's interpreter crashes{self._culprit}"
-        if self._crashes == _MOST_CRASHES and not self._has_run:
-            raise ConversionError(f"Cannot check the export of '{self._file.path}': {cause}.\n{_GIVE_EXAMPLE}")
-        raise Rejected(cause)
+        culprit = None if self._crashes or "source" in given else self._crashing_operator(request)
+        self._crashes.append(f"TFLite's interpreter crashes{f' in {culprit}' if culprit else ''}")
+        raise Rejected(self._crashes[0])
 
     def _reply(self, request: dict[str, Any]) -> list[Any] | str | None:
         """None for a crash."""
-        fed = sum(getattr(x, "size", 0) for x in request["inputs"].values())
         # The tensors of a file with open sizes grow with its inputs.
+        fed = sum(x.size if request["run"] else math.prod(x) for x in request["inputs"].values())
         seconds = _LEAST_SECONDS + (self._elements + fed * len(self._operators)) / _ELEMENTS_PER_SECOND
         try:
             return ask(seconds, **request)
@@ -79,13 +86,8 @@ class Interpreter:
             return None
         except Timeout:
             suspect = f", perhaps because {self._loops[0]} never ends" if self._loops else ""
-            cause = f"TFLite's interpreter gives no result in {seconds:.0f} s{suspect}"
-            if self._has_run:
-                self._crashes, self._culprit = _MOST_CRASHES, ""
-                raise Rejected(cause) from None
-            raise ConversionError(
-                f"Cannot check the export of '{self._file.path}': {cause}.\n{_GIVE_EXAMPLE}"
-            ) from None
+            self._timeouts.append(f"TFLite's interpreter gives no result in {seconds:.0f} s{suspect}")
+            raise Rejected(self._timeouts[-1]) from None
 
     def _crashing_operator(self, request: dict[str, Any]) -> Operator | None:
         """The last of the fewest operators that crash it."""

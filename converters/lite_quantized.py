@@ -47,7 +47,7 @@ def spell_out_quantization(graph: Graph) -> None:
         reading, writing = _quantizations(operator)
         is_recurrent = operator.kind in RECURRENT
         if is_recurrent:
-            operator.options["operand_scales"] = [x.scale[0] if x else 0.0 for x in reading]
+            _note_grids(operator, reading)
         operator.inputs = [
             dequantized(x, how, fold=is_recurrent) if x and how else x
             for x, how in zip(operator.inputs, reading, strict=True)
@@ -62,6 +62,18 @@ def spell_out_quantization(graph: Graph) -> None:
             if how:
                 operators.append(_conversion("QUANTIZE", real, tensor, how))
     graph.operators = operators
+
+
+def _note_grids(operator: Operator, reading: list[Quantization | None]) -> None:
+    """A recurrent operator rounds and saturates its state at every step, so its handler needs the steps and limits."""
+    grids = np.zeros((3, len(reading)))
+    for place, (tensor, how) in enumerate(zip(operator.inputs, reading, strict=True)):
+        if tensor and how:
+            limits = np.iinfo(np.dtype(tensor.dtype))
+            grids[:, place] = (
+                np.array([1, limits.min - how.zero_point[0], limits.max - how.zero_point[0]]) * how.scale[0]
+            )
+    operator.options |= zip(("operand_scales", "operand_lows", "operand_highs"), grids.tolist(), strict=True)
 
 
 def _folded(operator: Operator) -> bool:

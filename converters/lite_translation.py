@@ -11,8 +11,8 @@ from tf2onnx import graph as tf2onnx_graph
 from tf2onnx import handler, tf_utils, tfonnx, utils
 
 from onnxcl.converters.handlers import HANDLERS
-from onnxcl.converters.lite_flex import node_of
 from onnxcl.converters.lite_graph import COPY, Graph, Operator, Tensor
+from onnxcl.converters.lite_stages import node_of
 from onnxcl.converters.tracing import unique
 from onnxcl.converters.translation import _failures_named, _finish, _process
 from onnxcl.errors import ConversionError, listing

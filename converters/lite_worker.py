@@ -21,17 +21,19 @@ def answer(
     subgraph: int,
     inputs: dict[int, Any],
     wanted: list[int],
+    cleared: list[int],
     xnnpack: bool,
     run: bool,
 ) -> list[Any] | str:
     """The values of the `wanted` tensors, or the interpreter's complaint. Each call starts from the initial state.
 
     Unless `run`, `inputs` are shapes and so are the results, with None where only a run would tell.
+    The `cleared` tensors start as zeros, and share their memory with no other.
     """
     try:
         content = Path(source).read_bytes() if isinstance(source, str) else source
         resolver = _WITH_XNNPACK if xnnpack else _WITHOUT_DELEGATES
-        interpreter = _wrapper().CreateWrapperFromBuffer(content, resolver, [], False, False)
+        interpreter = _wrapper().CreateWrapperFromBuffer(content, resolver, [], bool(cleared), False)
         interpreter.SetNumThreads(1)
         for index, given in inputs.items():
             interpreter.ResizeInputTensor(index, np.array(given.shape if run else given, np.int32), False, subgraph)
@@ -40,6 +42,8 @@ def answer(
             return [_planned_shape(interpreter, index, subgraph) for index in wanted]
         for index, value in inputs.items():
             interpreter.SetTensor(index, value, subgraph)
+        for index in cleared:
+            interpreter.tensor(interpreter, index, subgraph).fill(0)
         interpreter.Invoke(subgraph)
         return [interpreter.GetTensor(index, subgraph) for index in wanted]
     except Exception as error:  # its errors have no base class

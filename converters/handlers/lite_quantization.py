@@ -38,10 +38,8 @@ def _linear(
     operator: str, x: Value, scale: Sequence[float], zero_point: Sequence[int], axis: int, dtype: DTypeLike
 ) -> Value:
     if len(scale) == 1:
-        result = x.apply(operator, x.constant(scale[0], np.float32), x.constant(zero_point[0], dtype))
-    else:
-        result = x.apply(operator, x.constant(scale, np.float32), x.constant(zero_point, dtype), axis=axis)
-    return result
+        return x.apply(operator, x.constant(scale[0], np.float32), x.constant(zero_point[0], dtype))
+    return x.apply(operator, x.constant(scale, np.float32), x.constant(zero_point, dtype), axis=axis)
 
 
 def _along(x: Value, values: Sequence[float], axis: int) -> Value:
