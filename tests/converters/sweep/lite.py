@@ -134,6 +134,7 @@ class LiteDrawing(Drawing):
             with np.errstate(all="ignore"):
                 return mediapipe.KERNELS[kind](self._custom_options(), *operands)
         request = {"inputs": feed, "wanted": list(map(int, graph.outputs)), "xnnpack": xnnpack}
+        request["cleared"] = request["wanted"] if self._row.custom else []
         try:
             reply = lite_process.ask(20, source=content, subgraph=0, run=True, **request)
         except lite_process.Crash:
