@@ -193,10 +193,12 @@ def bidirectional_rnn(
     x: Value, *operands: Value, fused_activation_function: str, merge_outputs: int, time_major: int
 ) -> list[Value]:
     options: dict[str, Any] = {"fused_activation_function": fused_activation_function, "time_major": time_major}
+    # With the batch first, the interpreter reads a second input only if that has weights.
+    other = _given(operands[8:9]) if time_major or _given(operands[9:]) else []
     outputs, last = [], []
     for side in range(2):
         weights, *rest = operands[4 * side :][:4]
-        data, (weights,) = _inputs(x, _given(operands[8:9]), [weights], _given(operands[9 + side :][:1]), side)
+        data, (weights,) = _inputs(x, other, [weights], _given(operands[9 + side :][:1]), side)
         y, h = rnn(data, weights, *rest, backwards=bool(side), **options)
         outputs.append(y)
         last.append(h)

@@ -159,7 +159,7 @@ class LiteDrawing(Drawing):
         """A first version, without the results' shapes, serves to find them."""
         if self._row.call:
             function = tf.function(self.function, input_signature=self.specs, autograph=False)
-            converter = tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()])
+            converter = tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()], function)
             return converter.convert()
         blank = [Tensor.of(0, name, self._first.resolve(self._row.span)) for name in self._result_types()]
         values = self._run(self._built(blank), inputs)

@@ -8,7 +8,7 @@ from tests.converters.sweep.lite import LiteRow, Tensor, bias, random, state, we
 from tests.converters.sweep.rows import Data
 from tests.converters.sweep.table.lite_math import FLAGS, FUSED
 
-# Beyond these values the order of a sum decides between a gate's two ends.
+# With far larger values, the order of a sum would decide between a gate's two ends.
 SEQUENCE = Data(lambda s: "t n i" if s.time_major else "n t i", -5, 5, without="tiny")
 STEP = Data("n i", -5, 5, without="tiny")
 SIZES = dict(sizes=dict(t=(1, 6), c=(3, 6), o=lambda s: 2 if getattr(s, "projection", "") else s.c), empty="")
@@ -109,8 +109,10 @@ ROWS = [
         backward_other_weights=gates(weights("c i"), is_given=lambda s: s.second == "with weights"),
         **CLIPS,
         **BOTH_WAYS,
-        **SIZES,
+        sizes=SIZES["sizes"] | dict(n=lambda s: 1 if s.merge_outputs and not s.time_major else 2),
+        empty="",
         vary=FEATURES | SECOND,
+        note="With merged outputs and the batch first, the interpreter reads beyond its state from the second row on.",
         types="float32",
     ),
     LiteRow("RNN", x=STEP, **rnn(), fused_activation_function=FUSED, **SIZES, types="float32"),
