@@ -44,7 +44,15 @@ def _split_activation(operator: Operator) -> list[Operator]:
     if kind == "NONE":
         return []
     operator.options["fused_activation_function"] = "NONE"
-    return [_append(operator, kind)] if kind in _CLAMPS or operator.kind == "FULLY_CONNECTED" else []
+    if kind not in _CLAMPS and operator.kind != "FULLY_CONNECTED":
+        return []
+    if kind != "SIGN_BIT":
+        return [_append(operator, kind)]
+    cast = _append(operator, "CAST")
+    comparison = _append(operator, "LESS")
+    comparison.inputs.append(_constant(0, np.float32))
+    comparison.outputs[0].dtype = np.dtype(bool)
+    return [comparison, cast]
 
 
 def _fully_connected(operator: Operator) -> list[Operator]:

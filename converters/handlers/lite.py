@@ -24,12 +24,6 @@ def relu_0_to_1(x: Value) -> Value:
     return x.apply("Clip", 0, 1)
 
 
-@translates("TFL_SIGN_BIT")
-def sign_bit(x: Value) -> Value:
-    """Only ever a fused activation. A zero's sign shows in its reciprocal."""
-    return ((x < 0) | (1 / x < 0)).cast(x.dtype)
-
-
 @translates("TFL_L2_NORMALIZATION")
 def l2_normalization(x: Value) -> Value:
     """The file has lost the model's own epsilon, and the interpreter has this one."""

@@ -11,7 +11,6 @@ import numpy as np
 from onnx import helper
 from tf2onnx import utils
 
-from onnxcl.converters.handlers.lite import sign_bit
 from onnxcl.converters.handlers.values import Value, translates
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -19,7 +18,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "RELU": lambda x: x.apply("Relu"),
     "RELU6": lambda x: x.apply("Clip", 0, 6),
     "RELU_N1_TO_1": lambda x: x.apply("Clip", -1, 1),
-    "SIGN_BIT": sign_bit,
+    "SIGN_BIT": lambda x: ((x < 0) | (1 / x < 0)).cast(x.dtype),  # a zero's sign shows in its reciprocal
     "TANH": lambda x: x.apply("Tanh"),
 }
 _GATE_LIMIT = 8  # the integer LSTM's gates have three bits before the point

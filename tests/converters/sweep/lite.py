@@ -23,7 +23,8 @@ from tests.converters.sweep.cases import Drawing, Feed
 from tests.converters.sweep.forms import factors
 from tests.converters.sweep.rows import Form, Param, Row
 
-TYPES = "float32 qint8 quint8 qint16 int32 int64 int8 uint8 int16 uint32 bool float16"
+TYPES = "float32 qint8 quint8 qint16 int32 int64 float16"
+ALL_TYPES = f"{TYPES} int8 uint8 int16 uint32 bool"  # most kernels take a short integer to be quantised
 QUANTISED = {"qint8": np.int8, "quint8": np.uint8, "qint16": np.int16}
 DATA_SPAN = (-4.125, 3.875)
 _WEIGHT_SCALE = 1 / 128
@@ -85,12 +86,17 @@ class LiteDrawing(Drawing):
         self._content, self._quantised = None, {}
 
     def feed(self, kind):
+        if kind == "special" and self._form.choices["T"] == "hybrid":
+            raise ValueError("there is no scale to round NaN or infinity by")
         inputs = self.inputs(kind)
         if self._content is None:
             self._content = self._file(inputs)
         answers = [self._run(self._content, inputs)]
-        if kind == "special" and self._form.choices["T"] == "float32":  # its two sets of kernels differ on NaN
+        # XNNPACK, the interpreter's default, differs from its own kernels on NaN. Only they clamp an infinity.
+        if kind in ("special", "huge") and answers[0][0].dtype == np.float32:
             answers.append(self._run(self._content, inputs, xnnpack=True))
+            first, *others = answers[0]
+            answers.append([np.where(np.abs(first) == np.finfo(np.float32).max, np.copysign(np.inf, first), first), *others])
         return Feed(kind, inputs, answers, self._slack(answers[0][0]))
 
     def source(self):

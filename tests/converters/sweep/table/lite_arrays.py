@@ -1,11 +1,14 @@
 """TensorFlow Lite: shapes, indexing and control flow"""
 
+from functools import partial
+
 import numpy as np
 import tensorflow as tf
 
-from tests.converters.sweep.lite import LiteRow, weights
+from tests.converters.sweep.lite import ALL_TYPES, LiteRow, weights
 from tests.converters.sweep.rows import Data, Index, Param
 
+Moving = partial(LiteRow, types=ALL_TYPES)
 CUBE = Data("a b c")
 FLAGS = (False, True)
 INDEX_TYPES = dict(I=("int32", "int64"))
@@ -49,19 +52,19 @@ def spectrum(x, length):
 
 
 ROWS = [
-    LiteRow("RESHAPE", x=Data("a 2 3"), shape=Param([-1, 3], [-1], [3, -1, 2], [6, -1]), empty=""),
-    LiteRow("RESHAPE", label="by option", x=Data("a 6"), new_shape=([-1, 2], [-1]), empty=""),
-    LiteRow("SQUEEZE", x=Data("1 2 1 3"), squeeze_dims=([], [0], [-2, 0])),
-    LiteRow("EXPAND_DIMS", x=CUBE, axis=Param(0, -1, [2])),
-    LiteRow("SHAPE", x=(CUBE, Data("")), out_type=("int32", "int64"), gives="out_type"),
-    LiteRow("RANK", x=(CUBE, Data("")), gives="int32"),
-    LiteRow("TRANSPOSE", x=CUBE, order=Param([2, 0, 1], [0, 1, 2], [0, -1, 1])),
-    LiteRow("CONCATENATION", parts=([Data("a b"), Data("a c")], [Data("a b")] * 3), axis=(1, -1)),
-    LiteRow("PACK", parts=([Data("a b")] * 2, [Data("a")] * 2), values_count=2, axis=(0, 1, -1)),
-    LiteRow("UNPACK", x=Data("2 a 2"), num=2, axis=(0, -1), gives="T T"),
-    LiteRow("SPLIT", axis=Param(0, -1, constant=True), x=Data("4 a 6"), num_splits=2, gives="T T"),
-    LiteRow("SPLIT_V", x=Data("5 a 5"), lengths=Param([2, 3], [-1, 1]), axis=Param(0, -1), num_splits=2, gives="T T"),
-    LiteRow(
+    Moving("RESHAPE", x=Data("a 2 3"), shape=Param([-1, 3], [-1], [3, -1, 2], [6, -1]), empty=""),
+    Moving("RESHAPE", label="by option", x=Data("a 6"), new_shape=([-1, 2], [-1]), empty=""),
+    Moving("SQUEEZE", x=Data("1 2 1 3"), squeeze_dims=([], [0], [-2, 0])),
+    Moving("EXPAND_DIMS", x=CUBE, axis=Param(0, -1, [2])),
+    Moving("SHAPE", x=(CUBE, Data("")), out_type=("int32", "int64"), gives="out_type"),
+    Moving("RANK", x=(CUBE, Data("")), gives="int32"),
+    Moving("TRANSPOSE", x=CUBE, order=Param([2, 0, 1], [0, 1, 2], [0, -1, 1])),
+    Moving("CONCATENATION", parts=([Data("a b"), Data("a c")], [Data("a b")] * 3), axis=(1, -1)),
+    Moving("PACK", parts=([Data("a b")] * 2, [Data("a")] * 2), values_count=2, axis=(0, 1, -1)),
+    Moving("UNPACK", x=Data("2 a 2"), num=2, axis=(0, -1), gives="T T"),
+    Moving("SPLIT", axis=Param(0, -1, constant=True), x=Data("4 a 6"), num_splits=2, gives="T T"),
+    Moving("SPLIT_V", x=Data("5 a 5"), lengths=Param([2, 3], [-1, 1]), axis=Param(0, -1), num_splits=2, gives="T T"),
+    Moving(
         "SLICE",
         x=CUBE,
         begin=Param([0, 1, 0], [1, 0, 1], dtype="I"),
@@ -70,7 +73,7 @@ ROWS = [
         vary=INDEX_TYPES,
         empty="",
     ),
-    LiteRow(
+    Moving(
         "STRIDED_SLICE",
         x=CUBE,
         begin=Param([0, 1, 0], [-1, 0, 2], [1, -2, 1]),
@@ -83,7 +86,7 @@ ROWS = [
         sizes=LARGE,
         empty="",
     ),
-    LiteRow(
+    Moving(
         "STRIDED_SLICE",
         label="with new axes",
         x=CUBE,
@@ -97,35 +100,35 @@ ROWS = [
         types="float32",
         empty="",
     ),
-    LiteRow("PAD", x=CUBE, paddings=PADDINGS, vary=INDEX_TYPES),
-    LiteRow("PADV2", x=CUBE, paddings=PADDINGS, value=Data(""), vary=INDEX_TYPES),
-    LiteRow(
+    Moving("PAD", x=CUBE, paddings=PADDINGS, vary=INDEX_TYPES),
+    Moving("PADV2", x=CUBE, paddings=PADDINGS, value=Data(""), vary=INDEX_TYPES),
+    Moving(
         "MIRROR_PAD", x=CUBE, paddings=PADDINGS, mode=("REFLECT", "SYMMETRIC"), sizes=LARGE, vary=INDEX_TYPES, empty=""
     ),
-    LiteRow("TILE", x=Data("a b"), multiples=Param([2, 1], [1, 3], dtype="I"), vary=INDEX_TYPES),
-    LiteRow(
+    Moving("TILE", x=Data("a b"), multiples=Param([2, 1], [1, 3], dtype="I"), vary=INDEX_TYPES),
+    Moving(
         "BROADCAST_TO",
         x=Data("1 b"),
         shape=Param(lambda s: [3, s.b], lambda s: [2, 1, s.b], dtype="I"),
         vary=INDEX_TYPES,
         version=2,
     ),
-    LiteRow(
+    Moving(
         "BROADCAST_ARGS", x=Param([2, 1, 3], [1, 1, 1], dtype="T"), y=Param([4, 1], [3], dtype="T"), types="int32 int64"
     ),
-    LiteRow("FILL", shape=Param([2, 3], [4], dtype="I"), value=Data(""), vary=INDEX_TYPES),
-    LiteRow(
+    Moving("FILL", shape=Param([2, 3], [4], dtype="I"), value=Data(""), vary=INDEX_TYPES),
+    Moving(
         "RANGE",
         start=Param(0, -2, dtype="T"),
         limit=Param(5, 8, dtype="T"),
         delta=Param(1, 3, dtype="T"),
         types="int32 int64 float32",
     ),
-    LiteRow("REVERSE_V2", x=CUBE, axes=Param([0], [-1], [1, 2])),
-    LiteRow(
+    Moving("REVERSE_V2", x=CUBE, axes=Param([0], [-1], [1, 2])),
+    Moving(
         "REVERSE_SEQUENCE", x=Data("a 4 c"), lengths=Index("a", 5, dtype="I"), seq_dim=1, batch_dim=0, vary=INDEX_TYPES
     ),
-    LiteRow(
+    Moving(
         "GATHER",
         x=CUBE,
         indices=(Index("k", 3, dtype="I"), Index("", 3, dtype="I"), Index("k m", 3, dtype="I")),
@@ -134,7 +137,7 @@ ROWS = [
         vary=INDEX_TYPES,
         empty="km",
     ),
-    LiteRow(
+    Moving(
         "GATHER",
         label="in batches",
         x=CUBE,
@@ -145,7 +148,7 @@ ROWS = [
         types="float32",
         empty="km",
     ),
-    LiteRow(
+    Moving(
         "GATHER_ND",
         x=CUBE,
         indices=(Index("k 2", 3, dtype="I"), Index("3", 3, dtype="I"), Index("k m 1", 3, dtype="I")),
@@ -153,22 +156,22 @@ ROWS = [
         vary=INDEX_TYPES,
         empty="km",
     ),
-    LiteRow(
+    Moving(
         "EMBEDDING_LOOKUP",
         indices=Index("a", 5),
         rows=(weights("5 b"), weights("5 b c")),
         types="float32 hybrid",
         gives="float32",
     ),
-    LiteRow("SCATTER_ND", indices=Index("k 1", 3), updates=Data("k 2"), shape=Param([3, 2], [4, 2])),
-    LiteRow(
+    Moving("SCATTER_ND", indices=Index("k 1", 3), updates=Data("k 2"), shape=Param([3, 2], [4, 2])),
+    Moving(
         "SPARSE_TO_DENSE",
         indices=Index("k 1", 6, unique=True),
         shape=Param([6], [8]),
         values=(Data("k"), Data("")),
         default=Data(""),
     ),
-    LiteRow(
+    Moving(
         "DYNAMIC_UPDATE_SLICE",
         x=Data("a b 2"),
         update=(Data("1 k 2"), Data("a 2 1")),
@@ -177,7 +180,7 @@ ROWS = [
         vary=INDEX_TYPES,
         empty="k",
     ),
-    LiteRow(
+    Moving(
         "ONE_HOT",
         indices=Index("a b", 5, low=-1, dtype="I"),
         depth=Param(4, 2),
@@ -186,21 +189,21 @@ ROWS = [
         axis=(-1, 0, 1),
         vary=INDEX_TYPES,
     ),
-    LiteRow(
+    Moving(
         "SELECT",
         condition=(Data("a b", dtype="bool"), Data("a", dtype="bool"), Data("", dtype="bool")),
         x=Data("a b"),
         y=Data("a b"),
     ),
-    LiteRow(
+    Moving(
         "SELECT_V2",
         condition=(Data("a b", dtype="bool"), Data("b", dtype="bool")),
         x=(Data("a b"), Data("")),
         y=(Data("a 1"), Data("a b")),
     ),
-    LiteRow("WHERE", x=(Data("a b"), Data("a")), gives="int64", sized_by_data=True),
-    LiteRow("MATRIX_DIAG", x=(Data("a b"), Data("a"))),
-    LiteRow("MATRIX_SET_DIAG", x=Data("n a b"), diagonal=Data("n k"), sizes=dict(k=lambda s: min(s.a, s.b))),
+    Moving("WHERE", x=(Data("a b"), Data("a")), gives="int64", sized_by_data=True),
+    Moving("MATRIX_DIAG", x=(Data("a b"), Data("a"))),
+    Moving("MATRIX_SET_DIAG", x=Data("n a b"), diagonal=Data("n k"), sizes=dict(k=lambda s: min(s.a, s.b))),
     LiteRow(
         "WHILE",
         label="filling an array",

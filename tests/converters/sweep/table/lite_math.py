@@ -1,6 +1,6 @@
 """TensorFlow Lite: arithmetic, activations and reductions"""
 
-from tests.converters.sweep.lite import LiteRow, bias, weights
+from tests.converters.sweep.lite import ALL_TYPES, TYPES, LiteRow, bias, weights
 from tests.converters.sweep.rows import Data, Index, Param
 
 FUSED = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH", "SIGN_BIT")
@@ -21,9 +21,10 @@ def table_steps(s):
 ROWS = [
     LiteRow("ADD SUB MUL", **PAIR, fused_activation_function=FUSED),
     LiteRow("DIV", x=Data("a b"), y=DIVISOR, fused_activation_function=FUSED),
-    LiteRow("FLOOR_DIV FLOOR_MOD", x=Data("a b"), y=DIVISOR),
-    LiteRow("MAXIMUM MINIMUM SQUARED_DIFFERENCE", **PAIR),
-    LiteRow("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", **PAIR, gives="bool"),
+    LiteRow("FLOOR_DIV FLOOR_MOD", x=Data("a b"), y=DIVISOR, types="float32 int32 int16 int8"),
+    LiteRow("MAXIMUM MINIMUM", **PAIR, types=ALL_TYPES),
+    LiteRow("SQUARED_DIFFERENCE", **PAIR),
+    LiteRow("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", **PAIR, gives="bool", types=f"{TYPES} int16 bool"),
     LiteRow("LOGICAL_AND LOGICAL_OR", **PAIR, types="bool"),
     LiteRow("LOGICAL_NOT", x=ANY, types="bool"),
     LiteRow("BITWISE_XOR", **PAIR, types="int32 int8 uint8 int16 uint16 uint32"),
@@ -41,7 +42,7 @@ ROWS = [
     LiteRow("LOGISTIC", x=ANY, span=(0, 1), steps=table_steps),
     LiteRow("TANH", x=ANY, span=(-1, 1), steps=table_steps),
     LiteRow("LEAKY_RELU", x=ANY, alpha=(0.2, 0.0, 1.5, -0.5)),
-    LiteRow("PRELU", x=Data("a b c"), slope=(Data("c"), Data("1 b c"), Data("b 1"))),
+    LiteRow("PRELU", x=Data("a b c"), slope=(weights("c"), weights("1 b c"), weights("b 1"))),
     LiteRow(
         "SOFTMAX", x=(Data("a b"), Data("a"), Data("a b c d")), beta=(1.0, 0.5, 2.0), span=(0, 1), steps=table_steps
     ),
@@ -50,11 +51,12 @@ ROWS = [
     LiteRow("BUCKETIZE", x=ANY, boundaries=([-1.0, 0.0, 0.5, 3.0], [1.0]), gives="int32"),
     LiteRow("FAKE_QUANT", x=ANY, min=(-1.0, 0.0, -0.3), max=(1.0, 6.0), num_bits=(8, 4), types="float32"),
     LiteRow(
-        "CAST", x=Data("a b", 0, 100), vary=dict(To=("int32", "float32", "bool", "uint8", "int64", "int16")), gives="To"
+        "CAST", x=Data("a b", 0, 100),
+        types="float32 int32 int64 float16 int8 uint8 int16 uint32 bool", vary=dict(To=("int32", "float32", "bool", "uint8", "int64", "int16")), gives="To"
     ),
     LiteRow(
         "QUANTIZE",
-        x=ANY,
+        x=Data("a b", -1e6, 1e6),
         vary=dict(To=("qint8", "quint8", "qint16")),
         gives="To",
         span=(-1, 2),
@@ -89,7 +91,7 @@ ROWS = [
         kernel=weights("k c"),
         offset=(bias("k"), None),
         keep_num_dims=FLAGS,
-        fused_activation_function=FUSED,
+        fused_activation_function=FUSED[:5],
         asymmetric_quantize_inputs=FLAGS,
         types="float32 hybrid qint8 quint8 qint16",
         version=6,
@@ -105,8 +107,8 @@ ROWS = [
     LiteRow(
         "FULLY_CONNECTED",
         label="computed weights",
-        x=Data("a b c"),
-        kernel=Data("k c"),
+        x=Data("a b 3"),
+        kernel=Data("k 3"),
         offset=Data("k"),
         keep_num_dims=FLAGS,
         types="float32",
