@@ -14,6 +14,7 @@ from onnxcl.converters.lite_file import LiteFile
 from onnxcl.converters.lite_graph import Tensor
 from onnxcl.converters.lite_interpreter import Interpreter, Rejected
 from onnxcl.converters.lite_quantized import spell_out_quantization
+from onnxcl.converters.lite_respelling import respell
 from onnxcl.converters.lite_shapes import settle_shapes
 from onnxcl.converters.lite_stages import Stages, is_lacking
 from onnxcl.converters.lite_state import remove_state
@@ -54,6 +55,7 @@ class LiteModel:
             raise ConversionError(f"Cannot load '{file.path}': {error}\n{advice}") from None
         self._is_quantised = any(tensor.quantization for tensor in file.graph.all_tensors())
         spell_out_quantization(file.graph)
+        respell(file.graph)
 
     def traced(self) -> Traced:
         specs = {name: tf.TensorSpec(_shape(x), x.dtype or tf.resource) for name, x in self._inputs.items()}

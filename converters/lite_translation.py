@@ -12,6 +12,7 @@ from tf2onnx import handler, tf_utils, tfonnx, utils
 
 from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.lite_graph import COPY, Graph, Operator, Tensor
+from onnxcl.converters.lite_operators import SWEPT
 from onnxcl.converters.lite_stages import node_of
 from onnxcl.converters.tracing import unique
 from onnxcl.converters.translation import _failures_named, _finish, _process
@@ -20,7 +21,8 @@ from onnxcl.errors import ConversionError, listing
 
 def refuse_unknown_operators(graph: Graph) -> None:
     stock = {name for table in handler.tf_op.get_opsets()[""] for name in table}
-    known = {*HANDLERS, *handler.tfl_op.create_tfl_to_tf_mapping(), *stock, f"TFL_{COPY}", "TFL_DENSIFY"}
+    known = {*HANDLERS, *(f"TFL_{kind}" for kind in (*SWEPT, COPY, "DENSIFY"))}
+    known |= {name for name in stock if not name.startswith("TFL_")}
     unknown: dict[str, str] = {}
     for operator in graph.all_operators():
         if (operator.kind.removeprefix("Flex") if operator.is_flex else f"TFL_{operator.kind}") not in known:
@@ -106,4 +108,5 @@ class _Builder:
             if isinstance(option, Graph):
                 self.subgraphs.append(body := self.build(option))
                 attributes[key] = body.graph_name
-        return COPY if operator.kind == COPY else f"TFL_{operator.kind}", attributes
+        is_lite = operator.is_custom or operator.kind.isupper()  # and not respelt as one of TensorFlow's
+        return f"TFL_{operator.kind}" if is_lite else operator.kind, attributes
