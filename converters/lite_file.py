@@ -124,8 +124,9 @@ class LiteFile:
     def _tensor(self, subgraph: int, index: int) -> Tensor:
         entry = self.model.subgraphs[subgraph].tensors[index]
         stored = numbers(entry.shape)
-        if index < 0 or abs(math.prod(stored)) >= _MOST_ELEMENTS:
-            raise self._damaged(f"tensor {index} has the shape {stored}")
+        for shape in (stored, numbers(entry.shapeSignature)):
+            if index < 0 or abs(math.prod(filter(None, shape))) >= _MOST_ELEMENTS:
+                raise self._damaged(f"tensor {index} has the shape {shape}")
         dtype, bits = _dtype(entry.type)
         tensor = Tensor(_text(entry.name), dtype, numbers(entry.shapeSignature) or stored)
         tensor.index, tensor.stored_shape, tensor.has_rank = index, tuple(stored), bool(entry.hasRank)

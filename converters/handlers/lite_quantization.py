@@ -1,6 +1,7 @@
 """TensorFlow Lite's conversions between floats and quantised integers. ONNX's own take 16 bits only from opset 21."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,7 +13,7 @@ from onnxcl.converters.handlers.values import Value, translates
 @translates("TFL_QUANTIZE")
 def quantize(x: Value, *, scale: Sequence[float], zero_point: Sequence[int], axis: int, to: int) -> Value:
     dtype = helper.tensor_dtype_to_np_dtype(to)
-    if dtype.itemsize == 1:
+    if _is_byte(dtype, zero_point):
         return _linear("QuantizeLinear", x, scale, zero_point, axis, dtype)
     steps = (x / _along(x, scale, axis)).apply("Round")
     if any(zero_point):
@@ -26,12 +27,17 @@ def quantize(x: Value, *, scale: Sequence[float], zero_point: Sequence[int], axi
 
 @translates("TFL_DEQUANTIZE")
 def dequantize(x: Value, *, scale: Sequence[float], zero_point: Sequence[int], axis: int) -> Value:
-    if x.dtype.itemsize == 1 or (x.dtype == np.int32 and not any(zero_point)):
+    if _is_byte(x.dtype, zero_point) or (x.dtype == np.int32 and not any(zero_point)):
         return _linear("DequantizeLinear", x, scale, zero_point, axis, x.dtype)
     steps = x.cast(np.float32)
     if any(zero_point):
         steps -= _along(x, zero_point, axis)
     return steps * _along(x, scale, axis)
+
+
+def _is_byte(dtype: np.dtype[Any], zero_point: Sequence[int]) -> bool:
+    """And the zero point is one too, which TensorFlow Lite does not demand."""
+    return dtype.itemsize == 1 and np.iinfo(dtype).min <= min(zero_point) <= max(zero_point) <= np.iinfo(dtype).max
 
 
 def _linear(
