@@ -38,10 +38,13 @@ _ENUM_OPTIONS = {
 
 
 class LiteFile:
-    """`graph` is what the signature computes, with the names of its inputs and outputs in order."""
+    """`graph` is what the signature computes, with the names of its inputs and outputs in order.
+
+    `source` is what the interpreter is to read: a path, or else the content.
+    """
 
     def __init__(self, path: Path, signature: str | None) -> None:
-        self.path = path
+        self.path, self._is_mended = path, False
         with self.damage_reported():
             self._content = np.frombuffer(content := path.read_bytes(), np.uint8)
             self.model = flatbuffer_utils.convert_bytearray_to_object(content)
@@ -51,6 +54,7 @@ class LiteFile:
             self.subgraph: int = chosen.subgraphIndex if chosen else 0
             self._reading: list[int] = []
             self.graph = self._graph(self.subgraph, chosen)
+            self.source = self.packed(self.model.subgraphs) if self._is_mended else str(path.absolute())
 
     def packed(self, subgraphs: Sequence[Any]) -> bytes:
         """The file with other subgraphs, and without signatures."""
@@ -160,7 +164,10 @@ class LiteFile:
             tensor.dtype, tensor.value = blocks.dtype, blocks.reshape(tensor.stored_shape)
         elif any(scale := numbers(entry.scale)):
             zero_point = np.broadcast_to(numbers(entry.zeroPoint) or 0, len(scale)).tolist()
-            axis = entry.quantizedDimension if len(scale) > 1 and len(tensor.stored_shape) > 1 else 0
+            # Early converters gave a bias the axis of its weights, which today's interpreter refuses.
+            if entry.quantizedDimension and len(tensor.stored_shape) == 1:
+                entry.quantizedDimension, self._is_mended = 0, True
+            axis = entry.quantizedDimension if len(scale) > 1 else 0
             tensor.quantization = Quantization(tuple(scale), tuple(zero_point), axis)
 
     def _column(self, subgraph: int, index: int) -> NDArray[np.float32]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from onnxcl.converters.failures import gist
 from onnxcl.converters.lite_file import LiteFile
-from onnxcl.converters.lite_graph import Operator
 from onnxcl.converters.lite_process import Crash, Timeout, ask
 from onnxcl.errors import ConversionError
 
@@ -28,8 +27,8 @@ class Interpreter:
 
     def __init__(self, file: LiteFile) -> None:
         self._file = file
-        self._operators = {x.index: x for x in file.graph.operators}
-        self._loops = [x for x in file.graph.all_operators() if x.kind == "WHILE"]
+        self._operators = {x.index: str(x) for x in file.graph.operators}
+        self._loops = [str(x) for x in file.graph.all_operators() if x.kind == "WHILE"]
         self._elements = sum(math.prod(x.stored_shape) for x in file.graph.all_tensors())
         # This operator leaves the rows after its last detection as it finds them.
         detectors = [x for x in file.graph.operators if x.kind == "TFLite_Detection_PostProcess"]
@@ -58,7 +57,7 @@ class Interpreter:
                     f"The export cannot be checked, because {failures[0]}.\n"
                     "If the model needs certain inputs, give them with example= (--example)."
                 )
-        request = {"source": str(self._file.path.absolute()), "subgraph": self._file.subgraph, "cleared": []}
+        request = {"source": self._file.source, "subgraph": self._file.subgraph, "cleared": []}
         request |= {"xnnpack": self.uses_xnnpack, **given}
         reply = self._reply(request)
         # The plain kernels are the reference, but XNNPACK runs some files that they refuse or crash on.
@@ -89,7 +88,7 @@ class Interpreter:
             self._timeouts.append(f"TFLite's interpreter gives no result in {seconds:.0f} s{suspect}")
             raise Rejected(self._timeouts[-1]) from None
 
-    def _crashing_operator(self, request: dict[str, Any]) -> Operator | None:
+    def _crashing_operator(self, request: dict[str, Any]) -> str | None:
         """The last of the fewest operators that crash it."""
         subgraphs = list(self._file.model.subgraphs)
         whole = subgraphs[self._file.subgraph]

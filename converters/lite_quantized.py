@@ -127,7 +127,7 @@ def _quantizations(operator: Operator) -> tuple[list[Quantization | None], list[
 
 
 def _as_float(tensor: Tensor, suffix: str, value: np.ndarray | None = None) -> Tensor:
-    return replace(tensor, name=f"{tensor.name}_{suffix}", dtype=_FLOAT, quantization=None, value=value)
+    return replace(tensor, name=tensor.name and f"{tensor.name}_{suffix}", dtype=_FLOAT, quantization=None, value=value)
 
 
 def _conversion(kind: str, source: Tensor, result: Tensor, how: Quantization) -> Operator:

@@ -223,6 +223,15 @@ def test_quantize_rescales_and_saturates_between_any_types(tmp_path, source, tar
     assert np.abs(result.astype(np.int64) - expected).max() <= 1
 
 
+def test_a_bias_may_have_the_axis_of_its_weights(tmp_path):
+    file = File()
+    x, y = (file.tensor([1, 1, 1, 2], "int8", name=name, quantization=scaled(1.0)) for name in "xy")
+    fields = {"quantization": scaled([1.0, 2.0], axis=3)}
+    weights = [file.constant(np.int8([[[[3, 4]]]]), **fields), file.constant(np.int32([5, 6]), **fields)]
+    file.apply("DEPTHWISE_CONV_2D", [x, *weights], y, "DepthwiseConv2DOptions", strideW=1, strideH=1, depthMultiplier=1)
+    assert exactly(convert(file.ends([x], [y]).save(tmp_path)), np.int8([[[[1, 2]]]])).ravel().tolist() == [8, 28]
+
+
 def test_a_bias_of_64_bits_has_the_scale_of_the_product(tmp_path):
     file, steps, bias = File(), (normal(2, 3) * 30).astype(np.int8), np.int64([70_000, -40_000])
     x, y = (
