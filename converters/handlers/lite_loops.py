@@ -22,17 +22,19 @@ def while_loop(
     condition, body = find_function(cond_subgraph_index), find_function(body_subgraph_index)
     condition.parent_graph = body.parent_graph = outer
     arrays = [place for place, counter in enumerate(counters) if counter != NO_ARRAY]
-    carried = [place for place in range(len(initial)) if place not in arrays]
+    others = [place for place in range(len(initial)) if place not in arrays]
+    carried = [place for place in others if not _is_passed_on(body, place)]
 
     def goes_on(graph: Any, variables: Sequence[str]) -> Value:
-        binding = {condition.input_names[place]: variables[place] for place in carried}
+        binding = {condition.input_names[place]: variables[place] for place in others}
         (name,) = inline_subgraph(graph, condition, utils.make_name(f"{scope}/condition"), binding)
         return Value(graph, name, scope) if graph.get_shape(name) == [] else Value(graph, name, scope).reshape()
 
     starts, continues = goes_on(outer, [x.name for x in initial]), goes_on(body, body.outputs)
     variables, results = list(body.inputs), [body.outputs[place] for place in carried + arrays]
-    for place in arrays:
-        body.remove_node(variables[place].name)
+    for place in set(range(len(initial))) - set(carried):
+        variables[place].type = "Identity"
+        body.replace_inputs(variables[place], [initial[place].name])
     body.inputs = []
     body.add_graph_input(utils.make_name("turn"), TensorProto.INT64, [])
     body.add_graph_input(utils.make_name("condition"), TensorProto.BOOL, [])
@@ -53,7 +55,13 @@ def while_loop(
     final = {place: Value(outer, name, scope) for place, name in zip(carried + arrays, loop.output, strict=True)}
     for place in arrays:
         final[place] = _with_rows(initial[place], final[place], initial[counters[place]])
-    return [final[place] for place in range(len(initial))]
+    return [final.get(place, x) for place, x in enumerate(initial)]
+
+
+def _is_passed_on(body: Any, place: int) -> bool:
+    """The body can read what never changes from outside, which saves a copy."""
+    result = body.get_node_by_output(body.outputs[place])
+    return bool(result.type == "Identity" and result.input[0] == body.input_names[place])
 
 
 def _with_rows(array: Value, rows: Value, start: Value) -> Value:
