@@ -11,11 +11,14 @@ _FLOAT = np.dtype(np.float32)
 # These take the stored integers as they are.
 _RAW = {COPY, "BITCAST", "BITWISE_XOR", "CAST", "DENSIFY", "IF", "RANK", "RIGHT_SHIFT", "SHAPE", "WHERE", "WHILE"}
 # These never rescale, even where the file gives their tensors different scales.
-_KEEPING_SCALE = {
-    *("AVERAGE_POOL_2D", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "DEPTH_TO_SPACE", "DYNAMIC_UPDATE_SLICE", "EXPAND_DIMS"),
-    *("FILL", "GATHER", "GATHER_ND", "MAX_POOL_2D", "MAXIMUM", "MINIMUM", "MIRROR_PAD", "PACK", "RESHAPE"),
-    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2", "SELECT", "SELECT_V2", "SLICE", "SPACE_TO_DEPTH"),
-    *("SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE", "TOPK_V2", "TRANSPOSE", "UNPACK"),
+_REARRANGING = {
+    *("EXPAND_DIMS", "GATHER", "PACK", "RESHAPE", "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE"),
+    *("TRANSPOSE", "UNPACK"),
+}
+_KEEPING_SCALE = _REARRANGING | {
+    *("AVERAGE_POOL_2D", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "DEPTH_TO_SPACE", "DYNAMIC_UPDATE_SLICE", "FILL"),
+    *("GATHER_ND", "MAX_POOL_2D", "MAXIMUM", "MINIMUM", "MIRROR_PAD", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"),
+    *("REVERSE_V2", "SELECT", "SELECT_V2", "SPACE_TO_DEPTH", "TOPK_V2"),
 }
 # Where the data, the weights and the bias are among the operands.
 _PRODUCTS = {
@@ -111,6 +114,9 @@ def _quantizations(operator: Operator) -> tuple[list[Quantization | None], list[
         if tensor is None or tensor.dtype is None or operator.kind in _RAW or operator.is_flex:
             return None
         if tensor.dtype.itemsize > 2 and not has_wide_values:
+            return None
+        # tf2onnx's optimiser drops the conversions around these only for 8 bits.
+        if operator.kind in _REARRANGING and tensor.dtype.itemsize == 2:
             return None
         if operator.kind in _KEEPING_SCALE and first is not None:
             shared = first.quantization if tensor.dtype == data_type else None

@@ -254,6 +254,13 @@ def test_a_cast_and_a_reshape_ignore_scales(tmp_path):
     assert run(convert(file.ends([x], [y]).save(tmp_path)), x=np.uint8([[3, 250]]))["y"].tolist() == [3, 250]
 
 
+def test_rearranging_16_bit_values_takes_no_arithmetic(tmp_path):
+    file = File()
+    x, y = (file.tensor(shape, "int16", quantization=scaled(0.1)) for shape in ([2, 3], [3, 2]))
+    file.apply("TRANSPOSE", [x, file.constant(np.int32([1, 0]))], y)
+    assert [node.op_type for node in convert(file.ends([x], [y]).save(tmp_path)).graph.node] == ["Transpose"]
+
+
 def test_the_stored_shapes_of_an_open_file_are_not_baked_in(tmp_path):
     file = File()
     x = file.tensor([1, 4], name="x", shapeSignature=[-1, -1])
