@@ -37,7 +37,7 @@ class LiteModel:
         self._outputs = _named(file.output_names, file.graph.outputs, "output", taken)
         with file.damage_reported():
             self._prepare(file)
-        self.outputs = [tf.TensorSpec(_shape(tensor)) for tensor in file.graph.outputs]
+        self.outputs = [tf.TensorSpec(tensor.sizes) for tensor in file.graph.outputs]
 
     def _prepare(self, file: LiteFile) -> None:
         """Whatever the file alone shows to be wrong is refused before the interpreter sees it."""
@@ -58,7 +58,7 @@ class LiteModel:
         respell(file.graph)
 
     def traced(self) -> Traced:
-        specs = {name: tf.TensorSpec(_shape(x), x.dtype or tf.resource) for name, x in self._inputs.items()}
+        specs = {name: tf.TensorSpec(x.sizes, x.dtype or tf.resource) for name, x in self._inputs.items()}
         return Traced(self._name, self, specs, list(self._outputs), len(self._graph.operators))
 
     def __call__(self, *tensors: Any) -> list[Any]:
@@ -97,7 +97,3 @@ def _shaken(x: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     if x.dtype.kind == "f":
         return np.asarray(x * rng.uniform(0.995, 1.005, x.shape), x.dtype)
     return np.asarray(x ^ (rng.random(x.shape) < 0.1), x.dtype) if tensor.quantization else x
-
-
-def _shape(tensor: Tensor) -> list[int | None] | None:
-    return None if tensor.shape is None else [None if size < 0 else size for size in tensor.shape]

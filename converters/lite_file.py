@@ -95,7 +95,7 @@ class LiteFile:
         self._reading.append(number)
         subgraph = self.model.subgraphs[number]
         tensor = functools.cache(lambda index: self._tensor(number, index))
-        graph = Graph(*([tensor(x) for x in numbers(side)] for side in (subgraph.inputs, subgraph.outputs)), [])
+        graph = Graph(list(map(tensor, numbers(subgraph.inputs))), list(map(tensor, numbers(subgraph.outputs))), [])
         for fed in graph.inputs:
             fed.value = None
         for index, entry in enumerate(subgraph.operators or ()):

@@ -44,6 +44,11 @@ class Tensor:
     stored_shape: tuple[int, ...] = ()  # that of one call
     has_rank: bool = False  # without it, an empty shape may also be an unknown one
 
+    @property
+    def sizes(self) -> list[int | None] | None:
+        """The shape as TensorFlow spells it."""
+        return None if self.shape is None else [None if size < 0 else size for size in self.shape]
+
 
 @dataclass(eq=False)
 class Operator:

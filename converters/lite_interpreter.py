@@ -57,8 +57,8 @@ class Interpreter:
                     f"The export cannot be checked, because {failures[0]}.\n"
                     "If the model needs certain inputs, give them with example= (--example)."
                 )
-        request = {"source": self._file.source, "subgraph": self._file.subgraph, "cleared": []}
-        request |= {"xnnpack": self.uses_xnnpack, **given}
+        usual = {"source": self._file.source, "subgraph": self._file.subgraph, "xnnpack": self.uses_xnnpack}
+        request: dict[str, Any] = {**usual, "cleared": [], **given}
         reply = self._reply(request)
         # The plain kernels are the reference, but XNNPACK runs some files that they refuse or crash on.
         is_hopeless = reply is None or (isinstance(reply, str) and not request["run"])

@@ -72,7 +72,7 @@ def _note_grids(operator: Operator, reading: list[Quantization | None]) -> None:
     grids = np.zeros((3, len(reading)))
     for place, (tensor, how) in enumerate(zip(operator.inputs, reading, strict=True)):
         if tensor and how:
-            limits = np.iinfo(np.dtype(tensor.dtype))
+            limits = np.iinfo(str(tensor.dtype))
             grids[:, place] = (
                 np.array([1, limits.min - how.zero_point[0], limits.max - how.zero_point[0]]) * how.scale[0]
             )

@@ -1,6 +1,7 @@
 """A TensorFlow Lite graph becomes an ONNX model, through tf2onnx and the handlers."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 from unittest import mock
 
@@ -54,7 +55,7 @@ class _Builder:
         self.subgraphs: list[Any] = []  # each before its caller
         self.operators: dict[object, Operator] = {}  # by the name of the node
 
-    def build(self, graph: Graph, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None) -> Any:
+    def build(self, graph: Graph, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Any:
         """Only the main graph is given names."""
         names: dict[Tensor, str] = {}
         nodes, shapes, dtypes = [], {}, {}
@@ -73,7 +74,7 @@ class _Builder:
                 )
             return "" if tensor is None else names[tensor]
 
-        fed = [define(x, name) for x, name in zip(graph.inputs, inputs or [None] * len(graph.inputs), strict=True)]
+        fed = [define(x, name) for x, name in zip_longest(graph.inputs, inputs)]
         nodes += [helper.make_node("Placeholder", [], [name], name) for name in fed]
         for operator in graph.operators:
             operands = [read(x) for x in operator.inputs]
@@ -84,8 +85,8 @@ class _Builder:
             nodes.append(utils.make_onnx_node_with_attr(kind, operands, results, results[0], **attributes))
             self.operators[results[0]] = operator
         # An output may be an input, a constant or another output.
-        given = []
-        for tensor, name in zip(graph.outputs, outputs or [None] * len(graph.outputs), strict=True):
+        given: list[str] = []
+        for tensor, name in zip_longest(graph.outputs, outputs):
             source = read(tensor)
             if name or source in (*fed, *given) or tensor.value is not None:
                 name = define(Tensor(tensor.name, tensor.dtype, tensor.shape), name)
@@ -93,7 +94,7 @@ class _Builder:
             given.append(name or source)
         name = unique("subgraph", self._taken)
         return tf2onnx_graph.Graph(
-            nodes, shapes, dtypes, input_names=fed, output_names=given, is_subgraph=outputs is None, graph_name=name
+            nodes, shapes, dtypes, input_names=fed, output_names=given, is_subgraph=not outputs, graph_name=name
         )
 
     def _node(self, operator: Operator) -> tuple[str, dict[str, Any]]:
@@ -101,7 +102,7 @@ class _Builder:
         if operator.is_flex:
             node = node_of(operator)
             dtypes = [tf.variant if x.dtype is None else tf.as_dtype(x.dtype) for x in operator.operands]
-            shapes = [x.shape and [None if size < 0 else size for size in x.shape] for x in operator.operands]
+            shapes = [x.sizes for x in operator.operands]
             return node.op, tf_utils.read_tf_node_def_attrs(node, dtypes, shapes)[0]
         attributes = dict(operator.options)
         for key, option in attributes.items():

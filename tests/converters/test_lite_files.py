@@ -271,6 +271,17 @@ def test_the_stored_shapes_of_an_open_file_are_not_baked_in(tmp_path):
     assert shapes(model.graph.output) == {"sizes": [2]}
 
 
+@SLOW
+def test_an_image_of_open_size_stays_open(tmp_path):
+    def function(x):
+        features = tf.nn.max_pool2d(tf.nn.conv2d(x, normal(3, 3, 2, 4), 2, "VALID"), 2, 2, "SAME")
+        return tf.image.resize(features, tf.shape(x)[1:3])
+
+    device = on_device(converted(tmp_path, function, tf.TensorSpec((None, None, None, 2))))
+    for x in (normal(2, 9, 14, 2), normal(1, 21, 8, 2)):
+        assert_close(device(x)[0], function(x))
+
+
 def test_a_stored_shape_that_depends_on_the_data_is_not_baked_in(tmp_path):
     file = File()
     x = file.tensor([4], "bool", name="x")
