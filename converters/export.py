@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,8 @@ from onnxcl.errors import ConversionError
 def export(source: Any, settings: Settings) -> onnx.ModelProto:
     if isinstance(source, SavedSource) and source.format == "tflite":
         lite = LiteModel(source.path, settings.signature)
+        if settings.example is None:
+            settings = replace(settings, example=lite.example())
         return _checked(lite.traced(), settings, lite.translate, lite.tolerance)
     stored = read_metadata(source.path) if isinstance(source, SavedSource) else {}
     # A SavedModel's variables live only as long as the loaded object, so `source` keeps it.

@@ -26,6 +26,7 @@ from onnxcl.errors import ConversionError
 
 # The interpreter multiplies integers where ONNX rounds floats, and each rounding that falls the other way spreads.
 _QUANTISED_TOLERANCE = 5e-2
+_TRANSPOSED = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 
 
 class LiteModel:
@@ -58,11 +59,17 @@ class LiteModel:
         respell(file.graph)
 
     def traced(self) -> Traced:
-        specs = {name: tf.TensorSpec(x.sizes, x.dtype or tf.resource) for name, x in self._inputs.items()}
+        specs = {name: tf.TensorSpec(x.sizes, _dtype(x)) for name, x in self._inputs.items()}
         return Traced(self._name, self, specs, list(self._outputs), len(self._graph.operators))
 
+    def example(self) -> dict[str, tuple[int, ...]]:
+        """No draw would find the shape that a transposed convolution's result must have, but the file has stored it."""
+        shapes = {x.operands[0]: x.outputs[0].stored_shape for x in self._graph.operators if x.kind in _TRANSPOSED}
+        return {name: shapes[x] for name, x in self._inputs.items() if shapes.get(x)}
+
     def __call__(self, *tensors: Any) -> list[Any]:
-        feed = {x.index: np.asarray(value) for x, value in zip(self._inputs.values(), tensors, strict=True)}
+        given = zip(self._inputs.values(), tensors, strict=True)
+        feed = {x.index: np.asarray(value).view(np.dtype(x.dtype)) for x, value in given}
         try:
             return [tf.constant(x) for x in self._runner.run(feed, [x.index for x in self._outputs.values()])]
         except Rejected as error:
@@ -97,3 +104,10 @@ def _shaken(x: NDArray[Any], tensor: Tensor) -> NDArray[Any]:
     if x.dtype.kind == "f":
         return np.asarray(x * rng.uniform(0.995, 1.005, x.shape), x.dtype)
     return np.asarray(x ^ (rng.random(x.shape) < 0.1), x.dtype) if tensor.quantization else x
+
+
+def _dtype(tensor: Tensor) -> Any:
+    """Quantised values are drawn from their whole range, and other integers near 0."""
+    if tensor.quantization and tensor.dtype == np.int16:
+        return tf.qint16
+    return tf.resource if tensor.dtype is None else tensor.dtype

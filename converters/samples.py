@@ -184,6 +184,8 @@ def _draw(rng: np.random.Generator, name: str, spec: Any, recipe: _Recipe) -> ND
         values = rng.uniform(0.05, 0.95, shape) if recipe.positive else rng.standard_normal(shape)
     elif dtype.kind in "iu" and dtype.itemsize == 1 and recipe.integers == _RECIPES[0].integers:
         values = rng.integers(0, 256, shape)  # pixels, or quantised values
+    elif spec.dtype in (tf.qint16, tf.quint16) and recipe.integers == _RECIPES[0].integers:
+        values = rng.integers(0, 2**16, shape)
     elif dtype.kind in "iu" and recipe.integers:
         low, high = recipe.integers
         values = rng.integers(low, min(high, 4) if _is_few_integers(spec) else high, shape)

@@ -8,6 +8,7 @@ from keras import layers
 
 from onnxcl import ConversionError, convert
 from onnxcl.converters import lite_interpreter
+from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.reference import reference_session
 from tests.converters.lite_files import File, interpreted, scaled, schema, table
 from tests.converters.support import assert_close, normal, on_device, python, run, shapes
@@ -243,6 +244,25 @@ def test_a_bias_of_64_bits_has_the_scale_of_the_product(tmp_path):
     values = np.int16([900, -3000, 20])
     (result,) = on_device(file.ends([x], [y]).save(tmp_path))(values.reshape(1, 1, 1, 3))
     assert np.abs(result.ravel() - (steps.astype(int) @ values + bias) * [0.25, 0.5] * 0.5 / 8).max() <= 0.51
+
+
+def test_inputs_of_16_bits_are_checked_over_their_whole_range(tmp_path, monkeypatch):
+    file = File()
+    x, y = (file.tensor([64], "int16", quantization=scaled(1e-3)) for _ in range(2))
+    path = file.ends([x], [file.apply("RELU6", [x], y)]).save(tmp_path)
+    convert(path)
+    monkeypatch.setitem(HANDLERS, "Relu6", lambda graph, node: setattr(node, "type", "Relu"))
+    with pytest.raises(ConversionError, match="disagrees"):
+        convert(path)
+
+
+def test_the_shape_of_a_transposed_convolution_may_be_an_input(tmp_path):
+    file = File()
+    sizes, x, y = file.tensor([4], "int32"), file.tensor([1, 2, 20, 3]), file.tensor([1, 4, 42, 7])
+    options = {"strideW": 2, "strideH": 1, "padding": schema.Padding.VALID}
+    file.apply("TRANSPOSE_CONV", [sizes, file.constant(normal(7, 3, 4, 3)), x], y, "TransposeConvOptions", **options)
+    path, inputs = file.ends([sizes, x], [y]).save(tmp_path), (np.int32([1, 4, 42, 7]), normal(1, 2, 20, 3))
+    assert_close(on_device(path)(*inputs)[0], interpreted(path, *inputs)[0])
 
 
 def test_a_cast_and_a_reshape_ignore_scales(tmp_path):
