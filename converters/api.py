@@ -1,6 +1,7 @@
 """The entry point: checks what it can without TensorFlow, then exports and writes."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from onnxcl.converters.formats import SavedSource, identify, needs_conversion
 from onnxcl.converters.settings import Settings
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError
+from onnxcl.metadata import STATE
 from onnxcl.writing import check_destination, write_file
 
 
@@ -25,6 +27,7 @@ def convert(
     outputs: Sequence[str] | None = None,
     custom_objects: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     safe_mode: bool = True,
+    stream: bool = False,
 ) -> onnx.ModelProto:
     """Export a model to ONNX, check the export against TensorFlow's own result, and write it to `output` if given.
 
@@ -35,10 +38,11 @@ def convert(
     `example` gives values to check with, by input name or as an `.npz` file; the other inputs are drawn.
     `signature` picks one of a SavedModel or a `.tflite` file, and `inputs` and `outputs` name a frozen graph's tensors.
     `custom_objects` (a dict, or a Python file that defines them) and `safe_mode` are those of Keras's `load_model`.
+    `stream` gives the state that a `.tflite` file keeps between calls as further inputs and outputs.
 
     Any failure is a `ConversionError`, and leaves `output` as it was.
     """
-    settings = Settings(input_signature, example, signature, inputs, outputs, custom_objects, safe_mode)
+    settings = Settings(input_signature, example, signature, inputs, outputs, custom_objects, safe_mode, stream or None)
     return convert_with(settings, source, output)
 
 
@@ -55,6 +59,12 @@ def convert_with(settings: Settings, source: Any, output: str | os.PathLike[str]
         from onnxcl.converters.export import export
 
         model = export(source, settings)
+    if any(entry.key == STATE for entry in model.metadata_props):
+        warnings.warn(
+            "The model keeps state between calls, but every run of its export starts afresh. To feed it a sequence "
+            "piece by piece, convert it with stream=True (--stream), and pass each next_state_N on as state_N.",
+            stacklevel=3,
+        )
     if output is not None:
         write_file(Path(output), model.SerializeToString(), ConversionError)
     return model

@@ -31,10 +31,13 @@ from onnxcl.errors import ConversionError
 
 def export(source: Any, settings: Settings) -> onnx.ModelProto:
     if isinstance(source, SavedSource) and source.format == "tflite":
-        lite = LiteModel(source.path, settings.signature)
+        lite = LiteModel(source.path, settings.signature, bool(settings.stream))
         if settings.example is None:
             settings = replace(settings, example=lite.example())
-        return _checked(lite.traced(), settings, lite.translate, lite.tolerance)
+        traced = lite.traced()
+        model = _checked(traced, settings, lite.translate, lite.tolerance)
+        lite.describe_state(model, lambda: draw_samples(traced, read_example(settings.example, traced)))
+        return model
     stored = read_metadata(source.path) if isinstance(source, SavedSource) else {}
     # A SavedModel's variables live only as long as the loaded object, so `source` keeps it.
     source = load(source, settings) if isinstance(source, SavedSource) else source

@@ -1,7 +1,7 @@
 """A TensorFlow Lite model, whose interpreter gives the results to match."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from onnxcl.converters.failures import explained
 from onnxcl.converters.lite_file import LiteFile
 from onnxcl.converters.lite_graph import Tensor
 from onnxcl.converters.lite_interpreter import Interpreter, Rejected
@@ -18,34 +19,42 @@ from onnxcl.converters.lite_respelling import respell
 from onnxcl.converters.lite_shapes import settle_shapes
 from onnxcl.converters.lite_stages import Stages, is_lacking
 from onnxcl.converters.lite_state import remove_state
+from onnxcl.converters.lite_stream import Stream
 from onnxcl.converters.lite_translation import refuse_unknown_operators, translate_lite
 from onnxcl.converters.samples import Sample
 from onnxcl.converters.tracing import Traced, unique
-from onnxcl.converters.validation import Tolerance
+from onnxcl.converters.validation import Tolerance, check_results
 from onnxcl.errors import ConversionError
+from onnxcl.metadata import RESET, STATE
 
 # The interpreter multiplies integers where ONNX rounds floats, and each rounding that falls the other way spreads.
 _QUANTISED_TOLERANCE = 5e-2
+_CALLS = 3  # that a stream is checked after
 _TRANSPOSED = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 
 
 class LiteModel:
-    def __init__(self, path: Path, signature: str | None) -> None:
+    def __init__(self, path: Path, signature: str | None, stream: bool = False) -> None:
         file = LiteFile(path, signature)
         self._name, self._graph = path.stem, file.graph
         taken: set[str] = set()
         self._inputs = _named(file.input_names, file.graph.inputs, "input", taken)
         self._outputs = _named(file.output_names, file.graph.outputs, "output", taken)
         with file.damage_reported():
-            self._prepare(file)
-        self.outputs = [tf.TensorSpec(tensor.sizes) for tensor in file.graph.outputs]
+            self._prepare(file, stream, taken)
+        self.outputs = [tf.TensorSpec(tensor.sizes) for tensor in file.graph.outputs[: len(self._outputs)]]
 
-    def _prepare(self, file: LiteFile) -> None:
+    def _prepare(self, file: LiteFile, stream: bool, taken: set[str]) -> None:
         """Whatever the file alone shows to be wrong is refused before the interpreter sees it."""
         interpreter = Interpreter(file)
         is_staged = any(map(is_lacking, file.graph.all_operators()))
-        remove_state(file.graph)
+        changes = remove_state(file.graph)
+        if stream and is_staged and changes:
+            raise ConversionError("The interpreter cannot check the state of a file with Flex or MediaPipe operators.")
+        self._stream = Stream(changes if stream else [], taken)
+        file.graph.outputs += self._stream.outputs.values()
         file.graph.prune()
+        self._loses_state = not stream and not set(file.graph.all_tensors()).isdisjoint(x for x, _ in changes)
         refuse_unknown_operators(file.graph)
         file.check_order(file.graph)
         self._runner = Stages(file, interpreter) if is_staged else interpreter
@@ -54,6 +63,7 @@ class LiteModel:
         except Rejected as error:
             advice = "Convert the model that it was made from."
             raise ConversionError(f"Cannot load '{file.path}': {error}\n{advice}") from None
+        self._stream.open_inputs(file.graph)
         self._is_quantised = any(tensor.quantization for tensor in file.graph.all_tensors())
         spell_out_quantization(file.graph)
         respell(file.graph)
@@ -90,7 +100,25 @@ class LiteModel:
         return Tolerance(_QUANTISED_TOLERANCE, room)
 
     def translate(self, *, optimize: bool) -> onnx.ModelProto:
-        return translate_lite(self._graph, list(self._inputs), list(self._outputs), optimize=optimize)
+        inputs, outputs = [*self._inputs, *self._stream.inputs], [*self._outputs, *self._stream.outputs]
+        model = translate_lite(self._graph, inputs, outputs, optimize=optimize)
+        model.graph.initializer.extend(self._stream.defaults)
+        return model
+
+    def describe_state(self, model: onnx.ModelProto, draw: Callable[[], Sequence[Sample]]) -> None:
+        """`model` has passed the check of a first call. A stream must pass that of a later one too."""
+        if self._loses_state:
+            model.metadata_props.add(key=STATE, value=RESET)
+        if self._stream.inputs:
+            assert isinstance(self._runner, Interpreter)
+            self._stream.declare(model)
+            sample = (samples := draw())[0]
+            feed = {x.index: sample.inputs[name] for name, x in self._inputs.items()}
+            with explained("The export cannot be checked, because TFLite's interpreter fails on a later call"):
+                results = self._runner.run(feed, [x.index for x in self._outputs.values()], calls=_CALLS)
+            state = self._stream.after(_CALLS - 1, model, sample.inputs)
+            later = Sample(sample.inputs | state, dict(zip(self._outputs, results, strict=True)))
+            check_results(model, [later], self.tolerance(samples), None)
 
 
 def _named(names: Sequence[str], tensors: Sequence[Tensor], stem: str, taken: set[str]) -> dict[str, Tensor]:

@@ -42,8 +42,8 @@ class Interpreter:
         return self._ask(inputs=inputs, wanted=wanted, run=False)
 
     def run(self, inputs: Mapping[int, Any], wanted: Sequence[int], **other: Any) -> list[Any]:
-        """`other` may name another `source` and `subgraph`."""
-        cleared = [index for index in self._cleared if not other or index in wanted]
+        """`other` may name another `source` and `subgraph`, or a number of `calls`."""
+        cleared = [index for index in self._cleared if "source" not in other or index in wanted]
         results = self._ask(inputs=inputs, wanted=wanted, run=True, cleared=cleared, **other)
         self._has_run = True
         return results

@@ -21,6 +21,7 @@ def remove_state(graph: Graph) -> list[tuple[Tensor, Tensor]]:
     setup = [body for x in graph.all_operators() if x.kind == "CALL_ONCE" for body in x.bodies]
     for body in setup:
         _rewrite(body, values)
+    values = {variable: x if x.value is None else replace(x) for variable, x in values.items()}  # none is shared
     before = dict(values)
     _rewrite(graph, values)
     graph.operators[:0] = [operator for body in setup for operator in body.operators]

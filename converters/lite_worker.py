@@ -24,8 +24,9 @@ def answer(
     cleared: list[int],
     xnnpack: bool,
     run: bool,
+    calls: int = 1,
 ) -> list[Any] | str:
-    """The values of the `wanted` tensors, or the interpreter's complaint. Each call starts from the initial state.
+    """The values of the `wanted` tensors after so many `calls` of a fresh interpreter, or its complaint.
 
     Unless `run`, `inputs` are shapes and so are the results, with None where only a run would tell.
     The `cleared` tensors start as zeros, and share their memory with no other.
@@ -40,11 +41,12 @@ def answer(
         interpreter.AllocateTensors(subgraph)
         if not run:
             return [_planned_shape(interpreter, index, subgraph) for index in wanted]
-        for index, value in inputs.items():
-            interpreter.SetTensor(index, value, subgraph)
-        for index in cleared:
-            interpreter.tensor(interpreter, index, subgraph).fill(0)
-        interpreter.Invoke(subgraph)
+        for _ in range(calls):
+            for index, value in inputs.items():
+                interpreter.SetTensor(index, value, subgraph)
+            for index in cleared:
+                interpreter.tensor(interpreter, index, subgraph).fill(0)
+            interpreter.Invoke(subgraph)
         return [interpreter.GetTensor(index, subgraph) for index in wanted]
     except Exception as error:  # its errors have no base class
         return str(error) or "it gives no reason"

@@ -16,6 +16,7 @@ _ANY = ("keras", "h5", "saved_model", "frozen", "object")
 # Each setting that only some sources have: the option's names, and those sources.
 _LIMITED = {
     "signature": ("signature (--signature)", ("saved_model", "tflite"), "a SavedModel or a .tflite file"),
+    "stream": ("stream (--stream)", ("tflite",), "a .tflite file"),
     "inputs": ("inputs (--from-tensor)", ("frozen",), "a frozen .pb graph"),
     "outputs": ("outputs (--to-tensor)", ("frozen",), "a frozen .pb graph"),
     "custom_objects": ("custom_objects (--custom-objects)", ("keras", "h5"), "a .keras or .h5 file"),
@@ -39,6 +40,7 @@ class Settings:
     outputs: Sequence[str] | None = None
     custom_objects: Mapping[str, Any] | str | os.PathLike[str] | None = None
     safe_mode: bool = True
+    stream: bool | None = None
 
     def files(self) -> list[Path]:
         return [Path(path) for path in (self.example, self.custom_objects) if isinstance(path, str | os.PathLike)]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 PREPROCESS = "onnxcl.preprocess"  # of a model: what is done to its images, as a mode's name or a JSON object
 UNKNOWN = "unknown"  # as its value: the model was trained on arrays that had been scaled already
 CLASSES = "onnxcl.classes"  # of a model: their names, as a JSON list
+STATE = "onnxcl.state"  # of a model whose source keeps state from one call to the next
+RESET = "reset"  # as its value: every run starts from the initial state
 STOP_GRADIENT = "onnxcl.stop_gradient"  # of a node: no gradient passes through it
 
 

@@ -92,6 +92,7 @@ _CONVERSION = {
     "specs": _conversion(list[str] | None, "--spec", "NAME=[TYPE:]?,2,3", "an input; ? is an open size. Repeatable."),
     "example": _conversion(Path | None, "--example", "FILE", "an .npz file of inputs to verify the export with."),
     "signature": _conversion(str | None, "--signature", "NAME", "which one of a SavedModel or a .tflite file."),
+    "stream": _conversion(bool, "--stream", None, "give a .tflite file's state as further inputs and outputs."),
     "from_tensors": _conversion(list[str] | None, "--from-tensor", "NAME", "an input of a frozen graph. Repeatable."),
     "to_tensors": _conversion(list[str] | None, "--to-tensor", "NAME", "an output of a frozen graph. Repeatable."),
     "custom_objects": _conversion(Path | None, "--custom-objects", "FILE", "a Python file that defines custom layers."),
@@ -122,6 +123,7 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
             outputs=given["to_tensors"],
             custom_objects=given["custom_objects"],
             safe_mode=not given["unsafe"],
+            stream=given["stream"],
         )
         with exporting_with(settings):
             command(**arguments)

@@ -338,6 +338,7 @@ def test_flex_operators_are_checked_by_tensorflow(tmp_path):
     assert_close(on_device(path)(normal(4, 3))[0], function(normal(4, 3)))
 
 
+@pytest.mark.filterwarnings("ignore:The model keeps state")
 def test_a_later_operator_reads_the_state_that_an_earlier_one_left(tmp_path):
     file, x = File(), normal(1, 2)
     data, state, y = file.tensor([1, 2], name="x"), file.tensor([1, 2], isVariable=True), file.tensor([1, 2], name="y")
@@ -376,8 +377,17 @@ def accumulator(kind):
 def test_every_run_starts_from_the_variables_first_values(tmp_path, kind, expected):
     path = converted(tmp_path, accumulator(kind), tf.TensorSpec((2,)))
     assert b"AssignVariable" in path.read_bytes() or b"ReadVariable" in path.read_bytes()
-    device = on_device(path)
+    with pytest.warns(UserWarning, match="stream=True"):
+        device = on_device(path)
     assert [device(np.float32([3, 4]))[0].tolist() for _ in range(2)] == [expected] * 2
+
+
+def test_a_stream_carries_its_state_from_run_to_run(tmp_path):
+    session = on_device(converted(tmp_path, accumulator("plain"), tf.TensorSpec((2,))), stream=True).session
+    assert [port.name for port in session.get_outputs()] == ["output_0", "next_state_0"]
+    first, state = session.run(None, {"x": np.float32([3, 4])})
+    second, state = session.run(None, {"x": np.float32([1, 1]), "state_0": state})
+    assert (first.tolist(), second.tolist(), state.tolist()) == ([14, 26], [45, 67], [5, 7])
 
 
 @pytest.mark.parametrize(
