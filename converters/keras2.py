@@ -107,9 +107,9 @@ def _restore(layer: Any, tree: Mapping[str, Any], restored: set[int]) -> None:
             _restore(part, tree[name], restored)
     # A layer is saved once, so a list lacks those that were saved elsewhere. The others are numbered by class.
     for name in sorted(parts, key=lambda name: name in _MEMBERS):
-        if isinstance(parts[name], list | tuple | dict):
+        if isinstance(members := parts[name], list | tuple | dict):
             groups = sorted(tree[name], key=lambda group: (len(group), group))
-            for member in parts[name].values() if isinstance(parts[name], dict) else parts[name]:
+            for member in members.values() if isinstance(members, dict) else members:
                 if _is_layer(member) and id(_unwrapped(member)) not in restored:
                     kind = to_snake_case(member.saved_as if isinstance(member, Keras3Layer) else type(member).__name__)
                     if group := next((x for x in groups if re.fullmatch(rf"{kind}(_\d+)?", x)), None):

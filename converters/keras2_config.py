@@ -85,7 +85,7 @@ class Mender:
             kind = own
         else:
             kind, config = self._built_in(kind, config, entry)
-        return self.mended(rest) | {"class_name": kind, "config": config}
+        return {**self.mended(rest), "class_name": kind, "config": config}
 
     def _built_in(self, kind: str, config: Config, entry: Config) -> tuple[str, Config]:
         match kind:
@@ -111,7 +111,7 @@ class Mender:
                 self._allow(config["function"])
             case "TensorFlowOpLayer":
                 self._allow(f"raw_ops.{config['node_def']['op']}")
-                name = entry.get("name", config["name"]).removeprefix("tf_op_layer_")
+                name = str(entry.get("name", config["name"])).removeprefix("tf_op_layer_")
                 return kind, config | {"name": name, "constants": _typed_constants(config)}
             case _ if kind in _UNSAFE_LAYERS and self._safe_mode:
                 raise unsafe(f"it holds a {kind} layer")

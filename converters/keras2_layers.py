@@ -13,7 +13,7 @@ class Keras3Layer(tf_keras.layers.Layer):  # type: ignore[misc]
 
     def __init__(self, make: Callable[[], Any], saved_as: str, **options: Any) -> None:
         super().__init__(autocast=False, **options)
-        vars(self).update(inner=make(), saved_as=saved_as)  # past Keras's tracking of attributes
+        self.__dict__.update(inner=make(), saved_as=saved_as)  # past Keras's tracking of attributes
 
     @property
     def trainable_weights(self) -> list[Any]:

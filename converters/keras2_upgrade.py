@@ -127,7 +127,7 @@ class _Keras2Layer(keras.Layer):  # type: ignore[misc]
     def __init__(self, layer: Any, name: str) -> None:
         super().__init__(name=name, autocast=False)
         self._apply: Any = lambda inputs: layer(inputs)
-        self._call_old = lambda inputs, keywords: layer(inputs, **keywords)
+        self._call_old: Any = lambda inputs, keywords: layer(inputs, **keywords)
 
     def bind(self, inputs: Any, keywords: Config, results: Any) -> Any:
         """Keras 3 takes only tensors as a layer's inputs, so the other arguments are kept here."""

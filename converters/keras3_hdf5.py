@@ -43,7 +43,7 @@ def _name_module(entry: Config, operations: Mapping[str, str], custom: Mapping[s
         entry.update(module=operations[kind], registered_name=kind)
 
 
-def _operations(base: type) -> Iterator[type]:
+def _operations(base: Any) -> Iterator[type]:
     for kind in base.__subclasses__():
         if kind.__module__.startswith("keras.") and not issubclass(kind, keras.Layer | keras.Function):
             yield kind

@@ -43,7 +43,7 @@ def result(source, x, **options):
 FILES = [*(f"{x}.h5" for x in NAMES), *(f"{x}.keras" for x in NAMES if x not in NOT_IN_ARCHIVES)]
 
 
-@pytest.mark.parametrize("name", slow_but(["convolutions.h5", "operators.h5", "nested.keras"], FILES))
+@pytest.mark.parametrize("name", slow_but(["operators.h5", "nested.keras"], FILES))
 def test_a_file_gives_keras_2_s_result(tmp_path, name):
     model, x = model_of(name.partition(".")[0])
     assert_close(on_device(saved(model, tmp_path / name))(x)[0], model(x, training=False))
@@ -155,6 +155,7 @@ def test_an_archive_of_keras_2_13_from_windows_finds_its_weights(tmp_path):
     assert_close(result(tmp_path / "m.keras", normal(2, 3)), model(normal(2, 3)))
 
 
+@pytest.mark.slow
 def test_a_sequential_of_keras_2_0_has_that_release_s_gru(tmp_path):
     gru = layers.GRU(2, reset_after=False, recurrent_activation="hard_sigmoid")
     expected = shaken(tf_keras.Sequential([tf_keras.Input((3, 2)), gru]))(normal(2, 3, 2))
@@ -162,6 +163,12 @@ def test_a_sequential_of_keras_2_0_has_that_release_s_gru(tmp_path):
     config = {"class_name": "Sequential", "config": [entry("GRU", "gru", batch_input_shape=[None, 3, 2], **settings)]}
     path = write_hdf5(tmp_path / "m.keras", config, "2.0.8", gru=gru.get_weights())  # HDF5, as that name once meant
     assert_close(run(convert(path), gru_input=normal(2, 3, 2))["gru"], expected)
+
+
+def test_a_sequential_s_description_may_be_a_list(tmp_path):
+    first = entry("Dense", "y", units=1, use_bias=False, batch_input_shape=[None, 2])
+    path = write_hdf5(tmp_path / "m.h5", {"class_name": "Sequential", "config": [first]}, "2.2.0", y=[[[1.0], [10.0]]])
+    assert run(convert(path), y_input=np.float32([[1, 2]])) == {"y": 21}
 
 
 @pytest.mark.slow
@@ -291,17 +298,16 @@ def cube(x):
     return x**3
 
 
-@pytest.mark.parametrize(
-    "case", slow_but(["keras m.keras"], [f"{a} m.{b}" for a in ("keras", "tf_keras") for b in ("h5", "keras")])
-)
-def test_custom_objects_may_be_written_for_either_keras(tmp_path, case):
-    package, name = case.split()
+@pytest.mark.slow
+@pytest.mark.parametrize("package", [keras, tf_keras])
+@pytest.mark.parametrize("name", ["m.h5", "m.keras"])
+def test_custom_objects_may_be_written_for_either_keras(tmp_path, package, name):
     old, x = custom_layers(tf_keras), tf_keras.Input((3,))
     y = layers.Dense(2, cube)(old["Block"](2)(layers.Embedding(3, 2, mask_zero=True)(x)))
     with tf_keras.saving.custom_object_scope(old):
         y = layers.Bidirectional(old["Memory"](2, recurrent_activation="hard_sigmoid"))(y)
     model = shaken(tf_keras.Model(x, y))
-    x, custom = np.float32([[1, 2, 0], [2, 0, 1]]), custom_layers(sys.modules[package])
+    x, custom = np.float32([[1, 2, 0], [2, 0, 1]]), custom_layers(package)
     assert_close(result(saved(model, tmp_path / name), x, custom_objects=custom), model(x))
 
 
