@@ -28,9 +28,9 @@ def open_model(path: Path, loss: Any, metrics: Any) -> Any:
     if saved.format not in ("keras", "h5"):
         raise InputError(f"'{path}' holds no training step. Give a .keras or .h5 file, or convert it to ONNX first.")
     with quiet_tensorflow():
-        from onnxcl.converters.loading import load
+        from onnxcl.converters.loading import load_as_keras3
 
-        model = load(saved, current_settings())
+        model = load_as_keras3(saved, current_settings())
         try:
             (_compile_as_archived if saved.format == "keras" else _compile_as_in_hdf5)(model, path)
         except Exception as error:
@@ -68,9 +68,10 @@ def freeze(model: Any, patterns: Sequence[str]) -> None:
 def _compile_as_archived(model: Any, path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         config = json.loads(archive.read("config.json")).get("compile_config")
+        is_old = str(json.loads(archive.read("metadata.json")).get("keras_version")).startswith("2.")
     if config:
         model.compile_from_config(config)
-        if path.suffix == ".keras":  # the only name under which Keras reads it
+        if path.suffix == ".keras" and not is_old:  # Keras reads it under no other name, and misreads an old one
             model.load_weights(path)  # now with the optimizer's
 
 
