@@ -23,6 +23,12 @@ class GraphFile:
     outputs: list[str]
 
     def __call__(self, *tensors: Any) -> Any:
+        if not any(node.op == "Enter" for node in self.graph.node):
+            return self._imported(*tensors)
+        # A tf.function would chain the stateful operations together, across the borders of TensorFlow 1's loops.
+        return tf.compat.v1.wrap_function(self._imported, list(map(tf.TensorSpec.from_tensor, tensors)))(*tensors)
+
+    def _imported(self, *tensors: Any) -> Any:
         feed = dict(zip(self.inputs, tensors, strict=True))
         return tf.import_graph_def(self.graph, feed, self.outputs, name="")
 

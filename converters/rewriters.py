@@ -1,7 +1,7 @@
 """The rewriters that run before operations are translated one by one. Each replaces a pattern of several.
 
 Those of tf2onnx's that are missing here are wrong for some graphs, and gain nothing: they make a Gemm or a LeakyRelu
-of what onnxcl fuses anyway, or take a dropout for the identity.
+of what onnxcl fuses anyway, or take a dropout for the identity. `control/` replaces those for loops and branches.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from unittest import mock
 
 from tf2onnx import rewriter, tflite_rewriters, tfonnx
 
+from onnxcl.converters.control.directions import pair_directions
 from onnxcl.converters.handlers.complex_numbers import split_complex_tensors
 
 Rewriter = Callable[[Any, list[Any]], list[Any]]  # from a graph and its nodes to its new nodes
@@ -24,18 +25,7 @@ FOR_INFERENCE: Sequence[Rewriter] = (
     rewriter.rewrite_conv_dilations,
     rewriter.rewrite_eye,
     rewriter.rewrite_conv2d_with_pad,
-    # Recurrent layers, each in one direction before both, and then the loops and branches of TensorFlow 1.
-    rewriter.rewriter_lstm_tf2,
-    rewriter.rewrite_gru_tf2,
-    rewriter.rewrite_single_direction_lstm,
-    rewriter.rewrite_bi_direction_lstm,
-    rewriter.rewrite_single_direction_gru,
-    rewriter.rewrite_bi_direction_gru,
-    rewriter.rewrite_custom_rnn_cell,
-    rewriter.rewrite_generic_loop,
-    rewriter.rewrite_cond,
-    rewriter.rewrite_ragged_variant_shape,
-    # The rest.
+    pair_directions,
     rewriter.rewrite_biasadd_with_conv2d,
     split_complex_tensors,
 )

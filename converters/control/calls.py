@@ -1,0 +1,127 @@
+"""One call of a function: its operations are copied into one of tf2onnx's graphs, and its branches become If."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tf2onnx import utils
+
+from onnxcl.converters.control import lists
+from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function, first_argument, origin
+from onnxcl.converters.control.list_operations import LIST_OPERATIONS
+from onnxcl.converters.control.loops import repeat
+from onnxcl.converters.control.subgraphs import Item, captured, controlled, copied, static_shape, subgraph, truth
+from onnxcl.converters.failures import Refusal
+from onnxcl.converters.handlers.values import Value
+
+
+class Call:
+    """`arguments` are by position. Only the outermost call, which has `names_taken`, keeps its operations' names."""
+
+    def __init__(
+        self, function: Function, graph: Any, arguments: Mapping[int, Item], names_taken: Collection[str] | None = None
+    ) -> None:
+        self.function, self.graph, self._names_taken = function, graph, names_taken
+        self._values = {function.inputs[position].name: x for position, x in arguments.items()}
+
+    def call(self, function: Function, graph: Any, arguments: Mapping[int, Item]) -> Call:
+        return Call(function, graph, arguments)
+
+    def values(self, tensors: Sequence[Any]) -> list[Item]:
+        for operation, wanted in self.function.steps(tensors, self._values):
+            positions = self.function.operands(operation, wanted)
+            operands = {n: _within(operation.name, self._value(operation.inputs[n])) for n in positions}
+            try:
+                results = self._results(operation, operands, wanted)
+            except Refusal:
+                raise
+            except ValueError as error:
+                raise Refusal(operation.name, str(error)) from error
+            self._values |= {operation.outputs[index].name: x for index, x in results.items()}
+        return list(map(self._value, tensors))
+
+    def known(self, tensor: Any) -> NDArray[Any] | None:
+        """The contents, if they are constant."""
+        source = origin(tensor)
+        for name in (tensor.name, source.name):
+            if name in self.function.folded:
+                return np.asarray(self.function.folded[name])
+        if source.op.type == "Const":
+            return np.asarray(tf.get_static_value(source))
+        return x.known if isinstance(x := self._values.get(source.name), Value) else None
+
+    def _value(self, tensor: Any) -> Item:
+        if tensor.name not in self._values:
+            contents = np.asarray(self.function.folded[tensor.name])
+            self._values[tensor.name] = Value(self.graph, "", tensor.op.name).constant(contents, contents.dtype)
+        return self._values[tensor.name]
+
+    def _results(self, operation: Any, operands: dict[int, Item], wanted: list[int]) -> dict[int, Item]:
+        takes_list = not all(isinstance(x, Value) for x in operands.values())
+        if operation.type in LOOPS:
+            results = repeat(self, self.function.loop(operation), operands, wanted)
+        elif operation.type in (*BRANCHES, *CALLS):
+            first, callees = first_argument(operation), self.function.branches(operation)
+            arguments = {n - first: x for n, x in operands.items() if n >= first}
+            if operation.type.endswith("If"):
+                conditions = [truth(operands[0])]
+            else:  # an index out of range takes the last
+                conditions = [operands[0].equal(number) for number in range(len(callees) - 1)]
+            results = dict(zip(wanted, _branch(self.graph, conditions, callees, arguments, wanted), strict=True))
+        elif operation.type in LIST_OPERATIONS and (takes_list or operation.type not in ("Identity", "Shape")):
+            results = dict(enumerate(LIST_OPERATIONS[operation.type](operation, *operands.values())))
+        elif takes_list:
+            raise ValueError("it cannot take a TensorArray or an encoded ragged tensor")
+        else:
+            return dict(enumerate(self._copy(operation, list(operands.values()))))
+        return {n: copied(x, operation.outputs[n].shape) if isinstance(x, Value) else x for n, x in results.items()}
+
+    def _copy(self, operation: Any, operands: Sequence[Value]) -> list[Value]:
+        source, names = self.function.nodes[operation.name], [x.name for x in operation.outputs]
+        keeps_name = self._names_taken is not None and set(names).isdisjoint(self._names_taken)
+        node = self.graph.make_node(
+            source.op_type,
+            [x.name for x in operands],
+            {attribute.name: copy.deepcopy(attribute) for attribute in source.attribute},
+            len(names),
+            skip_conversion=False,
+            name=operation.name if keeps_name else utils.make_name(operation.name),
+            shapes=[copy.copy(self.function.shapes[name]) for name in names],
+            dtypes=[self.function.dtypes[name] for name in names],
+        )
+        if node.is_const():
+            node.get_attr("value").t.name = node.output[0]
+        return [Value(self.graph, name, operation.name) for name in node.output]
+
+
+def _within(scope: str, item: Item) -> Item:
+    return tf.nest.map_structure(lambda x: replace(x, scope=scope), item)
+
+
+def _branch(
+    graph: Any, conditions: Sequence[Value], callees: Sequence[Function], arguments: dict[int, Item], wanted: list[int]
+) -> list[Item]:
+    """The results of the first callee whose condition holds. The last one has none."""
+    if not conditions:
+        return Call(callees[0], graph, arguments).values([callees[0].outputs[n] for n in wanted])
+    condition, *others = conditions
+    if (known := condition.known) is not None:
+        return _branch(graph, *(([], callees) if known else (others, callees[1:])), arguments, wanted)
+    then_graph, else_graph = subgraph(graph), subgraph(graph)
+    yes = _branch(then_graph, [], callees, captured(then_graph, arguments), wanted)
+    no = _branch(else_graph, captured(else_graph, others), callees[1:], captured(else_graph, arguments), wanted)
+    yes = list(map(lists.like, yes, no))
+    no = list(map(lists.like, no, yes))
+    kinds = []
+    for a, b in zip(tf.nest.flatten(yes), tf.nest.flatten(no), strict=True):
+        then_graph.outputs.append(copied(a).name)
+        else_graph.outputs.append(copied(b).name)
+        kinds.append((then_graph.get_dtype(a.name), static_shape(a).most_specific_compatible_shape(static_shape(b))))
+    results = controlled("If", [condition], kinds, then_branch=then_graph, else_branch=else_graph)
+    return list(tf.nest.pack_sequence_as(yes, results))
