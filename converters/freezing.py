@@ -90,9 +90,12 @@ def _refuse_oversize(function: Any) -> None:
 
 
 def _allow_inlining(graph: Any) -> None:
-    """Keras wraps grouped convolutions in `jit_compile`, and TensorFlow never inlines a call that is marked so."""
+    """Keras wraps grouped convolutions in `jit_compile`, and TensorFlow never inlines a call that is marked so.
+
+    The last marker would have it take a Case apart while it inlines.
+    """
     for holder in (*all_nodes(graph), *graph.library.function):
-        for marker in ("_XlaMustCompile", "_noinline"):
+        for marker in ("_XlaMustCompile", "_noinline", "_lower_using_switch_merge"):
             if marker in holder.attr:
                 del holder.attr[marker]
 

@@ -71,7 +71,7 @@ class _Inlined(convert_to_constants._FunctionConverterData):  # type: ignore[mis
     def __init__(self, function: Any, handles: Mapping[str, Any]) -> None:
         graph = function.graph.as_graph_def()
         for holder in (*graph.node, *graph.library.function, *(n for f in graph.library.function for n in f.node_def)):
-            for marker in ("_XlaMustCompile", "_noinline"):
+            for marker in ("_XlaMustCompile", "_noinline", "_lower_using_switch_merge"):
                 if marker in holder.attr:
                     del holder.attr[marker]
         function.graph.as_graph_def = lambda: graph  # the freezer has no argument for the graph to start from

@@ -78,12 +78,15 @@ class _Rebuilder:
 
     def build(self, tensors: Iterable[Any], values: Values) -> list[Any]:
         tensors = list(tensors)
-        pending = tensors[::-1]
+        pending, started = tensors[::-1], set()
         while pending:
             operation = pending[-1].op
             if pending[-1].name in values:
                 pending.pop()
             elif missing := [x for x in self._needs(operation, values) if x.name not in values]:
+                if operation in started:
+                    raise Refusal(operation.name, "it depends on itself, in a loop that tf.while_loop did not make")
+                started.add(operation)
                 pending += missing
             else:
                 values |= self._results(operation, values)

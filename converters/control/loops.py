@@ -192,7 +192,7 @@ class _Collector:
     def pack(self, x: Value) -> Any:
         """Values of any shapes go into a sequence, which grows without being copied."""
         number, code = len(self._states), x.graph.get_dtype(x.name)
-        kind = utils.SeqType(code)
+        kind = _SequenceOf(code)
         nothing = Value(self._outer, "", x.scope).constant([], x.dtype)
         self._initial.append(_declared("SequenceConstruct", [nothing], kind, None))
         sequence = parameter(x.graph, x.scope, kind, None)
@@ -212,6 +212,13 @@ class _Collector:
         results = controlled("Loop", [turns, first, *self._initial], kinds, body=body)
         self._finals, self._stacks = results[: len(self._states)], results[len(self._states) :]
         return self._finals[: self._plain]
+
+
+class _SequenceOf(utils.SeqType):  # type: ignore[misc]
+    """It can be looked up in tables of types, as the codes of tensors can."""
+
+    def __hash__(self) -> int:
+        return hash(("sequence", self.dtype))
 
 
 def _declared(operator: str, inputs: Sequence[Value], dtype: Any, shape: list[int] | None, **attributes: Any) -> Value:

@@ -1,18 +1,17 @@
 """Branches, loops and TensorArrays"""
 
-import contextlib
 from unittest import mock
 
 import keras
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util, list_ops
 
+from onnxcl.converters.graph_files import GraphFile
 from tests.converters.sweep.rows import Data, Index, Param, Row
 
 ROWS = []
 MATRIX = Data("a b")
 TYPES = "float32 int32 int64 float16 float64 bool"
-UNSHAPED = "TensorFlow takes an unwritten element of an open shape for an error in some places, where it is zeros here."
 
 
 def row(operations, **keywords):
@@ -113,7 +112,13 @@ def autograph(x, limit, n):
     return tf.function(program)(x)
 
 
-@row("TensorListFromTensor TensorListGetItem TensorListReserve TensorListSetItem TensorListStack", x=MATRIX, types=TYPES)
+@row(
+    "TensorListFromTensor TensorListGetItem TensorListReserve TensorListSetItem TensorListStack",
+    x=(Data("a 3"), Data("b c")),
+    types=TYPES,
+    empty="a",
+    note="TensorFlow cannot stack no elements of an open shape. Here the open sizes are then 0.",
+)
 def map_fn(x):
     def halves(line):
         return line[::2], tf.map_fn(lambda y: tf.stack([y, line[0]]), line)
@@ -121,7 +126,7 @@ def map_fn(x):
     return tf.map_fn(halves, x, fn_output_signature=(x.dtype, x.dtype)), tf.vectorized_map(lambda y: y[None], x)
 
 
-@row("TensorListSetItem", x=Data("a b"), y=Data("b"), reverse=(False, True))
+@row("TensorListSetItem", x=MATRIX, y=Data("b"), reverse=(False, True), empty="b")
 def scans_and_folds(x, y, reverse):
     fold = tf.foldr if reverse else tf.foldl
     return (
@@ -146,12 +151,11 @@ def keras_operations(x, n, reverse):
 
 @row(
     "TensorListSetItem TensorListLength",
-    x=MATRIX,
-    n=Param(2, 4, 1, 0),
+    x=(Data("3"), MATRIX),
+    n=Param(2, 4, lambda s: int(s.x.ndim > 1)),
     size=(4, 0),
     is_shaped=(True, False),
     is_counted=(False, True),
-    note=UNSHAPED,
 )
 def early_stops(x, n, size, is_shaped, is_counted):
     def step(i, y, rows):
@@ -221,7 +225,7 @@ def elements_of_different_shapes(x, cut, n):
 @row("EmptyTensorList TensorListPushBack TensorListPopBack", x=MATRIX, n=Param(2, 0, 4), is_shaped=(True, False))
 def stacks(x, n, is_shaped):
     def step(i, pushed, popped):
-        popped, top = list_ops.tensor_list_pop_back(popped, x.dtype, x.shape)
+        popped, top = list_ops.tensor_list_pop_back(popped, x.dtype)
         popped = list_ops.tensor_list_push_back(list_ops.tensor_list_push_back(popped, top * 2), top + 1)
         return list_ops.tensor_list_push_back(pushed, top), popped
 
@@ -248,17 +252,12 @@ def ragged_map_fn(x, cuts):
     return doubled.values, doubled.row_splits, deeper.flat_values, *deeper.nested_row_splits, sizes
 
 
-@contextlib.contextmanager
-def tensorflow_1():
-    with mock.patch.object(control_flow_util, "EnableControlFlowV2", lambda graph: False):
-        yield
-
-
 def old(function, *tensors):
-    """With the control flow of TensorFlow 1, as a frozen graph of its time has it."""
-    with tensorflow_1():
-        wrapped = tf.compat.v1.wrap_function(function, list(map(tf.TensorSpec.from_tensor, tensors)))
-    return wrapped(*tensors)
+    """Through a frozen graph with the control flow of TensorFlow 1."""
+    with tf.Graph().as_default() as graph, mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False):
+        inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in tensors]
+        outputs = [tf.identity(x).name for x in tf.nest.flatten(function(*inputs))]
+    return GraphFile("old", graph.as_graph_def(), dict.fromkeys(x.name for x in inputs), outputs)(*tensors)
 
 
 @row("Switch Merge Enter Exit NextIteration LoopCond", x=MATRIX, n=Param(3, 0, 1), p=Param(True, False))
