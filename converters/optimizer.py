@@ -19,8 +19,10 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
     passes = optimizer._get_optimizers() | {
         "optimize_transpose": _Transposes,
         "reshape_optimizer": _Reshapes,
+        "merge_duplication": _Duplicates,
         "q_dq_optimizer": _Quantizers,
     }
+    del passes["einsum_optimizer"]  # it knows no ellipsis or diagonal, and onnxcl makes the same kernels without it
     pairs = {("Cast",): _merge_casts, ("Reshape",): _merge_reshapes, ("Conv", "BatchNormalization"): _merge_batch_norm}
     with (
         mock.patch.dict(back_to_back_optimizer._func_map, pairs),
@@ -102,16 +104,26 @@ def _merge_reshapes(graph: Any, first: Any, followers: list[Any]) -> list[str]:
 
 
 def _merge_batch_norm(graph: Any, convolution: Any, followers: list[Any]) -> list[str]:
-    if followers[0].get_attr_value("training_mode"):
+    is_merged = graph.get_node_by_name(f"{convolution.name}_bias_fused_bn")  # it cannot name a second bias
+    if is_merged or followers[0].get_attr_value("training_mode"):
         return []
     return list(optimizer.BackToBackOptimizer._optimize_conv_batchnorm_fusion(graph, convolution, followers))
 
 
 class _Reshapes(optimizer.ReshapeOptimizer):  # type: ignore[misc]
-    """It writes a 0 for a size that is kept, which means an empty axis to a Reshape with `allowzero`."""
+    """It writes a 0 for a size that is kept, so `allowzero` must go, and no size may be known to be 0."""
 
     def _optimize_reshape(self, node: Any, graph: Any) -> bool:
-        return not node.get_attr_value("allowzero") and super()._optimize_reshape(node, graph)
+        shapes = [graph.get_shape(name) for name in (node.input[0], node.output[0])]
+        if any(shape is None or 0 in shape for shape in shapes) or not super()._optimize_reshape(node, graph):
+            return False
+        node.attr.pop("allowzero", None)
+        return True
+
+
+class _Duplicates(optimizer.MergeDuplicatedNodesOptimizer):  # type: ignore[misc]
+    def _skip_node_type(self, node: Any) -> bool:
+        return bool(node.type.startswith(("Random", "Multinomial")) or super()._skip_node_type(node))
 
 
 class _Quantizers(optimizer.QDQOptimizer):  # type: ignore[misc]
