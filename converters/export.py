@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import onnx
 
 from onnxcl.converters.description import describe_interface, record_metadata
+from onnxcl.converters.endless import may_not_end
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.freezing import freeze
 from onnxcl.converters.keras_archive import read_metadata
@@ -67,6 +69,7 @@ def _checked(
     except ConversionError:
         model, is_optimized = translated(optimize=False), False
     refuse_untranslated(model)
+    traced = replace(traced, may_not_end=may_not_end(model.graph))
     samples = draw_samples(traced, read_example(settings.example, traced))
     tolerance = tolerance_for(samples)
 

@@ -165,8 +165,6 @@ def _finish_identities(graph: onnx.GraphProto) -> None:
             node.op_type = "Identity"
             del node.attribute[:]
             node.metadata_props.add(key=STOP_GRADIENT, value="1")
-        if node.op_type == "Identity":  # tf2onnx leaves a list's element shape there, for its optimiser to drop
-            del node.input[1:]
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _finish_identities(attribute.g)

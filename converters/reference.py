@@ -60,10 +60,10 @@ class _WithBFloat16:
                         graph.node.append(onnx.helper.make_node("Cast", [short], [wide], to=TensorProto.FLOAT))
         self._outputs, self._session = [port.name for port in model.graph.output], _session(outer)
 
-    def run(self, names: list[str] | None, feed: dict[str, Any]) -> list[Any]:
+    def run(self, names: list[str] | None, feed: dict[str, Any], options: Any = None) -> list[Any]:
         short, names = self._short, names or self._outputs
         feed = {short.get(name, name): x.astype("float32") if name in short else x for name, x in feed.items()}
-        results = self._session.run([short.get(name, name) for name in names], feed)
+        results = self._session.run([short.get(name, name) for name in names], feed, options)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
         return [x.astype(dtype) if name in short else x for name, x in zip(names, results, strict=True)]
 

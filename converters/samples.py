@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python.eager.cancellation import CancellationManager
 
+from onnxcl.converters.endless import stopped_after
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.tracing import Traced
 from onnxcl.errors import ConversionError, listing
@@ -20,6 +23,8 @@ Arrays = dict[str, NDArray[Any]]
 _FEW = 16  # so few integers are often sizes or multiples, which must stay small for the result to fit in memory
 _LARGEST_SIZES = (224, 224, 224, 36, 18, 8, 4)  # by how many sizes of one input are open, besides its batch
 _SEARCH_EFFORT = 40_000  # attempts times operations
+# For a loop that may not end: the seconds that a sample gets, and how many samples may use them up.
+_HASTY, _PATIENT = (1.5, 8), (20.0, 1)
 _NO_KERNEL = re.compile(r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation", re.I)
 
 
@@ -36,6 +41,7 @@ class _Recipe:
 class Sample:
     inputs: Arrays
     outputs: Arrays
+    seconds: float = 0  # that TensorFlow took
 
 
 # Nothing says which sizes and values a model accepts, so these are tried in turn, the most revealing first.
@@ -67,10 +73,11 @@ def read_example(example: Any, traced: Traced) -> Arrays:
 
 def draw_samples(traced: Traced, example: Arrays) -> list[Sample]:
     """Results at two batch sizes, since an export may have baked one in. The inputs in `example` are not drawn."""
-    oracle = _Oracle(traced, example)
     if len(example) == len(traced.inputs):
+        oracle = _Oracle(replace(traced, may_not_end=False), example)
         samples = oracle.accepted(_RECIPES[:1], wanted=1)
     else:
+        oracle = _Oracle(traced, example)
         recipes = list(_RECIPES)
         if any(spec.dtype == tf.bfloat16 for spec in traced.inputs.values()):
             recipes.insert(0, _Recipe(2, (-9, 10)))  # TensorFlow's own long sums in this type are far off
@@ -78,6 +85,9 @@ def draw_samples(traced: Traced, example: Arrays) -> list[Sample]:
         # Axes, sizes and crops must fit each other, which only a search can bring about.
         if not any(map(_is_revealing, samples)) or any(map(_is_few_integers, traced.inputs.values())):
             samples += oracle.accepted(_search(traced), wanted=4)
+        if not samples and oracle.stops:  # the model may only be slow
+            oracle = _Oracle(traced, example, _PATIENT)
+            samples = oracle.accepted(recipes, wanted=1)
     if not samples:
         raise ConversionError(
             f"The export cannot be checked, because TensorFlow fails on {'the example' if example else 'seeded inputs'}"
@@ -106,9 +116,10 @@ def lacks_cpu_kernel(error: Any) -> bool:
 
 
 class _Oracle:
-    def __init__(self, traced: Traced, example: Arrays) -> None:
+    def __init__(self, traced: Traced, example: Arrays, patience: tuple[float, int] = _HASTY) -> None:
         self._traced, self._example, self._function = traced, example, traced.function
         self.errors: list[Exception] = []
+        self.stops, (self._seconds, self._most_stops) = 0, patience
         most_open = max((spec.shape.as_list()[1:].count(None) for spec in traced.inputs.values()), default=0)
         self._largest = _LARGEST_SIZES[min(most_open, len(_LARGEST_SIZES) - 1)]
 
@@ -117,12 +128,15 @@ class _Oracle:
         revealing: list[Sample] = []
         others: list[Sample] = []
         for recipe in recipes:
+            if self.stops == self._most_stops:
+                break
             recipe = replace(recipe, size=min(recipe.size, self._largest))
             rng = np.random.default_rng([recipe.batch, recipe.seed])
             inputs = {name: _draw(rng, name, spec, recipe) for name, spec in self._traced.inputs.items()}
             inputs |= self._example
+            start = time.monotonic()
             try:
-                sample = Sample(inputs, self.run(inputs))
+                sample = Sample(inputs, self.run(inputs), time.monotonic() - start)
             except tf.errors.OpError as error:
                 self.errors = self.errors or [error]
                 continue
@@ -138,7 +152,7 @@ class _Oracle:
         specs = self._traced.inputs
         tensors = [tf.constant(x.view(specs[name].dtype.as_numpy_dtype)) for name, x in inputs.items()]
         try:
-            results = self._function(*tensors)
+            results = self._in_time(tensors) if self._traced.may_not_end else self._function(*tensors)
         except ValueError as error:  # XLA traces for each shape, and so finds one that does not fit earlier
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from error
         except tf.errors.OpError as error:
@@ -150,6 +164,15 @@ class _Oracle:
             return self.run(inputs)
         arrays = (np.asarray(result.numpy()).view(_plain(result.dtype)) for result in results)
         return dict(zip(self._traced.outputs, arrays, strict=True))
+
+    def _in_time(self, tensors: Sequence[Any]) -> Any:
+        manager = CancellationManager()
+        try:
+            with stopped_after(self._seconds, manager.start_cancel):
+                return manager.get_cancelable_function(self._function)(*tensors)
+        except tf.errors.CancelledError as error:
+            self.stops += 1
+            raise tf.errors.CancelledError(None, None, f"a loop does not end within {self._seconds:g} s") from error
 
 
 def _is_revealing(sample: Sample) -> bool:

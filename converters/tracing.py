@@ -24,6 +24,7 @@ class Traced:
     inputs: dict[str, Any]  # tf.TensorSpec by name, in the function's order
     outputs: list[str]
     operations: int = 0  # about how many, as a measure of what a call costs
+    may_not_end: bool = False  # whether the values of inputs decide how long a loop runs
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import tensorflow as tf
 from numpy.typing import NDArray
+from onnx.reference import ReferenceEvaluator
 
+from onnxcl.converters.endless import may_not_end, stopped_after
 from onnxcl.converters.failures import explained
 from onnxcl.converters.freezing import Frozen
 from onnxcl.converters.reference import reference_session
@@ -20,6 +23,7 @@ from onnxcl.errors import ConversionError
 # The largest error over the largest value. A deep network's rounding stays well below; a wrong graph is far above.
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 2e-2  # where any of the work is done in 16 bits
+_LEAST_SECONDS = 20  # that an export with a loop gets for a sample
 
 _REWRITE = "Rewrite that part of the model with other operations."
 
@@ -55,7 +59,8 @@ def check_results(
     """Compare with TensorFlow. `locate` names the first operation that differs."""
     with explained("onnxruntime cannot run the export", _REWRITE):
         session = reference_session(model)
-        results = [session.run(list(sample.outputs), sample.inputs) for sample in samples]
+        is_timed = may_not_end(model.graph) and not isinstance(session, ReferenceEvaluator)  # which cannot be stopped
+        results = [_in_time(session, x) if is_timed else session.run(list(x.outputs), x.inputs) for x in samples]
     for sample, values in zip(samples, results, strict=True):
         for (name, expected), actual in zip(sample.outputs.items(), values, strict=True):
             if difference := _difference(actual, expected, tolerance.relative, tolerance.absolute.get(name, 0)):
@@ -63,6 +68,21 @@ def check_results(
                 raise ConversionError(
                     f"The export disagrees with TensorFlow: output '{name}' {difference}.{culprit}\n{_REWRITE}"
                 )
+
+
+def _in_time(session: Any, sample: Sample) -> Any:
+    """A loop that ends for TensorFlow may never do so with other rounding."""
+    options, seconds = onnxruntime.RunOptions(), _LEAST_SECONDS + 100 * sample.seconds
+    try:
+        with stopped_after(seconds, lambda: setattr(options, "terminate", True)):
+            return session.run(list(sample.outputs), sample.inputs, options)
+    except Exception as error:
+        if not options.terminate:
+            raise
+        raise ConversionError(
+            f"A loop of the export does not end within {seconds:.0f} s, though TensorFlow's does.\n"
+            "Give it maximum_iterations, or a condition that rounding cannot decide."
+        ) from error
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

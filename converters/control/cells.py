@@ -42,7 +42,9 @@ def as_recurrent_layer(
     if len(states) not in (1, 2) or any(body.inputs[n].dtype not in (tf.float32, tf.float16) for n in states):
         return None
     patterns = _Patterns(body, counting)
-    cells = patterns.grus(*states) if len(states) == 1 else (x for p in permutations(states) for x in patterns.lstms(*p))
+    cells = (
+        patterns.grus(*states) if len(states) == 1 else (x for p in permutations(states) for x in patterns.lstms(*p))
+    )
     if (cell := next(cells, None)) is None or any(origin(x) is not patterns.after(cell.states[0]) for x in elements):
         return None
     hidden = body.inputs[cell.states[0]].name
@@ -146,7 +148,9 @@ class _Patterns:
                 return _scaled(self._affine(x), scale)
         if operation.type == "Split" and self._scalar(operation.inputs[0]) in (1, -1):
             whole, count = self._affine(operation.inputs[1]), len(operation.outputs)
-            return {name: x if x.shape[1] == 1 else np.hsplit(x, count)[tensor.value_index] for name, x in whole.items()}
+            return {
+                name: x if x.shape[1] == 1 else np.hsplit(x, count)[tensor.value_index] for name, x in whole.items()
+            }
         if operation.type != "MatMul" or operation.get_attr("transpose_a") or operation.get_attr("transpose_b"):
             return {}
         left, matrix = origin(operation.inputs[0]), self._known(operation.inputs[1])

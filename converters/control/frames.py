@@ -171,6 +171,9 @@ class _Rebuilder:
                 seen.add(tensor.name)
                 if self._guards[tensor.name] <= self._guards[merge.name]:
                     outside.append(tensor)
+                elif tensor.op.type == "Exit":  # Grappler may have taken the guard off some of the loop's states
+                    pending += (x.inputs[0] for x in self._enters[_frame(tensor.op)])
+                    inside.add(tensor.op.inputs[0].op.inputs[1].name)
                 else:
                     pending += tensor.op.inputs
                     inside |= {tensor.op.name} if tensor.op.type not in (*_PASSING, "Const") else set()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from onnx import TensorProto
 from tf2onnx import utils
 
 from onnxcl.converters.handlers.values import Value
@@ -40,6 +41,8 @@ def captured(graph: Any, item: Item) -> Item:
         inside, shape = Value(graph, x.name, x.scope), static_shape(x)
         if shape.is_fully_defined() and shape.num_elements() <= _SMALL and (known := x.known) is not None:
             return inside.constant(known, known.dtype)
+        if x.graph.get_dtype(x.name) in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+            raise ValueError("it reads a complex tensor from outside. Pass its real and imaginary parts")
         return copied(Value(graph, copied(x).name, x.scope))
 
     return tf.nest.map_structure(capture, item)
