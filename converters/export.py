@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from dataclasses import replace
 from functools import partial
 from typing import Any
 

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from onnx import TensorProto
-from tf2onnx import rewriter, tflite_rewriters, tfonnx
+from tf2onnx import tflite_rewriters, tfonnx
 
 from onnxcl.converters import conv_fusion
 from onnxcl.converters.control.directions import pair_directions
