@@ -86,7 +86,7 @@ def draw_samples(traced: Traced, example: Arrays) -> list[Sample]:
         if not any(map(_is_revealing, samples)) or any(map(_is_few_integers, traced.inputs.values())):
             samples += oracle.accepted(_search(traced), wanted=4)
         if not samples and oracle.stops:  # the model may only be slow
-            oracle = _Oracle(traced, example, _PATIENT)
+            oracle = _Oracle(traced, example, is_patient=True)
             samples = oracle.accepted(recipes, wanted=1)
     if not samples:
         raise ConversionError(
@@ -116,10 +116,10 @@ def lacks_cpu_kernel(error: Any) -> bool:
 
 
 class _Oracle:
-    def __init__(self, traced: Traced, example: Arrays, patience: tuple[float, int] = _HASTY) -> None:
+    def __init__(self, traced: Traced, example: Arrays, is_patient: bool = False) -> None:
         self._traced, self._example, self._function = traced, example, traced.function
         self.errors: list[Exception] = []
-        self.stops, (self._seconds, self._most_stops) = 0, patience
+        self.stops, (self._seconds, self._most_stops) = 0, _PATIENT if is_patient else _HASTY
         most_open = max((spec.shape.as_list()[1:].count(None) for spec in traced.inputs.values()), default=0)
         self._largest = _LARGEST_SIZES[min(most_open, len(_LARGEST_SIZES) - 1)]
 

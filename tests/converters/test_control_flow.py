@@ -149,7 +149,7 @@ def test_both_directions_of_an_lstm_are_one_operator(steps):
 def lstm(x, memory=lambda c: c, output=lambda h: h, place=lambda i: i, going=lambda c: True, turns=40):
     """Written out, with hooks for changes that gentle values do not show."""
     w, r = (tf.constant(np.abs(normal(2, 8)) * scale) for scale in (1, 0.1))
-    lines = tf.TensorArray(tf.float32, 40).unstack(x)
+    lines = tf.TensorArray(tf.float32, 40, clear_after_read=False).unstack(x)
 
     def step(i, rows, h, c):
         admit, forget, candidate, gate = tf.split(lines.read(place(i)) @ w + h @ r, 4, 1)
@@ -195,13 +195,14 @@ LAYERS = [
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
 @pytest.mark.parametrize(("kind", "options"), LAYERS, ids=str)
 def test_recurrent_layers_keep_their_options(package, kind, options):
     """Each alone, with a mask that has gaps, from given states, and in both directions."""
     layers, x = pytest.importorskip(package).layers, normal(3, 5, 2)
     one = shaken(getattr(layers, kind)(3, **options), x)
-    both = shaken(layers.Bidirectional(getattr(layers, kind)(3, **options)), x)
+    both = shaken(layers.Bidirectional(getattr(layers, kind)(3, **options | {"go_backwards": False})), x)
 
     def function(x):
         states = [tf.tile(x[:, n, :1], [1, 3]) for n in range(1 + (kind == "LSTM"))]
