@@ -1,6 +1,7 @@
 """A traced function becomes one self-contained GraphDef: calls inlined, variables and captures turned to constants."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from onnxcl.errors import ConversionError
 _LARGE_WEIGHT_BYTES = 16_000_000
 _PROTOBUF_LIMIT_BYTES = 2**31 - 1
 
+_CALL = "StatefulPartitionedCall"
 _CHANGES_STATE = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip")
 
 
@@ -54,18 +56,40 @@ def all_nodes(graph: Any) -> Iterator[Any]:
 
 
 def _drop_idle_assignments(function: Any, graph: Any) -> None:
-    """Some of Keras's augmentations advance their seed even in inference, where no output depends on it."""
-    needed, waiting = set(), [tensor.op for tensor in function.outputs]
-    while waiting:
-        if (operation := waiting.pop()).name not in needed:
-            needed.add(operation.name)
-            waiting += [tensor.op for tensor in operation.inputs]
+    """Keras's augmentations and recurrent dropout advance their seeds even in inference, where no output needs them."""
+    library = {body.signature.name: body for body in graph.library.function}
+    calls = Counter(node.attr["f"].func.name for node in all_nodes(graph) if node.op == _CALL)
+
+    def callee(node: Any) -> tuple[Any, list[tuple[str, str]]]:
+        """The function, and each of its parameters with its argument."""
+        body = library[node.attr["f"].func.name]
+        return body, list(zip((x.name for x in body.signature.input_arg), node.input, strict=False))
+
+    def needed(nodes: Iterable[Any], results: Iterable[str]) -> set[str]:
+        by_name, found, waiting = {node.name: node for node in nodes}, set(), list(results)
+        while waiting:
+            if (name := waiting.pop().split(":")[0]) not in found:
+                found.add(name)
+                if (node := by_name.get(name)) is not None and node.op == _CALL:
+                    body, bindings = callee(node)
+                    inside = needed(body.node_def, body.ret.values())
+                    waiting += [argument for parameter, argument in bindings if parameter in inside]
+                elif node is not None:
+                    waiting += node.input
+        return found
+
+    def drop(nodes: Iterable[Any], idle: set[str]) -> None:
+        for node in nodes:
+            if node.op == "AssignVariableOp" and node.input[0] in idle:
+                node.op = "NoOp"
+                node.ClearField("input")
+                node.ClearField("attr")
+            elif node.op == _CALL and calls[node.attr["f"].func.name] == 1:  # another call may pass other variables
+                body, bindings = callee(node)
+                drop(body.node_def, {parameter for parameter, argument in bindings if argument in idle})
+
     handles = {tensor.op.name for tensor in function.inputs}
-    for node in graph.node:
-        if node.op == "AssignVariableOp" and node.input[0] in handles - needed:
-            node.op = "NoOp"
-            node.ClearField("input")
-            node.ClearField("attr")
+    drop(graph.node, handles - needed(graph.node, (tensor.name for tensor in function.outputs)))
 
 
 def _refuse_state(graph: Any) -> None:
