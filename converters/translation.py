@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 from tf2onnx import tf_utils, tfonnx, utils
 
 from onnxcl.converters import optimizer
+from onnxcl.converters.broadcasting import with_broadcast_shapes
 from onnxcl.converters.failures import Refusal, gist
 from onnxcl.converters.freezing import Frozen, all_nodes
 from onnxcl.converters.mapping import with_handlers
@@ -82,7 +83,7 @@ def _process(
     rewriters: Sequence[Rewriter] = FOR_INFERENCE,
     **source: str,
 ) -> Any:
-    with with_handlers(), with_rewriters(rewriters):
+    with with_handlers(), with_rewriters(rewriters), with_broadcast_shapes():
         return tfonnx.process_tf_graph(
             graph,
             opset=OPSET,
