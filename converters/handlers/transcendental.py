@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxcl.converters.handlers.arithmetic import multiply_or_zero
 from onnxcl.converters.handlers.bits import has_sign_bit
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -47,12 +48,12 @@ def _near_zero(x: Value, coefficients: list[float], elsewhere: Value) -> Value:
 
 @translates("Xlogy")
 def xlogy(x: Value, y: Value) -> Value:
-    return x * log((~x.equal(0)).where(y, 1))
+    return multiply_or_zero(log(y), x)
 
 
 @translates("Xlog1py")
 def xlog1py(x: Value, y: Value) -> Value:
-    return x * log1p((~x.equal(0)).where(y, 0))
+    return multiply_or_zero(log1p(y), x)
 
 
 @translates("Erfc")

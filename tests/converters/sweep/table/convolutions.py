@@ -72,9 +72,7 @@ def fused(x, kernel, bias, steps):
 
 SIZES = dict(d=(5, 7), h=(7, 12), w=(7, 12), n=(1, 3))
 PLANE = dict(dilations=per_axis([1, 1], [2, 3]), explicit_paddings=explicit_paddings, sizes=SIZES, empty="n")
-VOLUME = dict(
-    strides=per_axis([1, 1, 1], [2, 1, 3]), dilations=per_axis([1, 1, 1], [2, 1, 2]), sizes=SIZES, empty="n"
-)
+VOLUME = dict(strides=per_axis([1, 1, 1], [2, 1, 3]), dilations=per_axis([1, 1, 1], [2, 1, 2]), sizes=SIZES, empty="n")
 INTEGERS = {"integers": lambda form: form.T == "int32"}
 GROUPS = "Groups need a known number of channels; otherwise the run fails."
 FINITE = "Infinite weights give NaN beside the padding."

@@ -35,7 +35,10 @@ ROWS = [
     Row(
         "MatrixSetDiagV2 MatrixSetDiagV3",
         label="of a band",
-        input=(Data("2 3 5"), Data("4 3")),  # TensorFlow cannot trace a band with open sizes, or one that is not constant
+        input=(
+            Data("2 3 5"),
+            Data("4 3"),
+        ),  # TensorFlow cannot trace a band with open sizes, or one that is not constant
         k=Param([-1, 1], [1, 2], [-2, -1], [0, 0], constant=True),
         diagonal=Data(packed),
         types="float32 int64 bool",

@@ -2,12 +2,20 @@
 
 import tensorflow as tf
 
-from tests.converters.sweep.rows import Data, Row
+from tests.converters.sweep.rows import Data, Param, Row
 
 ANY = (Data("a b"), Data(""))
 PAIR = dict(x=(*ANY, Data("a 1")), y=(*ANY, Data("b")))
 M = Data("a b")
 SLOPES = (0.2, 0.0, 1.5, -0.5)
+
+
+def slopes_of_product(x, y):
+    with tf.GradientTape() as tape:
+        tape.watch([x, y])
+        product = x * y
+    return tape.gradient(product, [x, y])
+
 
 ROWS = [
     Row("Sqrt Rsqrt Exp Expm1 Log Log1p Sigmoid", x=ANY),
@@ -29,4 +37,6 @@ ROWS = [
     Row("LeakyReluGrad", gradients=M, features=M, alpha=SLOPES),
     Row("EluGrad SeluGrad", gradients=M, outputs=M),
     Row("SigmoidGrad TanhGrad SqrtGrad RsqrtGrad ReciprocalGrad InvGrad", y=M, dy=M),
+    Row("BroadcastGradientArgs", s0=Param([2, 1, 3], [1, 1, 3], [1], []), s1=Param([4, 1], [1, 1, 3], [1, 3], [3], [])),
+    Row("Mul", label="under a tape", call=slopes_of_product, **PAIR),
 ]

@@ -65,10 +65,18 @@ ROWS = [
     Row("AdjustHue", images=COLOURS, delta=Param(0.2, 0.0, -0.5, 1.0, -0.9), note=NAN),
     Row("AdjustSaturation", images=COLOURS, scale=Param(0.5, 0.0, 3.0, -1.0), note=NAN),
     Row("AdjustContrastv2", images=(IMAGES, Data("h w c"), Data("m n h w c")), contrast_factor=Param(2.0, 0.0, -0.5)),
-    Row("SpaceToDepth", input=Data(lambda s: blocks(s, "y", "x", "c")), **BLOCKS,
-        sizes=dict(y=lambda s: s.h * s.block_size, x=lambda s: s.w * s.block_size)),
-    Row("DepthToSpace", input=Data(lambda s: blocks(s, "h", "w", "d")), **BLOCKS,
-        sizes=dict(d=lambda s: s.c * s.block_size**2)),
+    Row(
+        "SpaceToDepth",
+        input=Data(lambda s: blocks(s, "y", "x", "c")),
+        **BLOCKS,
+        sizes=dict(y=lambda s: s.h * s.block_size, x=lambda s: s.w * s.block_size),
+    ),
+    Row(
+        "DepthToSpace",
+        input=Data(lambda s: blocks(s, "h", "w", "d")),
+        **BLOCKS,
+        sizes=dict(d=lambda s: s.c * s.block_size**2),
+    ),
     Row("SpaceToBatch", input=Data("n 4 6 c"), paddings=MARGINS, block_size=2),
     Row("BatchToSpace", input=Data("m h w c"), crops=MARGINS, block_size=2, sizes=dict(m=lambda s: 4 * s.n, h=(2, 4))),
     Row(

@@ -97,8 +97,17 @@ ROWS = [
         dims=Param([True, False, True], [False] * 3),
         refused={"axes that arrive at run time": lambda form: form.at_run_time("dims")},
     ),
-    Row("ReverseSequence", input=CUBE, seq_lengths=Index("a", lambda s: min(s.b, s.c) + 1), seq_dim=(1, 2), batch_dim=0),
-    Row("ReverseSequence", label="time first", input=CUBE, seq_lengths=Index("c", lambda s: s.a + 1), seq_dim=0, batch_dim=2),
+    Row(
+        "ReverseSequence", input=CUBE, seq_lengths=Index("a", lambda s: min(s.b, s.c) + 1), seq_dim=(1, 2), batch_dim=0
+    ),
+    Row(
+        "ReverseSequence",
+        label="time first",
+        input=CUBE,
+        seq_lengths=Index("c", lambda s: s.a + 1),
+        seq_dim=0,
+        batch_dim=2,
+    ),
     Row(
         "Roll",
         input=CUBE,
@@ -132,7 +141,11 @@ ROWS = [
     ),
     Row("GatherNd", params=CUBE, indices=(*VECTORS, vectors("2")), bad_indices_policy=POLICY),
     Row("ScatterNd", **SCATTERED, shape=Param(lambda s: [s.a, s.b, s.c])),
-    Row("TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin", tensor=CUBE, **SCATTERED),
+    Row(
+        "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin",
+        tensor=CUBE,
+        **SCATTERED,
+    ),
     Row(
         "TensorScatterMax TensorScatterMin",
         label="of single elements",

@@ -86,7 +86,13 @@ ROWS = [
         way=("flat", "by another", "merged", "rotated", "kept", "twice"),
     ),
     Row("ExpandDims", input=ANY_RANK, axis=Param(0, -1, 1, [-2])),
-    Row("Squeeze", call=tf.squeeze, input=Data("1 a 1 b"), axis=([0], [-2], [2, 0], [2, -2], None), types=" ".join(TYPES)),
+    Row(
+        "Squeeze",
+        call=tf.squeeze,
+        input=Data("1 a 1 b"),
+        axis=([0], [-2], [2, 0], [2, -2], None),
+        types=" ".join(TYPES),
+    ),
     Row(
         "Transpose",
         x=(CUBE, Data("a 1 b")),
