@@ -19,8 +19,8 @@ def divisors(s, shape):
     drawn = values.draw(s.rng, s.kind, shape, dtype)
     if s.T in FLOATS:
         return drawn
-    # onnxruntime dies of the least integer over -1.
-    return np.where((drawn == 0) | ((drawn == -1) & (s.kind in ("huge", "special"))), dtype.type(3), drawn)
+    may_meet_least = s.kind == "special" or not s.at_run_time("y")  # onnxruntime dies of the least integer over -1
+    return np.where((drawn == 0) | ((drawn == -1) & may_meet_least), dtype.type(3), drawn)
 
 
 def cast_to_all(x):

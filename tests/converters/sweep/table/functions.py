@@ -31,7 +31,12 @@ ROWS = [
     Row("Erfc", label="in GELU", call=lambda x: tf.nn.gelu(x), x=ANY, types="float32 float16 bfloat16"),
     Row("Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh", x=ANY),
     Row("Atan2 Xlogy Xlog1py", **PAIR),
-    Row("Relu Relu6 Elu Selu Softplus Softsign", features=ANY),
+    Row("Relu Relu6 Softplus Softsign", features=ANY),
+    Row(
+        "Elu Selu",
+        features=(Data("a b", without="tiny"), Data("", without="tiny")),
+        note="A tiny negative number keeps its digits, where TensorFlow's exp(x) - 1 rounds it to 0.",
+    ),
     Row("LeakyRelu", features=ANY, alpha=SLOPES),
     Row("ReluGrad Relu6Grad SoftplusGrad SoftsignGrad", gradients=M, features=M),
     Row("LeakyReluGrad", gradients=M, features=M, alpha=SLOPES),
