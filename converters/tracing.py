@@ -97,22 +97,28 @@ def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
 
 @contextlib.contextmanager
 def _keras2_inference() -> Iterator[None]:
-    """Unlike Keras 3, it keeps a `training=True` with which a layer was wired, and updates metrics in every call."""
+    """Unlike Keras 3, it keeps a `training=True` with which a layer was wired, and updates metrics in every call.
+
+    A batch norm that is wired so uses the batch's statistics, as in pix2pix, and that stays. Dropout and noise go.
+    """
     if sys.modules.get("tf_keras") is None:
         yield
         return
-    from tf_keras.layers import Layer, LayerNormalization
+    from tf_keras.layers import BatchNormalization, Layer, LayerNormalization
     from tf_keras.src.engine.node import Node
 
     map_arguments = Node.map_arguments
 
     def not_training(node: Any, tensors: Any) -> Any:
         arguments, keywords = map_arguments(node, tensors)
-        return arguments, {**keywords, "training": False} if keywords.get("training") is True else keywords
+        has_norm = any(isinstance(layer, BatchNormalization) for layer in (node.layer, *node.layer.submodules))
+        is_overruled = keywords.get("training") is True and not has_norm
+        return arguments, {**keywords, "training": False} if is_overruled else keywords
 
     with (
         mock.patch.object(Node, "map_arguments", not_training),
         mock.patch.object(Layer, "add_metric"),
+        mock.patch.object(Layer, "add_update"),
         # The fused form is a batch norm in training mode between reshapes, which costs more than the plain one.
         mock.patch.object(LayerNormalization, "_fused", mock.PropertyMock(return_value=False), create=True),
     ):

@@ -77,7 +77,7 @@ def test_a_layer_that_keras_3_lacks_is_not_trained(tmp_path, name):
         onnxcl.Trainer(saved(model_of(name)[0], tmp_path / "m.h5"), loss="mean_squared_error")
 
 
-def test_a_live_model_keeps_its_names_and_is_exported_for_inference():
+def test_a_live_model_keeps_its_names_and_a_wired_norm_s_batch_statistics():
     x = tf_keras.Input((2, 2, 3), name="image")
     norm = layers.BatchNormalization(name="block/norm")
     y = norm(layers.Dropout(0.5)(x, training=True), training=True)
@@ -85,7 +85,7 @@ def test_a_live_model_keeps_its_names_and_is_exported_for_inference():
     source.add_metric(tf.reduce_mean(y), name="mean")
     model = convert(source)
     assert shapes(model.graph.input) == {"image": ["batch", 2, 2, 3]}
-    assert_close(run(model, image=normal(2, 2, 2, 3))["block_norm"], norm(normal(2, 2, 2, 3), training=False))
+    assert_close(run(model, image=normal(2, 2, 2, 3))["block_norm"], norm(normal(2, 2, 2, 3), training=True))
 
 
 def test_a_live_layer_remembers_its_input():
