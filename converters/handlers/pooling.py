@@ -7,6 +7,7 @@ import numpy as np
 from onnxcl.converters.handlers.sliding import (
     Slide,
     Windows,
+    known_sizes,
     lowest,
     paddings,
     spatial_axes,
@@ -27,6 +28,7 @@ def max_pool(
 ) -> Value | None:
     margins = paddings(padding, explicit_paddings, len(ksize))
     slides = _slides(ksize, strides, margins)
+    _refuse_ambiguous(x, ksize, strides, padding)
     return None if _suits_tf2onnx(x, slides, data_format) else _greatest(x, slides)
 
 
@@ -59,7 +61,8 @@ def average_pool(
     x: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str, data_format: str = "NHWC"
 ) -> Value | None:
     slides = _slides(ksize, strides, [padding] * len(ksize))
-    if _suits_tf2onnx(x, slides, data_format):
+    _refuse_ambiguous(x, ksize, strides, padding)
+    if _suits_tf2onnx(x, slides, data_format, widest_gap=0):
         return None
     windows = Windows(x, len(ksize), slides)
     values = windows.of(x.cast(np.float64 if x.dtype == np.float64 else np.float32))
@@ -85,13 +88,21 @@ def _slides(
     return [Slide(axis, sizes[axis], strides[axis], padding=margins[axis]) for axis in range(1, len(sizes))]
 
 
-def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str) -> bool:
+def _refuse_ambiguous(x: Value, sizes: Sequence[int], strides: Sequence[int], padding: str) -> None:
+    """In 3-D, some of TensorFlow's kernels centre windows that leave elements over, and others start at the first."""
+    if len(sizes) == 5 and padding == "SAME":
+        for length, size, stride in zip(known_sizes(x, 5), sizes, strides, strict=True):
+            if (stride - 1 if length is None else (length - 1) % stride) > size:
+                raise ValueError("TensorFlow's own kernels disagree on SAME padding with so long a stride; use VALID")
+
+
+def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str, widest_gap: int = 1) -> bool:
     """It pools over space only, and takes other types through float32."""
     rank = len(slides) + 1
     spatial = [slide for slide in slides if slide.axis in spatial_axes(data_format, rank)]
     if any(slide.size != 1 or slide.stride != 1 for slide in slides if slide not in spatial):
         return False
-    return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial)
+    return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial, widest_gap)
 
 
 def _greatest(x: Value, slides: Sequence[Slide]) -> Value:

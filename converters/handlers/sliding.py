@@ -18,6 +18,7 @@ class Slide:
     stride: int | Value
     dilation: int = 1
     padding: str | Sequence[int] = "VALID"  # or "SAME", or how much goes before and after
+    is_centred: bool = False  # whether SAME padding goes below zero where the windows leave elements over
 
     def reach(self, x: Value) -> Value:
         return (x.vector(self.size) - 1) * self.dilation + 1
@@ -30,7 +31,8 @@ class Slide:
         if self.stride != 1:
             length = x.sizes(self.axis, self.axis + 1)
             last_start = ((length + self.stride - 1) / self.stride - 1) * self.stride
-            total = (last_start + self.reach(x) - length).at_least(0)
+            total = last_start + self.reach(x) - length
+            total = total if self.is_centred else total.at_least(0)
         return total / 2, total - total / 2
 
     def count(self, x: Value) -> Value:
@@ -84,9 +86,9 @@ def known_sizes(x: Value, rank: int) -> list[int | None]:
     return x.shape if x.graph.get_shape(x.name) is not None else [None] * rank
 
 
-def suits_auto_pad(x: Value, slides: Sequence[Slide]) -> bool:
+def suits_auto_pad(x: Value, slides: Sequence[Slide], widest_gap: int = 1) -> bool:
     """tf2onnx leaves SAME padding of open sizes to `auto_pad`. In onnxruntime that has no dilation, and it goes below
-    zero where windows leave gaps.
+    zero where windows leave gaps. That does no harm for a gap of one, except to an average.
     """
     if slides[0].padding != "SAME":
         return True
@@ -95,7 +97,7 @@ def suits_auto_pad(x: Value, slides: Sequence[Slide]) -> bool:
     if all(x.shape[slide.axis] is not None for slide in slides):
         return True
     gaps = (x.vector(slide.stride) - slide.size for slide in slides)
-    is_dense = all(gap.known is not None and gap.known.item() < 2 for gap in gaps)
+    is_dense = all(gap.known is not None and gap.known.item() <= widest_gap for gap in gaps)
     return is_dense and all(slide.dilation == 1 for slide in slides)
 
 

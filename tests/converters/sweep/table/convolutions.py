@@ -11,8 +11,8 @@ def laid_out(s, batch, space, channels):
     return [batch, *space, channels] if s.data_format.endswith("C") else [batch, channels, *space]
 
 
-def images(space, channels="c"):
-    return Data(lambda s: laid_out(s, "n", space, s.resolve(channels)))
+def images(space, channels="c", **options):
+    return Data(lambda s: laid_out(s, "n", space, s.resolve(channels)), **options)
 
 
 def per_axis(*alternatives):
@@ -28,9 +28,9 @@ def positions(length, axis):
 
     def size(s):
         place = axis + (1 if s.data_format.endswith("C") else 2)
-        strides, dilations = s.resolve(s._form.strides), s.resolve(s._form.dilations)
+        strides, dilations = s.resolve(s.strides), s.resolve(s.dilations)
         reach = (s.window[axis] - 1) * dilations[place] + 1
-        padding = {"VALID": 0, "SAME": reach - 1}.get(s.padding) if s.padding != "EXPLICIT" else (1, 3)[axis]
+        padding = {"VALID": 0, "SAME": reach - 1, "EXPLICIT": 1 + 2 * axis}[s.padding]
         return (getattr(s, length) + padding - reach) // strides[place] + 1
 
     return size
@@ -46,7 +46,9 @@ def padded(x, kernel, margins, value, padding, rate):
     return x, tf.nn.convolution(x, kernel, padding=padding, dilations=rate), tf.nn.conv2d(x, kernel, 2, padding)
 
 
+@tf.function(jit_compile=True, autograph=False)
 def biased(x, kernel, bias, data_format, also):
+    """Through XLA, since Grappler itself fuses a bias without regard to its format."""
     y = tf.nn.conv2d(x, kernel, 1, "SAME")
     result = tf.nn.bias_add(y, bias, data_format)
     return {"nothing": result, "the convolution": [y, result], "a second bias": tf.nn.bias_add(result, bias)}[also]
@@ -67,7 +69,7 @@ def fused(x, kernel, bias, steps):
         "TArgs": value(list={"type": [x.dtype.as_datatype_enum] * len(operands)}),
         "num_args": value(i=len(operands)),
     }
-    return x.graph.create_op("_FusedConv2D", [x, kernel, *operands], attrs=attributes).outputs
+    return x.graph.create_op("_FusedConv2D", [x, kernel, *operands], name="fused", attrs=attributes).outputs
 
 
 SIZES = dict(d=(5, 7), h=(7, 12), w=(7, 12), n=(1, 3))
@@ -86,18 +88,12 @@ def weights(shape):
     return Data(shape, without="special")
 
 
-def gradient(space, channels):
-    return Data(lambda s: laid_out(s, "n", space, channels), without="special")
-
-
 ROWS = [
     Row(
         "Conv2D",
-        input=(images("hw"), images("hw", 4)),
-        filter=tuple(
-            weights(lambda s, window=window: f"{window} {'2 6' if 4 in s._form.input.shape(s) else 'c k'}")
-            for window in ("3 3", "2 3", "1 1", "i j")
-        ),
+        input=images("hw", lambda s: 4 if s.is_grouped else "c"),
+        filter=weights(lambda s: f"{s.window} {'2 6' if s.is_grouped else 'c k'}"),
+        vary=dict(window=["3 3", "2 3", "1 1", "i j"], is_grouped=[False, True]),
         strides=per_axis([1, 1], [2, 2], [1, 4]),
         **PLANE | dict(sizes=SIZES | dict(i=(1, 3), j=(1, 3))),
         refused=INTEGERS,
@@ -113,7 +109,7 @@ ROWS = [
     ),
     Row(
         "DepthwiseConv2dNative",
-        input=images("hw", 3),
+        input=images("hw", 3, without="special"),  # channels-first goes through XLA, which spreads NaN
         filter=(weights("3 3 3 1"), weights("2 3 3 k"), weights("1 1 3 2")),
         strides=per_axis([1, 1], [2, 2], [3, 3]),
         **PLANE | dict(dilations=[1] * 4),
@@ -122,7 +118,7 @@ ROWS = [
         "Conv2DBackpropInput",
         input_sizes=Param(lambda s: laid_out(s, s.n, [s.h, s.w], 2), lambda s: [s.h, s.w]),
         filter=weights(lambda s: [*s.window, 2, "k"]),
-        out_backprop=gradient("yx", "k"),
+        out_backprop=images("yx", "k", without="special"),
         strides=per_axis([1, 1], [2, 2], [1, 4]),
         **PLANE | TRANSPOSED,
         refused=INTEGERS,
@@ -141,7 +137,7 @@ ROWS = [
         "DepthwiseConv2dNativeBackpropInput",
         input_sizes=Param(lambda s: laid_out(s, s.n, [s.h, s.w], 3)),
         filter=weights(lambda s: [*s.window, 3, 2]),
-        out_backprop=gradient("yx", 6),
+        out_backprop=images("yx", 6, without="special"),
         strides=per_axis([1, 1], [2, 2]),
         **PLANE | TRANSPOSED | dict(dilations=([1] * 4,)),
     ),
@@ -149,7 +145,7 @@ ROWS = [
         "Conv3DBackpropInputV2",
         input_sizes=Param(lambda s: laid_out(s, s.n, [s.d, s.h, s.w], 2)),
         filter=weights(lambda s: [*s.window, 2, "k"]),
-        out_backprop=gradient("zyx", "k"),
+        out_backprop=images("zyx", "k", without="special"),
         vary=dict(window=[(3, 2, 3), (1, 1, 1)]),
         **VOLUME | dict(sizes=SIZES | dict(z=positions("d", 0), y=positions("h", 1), x=positions("w", 2))),
     ),
@@ -164,10 +160,10 @@ ROWS = [
             **DILATED,
         )
         for operation, label, shape, kernels, rates in [
-            ("Conv2D", "1-D", "n w c", ["3 c k", "2 c k"], (2, 3)),
-            ("Conv2D", "2-D", "n h w c", ["3 3 c k", "2 3 c k"], (2, [3, 1])),
-            ("Conv2D", "with more batch axes", "n m h w 2", ["3 2 2 k"], (2, [1, 3])),
-            ("Conv3D", "3-D", "n d h w c", ["3 2 3 c k"], (2, [1, 3, 2])),
+            ("Conv2D", "1-D", "n w 2", ["3 2 3", "2 2 3"], (2, 3)),
+            ("Conv2D", "2-D", "n h w 2", ["3 3 2 3", "2 3 1 4"], (2, [3, 1])),
+            ("Conv2D", "with more batch axes", "n m h w 2", ["3 2 2 3"], (2, [1, 3])),
+            ("Conv3D", "3-D", "n d h w 2", ["3 2 3 2 3"], (2, [1, 3, 2])),
         ]
     ),
     Row(
@@ -198,7 +194,7 @@ ROWS = [
         label="after a pad",
         call=padded,
         x=Data("n h w 2"),
-        kernel=weights("3 2 2 k"),
+        kernel=weights("3 2 2 3"),
         margins=([[0, 0], [1, 2], [0, 1], [0, 0]], [[1, 0], [1, 1], [1, 1], [0, 0]]),
         value=(0, 1.5),
         rate=(1, 2),
@@ -217,7 +213,7 @@ ROWS = [
     ),
     Row(
         "_FusedConv2D",
-        call=lambda x, kernel, bias, steps: fused(x, kernel, bias, steps),
+        call=fused,
         x=Data("n h w 2", without="special"),
         kernel=weights("2 2 2 3"),
         bias=weights("3"),

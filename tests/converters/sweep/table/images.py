@@ -1,6 +1,7 @@
 """Images and colours"""
 
 import numpy as np
+import tensorflow as tf
 
 from tests.converters.sweep.rows import Data, Index, Param, Row
 
@@ -24,8 +25,10 @@ def transforms(s, shape):
     return np.array([1, 0, 0, 0, 1, 0, 0, 0]) + (np.round(change * 2) / 2 if s.kind == "ties" else change)
 
 
-def blocks(s, rows, columns, depth):
-    return {"NHWC": ["n", rows, columns, depth], "NCHW": ["n", depth, rows, columns]}[s.data_format]
+@tf.function(jit_compile=True, autograph=False)
+def blocks_channels_first(x):
+    """Only XLA has these on a CPU."""
+    return tf.nn.space_to_depth(x, 2, data_format="NCHW"), tf.nn.depth_to_space(x, 2, data_format="NCHW")
 
 
 WARP = dict(
@@ -37,7 +40,7 @@ WARP = dict(
     empty="n",
 )
 MARGINS = Param([[0, 0], [0, 0]], [[1, 1], [0, 2]])
-BLOCKS = dict(block_size=(2, 3), data_format=("NHWC", "NCHW"))
+BLOCKS = dict(block_size=(2, 3), data_format="NHWC")
 
 ROWS = [
     Row("ResizeBilinear ResizeBicubic", images=FINITE, **RESIZED),
@@ -65,10 +68,11 @@ ROWS = [
     Row("AdjustHue", images=COLOURS, delta=Param(0.2, 0.0, -0.5, 1.0, -0.9), note=NAN),
     Row("AdjustSaturation", images=COLOURS, scale=Param(0.5, 0.0, 3.0, -1.0), note=NAN),
     Row("AdjustContrastv2", images=(IMAGES, Data("h w c"), Data("m n h w c")), contrast_factor=Param(2.0, 0.0, -0.5)),
-    Row("SpaceToDepth", input=Data(lambda s: blocks(s, "y", "x", "c")), **BLOCKS,
+    Row("SpaceToDepth", input=Data("n y x c"), **BLOCKS,
         sizes=dict(y=lambda s: s.h * s.block_size, x=lambda s: s.w * s.block_size)),
-    Row("DepthToSpace", input=Data(lambda s: blocks(s, "h", "w", "d")), **BLOCKS,
+    Row("DepthToSpace", input=Data("n h w d"), **BLOCKS,
         sizes=dict(d=lambda s: s.c * s.block_size**2)),
+    Row("SpaceToDepth DepthToSpace", label="channels first", call=blocks_channels_first, x=Data("n 8 4 6")),
     Row("SpaceToBatch", input=Data("n 4 6 c"), paddings=MARGINS, block_size=2),
     Row("BatchToSpace", input=Data("m h w c"), crops=MARGINS, block_size=2, sizes=dict(m=lambda s: 4 * s.n, h=(2, 4))),
     Row(

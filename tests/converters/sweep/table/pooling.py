@@ -1,27 +1,18 @@
 """Pooling, patches and normalisation"""
 
-import numpy as np
 import tensorflow as tf
 
 from tests.converters.sweep.rows import Data, Param, Row
-from tests.converters.sweep.table.convolutions import SIZES, explicit_paddings, laid_out, per_axis
-
-
-def images(space, **options):
-    return Data(lambda s: laid_out(s, "n", space, "c"), **options)
+from tests.converters.sweep.table.convolutions import SIZES, explicit_paddings, images, laid_out, per_axis
 
 
 def in_space(*alternatives):
     return tuple([1, *space, 1] for space in alternatives)
 
 
-def statistic(**options):
-    return Data("c", dtype="float32", **options)
-
-
 COMMON = dict(sizes=SIZES, empty="n")
 PLANE = dict(ksize=per_axis([2, 3], [3, 3], [1, 1]), strides=per_axis([2, 2], [1, 1], [3, 4]), **COMMON)
-VOLUME = dict(ksize=per_axis([2, 2, 2], [3, 1, 2]), strides=per_axis([2, 2, 2], [1, 4, 3]), **COMMON)
+VOLUME = dict(ksize=per_axis([2, 2, 2], [3, 1, 2]), strides=per_axis([2, 2, 2], [1, 2, 3]), **COMMON)
 LAST = dict(strides=in_space([1, 1], [2, 2], [3, 4]), **COMMON)
 FORMATS = ("NHWC", "NCHW")
 NAN = "TensorFlow's result for a window with NaN, or with only -inf, depends on its kernel."
@@ -29,6 +20,15 @@ NAN = "TensorFlow's result for a window with NaN, or with only -inf, depends on 
 ROWS = [
     Row("AvgPool", value=images("hw"), **PLANE),
     Row("AvgPool3D", input=images("dhw"), **VOLUME),
+    Row(
+        "AvgPool3D",
+        label="with gaps",
+        call=lambda x, padding: tf.nn.avg_pool3d(x, 1, 4, padding),
+        x=Data("n 4 4 4 c"),
+        padding=("VALID", "SAME"),
+        empty="n",
+        refused={"SAME padding with a stride that exceeds the window by two or more": lambda x: x.padding == "SAME"},
+    ),
     Row(
         "MaxPool",
         input=images("hw", without="special"),
@@ -102,20 +102,17 @@ ROWS = [
         sizes=dict(c=(1, 9)),
         empty="n",
     ),
-    *(
-        Row(
-            operations,
-            x=Data(lambda s: laid_out(s, "n", "dhw"[5 - len(s.data_format) :], "c"), without="special"),
-            scale=statistic(without="special"),
-            offset=statistic(),
-            mean=statistic(without="special"),
-            variance=statistic(low=0, high=np.finfo(np.float32).max),
-            epsilon=(1e-3, 0.5),
-            exponential_avg_factor=(1.0, 0.25),
-            result=lambda results, s: results[:5],
-            sizes=dict(h=(2, 5)),
-            empty="",
-        )
-        for operations in ["FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3"]
+    Row(
+        "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3",
+        x=Data(lambda s: laid_out(s, "n", "dhw"[5 - len(s.data_format) :], "c"), without="special"),
+        scale=Data("c", without="special"),
+        offset=Data("c"),
+        mean=Data("c", without="special"),
+        variance=Data("c", low=0, without="special"),
+        epsilon=(1e-3, 0.5),
+        exponential_avg_factor=(1.0, 0.25),
+        result=lambda results, s: results[: 5 if s.is_training else 3],  # the rest is uninitialised memory
+        sizes=dict(h=(2, 5)),
+        empty="",
     ),
 ]
