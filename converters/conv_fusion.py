@@ -182,6 +182,8 @@ def _element(x: Value, index: tuple[int, ...]) -> tuple[int, Any]:
         return _element(parts[0], index)
     if node.type == "Pack" and node.get_attr_value("axis", 0) == 0:
         return _element(parts[index[0]], index[1:])
+    if node.type == "ExpandDims" and parts[1].known == 0:
+        return _element(parts[0], index[1:])
     if node.type == "ConcatV2" and parts[-1].known == 0:
         row = index[0]
         for part in parts[:-1]:

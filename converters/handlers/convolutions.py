@@ -14,6 +14,7 @@ from onnxcl.converters.handlers.sliding import (
     in_format,
     known_sizes,
     paddings,
+    refuse_ambiguous,
     spatial_axes,
     suits_auto_pad,
 )
@@ -34,6 +35,7 @@ def convolution(
 ) -> Value | None:
     rank = len(strides)
     slides = _slides(kernel, strides, dilations, paddings(padding, explicit_paddings, rank), data_format)
+    refuse_ambiguous(x, rank, slides)
     channels, per_group = _channels(known_sizes(x, rank), data_format), known_sizes(kernel, rank)[-2]
     groups = channels // per_group if channels and per_group else 1
     if _suits_tf2onnx(x, kernel, slides) and (rank == 4 or groups == 1):

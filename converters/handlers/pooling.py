@@ -7,9 +7,9 @@ import numpy as np
 from onnxcl.converters.handlers.sliding import (
     Slide,
     Windows,
-    known_sizes,
     lowest,
     paddings,
+    refuse_ambiguous,
     spatial_axes,
     suits_auto_pad,
 )
@@ -28,7 +28,7 @@ def max_pool(
 ) -> Value | None:
     margins = paddings(padding, explicit_paddings, len(ksize))
     slides = _slides(ksize, strides, margins)
-    _refuse_ambiguous(x, ksize, strides, padding)
+    refuse_ambiguous(x, len(ksize), slides)
     return None if _suits_tf2onnx(x, slides, data_format) else _greatest(x, slides)
 
 
@@ -61,7 +61,7 @@ def average_pool(
     x: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str, data_format: str = "NHWC"
 ) -> Value | None:
     slides = _slides(ksize, strides, [padding] * len(ksize))
-    _refuse_ambiguous(x, ksize, strides, padding)
+    refuse_ambiguous(x, len(ksize), slides)
     if _suits_tf2onnx(x, slides, data_format, widest_gap=0):
         return None
     windows = Windows(x, len(ksize), slides)
@@ -86,14 +86,6 @@ def _slides(
 ) -> list[Slide]:
     """For every axis but the batch, since TensorFlow also pools over channels."""
     return [Slide(axis, sizes[axis], strides[axis], padding=margins[axis]) for axis in range(1, len(sizes))]
-
-
-def _refuse_ambiguous(x: Value, sizes: Sequence[int], strides: Sequence[int], padding: str) -> None:
-    """In 3-D, some of TensorFlow's kernels centre windows that leave elements over, and others start at the first."""
-    if len(sizes) == 5 and padding == "SAME":
-        for length, size, stride in zip(known_sizes(x, 5), sizes, strides, strict=True):
-            if (stride - 1 if length is None else (length - 1) % stride) > size:
-                raise ValueError("TensorFlow's own kernels disagree on SAME padding with so long a stride; use VALID")
 
 
 def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str, widest_gap: int = 1) -> bool:

@@ -101,6 +101,16 @@ def suits_auto_pad(x: Value, slides: Sequence[Slide], widest_gap: int = 1) -> bo
     return is_dense and all(slide.dilation == 1 for slide in slides)
 
 
+def refuse_ambiguous(x: Value, rank: int, slides: Sequence[Slide]) -> None:
+    """In 3-D, some of TensorFlow's kernels centre windows that leave elements over, and others start at the first."""
+    for slide in slides:
+        if rank == 5 and slide.padding == "SAME" and isinstance(slide.stride, int):
+            length, reach = known_sizes(x, rank)[slide.axis], slide.reach(x).known
+            beyond_last_start = slide.stride - 1 if length is None else (length - 1) % slide.stride
+            if reach is not None and beyond_last_start > reach.item():
+                raise ValueError("TensorFlow's own kernels disagree on SAME padding with so long a stride; use VALID")
+
+
 def channels_first(x: Value, data_format: str, rank: int) -> Value:
     return x.transpose(0, rank - 1, *range(1, rank - 1)) if data_format.endswith("C") else x
 

@@ -67,6 +67,7 @@ def fused(x, kernel, bias, steps):
         "leakyrelu_alpha": value(f=0.3),
         "T": value(type=x.dtype.as_datatype_enum),
         "TArgs": value(list={"type": [x.dtype.as_datatype_enum] * len(operands)}),
+        "num_host_args": value(i=0),
         "num_args": value(i=len(operands)),
     }
     return x.graph.create_op("_FusedConv2D", [x, kernel, *operands], name="fused", attrs=attributes).outputs
@@ -74,11 +75,10 @@ def fused(x, kernel, bias, steps):
 
 SIZES = dict(d=(5, 7), h=(7, 12), w=(7, 12), n=(1, 3))
 PLANE = dict(dilations=per_axis([1, 1], [2, 3]), explicit_paddings=explicit_paddings, sizes=SIZES, empty="n")
-VOLUME = dict(
-    strides=per_axis([1, 1, 1], [2, 1, 3]), dilations=per_axis([1, 1, 1], [2, 1, 2]), sizes=SIZES, empty="n"
-)
+VOLUME = dict(strides=per_axis([1, 1, 1], [2, 1, 2]), dilations=per_axis([1, 1, 1], [2, 1, 2]), sizes=SIZES, empty="n")
 INTEGERS = {"integers": lambda form: form.T == "int32"}
 GROUPS = "Groups need a known number of channels; otherwise the run fails."
+GAPS = {"SAME padding with a stride that exceeds the window by two or more": lambda form: form.padding == "SAME"}
 FINITE = "Infinite weights give NaN beside the padding."
 TRANSPOSED = dict(sizes=SIZES | dict(y=positions("h", 0), x=positions("w", 1)), vary=dict(window=[(3, 2), (1, 1)]))
 DILATED = dict(padding=("SAME", "VALID"), sizes=SIZES, empty="n")
@@ -106,6 +106,16 @@ ROWS = [
         vary=dict(groups=[1, 2]),
         **VOLUME,
         note=GROUPS,
+    ),
+    Row(
+        "Conv3D",
+        label="with gaps",
+        call=lambda x, kernel, padding: tf.nn.conv3d(x, kernel, [1, 4, 4, 4, 1], padding),
+        x=Data("n 4 4 4 c"),
+        kernel=weights("1 1 1 c k"),
+        padding=("VALID", "SAME"),
+        empty="n",
+        refused=GAPS,
     ),
     Row(
         "DepthwiseConv2dNative",

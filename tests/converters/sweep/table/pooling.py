@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tests.converters.sweep.rows import Data, Param, Row
-from tests.converters.sweep.table.convolutions import SIZES, explicit_paddings, images, laid_out, per_axis
+from tests.converters.sweep.table.convolutions import GAPS, SIZES, explicit_paddings, images, laid_out, per_axis
 
 
 def in_space(*alternatives):
@@ -21,13 +21,13 @@ ROWS = [
     Row("AvgPool", value=images("hw"), **PLANE),
     Row("AvgPool3D", input=images("dhw"), **VOLUME),
     Row(
-        "AvgPool3D",
+        "AvgPool3D MaxPool3D",
         label="with gaps",
-        call=lambda x, padding: tf.nn.avg_pool3d(x, 1, 4, padding),
-        x=Data("n 4 4 4 c"),
+        call=lambda x, padding: [pool(x, 1, 4, padding) for pool in (tf.nn.avg_pool3d, tf.nn.max_pool3d)],
+        x=Data("n 4 4 4 c", without="special"),
         padding=("VALID", "SAME"),
         empty="n",
-        refused={"SAME padding with a stride that exceeds the window by two or more": lambda x: x.padding == "SAME"},
+        refused=GAPS,
     ),
     Row(
         "MaxPool",
