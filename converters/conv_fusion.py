@@ -62,10 +62,10 @@ def fold_biases(graph: Any, nodes: Sequence[Any]) -> Any:
     for add in [node for node in nodes if node.type == "BiasAdd" and _is(node.inputs[0], *operands)]:
         conv = add.inputs[0]
         is_private = graph.find_output_consumers(conv.output[0]) == [add] and conv.output[0] not in graph.outputs
-        if conv.graph is graph and is_private and len(conv.input) == operands[conv.type]:
-            if _format(conv) == _format(add):
-                graph.replace_inputs(conv, [*conv.input, add.input[1]])
-                _pass_on(add, conv.output[0])
+        has_room = len(conv.input) == operands[conv.type]
+        if conv.graph is graph and is_private and has_room and _format(conv) == _format(add):
+            graph.replace_inputs(conv, [*conv.input, add.input[1]])
+            _pass_on(add, conv.output[0])
     return graph.get_nodes()
 
 

@@ -11,6 +11,7 @@ SIZE = Param([4, 6], [1, 1], [13, 3], lambda s: [s.h, s.w])
 RESIZED = dict(size=SIZE, sizes=dict(h=(1, 12), w=(1, 12), n=(1, 2), c=(1, 3)), empty="n")
 COLOURS = tuple(Data(shape, without="special") for shape in ("n h w 3", "h w 3"))
 NAN = "The colour of a pixel with NaN or infinity may differ."
+SPREAD = "NaN and infinity may reach other neighbours, of no weight, than in TensorFlow."
 KERNELS = ("lanczos3", "lanczos1", "lanczos5", "gaussian", "box", "triangle", "keyscubic", "mitchellcubic")
 
 
@@ -38,12 +39,13 @@ WARP = dict(
     interpolation=("BILINEAR", "NEAREST"),
     fill_mode=("CONSTANT", "REFLECT", "WRAP", "NEAREST"),
     empty="n",
+    note=SPREAD,
 )
 MARGINS = Param([[0, 0], [0, 0]], [[1, 1], [0, 2]])
 BLOCKS = dict(block_size=(2, 3), data_format="NHWC")
 
 ROWS = [
-    Row("ResizeBilinear ResizeBicubic", images=FINITE, **RESIZED),
+    Row("ResizeBilinear ResizeBicubic", images=FINITE, **RESIZED, note=SPREAD),
     Row("ResizeNearestNeighbor ResizeArea", images=IMAGES, **RESIZED),
     Row(
         "ScaleAndTranslate",
@@ -52,6 +54,7 @@ ROWS = [
         scale=Param(lambda s: s.size / [s.h, s.w], [0.7, 1.9]),
         translation=Param([0.0, 0.0], [1.3, -0.6]),
         kernel_type=KERNELS,
+        note=SPREAD,
     ),
     Row(
         "CropAndResize",

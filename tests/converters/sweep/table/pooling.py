@@ -100,6 +100,7 @@ ROWS = [
         alpha=(1e-4, 1.0, 0.0),
         beta=(0.75, 0.5, 1.0, 0.0),
         sizes=dict(c=(1, 9)),
+        note="TensorFlow's running sum takes NaN, infinity and the rounding of huge values to further channels.",
         empty="n",
     ),
     Row(
@@ -114,5 +115,6 @@ ROWS = [
         result=lambda results, s: results[: 5 if s.is_training else 3],  # the rest is uninitialised memory
         sizes=dict(h=(2, 5)),
         empty="",
+        note="Infinity may come out as NaN, and the statistics of an empty batch may be other than NaN.",
     ),
 ]
