@@ -80,7 +80,9 @@ def _advance(
 def _bears_children(width: int, total: Value, children: Value, is_parent: Value, is_last: Value) -> Value:
     """TensorFlow tries children in turn, and passes over a beam that is pushed out before its parent gets to it."""
 
-    def visit(ahead: Value, is_fertile: Value, beam: Value, scores: Value, is_child: Value, *fixed: Value) -> list[Value]:
+    def visit(
+        ahead: Value, is_fertile: Value, beam: Value, scores: Value, is_child: Value, *fixed: Value
+    ) -> list[Value]:
         total, is_earlier = fixed
         is_visited = is_fertile.apply("Gather", beam.reshape(1), axis=1)
         beats = (_across(scores) > _down(total)) & (is_earlier | ~_down(is_child)) & _down(is_visited)

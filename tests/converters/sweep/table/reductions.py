@@ -19,7 +19,8 @@ ROWS = [
         types="int32 int64 int8 int16 uint8 uint16 uint32 uint64",
         note="A sum of squares does not overflow, as it does in TensorFlow.",
     ),
-    Row("ArgMax ArgMin", input=(CUBE, Data("a b c d")), dimension=AXIS, types=dict(Tidx="int32 int64")),  # TensorFlow misreads an int16 axis
+    # TensorFlow misreads an int16 axis.
+    Row("ArgMax ArgMin", input=(CUBE, Data("a b c d")), dimension=AXIS, types={"Tidx": "int32 int64"}),
     Row("Cumsum Cumprod", x=CUBE, axis=AXIS),
     Row(
         "CumulativeLogsumexp",

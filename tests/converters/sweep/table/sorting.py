@@ -38,21 +38,21 @@ BINS = (Index("n", 6), Index("a n", 6))
 WEIGHTS = (Data("0"), Data("n"), Data("a n"))
 
 ROWS = [
-    Row("TopKV2", input=RANKED, k=Param(2, 1, 0, 3), sizes=dict(m=(3, 14)), result=in_order, note=NAN_LAST),
-    Row("NthElement", input=RANKED, n=Param(1, 0, 2), sizes=dict(m=(3, 14)), note=NAN_LAST),
-    Row("Unique UniqueWithCounts", x=Data("n", values=distinguishable), sizes=dict(n=(1, 12)), note=ONE_ZERO),
+    Row("TopKV2", input=RANKED, k=Param(2, 1, 0, 3), sizes={"m": (3, 14)}, result=in_order, note=NAN_LAST),
+    Row("NthElement", input=RANKED, n=Param(1, 0, 2), sizes={"m": (3, 14)}, note=NAN_LAST),
+    Row("Unique UniqueWithCounts", x=Data("n", values=distinguishable), sizes={"n": (1, 12)}, note=ONE_ZERO),
     Row(
         "UniqueV2 UniqueWithCountsV2",
         x=tuple(Data(shape, values=distinguishable) for shape in ("n b", "n", "n 1 b")),
         note=ONE_ZERO,
         axis=Param([0], [-1], []),
-        sizes=dict(n=(1, 12), b=(1, 2)),
+        sizes={"n": (1, 12), "b": (1, 2)},
     ),
     Row(
         "LowerBound UpperBound",
         sorted_inputs=(Data("a n", values=sorted_rows), Data("a 131", values=sorted_rows), Data("a n")),
         values=Data("a b"),
-        sizes=dict(n=(1, 9)),
+        sizes={"n": (1, 9)},
     ),
     Row("Bucketize", input=(Data("a b"), Data("")), boundaries=([-1, 0, 0, 0.5, 2], [], [1e-9, 1717986944])),
     Row(
@@ -63,8 +63,8 @@ ROWS = [
         off_value=Data(""),
         axis=(-1, 0, 1, 2),
     ),
-    Row("Bincount", arr=BINS, size=Param(4, 9, 0), weights=WEIGHTS, sizes=dict(n=(1, 12))),
-    Row("DenseBincount", input=BINS, size=Param(4, 9, 0), weights=WEIGHTS, sizes=dict(n=(1, 12))),
+    Row("Bincount", arr=BINS, size=Param(4, 9, 0), weights=WEIGHTS, sizes={"n": (1, 12)}),
+    Row("DenseBincount", input=BINS, size=Param(4, 9, 0), weights=WEIGHTS, sizes={"n": (1, 12)}),
     Row(
         "HistogramFixedWidth",
         values=(Data("a b", values=without_nan), Data("", values=without_nan)),

@@ -25,15 +25,15 @@ def splits(shape, total):
     return Data(shape, values=values, dtype="Tsplits")
 
 
-RAGGED = dict(
-    values=(Data("n"), Data("n b")),
-    inner=splits("r", lambda s: s.n),
-    outer=splits("4", lambda s: s.r - 1),
-    depth=(1, 2),
-    sizes=dict(n=(1, 9), r=(4, 6)),
-    types=dict(T=TYPES, Tsplits="int64 int32"),
-    empty="nb",
-)
+RAGGED = {
+    "values": (Data("n"), Data("n b")),
+    "inner": splits("r", lambda s: s.n),
+    "outer": splits("4", lambda s: s.r - 1),
+    "depth": (1, 2),
+    "sizes": {"n": (1, 9), "r": (4, 6)},
+    "types": {"T": TYPES, "Tsplits": "int64 int32"},
+    "empty": "nb",
+}
 
 
 def ragged(values, inner, outer, depth):
@@ -85,7 +85,7 @@ ROWS = [
         values=Data("n"),
         dense_shape=Param([4, 3], [6, 5]),
         default_value=Data(""),
-        sizes=dict(n=(1, 9)),
+        sizes={"n": (1, 9)},
     ),
     Row(
         "SparseTensorDenseMatMul",
@@ -99,7 +99,7 @@ ROWS = [
         set1=Data(lambda s: f"{s.rows} m"),
         set2=Data(lambda s: f"{s.rows} n"),
         set_operation=("intersection", "union", "a-b", "b-a"),
-        vary=dict(rows=("a", "a b")),
+        vary={"rows": ("a", "a b")},
     ),
     Row(
         "RaggedRange",
