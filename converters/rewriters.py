@@ -12,6 +12,7 @@ from unittest import mock
 from onnx import TensorProto
 from tf2onnx import rewriter, tflite_rewriters, tfonnx
 
+from onnxcl.converters import conv_fusion
 from onnxcl.converters.handlers.complex_numbers import split_complex_tensors
 from onnxcl.converters.handlers.shapes import find_flattening
 
@@ -28,10 +29,9 @@ def _fold_constants(graph: Any, nodes: list[Any]) -> list[Any]:
 
 FOR_INFERENCE: Sequence[Rewriter] = (
     _fold_constants,
-    rewriter.rewrite_quantize_and_dequantize,
-    rewriter.rewrite_fused_ops,
-    rewriter.rewrite_conv_dilations,
-    rewriter.rewrite_conv2d_with_pad,
+    conv_fusion.split_fused,
+    conv_fusion.fold_dilations,
+    conv_fusion.fold_padding,
     # Recurrent layers, each in one direction before both, and then the loops and branches of TensorFlow 1.
     rewriter.rewriter_lstm_tf2,
     rewriter.rewrite_gru_tf2,
@@ -44,14 +44,14 @@ FOR_INFERENCE: Sequence[Rewriter] = (
     rewriter.rewrite_cond,
     rewriter.rewrite_ragged_variant_shape,
     # The rest.
-    rewriter.rewrite_biasadd_with_conv2d,
+    conv_fusion.fold_biases,
     split_complex_tensors,
     find_flattening,
 )
 # The others would drop a stop_gradient or move a tie, and so change a gradient.
 FOR_TRAINING: Sequence[Rewriter] = (
     _fold_constants,
-    rewriter.rewrite_conv_dilations,
+    conv_fusion.fold_dilations,
     split_complex_tensors,
 )
 # Before TFLite's operators are mapped to TensorFlow's, which then get the others.

@@ -1,7 +1,8 @@
 """Tensors that are made from a few numbers."""
 
 import numpy as np
-from onnx import TensorProto, helper
+from numpy.typing import DTypeLike
+from onnx import TensorProto
 
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -23,8 +24,8 @@ def _filled_like(x: Value, number: int) -> Value | None:
 
 
 @translates("Empty")
-def empty(shape: Value, *, dtype: int) -> Value:
-    return shape.constant(0, helper.tensor_dtype_to_np_dtype(dtype)).apply("Expand", shape.cast(np.int64))
+def empty(shape: Value, *, result_dtype: DTypeLike) -> Value:
+    return shape.constant(0, result_dtype).apply("Expand", shape.cast(np.int64))
 
 
 @translates("Range")

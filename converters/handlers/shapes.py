@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from numpy.typing import DTypeLike
 
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -67,8 +67,8 @@ def rank(x: Value) -> Value:
 
 
 @translates("ShapeN")
-def shapes(*tensors: Value, out_type: int = TensorProto.INT32) -> list[Value]:
-    return [x.sizes().apply("Cast", to=out_type) for x in tensors]
+def shapes(*tensors: Value, result_dtype: DTypeLike) -> list[Value]:
+    return [x.sizes().cast(result_dtype) for x in tensors]
 
 
 @translates("BroadcastArgs")
