@@ -7,10 +7,10 @@ from onnxcl.converters.handlers.values import Value, translates
 
 @translates("Pad", "PadV2", "MirrorPad")
 def pad(x: Value, paddings: Value, *fill: Value, mode: str = "CONSTANT") -> Value:
+    if x.graph.get_shape(paddings.name) == [0, 2]:  # of a scalar
+        return x
     paddings = paddings.cast(np.int64)
     known = paddings.known
-    if known is not None and not known.any():
-        return x
     if mode == "SYMMETRIC" and (known is None or known.max() > 1):
         return _mirrored_with_edge(x, paddings)
     pads = paddings.transpose(1, 0).reshape(-1) if known is None else x.constant(known.T.reshape(-1))

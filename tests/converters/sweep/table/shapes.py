@@ -107,7 +107,14 @@ ROWS = [
     Row("Pack", values=([Data("a b")] * 3, [Data("a b")], [Data("")] * 2), axis=(0, -1, 1)),
     Row("Unpack", value=(Data("3 a 3"), Data("3")), num=3, axis=(0, -1, 2)),
     Row("Split", value=Data("6 a 6"), axis=Param(0, -1, 2), num_split=(2, 3, 1)),
-    Row("SplitV", value=Data("4 a 4"), size_splits=Param([1, 3], [-1, 1], [0, -1]), axis=Param(0, -1), num_split=2),
+    Row(
+        "SplitV",
+        value=Data("4 a 4"),
+        size_splits=Param([1, 3], [-1, 1], [0, -1]),
+        axis=Param(0, -1),
+        num_split=2,
+        types={"Tlen": "int32 int64"},  # TensorFlow aborts on constant sizes in int8
+    ),
     Row("DynamicPartition", data=CUBE, partitions=(Index("a", 3), Index("a b", 3), Index("", 3)), num_partitions=3),
     Row(
         "DynamicStitch ParallelDynamicStitch",
