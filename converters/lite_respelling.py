@@ -89,20 +89,22 @@ def _softmax(operator: Operator) -> list[Operator]:
 
 
 def _strided_slice(operator: Operator) -> list[Operator]:
-    """With `offset`, the ends count from the beginnings."""
+    """TensorFlow's has no `offset`, so a handler takes that form."""
     if not operator.options.pop("offset", False):
-        return [operator]
-    begin, end = operator.operands[1:3]
-    if begin.value is None or end.value is None:
-        return [_prepend(operator, 2, "ADD", begin), operator]
-    operator.inputs[2] = _constant(begin.value + end.value, end.dtype)
+        operator.kind = "StridedSlice"
     return [operator]
+
+
+def _reverse_sequence(operator: Operator) -> list[Operator]:
+    """The interpreter takes a negative length for 0."""
+    return [_prepend(operator, 1, "MAXIMUM", _constant(0, operator.operands[1].dtype)), operator]
 
 
 _RULES: dict[str, Callable[[Operator], list[Operator]]] = {
     "DEPTHWISE_CONV_2D": _depthwise_convolution,
     "FULLY_CONNECTED": _fully_connected,
     "L2_POOL_2D": _l2_pool,
+    "REVERSE_SEQUENCE": _reverse_sequence,
     "SOFTMAX": _softmax,
     "STRIDED_SLICE": _strided_slice,
 }
@@ -113,7 +115,7 @@ def _prepend(operator: Operator, place: int, kind: str, *others: Tensor, shape: 
     source = operator.operands[place]
     result = Tensor(operator.outputs[0].name, source.dtype, shape or source.shape)
     operator.inputs[place] = result
-    options = {"fused_activation_function": "NONE"} if kind in ("ADD", "MUL") else {}
+    options = {"fused_activation_function": "NONE"} if kind == "MUL" else {}
     return Operator(kind, [source, *others], [result], options, operator.index)
 
 

@@ -51,3 +51,32 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
         update = update.apply("Gather", is_within.where(places, 0), axis=axis)
         is_inside &= is_within.reshape(whole, *[1] * (x.rank - axis - 1))
     return is_inside.where(update, x)
+
+
+@translates("TFL_STRIDED_SLICE")
+def slice_by_lengths(
+    x: Value,
+    begin: Value,
+    lengths: Value,
+    strides: Value,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    shrink_axis_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+) -> Value:
+    """The form with `offset`, in which each end counts from its beginning once that is inside the axis."""
+    steps = strides.required("strides")
+    if ellipsis_mask or new_axis_mask or (steps < 0).any():
+        raise ValueError("with `offset`, it can have no ellipsis, new axis or negative stride")
+    axes, sizes = list(range(len(steps))), x.sizes(0, len(steps))
+
+    def masked(mask: int) -> Value:
+        return x.constant([mask >> axis & 1 for axis in axes], bool)
+
+    start = begin.cast(np.int64)
+    start = masked(begin_mask).where(sizes * 0, (start < 0).where(start + sizes, start).at_least(0).apply("Min", sizes))
+    end = masked(shrink_axis_mask).where(start + 1, masked(end_mask).where(sizes, start + lengths.cast(np.int64)))
+    y = x.apply("Slice", start, end, axes, steps.tolist())
+    return y.apply("Squeeze", [axis for axis in axes if shrink_axis_mask >> axis & 1]) if shrink_axis_mask else y

@@ -61,7 +61,9 @@ def while_loop(
 def _is_passed_on(body: Any, place: int) -> bool:
     """The body can read what never changes from outside, which saves a copy."""
     result = body.get_node_by_output(body.outputs[place])
-    return bool(result.type == "Identity" and result.input[0] == body.input_names[place])
+    while result.type == "Identity":
+        result = result.inputs[0]
+    return result is body.inputs[place]
 
 
 def _with_rows(array: Value, rows: Value, start: Value) -> Value:

@@ -39,6 +39,7 @@ class Tensor:
     scale: float = 0
     zero_point: int = 0
     is_state: bool = False
+    channel_axis: int | None = None  # along which the scale is repeated
 
     @classmethod
     def of(cls, real, type_name, span=DATA_SPAN):
@@ -50,6 +51,15 @@ class Tensor:
         zero_point = 0 if type_name == "qint16" else limits.min - round(low / scale)
         steps = np.round(np.nan_to_num(np.asarray(real, float)).clip(low, high) / scale) + zero_point
         return cls(np.asarray(steps.clip(limits.min, limits.max), limits.dtype), scale, zero_point)
+
+    def quantization(self):
+        count = 1 if self.channel_axis is None else self.value.shape[self.channel_axis]
+        fields = {"scale": [self.scale] * count, "zero_point": [self.zero_point] * count}
+        return (
+            _table("QuantizationParameters", **fields, quantized_dimension=self.channel_axis or 0)
+            if self.scale
+            else None
+        )
 
 
 def random(s, shape):
@@ -93,10 +103,13 @@ class LiteDrawing(Drawing):
             self._content = self._file(inputs)
         answers = [self._run(self._content, inputs)]
         # XNNPACK, the interpreter's default, differs from its own kernels on NaN. Only they clamp an infinity.
-        if kind in ("special", "huge") and answers[0][0].dtype == np.float32:
+        if kind == "special" and answers[0][0].dtype == np.float32:
             answers.append(self._run(self._content, inputs, xnnpack=True))
+        if answers[0][0].dtype == np.float32:
             first, *others = answers[0]
-            answers.append([np.where(np.abs(first) == np.finfo(np.float32).max, np.copysign(np.inf, first), first), *others])
+            answers.append(
+                [np.where(np.abs(first) == np.finfo(np.float32).max, np.copysign(np.inf, first), first), *others]
+            )
         return Feed(kind, inputs, answers, self._slack(answers[0][0]))
 
     def source(self):
@@ -179,7 +192,7 @@ class LiteDrawing(Drawing):
                 return -1
             is_constant = signature is None and not x.is_state and x.value.size
             buffers.append(_table("Buffer", data=np.frombuffer(x.value.tobytes(), np.uint8) if is_constant else None))
-            how = _table("QuantizationParameters", scale=[x.scale], zero_point=[x.zero_point]) if x.scale else None
+            how = x.quantization()
             fields = {"shape": x.value.shape, "shape_signature": signature, "has_rank": True, "quantization": how}
             fields |= {"type": getattr(schema.TensorType, x.value.dtype.name.upper()), "is_variable": x.is_state}
             tensors.append(_table("Tensor", name=name or f"t{len(tensors)}", buffer=len(buffers) - 1, **fields))

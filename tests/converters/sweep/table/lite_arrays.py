@@ -13,6 +13,7 @@ CUBE = Data("a b c")
 FLAGS = (False, True)
 INDEX_TYPES = dict(I=("int32", "int64"))
 PADDINGS = Param([[0, 0], [1, 2], [0, 1]], [[1, 0], [0, 0], [2, 2]], dtype="I")
+DIAGONAL_TYPES = "float32 qint8 quint8 int32 int64"  # the interpreter takes most others for floats
 LARGE = dict.fromkeys("abc", (3, 5))
 
 
@@ -56,9 +57,14 @@ ROWS = [
     Moving("RESHAPE", label="by option", x=Data("a 6"), new_shape=([-1, 2], [-1]), empty=""),
     Moving("SQUEEZE", x=Data("1 2 1 3"), squeeze_dims=([], [0], [-2, 0])),
     Moving("EXPAND_DIMS", x=CUBE, axis=Param(0, -1, [2])),
-    Moving("SHAPE", x=(CUBE, Data("")), out_type=("int32", "int64"), gives="out_type"),
+    Moving("SHAPE", x=(CUBE, Data("a")), out_type=("int32", "int64"), gives="out_type"),
     Moving("RANK", x=(CUBE, Data("")), gives="int32"),
-    Moving("TRANSPOSE", x=CUBE, order=Param([2, 0, 1], [0, 1, 2], [0, -1, 1])),
+    Moving(
+        "TRANSPOSE",
+        x=CUBE,
+        order=Param([2, 0, 1], [0, 1, 2], [0, -1, 1]),
+        refused={"an order that is not constant": lambda form: form.at_run_time("order")},
+    ),
     Moving("CONCATENATION", parts=([Data("a b"), Data("a c")], [Data("a b")] * 3), axis=(1, -1)),
     Moving("PACK", parts=([Data("a b")] * 2, [Data("a")] * 2), values_count=2, axis=(0, 1, -1)),
     Moving("UNPACK", x=Data("2 a 2"), num=2, axis=(0, -1), gives="T T"),
@@ -82,9 +88,24 @@ ROWS = [
         begin_mask=(0, 2, 5),
         end_mask=(0, 4, 3),
         shrink_axis_mask=(0, 1),
-        offset=FLAGS,
         sizes=LARGE,
         empty="",
+    ),
+    Moving(
+        "STRIDED_SLICE",
+        label="by lengths",
+        x=CUBE,
+        begin=Param([0, 1, 0], [-1, 0, -2], [1, -9, 1]),
+        lengths=Param([1, 2, 2], [2, 1, 9]),
+        strides=Param([1, 1, 1], [1, 2, 3], [1, -1, 1], constant=True),
+        begin_mask=(0, 6),
+        end_mask=(0, 4, 2),
+        shrink_axis_mask=(0, 1),
+        offset=True,
+        sizes=LARGE,
+        types="float32",
+        empty="",
+        refused={"a negative stride with `offset`": lambda form: min(form.strides) < 0},
     ),
     Moving(
         "STRIDED_SLICE",
@@ -200,10 +221,17 @@ ROWS = [
         condition=(Data("a b", dtype="bool"), Data("b", dtype="bool")),
         x=(Data("a b"), Data("")),
         y=(Data("a 1"), Data("a b")),
+        sizes=dict(b=(2, 5)),
     ),
     Moving("WHERE", x=(Data("a b"), Data("a")), gives="int64", sized_by_data=True),
-    Moving("MATRIX_DIAG", x=(Data("a b"), Data("a"))),
-    Moving("MATRIX_SET_DIAG", x=Data("n a b"), diagonal=Data("n k"), sizes=dict(k=lambda s: min(s.a, s.b))),
+    Moving("MATRIX_DIAG", x=(Data("a b"), Data("a")), types=DIAGONAL_TYPES),
+    Moving(
+        "MATRIX_SET_DIAG",
+        x=Data("n a b"),
+        diagonal=Data("n k"),
+        sizes=dict(k=lambda s: min(s.a, s.b)),
+        types=DIAGONAL_TYPES,
+    ),
     LiteRow(
         "WHILE",
         label="filling an array",

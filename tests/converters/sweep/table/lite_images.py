@@ -1,5 +1,7 @@
 """TensorFlow Lite: convolutions, images and detection, with MediaPipe's operators"""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.converters.sweep.lite import LiteRow, bias, weights
@@ -7,8 +9,12 @@ from tests.converters.sweep.rows import Data, Index, Param
 from tests.converters.sweep.table.lite_math import FLAGS, FUSED
 
 IMAGE = Data("n h w c")
+VOLUME = Data("n d h w c", without="special huge")
+NAN = "Without XNNPACK, the interpreter may clamp a NaN or an infinity to the largest float."
 SIZES = dict(sizes=dict(d=(4, 5), h=(5, 8), w=(5, 8)), empty="n")
-WINDOW = dict(padding=("SAME", "VALID"), stride_h=(1, 2), stride_w=(1, 3), fused_activation_function=FUSED, **SIZES)
+WINDOW = dict(
+    note=NAN, padding=("SAME", "VALID"), stride_h=(1, 2), stride_w=(1, 3), fused_activation_function=FUSED, **SIZES
+)
 DILATIONS = dict(dilation_h_factor=(1, 2), dilation_w_factor=(1, 2))
 DEPTH = dict(stride_d=(1, 2), dilation_d_factor=(1, 2), table="Conv3D", types="float32")
 PRODUCT_TYPES = "float32 hybrid qint8 quint8 qint16"
@@ -33,6 +39,10 @@ def transposed_shape(s):
         reach = 1 if s.padding == "SAME" else (window - 1) * dilation + 1
         sizes.append((size - 1) * stride + reach + (stride - 1) * s.is_longest)
     return [s.n, *sizes, s.k]
+
+
+def depthwise_kernel(s):
+    return replace(weights(f"1 3 2 {3 * s.times}")(s), channel_axis=3 if s.T in ("hybrid", "qint8") else None)
 
 
 def anchors(s):
@@ -60,8 +70,8 @@ ROWS = [
     ),
     LiteRow(
         "DEPTHWISE_CONV_2D",
-        x=Data("n h w 3"),
-        kernel=weights(lambda s: f"1 3 2 {3 * s.times}"),
+        x=Data("n h w 3", without="special"),
+        kernel=depthwise_kernel,
         offset=bias(lambda s: f"{3 * s.times}"),
         depth_multiplier=(lambda s: s.times, 0),
         vary=dict(times=(1, 2)),
@@ -71,7 +81,7 @@ ROWS = [
     ),
     LiteRow(
         "CONV_3D",
-        x=Data("n d h w c"),
+        x=VOLUME,
         kernel=weights("2 3 2 c k"),
         offset=(bias("k"), None),
         **WINDOW,
@@ -92,7 +102,7 @@ ROWS = [
         "CONV_3D_TRANSPOSE",
         shape=Param(transposed_shape),
         kernel=weights("2 3 2 k c"),
-        x=Data("n d h w c"),
+        x=VOLUME,
         offset=(bias("k"), []),
         vary=dict(rank=[3], is_longest=(True, False)),
         **WINDOW,

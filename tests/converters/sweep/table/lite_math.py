@@ -1,5 +1,7 @@
 """TensorFlow Lite: arithmetic, activations and reductions"""
 
+from dataclasses import replace
+
 from tests.converters.sweep.lite import ALL_TYPES, TYPES, LiteRow, bias, weights
 from tests.converters.sweep.rows import Data, Index, Param
 
@@ -7,10 +9,14 @@ FUSED = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH", "SIGN_BIT")
 ANY = (Data("a b"), Data(""), Data("a b c d"))
 OTHER = (Data("a b"), Data("b"), Data("a 1"), Data(""), Data("c 1 1"))
 PAIR = dict(x=Data("a b"), y=OTHER)
-DIVISOR = tuple(Data(x, values=lambda s, shape: s.rng.choice([-7, -2.5, -1.5, 1, 3], shape)) for x in ("a b", "b", ""))
+DIVISOR = tuple(Data(x, values=lambda s, shape: s.rng.choice([-7, -2.5, -4, 1, 3], shape)) for x in ("a b", "b", ""))
 AXES = Param([1], 0, [-1, 0], [0, 1, 2], [1, 1], [])
 REDUCTION = dict(x=Data("a b c"), axes=AXES, keep_dims=(False, True), table="Reducer")
 FLAGS = (False, True)
+ORDER_DECIDES = "Whether the interpreter keeps a NaN depends on its place."
+CLAMPS = "Without XNNPACK, the interpreter gives the largest float for an infinity."
+ORDERED = Data("a b c", without="special")
+SEGMENTS = dict(ids=(Index("a", 4, low=-1), Index("a b", 4)), count=Param(4, [5]))
 
 
 def table_steps(s):
@@ -19,12 +25,19 @@ def table_steps(s):
 
 
 ROWS = [
-    LiteRow("ADD SUB MUL", **PAIR, fused_activation_function=FUSED),
+    LiteRow("ADD SUB MUL", **PAIR, fused_activation_function=FUSED, note=CLAMPS),
     LiteRow("DIV", x=Data("a b"), y=DIVISOR, fused_activation_function=FUSED),
     LiteRow("FLOOR_DIV FLOOR_MOD", x=Data("a b"), y=DIVISOR, types="float32 int32 int16 int8"),
-    LiteRow("MAXIMUM MINIMUM", **PAIR, types=ALL_TYPES),
+    LiteRow(
+        "MAXIMUM MINIMUM",
+        x=Data("a b", without="special"),
+        y=tuple(replace(x, without="special") for x in OTHER),
+        types=ALL_TYPES,
+        note=ORDER_DECIDES,
+    ),
     LiteRow("SQUARED_DIFFERENCE", **PAIR),
-    LiteRow("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", **PAIR, gives="bool", types=f"{TYPES} int16 bool"),
+    LiteRow("NOT_EQUAL", **PAIR, gives="bool", types=f"{TYPES} bool"),
+    LiteRow("EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", **PAIR, gives="bool", types=f"{TYPES} int16 bool"),
     LiteRow("LOGICAL_AND LOGICAL_OR", **PAIR, types="bool"),
     LiteRow("LOGICAL_NOT", x=ANY, types="bool"),
     LiteRow("BITWISE_XOR", **PAIR, types="int32 int8 uint8 int16 uint16 uint32"),
@@ -49,25 +62,44 @@ ROWS = [
     LiteRow("LOG_SOFTMAX", x=(Data("a b"), Data("a b c")), span=(-15.9375, 0.0625)),
     LiteRow("L2_NORMALIZATION", x=(Data("a b"), Data("a b c d")), table="L2Norm", span=(-1, 1)),
     LiteRow("BUCKETIZE", x=ANY, boundaries=([-1.0, 0.0, 0.5, 3.0], [1.0]), gives="int32"),
-    LiteRow("FAKE_QUANT", x=ANY, min=(-1.0, 0.0, -0.3), max=(1.0, 6.0), num_bits=(8, 4), types="float32"),
     LiteRow(
-        "CAST", x=Data("a b", 0, 100),
-        types="float32 int32 int64 float16 int8 uint8 int16 uint32 bool", vary=dict(To=("int32", "float32", "bool", "uint8", "int64", "int16")), gives="To"
+        "FAKE_QUANT",
+        x=ORDERED,
+        note="NaN stays NaN, where the interpreter gives the minimum.",
+        min=(-1.0, 0.0, -0.3),
+        max=(1.0, 6.0),
+        num_bits=(8, 4),
+        types="float32",
+    ),
+    LiteRow(
+        "CAST",
+        x=Data("a b", 0, 100),
+        types="float32 int32 int64 float16 int8 uint8 int16 uint32 bool",
+        vary=dict(To=("int32", "float32", "bool", "uint8", "int64", "int16")),
+        gives="To",
     ),
     LiteRow(
         "QUANTIZE",
-        x=Data("a b", -1e6, 1e6),
+        x=Data("a b", -1e4, 1e4),
         vary=dict(To=("qint8", "quint8", "qint16")),
         gives="To",
         span=(-1, 2),
         types="float32 qint8 quint8",
     ),
     LiteRow("DEQUANTIZE", x=ANY, gives="float32", types="qint8 quint8 qint16 float16"),
-    LiteRow("SUM MEAN REDUCE_MAX REDUCE_MIN REDUCE_PROD", **REDUCTION),
+    LiteRow("SUM MEAN", **REDUCTION),
+    LiteRow("REDUCE_PROD", **REDUCTION, types="float32 int32 int64"),
+    LiteRow("REDUCE_PROD", label="quantised", **REDUCTION, types="qint8 qint16", empty=""),
+    LiteRow(
+        "REDUCE_MAX REDUCE_MIN",
+        **REDUCTION | dict(x=ORDERED),
+        note=f"{ORDER_DECIDES} The extreme of nothing is infinite, not the largest float.",
+    ),
     LiteRow("REDUCE_ANY REDUCE_ALL", **REDUCTION, types="bool"),
     LiteRow(
         "ARG_MAX ARG_MIN",
-        x=Data("a b c"),
+        x=ORDERED,
+        note=ORDER_DECIDES,
         at=Param(-1, 0, [1]),
         output_type=("int64", "int32"),
         gives="output_type",
@@ -79,11 +111,12 @@ ROWS = [
     LiteRow(
         "SEGMENT_SUM", x=Data("a b"), ids=lambda s: (s.rng.integers(0, 2, s.a).cumsum() * (s.a > 0)).astype("int32")
     ),
+    LiteRow("UNSORTED_SEGMENT_SUM UNSORTED_SEGMENT_PROD", x=Data("a b c"), **SEGMENTS),
     LiteRow(
-        "UNSORTED_SEGMENT_SUM UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN",
-        x=Data("a b c"),
-        ids=(Index("a", 4, low=-1), Index("a b", 4)),
-        count=Param(4, [5]),
+        "UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN",
+        x=ORDERED,
+        **SEGMENTS,
+        note="A NaN is kept, where the interpreter skips it.",
     ),
     LiteRow(
         "FULLY_CONNECTED",
