@@ -42,8 +42,8 @@ class Interpreter:
         return self._ask(inputs=inputs, wanted=wanted, run=False)
 
     def run(self, inputs: Mapping[int, Any], wanted: Sequence[int], **other: Any) -> list[Any]:
-        """`other` may name another `source` and `subgraph`."""
-        cleared = [index for index in self._cleared if not other or index in wanted]
+        """`other` may name another `source` and `subgraph`, or a number of `calls`."""
+        cleared = [index for index in self._cleared if "source" not in other or index in wanted]
         results = self._ask(inputs=inputs, wanted=wanted, run=True, cleared=cleared, **other)
         self._has_run = True
         return results
@@ -57,8 +57,8 @@ class Interpreter:
                     f"The export cannot be checked, because {failures[0]}.\n"
                     "If the model needs certain inputs, give them with example= (--example)."
                 )
-        request = {"source": self._file.source, "subgraph": self._file.subgraph, "cleared": []}
-        request |= {"xnnpack": self.uses_xnnpack, **given}
+        usual = {"source": self._file.source, "subgraph": self._file.subgraph, "xnnpack": self.uses_xnnpack}
+        request: dict[str, Any] = {**usual, "cleared": [], **given}
         reply = self._reply(request)
         # The plain kernels are the reference, but XNNPACK runs some files that they refuse or crash on.
         is_hopeless = reply is None or (isinstance(reply, str) and not request["run"])

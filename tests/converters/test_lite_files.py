@@ -8,6 +8,7 @@ from keras import layers
 
 from onnxcl import ConversionError, convert
 from onnxcl.converters import lite_interpreter
+from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.reference import reference_session
 from tests.converters.lite_files import File, interpreted, scaled, schema, table
 from tests.converters.support import assert_close, normal, on_device, python, run, shapes
@@ -245,6 +246,25 @@ def test_a_bias_of_64_bits_has_the_scale_of_the_product(tmp_path):
     assert np.abs(result.ravel() - (steps.astype(int) @ values + bias) * [0.25, 0.5] * 0.5 / 8).max() <= 0.51
 
 
+def test_inputs_of_16_bits_are_checked_over_their_whole_range(tmp_path, monkeypatch):
+    file = File()
+    x, y = (file.tensor([64], "int16", quantization=scaled(1e-3)) for _ in range(2))
+    path = file.ends([x], [file.apply("RELU6", [x], y)]).save(tmp_path)
+    convert(path)
+    monkeypatch.setitem(HANDLERS, "Relu6", lambda graph, node: setattr(node, "type", "Relu"))
+    with pytest.raises(ConversionError, match="disagrees"):
+        convert(path)
+
+
+def test_the_shape_of_a_transposed_convolution_may_be_an_input(tmp_path):
+    file = File()
+    sizes, x, y = file.tensor([4], "int32"), file.tensor([1, 2, 20, 3]), file.tensor([1, 4, 42, 7])
+    options = {"strideW": 2, "strideH": 1, "padding": schema.Padding.VALID}
+    file.apply("TRANSPOSE_CONV", [sizes, file.constant(normal(7, 3, 4, 3)), x], y, "TransposeConvOptions", **options)
+    path, inputs = file.ends([sizes, x], [y]).save(tmp_path), (np.int32([1, 4, 42, 7]), normal(1, 2, 20, 3))
+    assert_close(on_device(path)(*inputs)[0], interpreted(path, *inputs)[0])
+
+
 def test_a_cast_and_a_reshape_ignore_scales(tmp_path):
     file = File()
     x = file.tensor([1, 2], "uint8", name="x", quantization=scaled(0.5, 128))
@@ -252,6 +272,13 @@ def test_a_cast_and_a_reshape_ignore_scales(tmp_path):
     file.apply("RESHAPE", [x, file.constant(np.int32([2]))], flat)
     y = file.apply("CAST", [flat], file.tensor([2], name="y"))
     assert run(convert(file.ends([x], [y]).save(tmp_path)), x=np.uint8([[3, 250]]))["y"].tolist() == [3, 250]
+
+
+def test_rearranging_16_bit_values_takes_no_arithmetic(tmp_path):
+    file = File()
+    x, y = (file.tensor(shape, "int16", quantization=scaled(0.1)) for shape in ([2, 3], [3, 2]))
+    file.apply("TRANSPOSE", [x, file.constant(np.int32([1, 0]))], y)
+    assert [node.op_type for node in convert(file.ends([x], [y]).save(tmp_path)).graph.node] == ["Transpose"]
 
 
 def test_the_stored_shapes_of_an_open_file_are_not_baked_in(tmp_path):
@@ -262,6 +289,17 @@ def test_the_stored_shapes_of_an_open_file_are_not_baked_in(tmp_path):
     model = convert(file.ends([x], [sizes]).save(tmp_path))
     assert run(model, x=normal(5, 7))["sizes"].tolist() == [5, 7]
     assert shapes(model.graph.output) == {"sizes": [2]}
+
+
+@SLOW
+def test_an_image_of_open_size_stays_open(tmp_path):
+    def function(x):
+        features = tf.nn.max_pool2d(tf.nn.conv2d(x, normal(3, 3, 2, 4), 2, "VALID"), 2, 2, "SAME")
+        return tf.image.resize(features, tf.shape(x)[1:3])
+
+    device = on_device(converted(tmp_path, function, tf.TensorSpec((None, None, None, 2))))
+    for x in (normal(2, 9, 14, 2), normal(1, 21, 8, 2)):
+        assert_close(device(x)[0], function(x))
 
 
 def test_a_stored_shape_that_depends_on_the_data_is_not_baked_in(tmp_path):
@@ -300,6 +338,7 @@ def test_flex_operators_are_checked_by_tensorflow(tmp_path):
     assert_close(on_device(path)(normal(4, 3))[0], function(normal(4, 3)))
 
 
+@pytest.mark.filterwarnings("ignore:The model keeps state")
 def test_a_later_operator_reads_the_state_that_an_earlier_one_left(tmp_path):
     file, x = File(), normal(1, 2)
     data, state, y = file.tensor([1, 2], name="x"), file.tensor([1, 2], isVariable=True), file.tensor([1, 2], name="y")
@@ -338,8 +377,17 @@ def accumulator(kind):
 def test_every_run_starts_from_the_variables_first_values(tmp_path, kind, expected):
     path = converted(tmp_path, accumulator(kind), tf.TensorSpec((2,)))
     assert b"AssignVariable" in path.read_bytes() or b"ReadVariable" in path.read_bytes()
-    device = on_device(path)
+    with pytest.warns(UserWarning, match="stream=True"):
+        device = on_device(path)
     assert [device(np.float32([3, 4]))[0].tolist() for _ in range(2)] == [expected] * 2
+
+
+def test_a_stream_carries_its_state_from_run_to_run(tmp_path):
+    session = on_device(converted(tmp_path, accumulator("plain"), tf.TensorSpec((2,))), stream=True).session
+    assert [port.name for port in session.get_outputs()] == ["output_0", "next_state_0"]
+    first, state = session.run(None, {"x": np.float32([3, 4])})
+    second, state = session.run(None, {"x": np.float32([1, 1]), "state_0": state})
+    assert (first.tolist(), second.tolist(), state.tolist()) == ([14, 26], [45, 67], [5, 7])
 
 
 @pytest.mark.parametrize(
