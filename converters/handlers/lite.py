@@ -68,8 +68,8 @@ def slice_by_lengths(
 ) -> Value:
     """The form with `offset`, in which each end counts from its beginning once that is inside the axis."""
     steps = strides.required("strides")
-    if ellipsis_mask or new_axis_mask or (steps < 0).any():
-        raise ValueError("with `offset`, it can have no ellipsis, new axis or negative stride")
+    if end_mask or ellipsis_mask or new_axis_mask or (steps < 0).any():
+        raise ValueError("with `offset`, it can have no open end, ellipsis, new axis or negative stride")
     axes, sizes = list(range(len(steps))), x.sizes(0, len(steps))
 
     def masked(mask: int) -> Value:
@@ -77,6 +77,6 @@ def slice_by_lengths(
 
     start = begin.cast(np.int64)
     start = masked(begin_mask).where(sizes * 0, (start < 0).where(start + sizes, start).at_least(0).apply("Min", sizes))
-    end = masked(shrink_axis_mask).where(start + 1, masked(end_mask).where(sizes, start + lengths.cast(np.int64)))
+    end = masked(shrink_axis_mask).where(start + 1, start + lengths.cast(np.int64))
     y = x.apply("Slice", start, end, axes, steps.tolist())
     return y.apply("Squeeze", [axis for axis in axes if shrink_axis_mask >> axis & 1]) if shrink_axis_mask else y

@@ -110,7 +110,7 @@ class LiteDrawing(Drawing):
             answers.append(
                 [np.where(np.abs(first) == np.finfo(np.float32).max, np.copysign(np.inf, first), first), *others]
             )
-        return Feed(kind, inputs, answers, self._slack(answers[0][0]))
+        return Feed(kind, inputs, answers, self._slack(inputs[0], answers[0][0]))
 
     def source(self):
         path = Path(_FOLDER.name, "case.tflite")
@@ -122,9 +122,9 @@ class LiteDrawing(Drawing):
         }
         return path, names | {f"TFL_{name}" for name in names}
 
-    def _slack(self, result):
+    def _slack(self, data, result):
         if self._form.choices["T"] == "hybrid":  # the interpreter rounds the data to 8 bits, and the export does not
-            return 0.05 * np.abs(result).max(initial=0)
+            return 0.03 * max(np.abs(x).max(initial=0) for x in (data, result) if x.dtype.kind == "f")
         return self._first.resolve(self._row.steps) if self._result_types()[0] in QUANTISED else 0
 
     def _type(self, name):

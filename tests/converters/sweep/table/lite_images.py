@@ -9,8 +9,9 @@ from tests.converters.sweep.rows import Data, Index, Param
 from tests.converters.sweep.table.lite_math import FLAGS, FUSED
 
 IMAGE = Data("n h w c")
+FINITE = Data("n h w c", without="special")
 VOLUME = Data("n d h w c", without="special huge")
-NAN = "Without XNNPACK, the interpreter may clamp a NaN or an infinity to the largest float."
+NAN = "Without XNNPACK, the interpreter clamps an infinity to the largest float, and may lose a NaN."
 SIZES = dict(sizes=dict(d=(4, 5), h=(5, 8), w=(5, 8)), empty="n")
 WINDOW = dict(
     note=NAN, padding=("SAME", "VALID"), stride_h=(1, 2), stride_w=(1, 3), fused_activation_function=FUSED, **SIZES
@@ -111,7 +112,7 @@ ROWS = [
     ),
     LiteRow(
         "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D",
-        x=IMAGE,
+        x=FINITE,
         filter_height=(2, 3),
         filter_width=(2, 1, 4),
         **WINDOW,
@@ -128,7 +129,9 @@ ROWS = [
     ),
     LiteRow(
         "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
-        x=IMAGE,
+        x=FINITE,
+        steps=lambda s: 512 if s.T == "qint16" else 2,
+        note="The interpreter places a quantised image's samples to ten bits, and the export places them exactly.",
         size=Param([10, 12], [3, 7], [1, 4]),
         align_corners=lambda s: s.grid == "corners",
         half_pixel_centers=lambda s: s.grid == "centres",
@@ -187,7 +190,7 @@ ROWS = [
     ),
     LiteRow(
         "Convolution2DTransposeBias",
-        x=Data("n h w c", without="special"),
+        x=FINITE,
         kernel=(weights("k 2 3 c"), weights("k 4 4 c")),
         offset=bias("k"),
         custom="struct",
@@ -196,7 +199,7 @@ ROWS = [
     ),
     LiteRow(
         "MaxPoolingWithArgmax2D",
-        x=Data("n h w c", without="special"),
+        x=FINITE,
         sizes=SIZES["sizes"],
         custom="struct",
         options=dict(
@@ -215,7 +218,7 @@ ROWS = [
     ),
     LiteRow(
         "Resampler",
-        image=Data("n h w c", without="special"),
+        image=FINITE,
         warp=Data("n h w 2", -2, 7, without="tiny"),
         custom="map",
         **MEDIAPIPE,

@@ -89,7 +89,14 @@ ROWS = [
     LiteRow("DEQUANTIZE", x=ANY, gives="float32", types="qint8 quint8 qint16 float16"),
     LiteRow("SUM MEAN", **REDUCTION),
     LiteRow("REDUCE_PROD", **REDUCTION, types="float32 int32 int64"),
-    LiteRow("REDUCE_PROD", label="quantised", **REDUCTION, types="qint8 qint16", empty=""),
+    LiteRow(
+        "REDUCE_PROD",
+        label="quantised",
+        **REDUCTION | dict(x=Data("a b c", -1.1, 1.1)),
+        steps=table_steps,
+        types="qint8 qint16",
+        empty="",
+    ),
     LiteRow(
         "REDUCE_MAX REDUCE_MIN",
         **REDUCTION | dict(x=ORDERED),
