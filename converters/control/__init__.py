@@ -17,7 +17,7 @@ from tf2onnx.graph import Graph
 from onnxcl.converters.control.calls import Call
 from onnxcl.converters.control.frames import has_frames
 from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function
-from onnxcl.converters.control.subgraphs import copied
+from onnxcl.converters.control.subgraphs import copied, listed
 from onnxcl.converters.handlers.values import Value
 
 
@@ -31,7 +31,7 @@ def with_control_flow(opset: int) -> Iterator[None]:
         function = Function(source, *(list(map(source.get_tensor_by_name, names)) for names in (inputs, outputs)))
         graph = Graph([], {}, {}, opset=opset, input_names=[])
         for name, tensor in zip(inputs, function.inputs, strict=True):
-            graph.add_graph_input(name, function.dtypes[tensor.name], function.shapes[tensor.name])
+            graph.add_graph_input(name, function.dtypes[tensor.name], listed(tensor.shape))
         arguments = {position: Value(graph, name, name) for position, name in enumerate(inputs)}
         results = Call(function, graph, arguments, names_taken=outputs).values(function.outputs)
         graph.outputs = [copied(x, name=name).name for x, name in zip(results, outputs, strict=True)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,17 @@ from onnxcl.converters.control import lists
 from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function, first_argument, origin
 from onnxcl.converters.control.list_operations import LIST_OPERATIONS
 from onnxcl.converters.control.loops import repeat
-from onnxcl.converters.control.subgraphs import Item, captured, controlled, copied, static_shape, subgraph, truth
+from onnxcl.converters.control.subgraphs import (
+    Item,
+    captured,
+    controlled,
+    copied,
+    listed,
+    small_constant,
+    static_shape,
+    subgraph,
+    truth,
+)
 from onnxcl.converters.failures import Refusal
 from onnxcl.converters.handlers.values import Value
 
@@ -92,12 +103,30 @@ class Call:
             len(names),
             skip_conversion=False,
             name=operation.name if keeps_name else utils.make_name(operation.name),
-            shapes=[copy.copy(self.function.shapes[name]) for name in names],
+            shapes=list(map(listed, _result_shapes(operation, operands))),
             dtypes=[self.function.dtypes[name] for name in names],
         )
         if node.is_const():
             node.get_attr("value").t.name = node.output[0]
         return [Value(self.graph, name, operation.name) for name in node.output]
+
+
+def _result_shapes(operation: Any, operands: Sequence[Value]) -> list[Any]:
+    """Handlers need ranks, and TensorFlow loses them in a list whose elements' shape is not declared."""
+    shapes = [x.shape for x in operation.outputs]
+    if all(shape.rank is not None for shape in shapes):
+        return shapes
+    with tf.Graph().as_default() as graph, contextlib.suppress(ValueError):  # a branch may be meant for other shapes
+        inputs = [
+            tf.compat.v1.placeholder(tensor.dtype, static_shape(x))
+            if not tensor.dtype.is_integer or (known := small_constant(x)) is None
+            else tf.constant(known, tensor.dtype)
+            for x, tensor in zip(operands, operation.inputs, strict=True)
+        ]
+        dtypes = [x.dtype for x in operation.outputs]
+        again = graph.create_op(operation.type, inputs, dtypes, attrs=dict(operation.node_def.attr))
+        return [shape.merge_with(x.shape) for shape, x in zip(shapes, again.outputs, strict=True)]
+    return shapes
 
 
 def _within(scope: str, item: Item) -> Item:

@@ -51,7 +51,7 @@ def as_recurrent_layer(
     others = {name for gate in cell.gates for name in gate} - {hidden, _BIAS}
     if len(others) != 1 or not all({hidden, *others} <= gate.keys() for gate in cell.gates):
         return None
-    read = body.graph.get_tensor_by_name(*others).op
+    read = body.graph.get_tensor_by_name(source := others.pop()).op
     position = body.position(read.inputs[0]) if read.type == "TensorListGetItem" else None
     if position is None or patterns.after(position) is not body.inputs[position]:
         return None
@@ -63,7 +63,7 @@ def as_recurrent_layer(
         return None
     if not counting.covers(position):
         x = x.apply("Slice", [0], counting.turns.at_least(0).reshape(1))
-    return _layer(cell, x, first, *others, hidden)
+    return _layer(cell, x, first, source, hidden)
 
 
 def _layer(cell: _Cell, x: Value, first: Sequence[Value], read: str, hidden: str) -> tuple[Value, dict[int, Value]]:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from onnxcl.converters.control.functions import Loop, origin
 from onnxcl.converters.control.subgraphs import Item
@@ -31,19 +32,20 @@ class Counting:
 
     def is_turn(self, tensor: Any) -> bool:
         """Whether this tensor of the body is the number of the turn."""
-        return self._counts_turns(self._loop.body.position(tensor))
+        position = self._loop.body.position(tensor)
+        return position is not None and self._counts_turns(position)
 
     def covers(self, position: int) -> bool:
         """Whether the list that enters at this position has just one element for each turn."""
         if self.turns is None:
             return False
         if (turns := self.turns.known) is not None:
-            return bool(np.array_equal(self._initial[position].length.known, [max(turns, 0)]))
+            return is_constant(self._initial[position].length.known, [max(int(turns), 0)])
         source = origin(self._loop.operation.inputs[position]).op
         return all(limit is not None and self._is_length(limit, source) for limit in self._limits)
 
-    def _counts_turns(self, position: int | None) -> bool:
-        return self.steps.get(position) == 1 and np.array_equal(self._initial[position].known, 0)  # type: ignore[arg-type,index]
+    def _counts_turns(self, position: int) -> bool:
+        return self.steps.get(position) == 1 and is_constant(self._initial[position].known, 0)
 
     def _step(self, position: int) -> int | None:
         body = self._loop.body
@@ -59,7 +61,7 @@ class Counting:
     def _turns(self) -> Value | None:
         counts = {}
         for test in _conjuncts(self._loop.condition.outputs[0]):
-            if origin(test).op.type == "Const" and np.array_equal(self._entry.known(test), True):
+            if origin(test).op.type == "Const" and is_constant(self._entry.known(test), True):
                 continue
             if (found := self._count(test.op)) is None:
                 return None
@@ -98,8 +100,12 @@ class Counting:
         if source.type != "TensorListFromTensor" or number.op.type != "StridedSlice":
             return False
         shape, begin, _, _ = map(origin, number.op.inputs)
-        takes_first = np.array_equal(self._caller.known(begin), [0]) and number.op.get_attr("shrink_axis_mask") == 1
+        takes_first = is_constant(self._caller.known(begin), [0]) and number.op.get_attr("shrink_axis_mask") == 1
         return takes_first and shape.op.type == "Shape" and _upright(shape.op.inputs[0]) is _upright(source.inputs[0])
+
+
+def is_constant(known: NDArray[Any] | None, contents: ArrayLike) -> bool:
+    return known is not None and np.array_equal(known, contents)
 
 
 def _conjuncts(tensor: Any) -> Iterator[Any]:

@@ -100,7 +100,7 @@ class _Rebuilder:
         if operation.type == "Merge":
             outside = [x for merge in self._group(operation, values) for x in self._region(merge)[1]]
             return [*outside, self._choice(operation)[0]]
-        return operation.inputs[:1] if operation.type in _PASSING else operation.inputs
+        return list(operation.inputs[:1] if operation.type in _PASSING else operation.inputs)
 
     def _results(self, operation: Any, values: Values) -> Values:
         if operation.type == "Exit":

@@ -21,15 +21,15 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 class Function:
-    """A tf.Graph, with tf2onnx's reading of its `nodes`, `shapes` and `dtypes`."""
+    """A tf.Graph, with tf2onnx's reading of its `nodes` and `dtypes`."""
 
     def __init__(self, graph: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if has_frames(graph):
             graph, inputs, outputs = without_frames(graph, inputs, outputs)
-        self.graph, self.inputs, self.outputs = tfonnx.infer_shape(graph, {}), inputs, outputs
+        self.graph, self.inputs, self.outputs = graph, inputs, outputs
         self.folded: dict[str, NDArray[Any]] = tfonnx.compute_const_folding_using_tf(graph, None, [])[0]
         with mock.patch.object(tf_utils, "TF_IGNORED_NODE_ATTRS", {*tf_utils.TF_IGNORED_NODE_ATTRS, "branches"}):
-            nodes, _, _, self.shapes, self.dtypes, _ = tfonnx.tensorflow_to_onnx(graph, {})
+            nodes, _, _, _, self.dtypes, _ = tfonnx.tensorflow_to_onnx(graph, {})
         self.nodes = {node.name: node for node in nodes}
         self._positions = {x.name: position for position, x in enumerate(inputs)}
         self._loops: dict[str, Loop] = {}
@@ -89,10 +89,10 @@ class Loop:
         condition, body = (operation.get_attr(name).name for name in ("cond", "body"))
         self.invariants = _passed_on(_definition(graph, body))
         # A state's first value says nothing of the shapes that it has later.
-        self.shapes = operation.get_attr("output_shapes") or [None] * len(operation.inputs)
+        declared = operation.get_attr("output_shapes") or [None] * len(operation.inputs)
         self.shapes = [
             operation.inputs[position].shape if position in self.invariants else tf.TensorShape(shape)
-            for position, shape in enumerate(self.shapes)
+            for position, shape in enumerate(declared)
         ]
         self.condition, self.body = _load(graph, condition, self.shapes), _load(graph, body, self.shapes)
 
@@ -131,9 +131,7 @@ def _load(caller: Any, name: str, shapes: Sequence[Any]) -> Function:
         attributes = definition.arg_attr[position].attr
         traced = next(iter(attributes["_output_shapes"].list.shape), None)
         merged = shape.merge_with(traced) if shape.is_compatible_with(traced) else shape
-        attributes["_output_shapes"].list.CopyFrom(
-            tf.compat.v1.AttrValue.ListValue(shape=[merged.as_proto()]),
-        )
+        attributes["_output_shapes"].list.CopyFrom(tf.compat.v1.AttrValue.ListValue(shape=[merged.as_proto()]))
     with caller.as_default():
         try:
             graph = function_def_to_graph(definition)

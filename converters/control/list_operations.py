@@ -9,7 +9,7 @@ import tensorflow as tf
 from onnxcl.converters.control import lists, ragged
 from onnxcl.converters.control.lists import Dense, List, Packed, Unwritten
 from onnxcl.converters.control.ragged import Ragged, RaggedList, RaggedRows
-from onnxcl.converters.control.subgraphs import Item
+from onnxcl.converters.control.subgraphs import Item, copied, static_shape
 from onnxcl.converters.handlers.values import Value
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Sequence[Item]])
@@ -49,7 +49,8 @@ def from_tensor(operation: Any, rows: Item, element_shape: Value) -> list[Item]:
 def split(operation: Any, x: Value, element_shape: Value, lengths: Value) -> list[List]:
     inner = x.sizes(1)
     inner = inner.apply("Expand", inner.vector(lengths.sizes(), inner.sizes()))
-    return [lists.pack(x.reshape(-1), lengths.apply("Unsqueeze", [1]).apply("Concat", inner, axis=1))]
+    shapes = lengths.apply("Unsqueeze", [1]).apply("Concat", inner, axis=1)
+    return [lists.pack(x.reshape(-1), copied(shapes, [None, static_shape(x).rank]))]
 
 
 @_lowers("TensorListLength", "Shape")

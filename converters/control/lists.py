@@ -8,9 +8,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from onnxcl.converters.control.subgraphs import Item, static_shape
+from onnxcl.converters.control.subgraphs import Item, copied, static_shape
 from onnxcl.converters.handlers.values import Value
 
 END = 2**63 - 1
@@ -46,6 +47,15 @@ class Packed(NamedTuple):
     def length(self) -> Value:
         return self.table.sizes(0, 1)
 
+    @property
+    def width(self) -> int | None:
+        """Of the table. It is known only where all elements have the rank that it leaves room for."""
+        return self.table.shape[1] if static_shape(self.table).rank else None
+
+    @property
+    def element_shape(self) -> Any:
+        return tf.TensorShape(None if self.width is None else [None] * (self.width - _SHAPE))
+
 
 List = Unwritten | Dense | Packed
 _START, _SIZE, _RANK, _SHAPE = range(4)  # the table's columns
@@ -61,7 +71,9 @@ def pack(values: Value, shapes: Value) -> Packed:
     starts = sizes.apply("CumSum", 0, exclusive=1) + 1
     ranks = (shapes.sizes(1, 2) + 1).apply("Expand", sizes.sizes())
     heap = values.constant([0], values.dtype).apply("Concat", values, axis=0)
-    return Packed(heap, starts.apply("Concat", sizes, ranks, shapes, axis=1))
+    rank = static_shape(shapes).with_rank(2)[1]
+    table = starts.apply("Concat", sizes, ranks, shapes, axis=1)
+    return Packed(heap, copied(table, [None, None if rank is None else _SHAPE + rank]))
 
 
 def like(items: Item, other: Item) -> Item:
@@ -71,12 +83,13 @@ def like(items: Item, other: Item) -> Item:
     if not isinstance(items, List) or not isinstance(other, List):
         raise ValueError("its TensorArray of ragged tensors must be written once in each turn of one loop")
     written = other if isinstance(items, Unwritten) else items
+    assert not isinstance(written, Unwritten)
     if isinstance(written, Dense) and written.element_shape.is_fully_defined():
         if isinstance(items, Unwritten):
             return Dense(zeros(written.rows.dtype, items.length, *written.element_shape))
         if isinstance(other, Unwritten):
             return items
-    return _packed(items, written[0].dtype)
+    return _packed(items, written)
 
 
 def resized(items: List, length: Value) -> List:
@@ -84,7 +97,7 @@ def resized(items: List, length: Value) -> List:
         return Unwritten(length)
     if isinstance(items, Dense):
         return Dense(_with_length(items.rows, length))
-    return Packed(items.heap, _with_length(items.table, length))
+    return Packed(items.heap, copied(_with_length(items.table, length), [None, items.width]))
 
 
 def put(items: List, indices: Value | None, new: Dense | Packed) -> List:
@@ -99,11 +112,14 @@ def put(items: List, indices: Value | None, new: Dense | Packed) -> List:
         if isinstance(items, Dense) and new.element_shape.is_fully_defined():  # noqa: SIM102
             if items.element_shape == new.element_shape:
                 return Dense(_overwritten(items.rows, indices, new.rows))
-    old, added = (_packed(x, new[0].dtype) for x in (items, new))
-    width = old.table.sizes(1, 2).apply("Max", added.table.sizes(1, 2))
-    table, entries = (x.apply("Pad", x.vector(0, 0, 0, width - x.sizes(1, 2))) for x in (old.table, added.table))
-    entries += old.heap.sizes().apply("Pad", width.vector(0, width - 1))
-    return Packed(old.heap.apply("Concat", added.heap, axis=0), _overwritten(table, indices, entries))
+    old, added = _packed(items, new), _packed(new, new)
+    table, entries, width = old.table, added.table, old.width if old.width == added.width else None
+    if width is None:
+        widest = table.sizes(1, 2).apply("Max", entries.sizes(1, 2))
+        table, entries = (x.apply("Pad", x.vector(0, 0, 0, widest - x.sizes(1, 2))) for x in (table, entries))
+    entries += old.heap.sizes().apply("Pad", table.vector(0, table.sizes(1, 2) - 1))
+    table = copied(_overwritten(table, indices, entries), [None, width])
+    return Packed(old.heap.apply("Concat", added.heap, axis=0), table)
 
 
 def extended(items: List, new: Dense | Packed) -> List:
@@ -130,7 +146,8 @@ def gather(items: Dense | Packed, indices: Value | None, element_shape: Any) -> 
         misfits = is_written.where(entries - largest, 0).apply("Slice", [_SIZE], [END], [1])
         shape = largest.part(_SHAPE, largest.part(_RANK, _SHAPE) + (_SHAPE - 1)).refusing(misfits.reshape(-1))
     places = is_written.where(_column(entries, _START) + shape.product().count_up(), 0)
-    return items.heap.apply("Gather", places).reshape(count, shape)
+    rows = items.heap.apply("Gather", places).reshape(count, shape)
+    return copied(rows, tf.TensorShape([None]).concatenate(items.element_shape))
 
 
 def concatenate(items: Dense | Packed, inner_shape: Any) -> tuple[Value, Value]:
@@ -149,15 +166,22 @@ def concatenate(items: Dense | Packed, inner_shape: Any) -> tuple[Value, Value]:
     places = is_written.reshape(-1).apply("Gather", owners).where(places, 0)
     lengths = _column(table.apply("Pad", [0, 0, 0, 1]), _SHAPE).reshape(-1)  # an empty table may lack that column
     inner = inner_shape.as_list() if inner_shape.is_fully_defined() else [largest.part(_SHAPE + 1, END)]
-    return items.heap.apply("Gather", places).reshape(lengths.apply("ReduceSum"), *inner), lengths
+    values = items.heap.apply("Gather", places).reshape(lengths.apply("ReduceSum"), *inner)
+    return copied(values, items.element_shape), lengths
 
 
-def _packed(items: List, dtype: DTypeLike) -> Packed:
+def _packed(items: List, model: Dense | Packed) -> Packed:
+    """An unwritten list takes the type and the rank of the elements of `model`."""
     if isinstance(items, Unwritten):
-        return Packed(items.length.constant([0], dtype), zeros(np.int64, items.length, _SHAPE))
+        length, rank = items.length, model.element_shape.rank
+        table = zeros(np.int64, length, _SHAPE + (rank or 0))
+        if rank is not None:
+            table = copied(table, [None, _SHAPE + rank])
+        return Packed(length.constant([0], model[0].dtype), table)
     if isinstance(items, Dense):
         shape = items.rows.sizes(1)
-        return pack(items.rows.reshape(-1), shape.apply("Expand", shape.vector(items.length, shape.sizes())))
+        shapes = shape.apply("Expand", shape.vector(items.length, shape.sizes()))
+        return pack(items.rows.reshape(-1), copied(shapes, [None, items.element_shape.rank]))
     return items
 
 

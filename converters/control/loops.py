@@ -16,7 +16,7 @@ from tf2onnx import utils
 
 from onnxcl.converters.control import lists
 from onnxcl.converters.control.cells import as_recurrent_layer
-from onnxcl.converters.control.counting import Counting
+from onnxcl.converters.control.counting import Counting, is_constant
 from onnxcl.converters.control.functions import Loop, origin
 from onnxcl.converters.control.list_operations import write
 from onnxcl.converters.control.ragged import Ragged, RaggedList
@@ -130,7 +130,7 @@ class _Translation:
         operation = self._writes[position]
         if operation.type == "TensorListPushBack" or self._counting.is_turn(operation.inputs[1]):
             return False
-        return not (np.array_equal(self._counting.known(operation.inputs[1]), 0) and self._has_one_shape(position))
+        return not (is_constant(self._counting.known(operation.inputs[1]), 0) and self._has_one_shape(position))
 
     def _has_one_shape(self, position: int) -> bool:
         """TensorFlow stacks no elements of different shapes either."""
@@ -197,17 +197,15 @@ class _Collector:
         self._initial.append(_declared("SequenceConstruct", [nothing], kind, None))
         sequence = parameter(x.graph, x.scope, kind, None)
         self._states.append((_declared("SequenceInsert", [sequence, x.reshape(-1)], kind, None), tf.TensorShape(None)))
-        shapes = self.stack(x.sizes())
+        shapes = self.stack(copied(x.sizes(), [static_shape(x).rank]))
         return lambda: lists.pack(_declared("ConcatFromSequence", [self._finals[number]], code, [-1], axis=0), shapes())
 
     def finish(self, body: Any, turns: Value | None, first: Value, again: Value) -> list[Value]:
         """The last values of what was carried."""
-        outputs = [*self._states, *((x, tf.TensorShape([None]).concatenate(static_shape(x))) for x in self._stacked)]
+        known = None if turns is None else turns.known
+        rows = tf.TensorShape([None if known is None else max(int(known), 0)])
+        outputs = [*self._states, *((x, rows.concatenate(static_shape(x))) for x in self._stacked)]
         body.outputs = [copied(again).name, *(x.name for x, _ in outputs)]
-        if turns is not None and (known := turns.known) is not None:
-            outputs[len(self._states) :] = [
-                (x, tf.TensorShape([max(known, 0)]).concatenate(static_shape(x))) for x in self._stacked
-            ]
         kinds = [(body.get_dtype(x.name), shape) for x, shape in outputs]
         results = controlled("Loop", [turns, first, *self._initial], kinds, body=body)
         self._finals, self._stacks = results[: len(self._states)], results[len(self._states) :]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 from onnx import TensorProto
 from tf2onnx import utils
 
@@ -25,11 +26,16 @@ def static_shape(x: Value) -> Any:
     return tf.TensorShape(None if x.graph.get_shape(x.name) is None else x.shape)
 
 
+def small_constant(x: Value) -> NDArray[Any] | None:
+    shape = static_shape(x)
+    return x.known if shape.is_fully_defined() and shape.num_elements() <= _SMALL else None
+
+
 def copied(x: Value, shape: Any = None, name: str | None = None) -> Value:
     """Under a new name, and with whatever more `shape` knows."""
-    ours = static_shape(x)
+    ours, shape = static_shape(x), tf.TensorShape(shape)
     shape = ours.merge_with(shape) if ours.is_compatible_with(shape) else shape
-    kinds = {"shapes": [_listed(shape)], "dtypes": [x.graph.get_dtype(x.name)]}
+    kinds = {"shapes": [listed(shape)], "dtypes": [x.graph.get_dtype(x.name)]}
     node = x.graph.make_node("Identity", [x.name], outputs=name and [name], op_name_scope=x.scope, **kinds)
     return Value(x.graph, node.output[0], x.scope)
 
@@ -38,9 +44,8 @@ def captured(graph: Any, item: Item) -> Item:
     """Values of the parent, for use in `graph`. Either side may then replace its nodes without the other's knowing."""
 
     def capture(x: Value) -> Value:
-        inside, shape = Value(graph, x.name, x.scope), static_shape(x)
-        if shape.is_fully_defined() and shape.num_elements() <= _SMALL and (known := x.known) is not None:
-            return inside.constant(known, known.dtype)
+        if (known := small_constant(x)) is not None:
+            return Value(graph, x.name, x.scope).constant(known, known.dtype)
         if x.graph.get_dtype(x.name) in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
             raise ValueError("it reads a complex tensor from outside. Pass its real and imaginary parts")
         return copied(Value(graph, copied(x).name, x.scope))
@@ -50,7 +55,7 @@ def captured(graph: Any, item: Item) -> Item:
 
 def parameter(graph: Any, scope: str, dtype: Any, shape: Any) -> Value:
     name = utils.make_name(scope)
-    graph.add_graph_input(name, dtype, _listed(tf.TensorShape(shape)))
+    graph.add_graph_input(name, dtype, listed(tf.TensorShape(shape)))
     return Value(graph, name, scope)
 
 
@@ -65,7 +70,7 @@ def controlled(
         output_count=len(kinds),
         op_name_scope=first.scope,
         dtypes=[dtype for dtype, _ in kinds],
-        shapes=[_listed(shape) for _, shape in kinds],
+        shapes=[listed(shape) for _, shape in kinds],
         branches=graphs,
     )
     return [Value(first.graph, name, first.scope) for name in node.output]
@@ -76,5 +81,6 @@ def truth(x: Value) -> Value:
     return x.apply("Size") > 0 if static_shape(x).rank else x.cast(np.bool_)
 
 
-def _listed(shape: Any) -> list[int] | None:
+def listed(shape: Any) -> list[int] | None:
+    """As tf2onnx writes a shape."""
     return None if shape.rank is None else [-1 if size is None else size for size in shape]

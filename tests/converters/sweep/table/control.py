@@ -188,7 +188,13 @@ def writes_in_any_order(x, places, is_shaped, grows):
     return once.stack(), twice.stack(), some.write(0, x[0]).stack(), twice.read(places[0]), some.read(0)
 
 
-@row("TensorListGetItem TensorListGather", x=MATRIX, n=Param(3, 0, 1), picks=Index("c", 5), is_shaped=(True, False))
+@row(
+    "TensorListGetItem TensorListGather",
+    x=MATRIX,
+    n=Param(3, 0, 1),
+    picks=Index("c", lambda s: s.n + 2),
+    is_shaped=(True, False),
+)
 def reads_of_own_writes(x, n, picks, is_shaped):
     def step(i, rows):
         return [rows.write(i + 2, rows.read(i) + rows.read(i + 1))]
@@ -219,7 +225,10 @@ def elements_of_different_shapes(x, cut, n):
 
     both = array(x, 2, infer_shape=False).split(x, [cut, tf.shape(x)[0] - cut])
     pieces, changed = repeated(n, step, array(x, n, infer_shape=False), both)
-    return both.read(1), pieces.concat(), pieces.read(0), changed.concat(), array(x).unstack(x[None]).concat()
+    flipped = tf.reverse(pieces.concat()[::2], [-1])  # TensorFlow knows no rank here
+    mixed = both.write(0, x[0])
+    results = both.read(1), flipped, pieces.read(0), changed.concat(), mixed.read(0), mixed.read(1)
+    return *results, array(x).unstack(x[None]).concat()
 
 
 @row("EmptyTensorList TensorListPushBack TensorListPopBack", x=MATRIX, n=Param(2, 0, 4), is_shaped=(True, False))
@@ -283,6 +292,7 @@ def in_tensorflow_1(x, n, p):
     "TensorArraySplitV3 TensorArrayConcatV3",
     x=MATRIX,
     n=Param(3, 1),
+    empty="b",
 )
 def arrays_in_tensorflow_1(x, n):
     def program(x, n):
