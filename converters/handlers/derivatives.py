@@ -10,7 +10,7 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 @translates("BroadcastGradientArgs")
 def broadcast_axes(one: Value, other: Value) -> list[Value]:
-    """For each of two shapes, the axes over which its gradient is summed: those of size 1, unless the shapes are equal."""
+    """For each shape, the axes over which its gradient is summed: those of size 1, unless the two are equal."""
     dtype, one, other = one.dtype, one.cast(np.int64), other.cast(np.int64)
     longest = one.sizes().apply("Max", other.sizes())
     differ = (one.sizes() - other.sizes()).apply("Abs")
