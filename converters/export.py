@@ -24,7 +24,6 @@ from onnxcl.converters.validation import (
     check_results,
     check_structure,
     first_difference,
-    refuse_untranslated,
     tolerance_of,
 )
 from onnxcl.errors import ConversionError
@@ -67,7 +66,6 @@ def _checked(
         model, is_optimized = translated(optimize=True), True
     except ConversionError:
         model, is_optimized = translated(optimize=False), False
-    refuse_untranslated(model)
     traced = replace(traced, may_not_end=may_not_end(model.graph))
     samples = draw_samples(traced, read_example(settings.example, traced))
     tolerance = tolerance_for(samples)

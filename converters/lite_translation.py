@@ -9,7 +9,7 @@ import onnx
 import tensorflow as tf
 from onnx import helper, numpy_helper
 from tf2onnx import graph as tf2onnx_graph
-from tf2onnx import handler, tf_utils, tfonnx, utils
+from tf2onnx import tf_utils, tfonnx, utils
 
 from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.lite_graph import COPY, Graph, Operator, Tensor
@@ -17,13 +17,12 @@ from onnxcl.converters.lite_operators import SWEPT
 from onnxcl.converters.lite_stages import node_of
 from onnxcl.converters.tracing import unique
 from onnxcl.converters.translation import _failures_named, _finish, _process
+from onnxcl.converters.trusted import TRUSTED
 from onnxcl.errors import ConversionError, listing
 
 
 def refuse_unknown_operators(graph: Graph) -> None:
-    stock = {name for table in handler.tf_op.get_opsets()[""] for name in table}
-    known = {*HANDLERS, *(f"TFL_{kind}" for kind in (*SWEPT, COPY, "DENSIFY"))}
-    known |= {name for name in stock if not name.startswith("TFL_")}
+    known = {*HANDLERS, *TRUSTED, *(f"TFL_{kind}" for kind in (*SWEPT, COPY, "DENSIFY"))}
     unknown: dict[str, str] = {}
     for operator in graph.all_operators():
         if (operator.kind.removeprefix("Flex") if operator.is_flex else f"TFL_{operator.kind}") not in known:

@@ -47,6 +47,8 @@ def _failures_named(describe: Callable[[object], str]) -> Iterator[None]:
     logging.getLogger("tf2onnx").addHandler(failed)
     try:
         yield
+    except ConversionError:
+        raise
     except Exception as error:
         names = [error.name] if isinstance(error, Refusal) else failed.names
         what = f"the operation {describe(names[0])}" if names else "the model"

@@ -1,6 +1,6 @@
 """tf2onnx reports success for invalid and for wrong graphs, so every export has to prove itself."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from onnxcl.converters.failures import explained
 from onnxcl.converters.freezing import Frozen
 from onnxcl.converters.reference import reference_session
 from onnxcl.converters.samples import Sample
-from onnxcl.converters.translation import OPSET, translate
+from onnxcl.converters.translation import translate
 from onnxcl.deviation import deviation
 from onnxcl.errors import ConversionError
 
@@ -34,18 +34,7 @@ class Tolerance:
     absolute: Mapping[str, float] = field(default_factory=dict)  # further room for quantised outputs, by name
 
 
-def refuse_untranslated(model: onnx.ModelProto) -> None:
-    left: dict[str, str] = {}
-    for node in _nodes(model.graph):
-        if node.domain not in ("", "ai.onnx.ml") or not onnx.defs.has(node.op_type, OPSET, node.domain):
-            left.setdefault(node.op_type, node.name)
-    if left:
-        listed = ", ".join(f"{operation} (at '{name}')" for operation, name in left.items())
-        raise ConversionError(f"There is no ONNX translation for TensorFlow's {listed}.\n{_REWRITE}")
-
-
 def check_structure(model: onnx.ModelProto) -> None:
-    refuse_untranslated(model)
     with explained("The export is not valid ONNX", _REWRITE):
         onnx.checker.check_model(model)
 
@@ -83,14 +72,6 @@ def _in_time(session: Any, sample: Sample) -> Any:
             f"A loop of the export does not end within {seconds:.0f} s, though TensorFlow's does.\n"
             "Give it maximum_iterations, or a condition that rounding cannot decide."
         ) from error
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g)
 
 
 def tolerance_of(frozen: Frozen) -> Tolerance:

@@ -21,7 +21,7 @@ LINEAR = frozenset(
     Neg Pack Pad PadV2 Reshape ReverseV2 Roll Select SelectV2 Slice Split SplitV Squeeze StopGradient StridedSlice Sub
     Sum Tile Transpose Unpack ZerosLike TFL_CONCATENATION""".split()  # noqa: SIM905
 )
-PRODUCTS = frozenset(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"))
+PRODUCTS = frozenset(("BatchMatMul", "BatchMatMulV2", "Einsum", "MatMul"))
 MEASURES = frozenset(("Shape", "Size"))
 FORMULAS: dict[str, Callable[..., Complex | Value]] = {}
 

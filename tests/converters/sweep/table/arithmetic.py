@@ -91,7 +91,7 @@ ROWS = [
         label="of floats",
         input=ANY,
         types=dict(T="float32 int32", type="float32 int32"),
-        refused={"between a float and another type": lambda f: f.T != f.type},
+        refused={"between a float and another type": lambda f: f.type != f.T},
     ),
     Row(
         "Bitcast",

@@ -9,6 +9,11 @@ NOT_FINITE = "Where a part is NaN or infinite, the result's parts may be NaN and
 z, finite = Data("a b"), Data("a b", without="special")
 
 
+_MOVES = """GatherV2 Tile Pad Roll Pack Unpack Split StridedSlice Transpose Squeeze ReverseV2 ConcatV2 Reshape
+Shape Size ZerosLike ExpandDims Identity"""
+_PICKS = "GatherNd EnsureShape PadV2 MirrorPad SplitV StopGradient Fill Select Add BroadcastTo Slice"
+
+
 def signal(count):
     axes = " ".join("uvw"[:count])
     return Data(f"a {axes}", without="special"), Data(axes, without="special"), Data(f"2 a {axes}", without="special")
@@ -36,7 +41,18 @@ def moved(z, rows):
     z = tf.gather(tf.tile(tf.pad(z, [[1, 0], [0, 2]]), [2, 1]), rows)[::-1, None, 1:]
     z = tf.roll(tf.reverse(tf.transpose(tf.squeeze(z, 1)), [0]), 1, 0)
     z = tf.stack(tf.unstack(tf.stack(tf.split(tf.concat([z, -z], 0), 2))))
-    return tf.reshape(z, [-1]), tf.shape(z), tf.size(z), tf.zeros_like(z), tf.expand_dims(tf.identity(z), 0)
+    return tf.reshape(z, [-1]), tf.shape(z), tf.size(z), tf.raw_ops.ZerosLike(x=z), tf.expand_dims(tf.identity(z), 0)
+
+
+def picked(z, rows):
+    z = tf.ensure_shape(
+        tf.pad(tf.pad(z, [[1, 1], [1, 1]], constant_values=1j), [[1, 0], [0, 1]], "REFLECT"), [None] * 2
+    )
+    first, rest = tf.split(tf.stop_gradient(z), [1, -1])
+    filled = tf.fill(tf.shape(z), z[1, 1])
+    chosen = tf.raw_ops.Select(condition=tf.math.real(z) > 0, x=z, y=filled)
+    added = tf.raw_ops.Add(x=tf.broadcast_to(first, tf.shape(rest)), y=rest)
+    return tf.gather_nd(z, rows[:, None]), tf.slice(z, [1, 0], [2, -1]), chosen, added
 
 
 def filtered(x):
@@ -68,15 +84,16 @@ ROWS = [
         "Sum Mean Cumsum", lambda z: (tf.reduce_sum(z, 0), tf.reduce_mean(z, 1), tf.cumsum(z)), z=finite, empty="a"
     ),
     on_complex("SelectV2", lambda x, y: tf.where(tf.math.real(x) > 0, x, y), x=z, y=z),
-    on_complex("GatherV2 Tile Pad Roll Pack Unpack Split StridedSlice", moved, z=z, rows=Index("c", 2)),
+    on_complex(_MOVES, moved, z=z, rows=Index("c", 2)),
+    on_complex(_PICKS, picked, z=z, rows=Index("c", 2), empty="c"),
     on_complex(
         "MatMul Einsum", lambda x, y: (x @ y, tf.einsum("ab,bc->ca", x, y)), x=finite, y=Data("b c", without="special")
     ),
     Row(
-        "BatchMatMulV2",
+        "BatchMatMul BatchMatMulV2",
         label="complex",
         x=Data("a 3 3", without="special"),
-        y=Data("3 3", without="special"),
+        y=Data("a 3 3", without="special"),
         types=COMPLEX,
     ),
     Row(
