@@ -69,7 +69,8 @@ def difference(x: Value, unwanted: Value, *, out_idx: int = TensorProto.INT32) -
 def unravel(numbers: Value, shape: Value) -> Value:
     if (rank := shape.shape[0]) is None:
         raise ValueError("the length of its shape must be fixed")
-    rest, coordinates = numbers.apply("Unsqueeze", [0]), []
+    rest = numbers.apply("Unsqueeze", [0])
+    coordinates: list[Value] = []
     for axis in reversed(range(rank)):
         size = shape.part(axis, axis + 1)
         coordinates.insert(0, rest.apply("Mod", size))

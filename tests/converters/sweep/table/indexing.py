@@ -25,6 +25,7 @@ STRIDED = dict(
     shrink_axis_mask=(0, 1, 6),
 )
 PADDINGS = Param([[1, 2], [0, 0]], [[0, 1], [1, 1]], [[2, 0], [3, 2]], [[0, 0], [0, 0]])
+NEGATIVE = "A negative index counts from the end, where TensorFlow raises an error."
 POLICY = ("", "ERROR", "IGNORE")
 
 
@@ -57,6 +58,7 @@ ROWS = [
         begin=Param([0, 2, 0], [0, 0, 1], [0, 3, 2]),
         size=Param([-1, -1, 1], [1, 1, -1], [1, 0, 1]),
         sizes=dict(b=(4, 6), c=(3, 5)),
+        note="A slice that runs past the end is cut short, where TensorFlow raises an error.",
     ),
     Row("Slice", label="of a scalar", input=Data(""), begin=Param([]), size=Param([]), types="float32"),
     Row("StridedSlice", input=CUBE, **STRIDED),
@@ -127,6 +129,7 @@ ROWS = [
         indices=(Index("n", 3), Index("n m", 3), Index("", 3)),
         axis=Param(0, 1, -1),
         batch_dims=0,
+        note=NEGATIVE,
         sizes=dict.fromkeys("abc", (3, 5)),
         refused={"an axis that arrives at run time": lambda form: form.at_run_time("axis")},
     ),
@@ -139,8 +142,8 @@ ROWS = [
         batch_dims=(2, 1, -1),
         types={"Tparams": "float32 int64 bool"},
     ),
-    Row("GatherNd", params=CUBE, indices=(*VECTORS, vectors("2")), bad_indices_policy=POLICY),
-    Row("ScatterNd", **SCATTERED, shape=Param(lambda s: [s.a, s.b, s.c])),
+    Row("GatherNd", params=CUBE, indices=(*VECTORS, vectors("2")), bad_indices_policy=POLICY, note=NEGATIVE),
+    Row("ScatterNd", **SCATTERED, shape=Param(lambda s: [s.a, s.b, s.c]), note=NEGATIVE),
     Row(
         "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin",
         tensor=CUBE,
