@@ -1,5 +1,7 @@
 """TensorFlow Lite: convolutions, images and detection, with MediaPipe's operators"""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tests.converters.sweep.lite import LiteRow, bias, weights
@@ -7,8 +9,13 @@ from tests.converters.sweep.rows import Data, Index, Param
 from tests.converters.sweep.table.lite_math import FLAGS, FUSED
 
 IMAGE = Data("n h w c")
+FINITE = Data("n h w c", without="special")
+VOLUME = Data("n d h w c", without="special huge")
+NAN = "Without XNNPACK, the interpreter clamps an infinity to the largest float, and may lose a NaN."
 SIZES = dict(sizes=dict(d=(4, 5), h=(5, 8), w=(5, 8)), empty="n")
-WINDOW = dict(padding=("SAME", "VALID"), stride_h=(1, 2), stride_w=(1, 3), fused_activation_function=FUSED, **SIZES)
+WINDOW = dict(
+    note=NAN, padding=("SAME", "VALID"), stride_h=(1, 2), stride_w=(1, 3), fused_activation_function=FUSED, **SIZES
+)
 DILATIONS = dict(dilation_h_factor=(1, 2), dilation_w_factor=(1, 2))
 DEPTH = dict(stride_d=(1, 2), dilation_d_factor=(1, 2), table="Conv3D", types="float32")
 PRODUCT_TYPES = "float32 hybrid qint8 quint8 qint16"
@@ -33,6 +40,10 @@ def transposed_shape(s):
         reach = 1 if s.padding == "SAME" else (window - 1) * dilation + 1
         sizes.append((size - 1) * stride + reach + (stride - 1) * s.is_longest)
     return [s.n, *sizes, s.k]
+
+
+def depthwise_kernel(s):
+    return replace(weights(f"1 3 2 {3 * s.times}")(s), channel_axis=3 if s.T in ("hybrid", "qint8") else None)
 
 
 def anchors(s):
@@ -60,8 +71,8 @@ ROWS = [
     ),
     LiteRow(
         "DEPTHWISE_CONV_2D",
-        x=Data("n h w 3"),
-        kernel=weights(lambda s: f"1 3 2 {3 * s.times}"),
+        x=Data("n h w 3", without="special"),
+        kernel=depthwise_kernel,
         offset=bias(lambda s: f"{3 * s.times}"),
         depth_multiplier=(lambda s: s.times, 0),
         vary=dict(times=(1, 2)),
@@ -71,7 +82,7 @@ ROWS = [
     ),
     LiteRow(
         "CONV_3D",
-        x=Data("n d h w c"),
+        x=VOLUME,
         kernel=weights("2 3 2 c k"),
         offset=(bias("k"), None),
         **WINDOW,
@@ -92,7 +103,7 @@ ROWS = [
         "CONV_3D_TRANSPOSE",
         shape=Param(transposed_shape),
         kernel=weights("2 3 2 k c"),
-        x=Data("n d h w c"),
+        x=VOLUME,
         offset=(bias("k"), []),
         vary=dict(rank=[3], is_longest=(True, False)),
         **WINDOW,
@@ -101,7 +112,7 @@ ROWS = [
     ),
     LiteRow(
         "AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D",
-        x=IMAGE,
+        x=FINITE,
         filter_height=(2, 3),
         filter_width=(2, 1, 4),
         **WINDOW,
@@ -118,7 +129,9 @@ ROWS = [
     ),
     LiteRow(
         "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
-        x=IMAGE,
+        x=FINITE,
+        steps=lambda s: 512 if s.T == "qint16" else 2,
+        note="The interpreter places a quantised image's samples to ten bits, and the export places them exactly.",
         size=Param([10, 12], [3, 7], [1, 4]),
         align_corners=lambda s: s.grid == "corners",
         half_pixel_centers=lambda s: s.grid == "centres",
@@ -177,7 +190,7 @@ ROWS = [
     ),
     LiteRow(
         "Convolution2DTransposeBias",
-        x=Data("n h w c", without="special"),
+        x=FINITE,
         kernel=(weights("k 2 3 c"), weights("k 4 4 c")),
         offset=bias("k"),
         custom="struct",
@@ -186,7 +199,7 @@ ROWS = [
     ),
     LiteRow(
         "MaxPoolingWithArgmax2D",
-        x=Data("n h w c", without="special"),
+        x=FINITE,
         sizes=SIZES["sizes"],
         custom="struct",
         options=dict(
@@ -205,7 +218,7 @@ ROWS = [
     ),
     LiteRow(
         "Resampler",
-        image=Data("n h w c", without="special"),
+        image=FINITE,
         warp=Data("n h w 2", -2, 7, without="tiny"),
         custom="map",
         **MEDIAPIPE,
