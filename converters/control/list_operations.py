@@ -81,10 +81,9 @@ def scatter_into(operation: Any, items: Item, rows: Value, indices: Value) -> li
     return [write(operation, items, indices.cast(np.int64), Dense(rows))]
 
 
-@_lowers("TensorListScatter", "TensorListScatterV2")
-def scatter(operation: Any, rows: Value, indices: Value, element_shape: Value, least: Value | None = None) -> Item:
-    length = rows.constant([0]) if least is None else _vector(least).at_least(0)
-    return scatter_into(operation, Unwritten(length), rows, indices)
+@_lowers("TensorListScatterV2")
+def scatter(operation: Any, rows: Value, indices: Value, element_shape: Value, length: Value) -> list[List]:
+    return scatter_into(operation, Unwritten(_vector(length).at_least(0)), rows, indices)
 
 
 def write(operation: Any, items: Item, indices: Value, new: Dense | Packed) -> List:
