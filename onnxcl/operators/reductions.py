@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from onnxcl.errors import ModelError
+from onnxcl.graph.dims import same
 from onnxcl.graph.dtypes import FLOAT64, INT32, INT64, is_float
+from onnxcl.graph.primitives import Map
 from onnxcl.graph.tensor import Tensor, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.registry import operator
@@ -110,11 +112,25 @@ def position_of(extreme: str, x: Tensor, axis: int, *, last: bool = False) -> Te
     """Where the first or last "max" or "min" lies along `axis`, which stays. As in NumPy, a NaN beats any number."""
     if x.shape[axis] == 0:
         raise ModelError(f"axis {axis} of shape {x.shape} is empty, so it has no {extreme}imum")
-    hits = x.equal(x.reduce(extreme, axis, keepdims=True))
-    if is_float(x.dtype):
-        hits = hits | ~x.equal(x)
+    peak = x.reduce(extreme, axis, keepdims=True)
+    if _is_bounded(extreme, x):  # reading its source again spares storing it
+        _, source, bound = x.inputs
+        hits = source.equal(peak) | ~(peak > bound if extreme == "max" else peak < bound)
+    elif is_float(x.dtype):
+        hits = x.equal(peak) | ~x.equal(x)
+    else:
+        hits = x.equal(peak)
     candidates = where(hits, positions(x, axis), 0 if last else x.shape[axis] - 1)
     return candidates.reduce("max" if last else "min", axis, keepdims=True)
+
+
+def _is_bounded(extreme: str, x: Tensor) -> bool:
+    """Whether `x` is `where(y > bound, y, bound)`, or its like for "min": TensorFlow's exports drop NaN in that way."""
+    if x.op != Map("where") or x.inputs[0].op != Map("less"):
+        return False
+    condition, source, bound = x.inputs
+    low, high = (bound, source) if extreme == "max" else (source, bound)
+    return same(bound.size, 1) and condition.inputs[0] is low and condition.inputs[1] is high
 
 
 def positions(x: Tensor, axis: int) -> Tensor:

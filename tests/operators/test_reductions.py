@@ -1,8 +1,10 @@
 from math import inf, log, nan
 
 import numpy as np
+import onnx
 import pytest
 
+from onnxcl import InferenceSession
 from onnxcl.errors import ModelError
 from tests.operators.packing import (
     Case,
@@ -109,3 +111,18 @@ def test_one_graph_serves_other_sizes():
 def test_an_invalid_node_is_an_error(case, reason):
     with pytest.raises(ModelError, match=reason):
         run(case)
+
+
+@pytest.mark.parametrize(("name", "compare", "sign"), [("ArgMax", "Greater", 1), ("ArgMin", "Less", -1)])
+def test_values_replaced_by_a_bound_tie_with_it(name, compare, sign):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 18]>
+        bounded (float[4, 3] x) => (int64[4] place) <float bound = {{{sign}}}> {{
+            beyond = {compare}(x, bound)
+            kept = Where(beyond, x, bound)
+            place = {name}<axis = 1, keepdims = 0>(kept)
+        }}
+    """)
+    x = floats([nan, 2, 3], [0, 1, nan], [nan, nan, nan], [0, 2, 2]) * sign
+    (place,) = InferenceSession(model, fallback="error").run(None, {"x": x})
+    assert place.tolist() == [2, 0, 0, 1]
