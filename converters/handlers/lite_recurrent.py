@@ -232,7 +232,7 @@ def svdf(
 def _scan(
     step: Callable[..., list[Value]], driven: Value, states: Sequence[Value], recurrent: Value, backwards: bool
 ) -> list[Value]:
-    """The first state of every step, and the last of each. `step` gets `driven[t] + states[0] @ recurrent`, and them."""
+    """Every step's first state, then the last of each. `step` gets `driven[t] + states[0] @ recurrent` and them."""
     outer, code = driven.graph, helper.np_dtype_to_tensor_dtype(driven.dtype)
     body = outer.create_new_graph_with_same_config()
     body.parent_graph = outer

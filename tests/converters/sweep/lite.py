@@ -6,6 +6,7 @@ Keywords that are fields of the operator's options go there, and the others are 
 omitted one. The types are those of `TYPES` that the interpreter takes.
 """
 
+import contextlib
 import functools
 import re
 import tempfile
@@ -104,11 +105,18 @@ class LiteDrawing(Drawing):
         answers = [self._run(self._content, inputs)]
         # XNNPACK, the interpreter's default, differs from its own kernels on NaN. Only they clamp an infinity.
         if kind == "special" and answers[0][0].dtype == np.float32:
-            answers.append(self._run(self._content, inputs, xnnpack=True))
-        if answers[0][0].dtype == np.float32:
+            with contextlib.suppress(ValueError):
+                other = self._run(self._content, inputs, xnnpack=True)
+                answers += [other] if other[0].shape == answers[0][0].shape else []
+        if answers[0][0].dtype.kind == "f":
             first, *others = answers[0]
             answers.append(
-                [np.where(np.abs(first) == np.finfo(np.float32).max, np.copysign(np.inf, first), first), *others]
+                [
+                    np.where(np.abs(first) == np.finfo(first.dtype).max, np.copysign(np.inf, first), first).astype(
+                        first.dtype
+                    ),
+                    *others,
+                ]
             )
         return Feed(kind, inputs, answers, self._slack(inputs[0], answers[0][0]))
 

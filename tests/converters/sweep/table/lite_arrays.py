@@ -235,7 +235,7 @@ ROWS = [
         "WHILE",
         label="filling an array",
         call=fill_array,
-        x=Data("3"),
+        x=Data("3", without="special"),
         start=(0, 1),
         limit=(4.0, np.inf),
         is_read=FLAGS,

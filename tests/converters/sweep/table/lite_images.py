@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.converters.sweep.lite import LiteRow, bias, weights
-from tests.converters.sweep.rows import Data, Index, Param
+from tests.converters.sweep.rows import Data, Param
 from tests.converters.sweep.table.lite_math import FLAGS, FUSED
 
 IMAGE = Data("n h w c")

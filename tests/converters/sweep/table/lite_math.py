@@ -64,8 +64,8 @@ ROWS = [
     LiteRow("BUCKETIZE", x=ANY, boundaries=([-1.0, 0.0, 0.5, 3.0], [1.0]), gives="int32"),
     LiteRow(
         "FAKE_QUANT",
-        x=ORDERED,
-        note="NaN stays NaN, where the interpreter gives the minimum.",
+        x=Data("a b c", without="special ties"),
+        note="A value halfway between two steps is rounded as in TensorFlow, and NaN stays NaN.",
         min=(-1.0, 0.0, -0.3),
         max=(1.0, 6.0),
         num_bits=(8, 4),
@@ -87,8 +87,9 @@ ROWS = [
         types="float32 qint8 quint8",
     ),
     LiteRow("DEQUANTIZE", x=ANY, gives="float32", types="qint8 quint8 qint16 float16"),
-    LiteRow("SUM MEAN", **REDUCTION),
-    LiteRow("REDUCE_PROD", **REDUCTION, types="float32 int32 int64"),
+    LiteRow("SUM MEAN REDUCE_PROD", **REDUCTION, types="float32 int32 int64"),
+    # The interpreter leaves a quantised reduction of nothing unwritten.
+    LiteRow("SUM MEAN", label="quantised", **REDUCTION, types="qint8 quint8 qint16", empty=""),
     LiteRow(
         "REDUCE_PROD",
         label="quantised",
@@ -113,7 +114,14 @@ ROWS = [
         empty="",
     ),
     LiteRow("CUMSUM", x=Data("a b"), at=Param(0, -1), exclusive=FLAGS, reverse=FLAGS),
-    LiteRow("TOPK_V2", x=(Data("a b"), Data("b")), k=Param(1, 3), sizes=dict(b=(3, 6)), gives="T int32"),
+    LiteRow(
+        "TOPK_V2",
+        x=(ORDERED, Data("c", without="special")),
+        note=ORDER_DECIDES,
+        k=Param(1, 3),
+        sizes=dict(c=(3, 6)),
+        gives="T int32",
+    ),
     LiteRow("UNIQUE", x=Data("a"), idx_out_type=("int32", "int64"), gives="T idx_out_type", sized_by_data=True),
     LiteRow(
         "SEGMENT_SUM", x=Data("a b"), ids=lambda s: (s.rng.integers(0, 2, s.a).cumsum() * (s.a > 0)).astype("int32")

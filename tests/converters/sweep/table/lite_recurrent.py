@@ -1,6 +1,5 @@
 """TensorFlow Lite: recurrent layers"""
 
-from dataclasses import replace
 
 import numpy as np
 
