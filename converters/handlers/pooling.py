@@ -9,6 +9,7 @@ from onnxcl.converters.handlers.sliding import (
     Windows,
     lowest,
     paddings,
+    refuse_ambiguous,
     spatial_axes,
     suits_auto_pad,
 )
@@ -27,6 +28,7 @@ def max_pool(
 ) -> Value | None:
     margins = paddings(padding, explicit_paddings, len(ksize))
     slides = _slides(ksize, strides, margins)
+    refuse_ambiguous(x, len(ksize), slides)
     return None if _suits_tf2onnx(x, slides, data_format) else _greatest(x, slides)
 
 
@@ -59,7 +61,8 @@ def average_pool(
     x: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str, data_format: str = "NHWC"
 ) -> Value | None:
     slides = _slides(ksize, strides, [padding] * len(ksize))
-    if _suits_tf2onnx(x, slides, data_format):
+    refuse_ambiguous(x, len(ksize), slides)
+    if _suits_tf2onnx(x, slides, data_format, widest_gap=0):
         return None
     windows = Windows(x, len(ksize), slides)
     values = windows.of(x.cast(np.float64 if x.dtype == np.float64 else np.float32))
@@ -85,13 +88,13 @@ def _slides(
     return [Slide(axis, sizes[axis], strides[axis], padding=margins[axis]) for axis in range(1, len(sizes))]
 
 
-def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str) -> bool:
+def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str, widest_gap: int = 1) -> bool:
     """It pools over space only, and takes other types through float32."""
     rank = len(slides) + 1
     spatial = [slide for slide in slides if slide.axis in spatial_axes(data_format, rank)]
     if any(slide.size != 1 or slide.stride != 1 for slide in slides if slide not in spatial):
         return False
-    return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial)
+    return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial, widest_gap)
 
 
 def _greatest(x: Value, slides: Sequence[Slide]) -> Value:

@@ -1,6 +1,7 @@
 """Images and colours"""
 
 import numpy as np
+import tensorflow as tf
 
 from tests.converters.sweep.rows import Data, Index, Param, Row
 
@@ -10,6 +11,7 @@ SIZE = Param([4, 6], [1, 1], [13, 3], lambda s: [s.h, s.w])
 RESIZED = dict(size=SIZE, sizes=dict(h=(1, 12), w=(1, 12), n=(1, 2), c=(1, 3)), empty="n")
 COLOURS = tuple(Data(shape, without="special") for shape in ("n h w 3", "h w 3"))
 NAN = "The colour of a pixel with NaN or infinity may differ."
+SPREAD = "NaN and infinity may reach other neighbours, of no weight, than in TensorFlow."
 KERNELS = ("lanczos3", "lanczos1", "lanczos5", "gaussian", "box", "triangle", "keyscubic", "mitchellcubic")
 
 
@@ -24,8 +26,10 @@ def transforms(s, shape):
     return np.array([1, 0, 0, 0, 1, 0, 0, 0]) + (np.round(change * 2) / 2 if s.kind == "ties" else change)
 
 
-def blocks(s, rows, columns, depth):
-    return {"NHWC": ["n", rows, columns, depth], "NCHW": ["n", depth, rows, columns]}[s.data_format]
+@tf.function(jit_compile=True, autograph=False)
+def blocks_channels_first(x):
+    """Only XLA has these on a CPU."""
+    return tf.nn.space_to_depth(x, 2, data_format="NCHW"), tf.nn.depth_to_space(x, 2, data_format="NCHW")
 
 
 WARP = dict(
@@ -35,12 +39,13 @@ WARP = dict(
     interpolation=("BILINEAR", "NEAREST"),
     fill_mode=("CONSTANT", "REFLECT", "WRAP", "NEAREST"),
     empty="n",
+    note=SPREAD,
 )
 MARGINS = Param([[0, 0], [0, 0]], [[1, 1], [0, 2]])
-BLOCKS = dict(block_size=(2, 3), data_format=("NHWC", "NCHW"))
+BLOCKS = dict(block_size=(2, 3), data_format="NHWC")
 
 ROWS = [
-    Row("ResizeBilinear ResizeBicubic", images=FINITE, **RESIZED),
+    Row("ResizeBilinear ResizeBicubic", images=FINITE, **RESIZED, note=SPREAD),
     Row("ResizeNearestNeighbor ResizeArea", images=IMAGES, **RESIZED),
     Row(
         "ScaleAndTranslate",
@@ -49,6 +54,7 @@ ROWS = [
         scale=Param(lambda s: s.size / [s.h, s.w], [0.7, 1.9]),
         translation=Param([0.0, 0.0], [1.3, -0.6]),
         kernel_type=KERNELS,
+        note=SPREAD,
     ),
     Row(
         "CropAndResize",
@@ -67,16 +73,12 @@ ROWS = [
     Row("AdjustContrastv2", images=(IMAGES, Data("h w c"), Data("m n h w c")), contrast_factor=Param(2.0, 0.0, -0.5)),
     Row(
         "SpaceToDepth",
-        input=Data(lambda s: blocks(s, "y", "x", "c")),
+        input=Data("n y x c"),
         **BLOCKS,
         sizes=dict(y=lambda s: s.h * s.block_size, x=lambda s: s.w * s.block_size),
     ),
-    Row(
-        "DepthToSpace",
-        input=Data(lambda s: blocks(s, "h", "w", "d")),
-        **BLOCKS,
-        sizes=dict(d=lambda s: s.c * s.block_size**2),
-    ),
+    Row("DepthToSpace", input=Data("n h w d"), **BLOCKS, sizes=dict(d=lambda s: s.c * s.block_size**2)),
+    Row("SpaceToDepth DepthToSpace", label="channels first", call=blocks_channels_first, x=Data("n 8 4 6")),
     Row("SpaceToBatch", input=Data("n 4 6 c"), paddings=MARGINS, block_size=2),
     Row("BatchToSpace", input=Data("m h w c"), crops=MARGINS, block_size=2, sizes=dict(m=lambda s: 4 * s.n, h=(2, 4))),
     Row(
