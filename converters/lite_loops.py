@@ -6,8 +6,6 @@ sizes that depend on the turn. ONNX's loop can collect such rows itself.
 
 from typing import Any
 
-import numpy as np
-
 from onnxcl.converters.lite_graph import Graph, Operator, Tensor
 
 NO_ARRAY = -1
@@ -60,7 +58,7 @@ def _is_index(writers: dict[Tensor, Operator], tensor: Tensor, counter: Tensor, 
         return tensor is counter and counter.shape in ([], [1])
     terms = _operands(writers, tensor, "ADD", fused_activation_function="NONE")
     return any(
-        _is_index(writers, x, counter, 0) and _is_filled(y, step) and np.size(y.value) == 1
+        _is_index(writers, x, counter, 0) and _is_filled(y, step) and y.shape in ([], [1])
         for x, y in zip(terms, terms[::-1], strict=True)
     )
 

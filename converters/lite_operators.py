@@ -1,4 +1,4 @@
-"""The operators of TensorFlow Lite that convert without a handler of their own. Each has a row in the sweep."""
+"""The operators of TensorFlow Lite that are respelt, or left to tf2onnx's mappings. Each has a row in the sweep."""
 
 SWEPT = frozenset(
     """ABS ADD ADD_N ARG_MAX ARG_MIN ATAN2 AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BITWISE_XOR BROADCAST_ARGS

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from flatbuffers import flexbuffers
 from numpy.typing import NDArray
+from tf2onnx.flexbuffers import read_flexbuffer
 
 Array = NDArray[Any]
 
@@ -76,7 +76,7 @@ def _resampler(_: bytes, image: Array, warp: Array) -> list[Array]:
 
 
 def _transform_tensor(options: bytes, image: Array, matrix: Array) -> list[Array]:
-    named = flexbuffers.Loads(options)
+    named = read_flexbuffer(options)
     centres = np.stack(np.meshgrid(range(named["output_width"]), range(named["output_height"])), -1) + 0.5
     warp = _transform_landmarks(b"", centres[None].astype(image.dtype), matrix)[0] - 0.5
     is_inside = ((warp >= 0) & (warp + 1 <= image.shape[2:0:-1])).all(-1, keepdims=True)
@@ -89,7 +89,7 @@ def _transform_landmarks(_: bytes, landmarks: Array, matrix: Array) -> list[Arra
 
 
 def _landmarks_to_matrix(options: bytes, landmarks: Array) -> list[Array]:
-    named = {"scale_x": 1, "scale_y": 1, "target_rotation_radians": 0} | flexbuffers.Loads(options)
+    named = {"scale_x": 1, "scale_y": 1, "target_rotation_radians": 0} | read_flexbuffer(options)
     x, y, _ = landmarks.reshape(-1, 3).T.astype(float)
     points = x + 1j * y
     angle = np.angle(points[named["right_rotation_idx"]] - points[named["left_rotation_idx"]])

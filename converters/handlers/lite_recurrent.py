@@ -55,14 +55,15 @@ class _Lstm:
     c_grid: _Grid = _Grid()
 
     @classmethod
-    def of(cls, operands: Sequence[Value], norms: Sequence[Value], activation: str, *clips: float) -> "_Lstm":
+    def of(
+        cls, operands: Sequence[Value], norms: Sequence[Value], activation: str, clips: tuple[float, float]
+    ) -> "_Lstm":
         if activation == "NONE":
             raise ValueError("it has no activation, and the interpreter then computes with uninitialised memory")
-        has_projection = bool(operands[15].name)
-        projection = _given(operands[15:17]) if has_projection else []
+        projection = _given(operands[15:17]) if operands[15].name else []
         gates = (_coupled(operands[start:end], -1) for start, end in ((0, 4), (4, 8), (8, 11), (11, 15)))
         weights, recurrent, peepholes, biases = gates
-        return cls(weights, recurrent, peepholes, biases, projection, _coupled(norms, 1), activation, *clips[:2])
+        return cls(weights, recurrent, peepholes, biases, projection, _coupled(norms, 1), activation, *clips)
 
     def run(self, x: Value, h: Value, c: Value, *, backwards: bool = False) -> list[Value]:
         """Every step's output, and the last h and c. Time comes first."""
@@ -140,7 +141,7 @@ def lstm(
         raise ValueError("its kernel is the BASIC one of the first converters")
     h, c = operands[17:19]
     h_grid, c_grid = list(map(_Grid, operand_scales, operand_lows, operand_highs))[18:20]
-    layer = _Lstm.of(operands, operands[19:], fused_activation_function, cell_clip, proj_clip)
+    layer = _Lstm.of(operands, operands[19:], fused_activation_function, (cell_clip, proj_clip))
     y, *last = replace(layer, h_grid=h_grid, c_grid=c_grid).run(_time_first(x, time_major), h, c)
     return [_like_input(y, x, time_major), *_shaped_like(last, [h, c])]
 
@@ -158,7 +159,7 @@ def bidirectional_lstm(
     states, other = operands[34:38], _given(operands[38:39])
     outputs, last = [], []
     for side in range(2):
-        layer = _Lstm.of(operands[17 * side :], [], fused_activation_function, cell_clip, proj_clip)
+        layer = _Lstm.of(operands[17 * side :], [], fused_activation_function, (cell_clip, proj_clip))
         data, weights = _inputs(x, other, layer.weights, _coupled(operands[39 + 4 * side :][:4], -1), side)
         h, c = states[2 * side :][:2]
         y, *own = replace(layer, weights=weights).run(_time_first(data, time_major), h, c, backwards=bool(side))
