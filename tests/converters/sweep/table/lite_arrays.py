@@ -214,6 +214,7 @@ ROWS = [
         condition=(Data("a b", dtype="bool"), Data("a", dtype="bool"), Data("", dtype="bool")),
         x=Data("a b"),
         y=Data("a b"),
+        sizes=dict(b=(2, 5)),  # a result of one element keeps whatever shape the file gives it
     ),
     Moving(
         "SELECT_V2",
