@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-import ml_dtypes
 import numpy as np
+import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from onnxcl.converters.handlers.values import Value, translates
 
 
 def is_float(x: Value) -> bool:
-    return x.dtype.kind == "f" or x.dtype == ml_dtypes.bfloat16
+    return x.dtype.kind == "f" or x.dtype.name == "bfloat16"
 
 
 def for_sums(x: Value) -> Value:
@@ -20,8 +20,8 @@ def for_sums(x: Value) -> Value:
 
 
 def finite_limits(x: Value) -> tuple[float, float]:
-    limits = ml_dtypes.finfo(x.dtype) if is_float(x) else np.iinfo(x.dtype)
-    return limits.min, limits.max
+    dtype = tf.as_dtype(x.dtype)  # NumPy does not know bfloat16's
+    return dtype.min, dtype.max
 
 
 def greatest(counts: Value) -> Value:

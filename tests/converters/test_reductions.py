@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import onnxcl
-from tests.converters.support import normal
+from tests.converters.support import normal, on_device
 from tests.converters.test_core_gradients import gradients
 from tests.converters.test_operations import check
 from tests.support import assert_close
@@ -47,6 +47,18 @@ def test_a_long_table_is_searched_without_comparing_every_pair():
 def test_keras_s_beam_search_keeps_tensorflow_s_beams():
     """So many steps and so few beams that the order of pruning shows."""
     check(lambda x: keras.ops.ctc_decode(x, lengths(x, 0), "beam_search", beam_width=6), normal(40, 30, 5) * 2)
+
+
+@pytest.mark.slow
+def test_keras_s_ctc_loss_takes_labels_and_logits_of_any_length():
+    def loss(labels, logits):
+        return keras.ops.ctc_loss(labels, logits, lengths(labels, 0) - 1, lengths(logits, 0))
+
+    run = on_device(
+        tf.function(loss), input_signature=[tf.TensorSpec([None] * 2, "int32"), tf.TensorSpec([None, None, 12])]
+    )
+    labels, logits = np.int32([[1, 1, 2], [3, 2, 0]]), normal(2, 7, 12)
+    assert_close(run(labels, logits), [loss(labels, logits).numpy()], 1e-5)
 
 
 @pytest.mark.slow
