@@ -18,6 +18,7 @@ from tensorflow.lite.tools import flatbuffer_utils
 from tf2onnx.flexbuffers import read_flexbuffer
 
 from onnxcl.converters.lite_graph import COPY, Graph, Operator, Quantization, Tensor
+from onnxcl.converters.lite_micro import widen_svdfs
 from onnxcl.converters.lite_weights import Bytes, decode
 from onnxcl.converters.tracing import choose_signature
 from onnxcl.errors import ConversionError
@@ -54,6 +55,7 @@ class LiteFile:
             self.subgraph: int = chosen.subgraphIndex if chosen else 0
             self._reading: list[int] = []
             self.graph = self._graph(self.subgraph, chosen)
+            self._is_mended |= widen_svdfs(self.model)
             self.source = self.packed(self.model.subgraphs) if self._is_mended else str(path.absolute())
 
     def packed(self, subgraphs: Sequence[Any]) -> bytes:

@@ -9,7 +9,10 @@ from onnxcl.converters.lite_graph import COPY, RECURRENT, Graph, Operator, Quant
 
 _FLOAT = np.dtype(np.float32)
 # These take the stored integers as they are.
-_RAW = {COPY, "BITCAST", "BITWISE_XOR", "CAST", "DENSIFY", "IF", "RANK", "RIGHT_SHIFT", "SHAPE", "WHERE", "WHILE"}
+_RAW = {
+    *(COPY, "BITCAST", "BITWISE_XOR", "CAST", "DENSIFY", "IF", "MATRIX_DIAG", "NEG", "RANK", "RIGHT_SHIFT"),
+    *("SCATTER_ND", "SHAPE", "WHERE", "WHILE"),
+}
 # These never rescale, even where the file gives their tensors different scales.
 _REARRANGING = {
     *("EXPAND_DIMS", "GATHER", "PACK", "RESHAPE", "SLICE", "SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE"),

@@ -84,7 +84,7 @@ def _difference(actual: NDArray[Any], expected: NDArray[Any], tolerance: float, 
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return f"is {actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
     if expected.dtype.kind in "biuO":
-        slack = room and room + tolerance * np.ptp(expected.astype(np.int64))
+        slack = room and expected.size and room + tolerance * np.ptp(expected.astype(np.int64))
         wrong = np.count_nonzero(np.abs(actual.astype(np.int64) - expected) > slack if room else actual != expected)
         return f"differs in {wrong} of {expected.size} values" if wrong else None
     tiny = float(np.finfo(expected.dtype if expected.dtype.kind == "f" else np.float32).tiny)  # bfloat16's too

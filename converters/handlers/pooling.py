@@ -29,7 +29,7 @@ def max_pool(
     margins = paddings(padding, explicit_paddings, len(ksize))
     slides = _slides(ksize, strides, margins)
     refuse_ambiguous(x, len(ksize), slides)
-    return None if _suits_tf2onnx(x, slides, data_format) else _greatest(x, slides)
+    return None if _suits_tf2onnx(x, slides, data_format, widest_gap=0) else _greatest(x, slides)
 
 
 @translates("MaxPoolV2")
