@@ -13,7 +13,7 @@ from onnxcl.converters.endless import may_not_end
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.freezing import freeze
 from onnxcl.converters.keras_archive import read_metadata
-from onnxcl.converters.lite import LiteModel
+from onnxcl.converters.lite.model import LiteModel
 from onnxcl.converters.loading import load
 from onnxcl.converters.samples import Sample, draw_samples, read_example
 from onnxcl.converters.settings import Settings

@@ -18,7 +18,7 @@ from keras.src.saving.serialization_lib import SafeModeScope
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.graph_files import read_graph
-from onnxcl.converters.keras2_activations import KERAS2_ACTIVATIONS
+from onnxcl.converters.keras2.activations import KERAS2_ACTIVATIONS
 from onnxcl.converters.keras3_hdf5 import load_keras3_hdf5
 from onnxcl.converters.keras_saved import Unloadable, opened, unsafe
 from onnxcl.converters.settings import Settings
@@ -38,7 +38,7 @@ def load(source: SavedSource, settings: Settings) -> Any:
     with _explained_load(source.path, bool(given)), SafeModeScope(settings.safe_mode), opened(source) as file:
         if file.is_from_keras2:
             tf_keras = import_tf_keras()
-            from onnxcl.converters.keras2 import load_keras2
+            from onnxcl.converters.keras2.loading import load_keras2
 
             registered = {**tf_keras.saving.get_custom_objects(), **keras.saving.get_custom_objects()}
             in_scope = get_global_attribute("custom_objects_scope_dict") or {}
@@ -54,7 +54,7 @@ def load_as_keras3(source: SavedSource, settings: Settings) -> Any:
     model = load(source, settings)
     if isinstance(model, keras.Layer):
         return model
-    from onnxcl.converters.keras2_upgrade import upgraded
+    from onnxcl.converters.keras2.upgrade import upgraded
 
     with _explained_load(source.path, runs_users_code=False):
         return upgraded(model)

@@ -31,7 +31,7 @@ def optimize(graph: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
         graph = _WeightFolder().optimize(graph, 0)
         weights = _detach_weights(graph)
         # Some passes do not report their changes, and some undo each other's for ever, so the graph itself is watched.
-        seen = set()
+        seen: set[frozenset[Any]] = set()
         while (wiring := _wiring(graph)) not in seen and len(seen) < _MOST_ROUNDS:
             for make_pass in passes.values():
                 graph = make_pass().optimize(graph, len(seen))

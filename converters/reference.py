@@ -20,6 +20,7 @@ _SUBSTITUTES = {**WIDER, TensorProto.DOUBLE: (TensorProto.FLOAT,)}
 
 
 def reference_session(model: onnx.ModelProto) -> Any:
+    model = _with_exact_sigmoids(model)
     ports = (*model.graph.input, *model.graph.output)
     if all(port.type.tensor_type.elem_type != TensorProto.BFLOAT16 for port in ports):
         with contextlib.suppress(native.NotImplemented):
@@ -41,6 +42,23 @@ def _session(model: onnx.ModelProto) -> Any:
     # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
     session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
     return session(model.SerializeToString(), options, providers=[_CPU])
+
+
+def _with_exact_sigmoids(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnxruntime's is off by about 1e-7, which is all of a detector's score where it sees only noise."""
+    if all(node.op_type != "Sigmoid" for node in model.graph.node):
+        return model
+    model, nodes = copy.deepcopy(model), []
+    for node in model.graph.node:
+        if node.op_type == "Sigmoid":
+            names = [node.input[0], *(f"{node.output[0]}/step_{number}" for number in range(3)), node.output[0]]
+            steps = zip(("Neg", "Softplus", "Neg", "Exp"), names, names[1:], strict=False)
+            nodes += [onnx.helper.make_node(operator, [x], [y]) for operator, x, y in steps]
+        else:
+            nodes.append(node)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
 
 
 class _WithBFloat16:

@@ -44,17 +44,13 @@ FOR_TRAINING: Sequence[Rewriter] = (
     conv_fusion.fold_dilations,
     split_complex_tensors,
 )
-# Before TFLite's operators are mapped to TensorFlow's, which then get the others.
-_FOR_LITE: Sequence[Rewriter] = (
-    tflite_rewriters.rewrite_tfl_scan_outputs,
-    tflite_rewriters.rewrite_tfl_select_zero,
-)
 
 
 @contextlib.contextmanager
 def with_rewriters(ours: Sequence[Rewriter]) -> Iterator[None]:
     def run(graph: Any, stock: Sequence[Rewriter], is_lenient: bool) -> None:
-        _rewrite(graph, _FOR_LITE if tflite_rewriters.rewrite_tfl_rfft in stock else ours)
+        if tflite_rewriters.rewrite_tfl_rfft not in stock:  # TFLite's operators wait until they are TensorFlow's
+            _rewrite(graph, ours)
 
     with mock.patch.object(tfonnx, "run_rewriters", run):
         yield

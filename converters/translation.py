@@ -33,16 +33,16 @@ def translate(frozen: Frozen, *, optimize: bool, rewriters: Sequence[Rewriter] =
         source = max(sources, key=lambda node: len(node.name), default=None)
         return f"{source.op} at '{source.name}'" if source else f"'{name}'"
 
-    with _failures_named(describe), _more_types():
+    with failures_named(describe), _more_types():
         # Not from_graph_def: it carries on after errors, and copies the whole graph before each optimisation.
         with tf.Graph().as_default() as tf_graph:
             tf.import_graph_def(frozen.graph, name="")
-            graph = _process(tf_graph, frozen.inputs, frozen.outputs, frozen.large_weights, rewriters)
-        return _finish(graph, dict(frozen.large_weights), optimize)
+            graph = process(tf_graph, frozen.inputs, frozen.outputs, frozen.large_weights, rewriters)
+        return finish(graph, dict(frozen.large_weights), optimize)
 
 
 @contextlib.contextmanager
-def _failures_named(describe: Callable[[object], str]) -> Iterator[None]:
+def failures_named(describe: Callable[[object], str]) -> Iterator[None]:
     failed = _FailedNodes()
     logging.getLogger("tf2onnx").addHandler(failed)
     try:
@@ -72,7 +72,7 @@ def _more_types() -> Iterator[None]:
         yield
 
 
-def _process(
+def process(
     graph: Any,
     inputs: dict[str, str],
     outputs: dict[str, str],
@@ -91,7 +91,7 @@ def _process(
         )
 
 
-def _finish(graph: Any, weights: dict[str, NDArray[Any]], optimize: bool) -> onnx.ModelProto:
+def finish(graph: Any, weights: dict[str, NDArray[Any]], optimize: bool) -> onnx.ModelProto:
     if optimize:
         graph, detached = optimizer.optimize(graph)
         weights |= detached

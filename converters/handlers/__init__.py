@@ -1,12 +1,12 @@
 """Translations of TensorFlow operations that tf2onnx lacks or gets wrong, a file per family.
 
-A handler gets tf2onnx's graph and the node, and rewrites the node in place.
+`values.py` has the notation. Each handler needs a row in the table of the sweep, which compares it with TensorFlow.
 """
 
 import importlib
 import pkgutil
 
-from onnxcl.converters.handlers.building import HANDLERS, Handler
+from onnxcl.converters.handlers.values import HANDLERS, Handler
 
 __all__ = ["HANDLERS", "Handler"]
 

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from onnxcl.converters.failures import Refusal
 from onnxcl.converters.handlers.values import Value
 
-_PART_TYPES = {TensorProto.COMPLEX64: TensorProto.FLOAT, TensorProto.COMPLEX128: TensorProto.DOUBLE}
+_PART_TYPES: dict[int, int] = {TensorProto.COMPLEX64: TensorProto.FLOAT, TensorProto.COMPLEX128: TensorProto.DOUBLE}
 
 # These do the same to the real and to the imaginary parts.
 LINEAR = frozenset(

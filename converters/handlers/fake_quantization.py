@@ -32,7 +32,7 @@ def _fake_quant(x: Value, low: Value, high: Value, bits: int, first: int, *, div
     zero = ((first - low / step).apply("Clip", first, last) + 0.5).apply("Floor")
     low, high = (first - zero) * step, (last - zero) * step
     above = x.apply("Min", high).apply("Max", low) - low
-    steps = (above / step if divides else above * density) - (zero - first)
+    steps: Value = (above / step if divides else above * density) - (zero - first)
     return (steps + 0.5).apply("Floor") * is_trained.where(step, 0)
 
 

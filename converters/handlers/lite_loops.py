@@ -10,7 +10,7 @@ from tf2onnx.onnx_opset.controlflow import inline_subgraph
 from tf2onnx.tf_loader import find_function
 
 from onnxcl.converters.handlers.values import Value, translates
-from onnxcl.converters.lite_loops import NO_ARRAY
+from onnxcl.converters.lite.loops import NO_ARRAY
 
 
 @translates("TFL_WHILE")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxcl.converters.handlers.values import Value, translates
-from onnxcl.converters.mediapipe import Window
+from onnxcl.converters.lite.mediapipe import Window
 
 
 @translates("TFL_Convolution2DTransposeBias")

@@ -29,7 +29,7 @@ def max_pool(
     margins = paddings(padding, explicit_paddings, len(ksize))
     slides = _slides(ksize, strides, margins)
     refuse_ambiguous(x, len(ksize), slides)
-    return None if _suits_tf2onnx(x, slides, data_format, widest_gap=0) else _greatest(x, slides)
+    return None if _suits_tf2onnx(x, slides, data_format) else _greatest(x, slides)
 
 
 @translates("MaxPoolV2")
@@ -62,7 +62,7 @@ def average_pool(
 ) -> Value | None:
     slides = _slides(ksize, strides, [padding] * len(ksize))
     refuse_ambiguous(x, len(ksize), slides)
-    if _suits_tf2onnx(x, slides, data_format, widest_gap=0):
+    if _suits_tf2onnx(x, slides, data_format):
         return None
     windows = Windows(x, len(ksize), slides)
     values = windows.of(x.cast(np.float64 if x.dtype == np.float64 else np.float32))
@@ -88,13 +88,13 @@ def _slides(
     return [Slide(axis, sizes[axis], strides[axis], padding=margins[axis]) for axis in range(1, len(sizes))]
 
 
-def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str, widest_gap: int = 1) -> bool:
+def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str) -> bool:
     """It pools over space only, and takes other types through float32."""
     rank = len(slides) + 1
     spatial = [slide for slide in slides if slide.axis in spatial_axes(data_format, rank)]
     if any(slide.size != 1 or slide.stride != 1 for slide in slides if slide not in spatial):
         return False
-    return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial, widest_gap)
+    return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial, widest_gap=0)
 
 
 def _greatest(x: Value, slides: Sequence[Slide]) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +21,7 @@ def for_sums(x: Value) -> Value:
 
 
 def finite_limits(x: Value) -> tuple[float, float]:
-    limits = ml_dtypes.finfo(x.dtype) if is_float(x) else np.iinfo(x.dtype)
+    limits: Any = ml_dtypes.finfo(x.dtype) if is_float(x) else np.iinfo(x.dtype)  # type: ignore[no-untyped-call]
     return limits.min, limits.max
 
 

@@ -88,7 +88,7 @@ def known_sizes(x: Value, rank: int) -> list[int | None]:
 
 def suits_auto_pad(x: Value, slides: Sequence[Slide], widest_gap: int = 1) -> bool:
     """tf2onnx leaves SAME padding of open sizes to `auto_pad`. In onnxruntime that has no dilation, and it goes below
-    zero where windows leave gaps. That does no harm for a gap of one, except to an average.
+    zero where windows leave gaps. That does no harm for a gap of one, except to a pool.
     """
     if slides[0].padding != "SAME":
         return True

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper
 from tf2onnx import handler, utils
 
-from onnxcl.converters.handlers.building import HANDLERS
+Handler = Callable[[Any, Any], None]  # it gets tf2onnx's graph and a node, and replaces the node
+HANDLERS: dict[str, Handler] = {}
 
 
 @dataclass(frozen=True)

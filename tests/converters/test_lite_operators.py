@@ -8,8 +8,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import onnxcl
 from onnxcl.converters.handlers import HANDLERS
-from onnxcl.converters.lite_operators import SWEPT
-from onnxcl.converters.mediapipe import KERNELS
+from onnxcl.converters.lite.mediapipe import KERNELS
+from onnxcl.converters.lite.operators import SWEPT
 from tests.converters.sweep.cases import Cases
 from tests.converters.sweep.lite import LiteRow, bias, weights
 from tests.converters.sweep.rows import Data, Param

@@ -75,3 +75,7 @@ def test_every_resize_takes_bytes_and_sizes_at_run_time(method, antialias):
 def test_the_older_conventions_of_resizing(operation, aligned):
     resize = getattr(tf.raw_ops, operation)
     check(lambda x, size: resize(images=x, size=size, align_corners=aligned), normal(1, 5, 9, 2), np.int32([9, 4]))
+
+
+def test_a_saturated_sigmoid_passes_the_check():
+    check(lambda x: tf.sigmoid(x - 40), normal(2, 3))

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from onnxcl.converters import convert, export, handlers
 from onnxcl.converters.handlers.complex_numbers import FORMULAS, LINEAR, MEASURES, PRODUCTS
-from onnxcl.converters.lite_operators import SWEPT
+from onnxcl.converters.lite.operators import SWEPT
 from onnxcl.converters.trusted import TRUSTED
 from onnxcl.errors import ConversionError
 from tests.converters.sweep import page
@@ -53,9 +53,8 @@ def test_every_case_gives_tensorflow_s_results(family):
 
 
 def test_the_sweep_finds_a_translation_that_is_right_only_on_gentle_values(monkeypatch):
-    monkeypatch.setattr(handlers.values, "HANDLERS", spoilt := {})
+    monkeypatch.setitem(handlers.HANDLERS, "Greater", None)
     handlers.values.translates("Greater")(lambda x, y: x.cast(np.float32) > y.cast(np.float32))
-    monkeypatch.setitem(handlers.HANDLERS, "Greater", spoilt["Greater"])
     row = next(row for row in ROWS if row.name == "Greater")
     faults = (judge(row, case, quick=True) for case in Cases(row) if "int" in case.form.T)
     assert next(filter(None, faults)).kind == "wrong"

@@ -19,7 +19,7 @@ from flatbuffers import flexbuffers
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
-from onnxcl.converters import lite_process, mediapipe
+from onnxcl.converters.lite import mediapipe, process
 from tests.converters.sweep.cases import Drawing, Feed
 from tests.converters.sweep.forms import factors
 from tests.converters.sweep.rows import Form, Param, Row
@@ -163,8 +163,8 @@ class LiteDrawing(Drawing):
         request = {"inputs": feed, "wanted": list(map(int, graph.outputs)), "xnnpack": xnnpack}
         request["cleared"] = request["wanted"] if self._row.custom else []
         try:
-            reply = lite_process.ask(20, source=content, subgraph=0, run=True, **request)
-        except lite_process.Crash:
+            reply = process.ask(20, source=content, subgraph=0, run=True, **request)
+        except process.Crash:
             raise ValueError("the interpreter crashes") from None
         if isinstance(reply, str):
             raise ValueError(reply)

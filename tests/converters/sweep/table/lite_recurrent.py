@@ -1,6 +1,5 @@
 """TensorFlow Lite: recurrent layers"""
 
-
 import numpy as np
 
 from tests.converters.sweep.lite import LiteRow, Tensor, bias, random, state, weights

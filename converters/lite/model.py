@@ -11,16 +11,16 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from onnxcl.converters.failures import explained
-from onnxcl.converters.lite_file import LiteFile
-from onnxcl.converters.lite_graph import Tensor
-from onnxcl.converters.lite_interpreter import Interpreter, Rejected
-from onnxcl.converters.lite_quantized import spell_out_quantization
-from onnxcl.converters.lite_respelling import respell
-from onnxcl.converters.lite_shapes import settle_shapes
-from onnxcl.converters.lite_stages import Stages, is_lacking
-from onnxcl.converters.lite_state import remove_state
-from onnxcl.converters.lite_stream import Stream
-from onnxcl.converters.lite_translation import refuse_unknown_operators, translate_lite
+from onnxcl.converters.lite.file import LiteFile
+from onnxcl.converters.lite.graph import Tensor
+from onnxcl.converters.lite.interpreter import Interpreter, Rejected
+from onnxcl.converters.lite.quantized import spell_out_quantization
+from onnxcl.converters.lite.respelling import respell
+from onnxcl.converters.lite.shapes import settle_shapes
+from onnxcl.converters.lite.stages import Stages, is_lacking
+from onnxcl.converters.lite.state import remove_state
+from onnxcl.converters.lite.stream import Stream
+from onnxcl.converters.lite.translation import refuse_unknown_operators, translate_lite
 from onnxcl.converters.samples import Sample
 from onnxcl.converters.tracing import Traced, unique
 from onnxcl.converters.validation import Tolerance, check_results

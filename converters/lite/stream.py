@@ -6,7 +6,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcl.converters.failures import explained
-from onnxcl.converters.lite_graph import Graph, Tensor
+from onnxcl.converters.lite.graph import Graph, Tensor
 from onnxcl.converters.reference import reference_session
 from onnxcl.converters.samples import Arrays
 from onnxcl.converters.tracing import unique

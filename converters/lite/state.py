@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxcl.converters.lite_graph import COPY, RECURRENT, Graph, Operator, Tensor
+from onnxcl.converters.lite.graph import COPY, RECURRENT, Graph, Operator, Tensor
 from onnxcl.errors import ConversionError
 
 _Values = dict[Hashable, Tensor]  # what each variable holds

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxcl.converters.failures import gist
-from onnxcl.converters.lite_file import LiteFile
-from onnxcl.converters.lite_process import Crash, Timeout, ask
+from onnxcl.converters.lite.file import LiteFile
+from onnxcl.converters.lite.process import Crash, Timeout, ask
 from onnxcl.errors import ConversionError
 
 _LEAST_SECONDS = 5

@@ -9,8 +9,8 @@ import tf_keras
 from tf_keras.src.engine.keras_tensor import KerasTensor
 from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope
 
-from onnxcl.converters.keras2_activations import keras2_hard_sigmoid
-from onnxcl.converters.keras2_layers import Keras3Layer, call_keras3
+from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
+from onnxcl.converters.keras2.layers import Keras3Layer, call_keras3
 from onnxcl.converters.keras_saved import Config, Unloadable
 
 # Settings that Keras 3 has dropped from some layers: those without effect, and those with a neutral value.

@@ -4,8 +4,8 @@ import contextlib
 
 from tf2onnx.tflite_utils import op_has_scalar_output
 
-from onnxcl.converters.lite_graph import Graph, Tensor
-from onnxcl.converters.lite_interpreter import Interpreter, Rejected
+from onnxcl.converters.lite.graph import Graph, Tensor
+from onnxcl.converters.lite.interpreter import Interpreter, Rejected
 
 _Plan = dict[Tensor, list[int] | None]
 

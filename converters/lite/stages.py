@@ -13,10 +13,10 @@ import tensorflow as tf
 from tf2onnx.flexbuffers import read_flexbuffer
 
 from onnxcl.converters.failures import explained, gist
-from onnxcl.converters.lite_file import LiteFile, numbers
-from onnxcl.converters.lite_graph import Operator
-from onnxcl.converters.lite_interpreter import Interpreter, Rejected
-from onnxcl.converters.mediapipe import KERNELS
+from onnxcl.converters.lite.file import LiteFile, numbers
+from onnxcl.converters.lite.graph import Operator
+from onnxcl.converters.lite.interpreter import Interpreter, Rejected
+from onnxcl.converters.lite.mediapipe import KERNELS
 from onnxcl.errors import ConversionError
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
-from onnxcl.converters.lite_graph import COPY, RECURRENT, Graph, Operator, Quantization, Tensor
+from onnxcl.converters.lite.graph import COPY, RECURRENT, Graph, Operator, Quantization, Tensor
 
 _FLOAT = np.dtype(np.float32)
 # These take the stored integers as they are.

@@ -17,9 +17,9 @@ from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 from tf2onnx.flexbuffers import read_flexbuffer
 
-from onnxcl.converters.lite_graph import COPY, Graph, Operator, Quantization, Tensor
-from onnxcl.converters.lite_micro import widen_svdfs
-from onnxcl.converters.lite_weights import Bytes, decode
+from onnxcl.converters.lite.graph import COPY, Graph, Operator, Quantization, Tensor
+from onnxcl.converters.lite.micro import widen_svdfs
+from onnxcl.converters.lite.weights import Bytes, decode
 from onnxcl.converters.tracing import choose_signature
 from onnxcl.errors import ConversionError
 

@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from onnxcl.converters import lite_worker
+from onnxcl.converters.lite import worker
 
 
 class Crash(Exception):
@@ -26,15 +26,15 @@ class Timeout(Exception):
 
 
 def ask(seconds: float, **request: Any) -> list[Any] | str:
-    """What `lite_worker.answer` returns."""
-    if (worker := _worker(os.getpid())) is None:
-        return lite_worker.answer(**request)
+    """What `worker.answer` returns."""
+    if (child := _worker(os.getpid())) is None:
+        return worker.answer(**request)
     try:
-        return worker.ask(seconds, request)
+        return child.ask(seconds, request)
     except BaseException as error:
-        worker.end()
+        child.end()
         _worker.cache_clear()
-        if isinstance(error, Crash) and len(worker.sources) > 1:  # an earlier file may have done the harm
+        if isinstance(error, Crash) and len(child.sources) > 1:  # an earlier file may have done the harm
             return ask(seconds, **request)
         raise
 
@@ -43,7 +43,7 @@ class _Worker:
     def __init__(self) -> None:
         self.sources: set[int] = set()
         self._child = subprocess.Popen(
-            [sys.executable, "-P", lite_worker.__file__],
+            [sys.executable, "-P", worker.__file__],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(str(folder) for folder in sys.path if folder)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

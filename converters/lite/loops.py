@@ -6,7 +6,7 @@ sizes that depend on the turn. ONNX's loop can collect such rows itself.
 
 from typing import Any
 
-from onnxcl.converters.lite_graph import Graph, Operator, Tensor
+from onnxcl.converters.lite.graph import Graph, Operator, Tensor
 
 NO_ARRAY = -1
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.converters.lite_graph import RECURRENT, Graph, Operator, Tensor
-from onnxcl.converters.lite_loops import find_arrays
+from onnxcl.converters.lite.graph import RECURRENT, Graph, Operator, Tensor
+from onnxcl.converters.lite.loops import find_arrays
 
 _TENSORFLOW_NAMES = {
     "BROADCAST_ARGS": "BroadcastArgs",

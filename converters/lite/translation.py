@@ -12,11 +12,11 @@ from tf2onnx import graph as tf2onnx_graph
 from tf2onnx import tf_utils, tfonnx, utils
 
 from onnxcl.converters.handlers import HANDLERS
-from onnxcl.converters.lite_graph import COPY, Graph, Operator, Tensor
-from onnxcl.converters.lite_operators import SWEPT
-from onnxcl.converters.lite_stages import node_of
+from onnxcl.converters.lite.graph import COPY, Graph, Operator, Tensor
+from onnxcl.converters.lite.operators import SWEPT
+from onnxcl.converters.lite.stages import node_of
 from onnxcl.converters.tracing import unique
-from onnxcl.converters.translation import _failures_named, _finish, _process
+from onnxcl.converters.translation import failures_named, finish, process
 from onnxcl.converters.trusted import TRUSTED
 from onnxcl.errors import ConversionError, listing
 
@@ -38,12 +38,12 @@ def refuse_unknown_operators(graph: Graph) -> None:
 
 def translate_lite(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], *, optimize: bool) -> onnx.ModelProto:
     builder = _Builder({*inputs, *outputs})
-    with _failures_named(lambda name: str(builder.operators.get(name, f"at '{name}'"))):
+    with failures_named(lambda name: str(builder.operators.get(name, f"at '{name}'"))):
         graphs = builder.build(graph, inputs, outputs), builder.subgraphs
         # A path is what makes tf2onnx map TFLite's operators.
         with mock.patch.object(tfonnx, "graphs_from_tflite", return_value=graphs):
-            mapped = _process(None, {x: x for x in inputs}, {x: x for x in outputs}, (), tflite_path="")
-        return _finish(mapped, {}, optimize)
+            mapped = process(None, {x: x for x in inputs}, {x: x for x in outputs}, (), tflite_path="")
+        return finish(mapped, {}, optimize)
 
 
 class _Builder:
