@@ -39,6 +39,8 @@ def _session(model: onnx.ModelProto) -> Any:
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.log_severity_level = 4
+    if _scatters_with_reduction(model.graph):
+        options.intra_op_num_threads = 1  # its threads lose each other's updates to one place
     # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
     session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
     return session(model.SerializeToString(), options, providers=[_CPU])
@@ -59,6 +61,14 @@ def _with_exact_sigmoids(model: onnx.ModelProto) -> onnx.ModelProto:
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     return model
+
+
+def _scatters_with_reduction(graph: onnx.GraphProto) -> bool:
+    return any(
+        (node.op_type, attribute.name) == ("ScatterND", "reduction") or _scatters_with_reduction(attribute.g)
+        for node in graph.node
+        for attribute in node.attribute
+    )
 
 
 class _WithBFloat16:

@@ -107,6 +107,6 @@ def _close(ours, theirs, coarsest, slack):
         return ours == theirs
     smallest = float(np.finfo(np.float16 if theirs.dtype == np.float16 else np.float32).tiny)  # may be flushed
     ours, theirs, tolerance = ours.astype(float), theirs.astype(float), max(tolerance, coarsest)
-    sizes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
+    sizes = np.abs(theirs[(np.abs(theirs) < 1e38) & (theirs != 0)])  # a limit of the type says nothing of the scale
     typical = np.median(sizes) if sizes.size else 0
     return np.isclose(ours, theirs, tolerance, tolerance * typical + smallest, equal_nan=True)
