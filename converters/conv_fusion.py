@@ -206,6 +206,7 @@ def _element(x: Value, index: tuple[int, ...]) -> tuple[int, Any]:
 def _first_row(node: Any) -> int | None:
     """Of a slice that takes one row, or several in order."""
     start, step = _operand(node, 1).known, _operand(node, 3).known
-    if any(node.get_attr_value(f"{name}_mask") for name in ("begin", "ellipsis", "new_axis")):
+    is_masked = any(node.get_attr_value(f"{name}_mask") for name in ("begin", "ellipsis", "new_axis"))
+    if is_masked or start is None or step is None:
         return None
-    return int(start[0]) if start is not None and np.array_equal(step, [1]) and start[0] >= 0 else None
+    return int(start[0]) if step.tolist() == [1] and start[0] >= 0 else None

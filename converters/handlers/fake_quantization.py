@@ -26,7 +26,7 @@ def fake_quant_per_channel(x: Value, low: Value, high: Value, *, num_bits: int =
 
 def _fake_quant(x: Value, low: Value, high: Value, bits: int, first: int, *, divides: bool) -> Value:
     """The range is nudged so that zero is a step. One from zero to zero has not been trained, and gives zeros."""
-    last, is_trained = 2**bits - 1, ~(low.equal(0) & high.equal(0))
+    last, is_trained = (1 << bits) - 1, ~(low.equal(0) & high.equal(0))
     extent = is_trained.where(high - low, 1)
     step, density = extent / (last - first), (last - first) / extent
     zero = ((first - low / step).apply("Clip", first, last) + 0.5).apply("Floor")

@@ -203,7 +203,7 @@ ROWS = [
         "Conv2D",
         label="after a pad",
         call=padded,
-        x=Data("n h w 2"),
+        x=Data("n h w 2", without="huge"),  # beside the pad's scale, their rounding would count as an error
         kernel=weights("3 2 2 3"),
         margins=([[0, 0], [1, 2], [0, 1], [0, 0]], [[1, 0], [1, 1], [1, 1], [0, 0]]),
         value=(0, 1.5),
