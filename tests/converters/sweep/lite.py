@@ -6,6 +6,7 @@ Keywords that are fields of the operator's options go there, and the others are 
 omitted one. The types are those of `TYPES` that the interpreter takes.
 """
 
+import contextlib
 import functools
 import re
 import tempfile
@@ -18,7 +19,7 @@ from flatbuffers import flexbuffers
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
-from onnxcl.converters import lite_process, mediapipe
+from onnxcl.converters.lite import mediapipe, process
 from tests.converters.sweep.cases import Drawing, Feed
 from tests.converters.sweep.forms import factors
 from tests.converters.sweep.rows import Form, Param, Row
@@ -104,11 +105,18 @@ class LiteDrawing(Drawing):
         answers = [self._run(self._content, inputs)]
         # XNNPACK, the interpreter's default, differs from its own kernels on NaN. Only they clamp an infinity.
         if kind == "special" and answers[0][0].dtype == np.float32:
-            answers.append(self._run(self._content, inputs, xnnpack=True))
-        if answers[0][0].dtype == np.float32:
+            with contextlib.suppress(ValueError):
+                other = self._run(self._content, inputs, xnnpack=True)
+                answers += [other] if other[0].shape == answers[0][0].shape else []
+        if answers[0][0].dtype.kind == "f":
             first, *others = answers[0]
             answers.append(
-                [np.where(np.abs(first) == np.finfo(np.float32).max, np.copysign(np.inf, first), first), *others]
+                [
+                    np.where(np.abs(first) == np.finfo(first.dtype).max, np.copysign(np.inf, first), first).astype(
+                        first.dtype
+                    ),
+                    *others,
+                ]
             )
         return Feed(kind, inputs, answers, self._slack(inputs[0], answers[0][0]))
 
@@ -155,8 +163,8 @@ class LiteDrawing(Drawing):
         request = {"inputs": feed, "wanted": list(map(int, graph.outputs)), "xnnpack": xnnpack}
         request["cleared"] = request["wanted"] if self._row.custom else []
         try:
-            reply = lite_process.ask(20, source=content, subgraph=0, run=True, **request)
-        except lite_process.Crash:
+            reply = process.ask(20, source=content, subgraph=0, run=True, **request)
+        except process.Crash:
             raise ValueError("the interpreter crashes") from None
         if isinstance(reply, str):
             raise ValueError(reply)
