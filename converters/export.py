@@ -11,7 +11,7 @@ import onnx
 from onnxcl.converters.description import describe_interface, record_metadata
 from onnxcl.converters.endless import may_not_end
 from onnxcl.converters.formats import SavedSource
-from onnxcl.converters.freezing import freeze
+from onnxcl.converters.freezing import casts_to_unsigned, freeze
 from onnxcl.converters.keras_archive import read_metadata
 from onnxcl.converters.lite.model import LiteModel
 from onnxcl.converters.loading import load
@@ -46,6 +46,7 @@ def export(source: Any, settings: Settings) -> onnx.ModelProto:
         callee = source.signatures[choose_signature(source.signatures, settings.signature)]
     traced = trace(callee, settings.input_signature)
     frozen = freeze(traced)
+    traced = replace(traced, casts_to_unsigned=casts_to_unsigned(frozen))
     model = _checked(
         traced, settings, partial(translate, frozen), lambda _: tolerance_of(frozen), partial(first_difference, frozen)
     )

@@ -55,6 +55,11 @@ def all_nodes(graph: Any) -> Iterator[Any]:
         yield from function.node_def
 
 
+def casts_to_unsigned(frozen: Frozen) -> bool:
+    casts = (node.attr for node in all_nodes(frozen.graph) if node.op == "Cast")
+    return any(tf.as_dtype(x["SrcT"].type).is_floating and tf.as_dtype(x["DstT"].type).is_unsigned for x in casts)
+
+
 def _drop_idle_assignments(function: Any, graph: Any) -> None:
     """Keras's augmentations and recurrent dropout advance their seeds even in inference, where no output needs them."""
     library = {body.signature.name: body for body in graph.library.function}

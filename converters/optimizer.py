@@ -173,7 +173,7 @@ class _Transposes(optimizer.TransposeOptimizer):  # type: ignore[misc]
             return len(node.input) == 1
         if node.type == "Pad":
             return len(node.input) == 4  # with axes
-        return node.type == "Split" or (node.type == "Shape" and bool(node.attr))
+        return node.type == "Split" or (node.type == "Shape" and not node.attr.keys().isdisjoint(("start", "end")))
 
     def _add_handler(self, transpose: Any, node: Any) -> bool:
         """A constant becomes a convolution's bias only if it lies along the channels."""

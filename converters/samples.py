@@ -78,7 +78,7 @@ def draw_samples(traced: Traced, example: Arrays) -> list[Sample]:
         samples = oracle.accepted(_RECIPES[:1], wanted=1)
     else:
         oracle = _Oracle(traced, example)
-        recipes = list(_RECIPES)
+        recipes = [replace(r, positive=True) if traced.casts_to_unsigned else r for r in _RECIPES]
         if any(spec.dtype == tf.bfloat16 for spec in traced.inputs.values()):
             recipes.insert(0, _Recipe(2, (-9, 10)))  # TensorFlow's own long sums in this type are far off
         samples = [x for batch in (3, 1) for x in oracle.accepted([replace(r, batch=batch) for r in recipes], 1)]
@@ -190,7 +190,7 @@ def _search(traced: Traced) -> Iterator[_Recipe]:
     rng = np.random.default_rng(0)
     for seed in range(1, max(_SEARCH_EFFORT // (traced.operations + 10), 20)):
         size, batch = rng.choice([1, 2, 4, 9, 12, 36, *rng.integers(1, 33, 2)], 2).tolist()
-        yield _Recipe(size, None, positive=seed % 2 == 0, batch=batch, seed=seed)
+        yield _Recipe(size, None, positive=traced.casts_to_unsigned or seed % 2 == 0, batch=batch, seed=seed)
 
 
 def _plain(dtype: Any) -> np.dtype[Any]:

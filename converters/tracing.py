@@ -27,6 +27,7 @@ class Traced:
     outputs: list[str]
     operations: int = 0  # about how many, as a measure of what a call costs
     may_not_end: bool = False  # whether the values of inputs decide how long a loop runs
+    casts_to_unsigned: bool = False  # from floats, which is undefined for negative ones
 
 
 @dataclass(frozen=True)

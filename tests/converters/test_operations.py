@@ -79,3 +79,7 @@ def test_the_older_conventions_of_resizing(operation, aligned):
 
 def test_a_saturated_sigmoid_passes_the_check():
     check(lambda x: tf.sigmoid(x - 40), normal(2, 3))
+
+
+def test_an_image_becomes_bytes_without_an_example():
+    check(lambda x: tf.image.convert_image_dtype(x, tf.uint8), np.float32([[0, 0.25, 0.7, 1]]))

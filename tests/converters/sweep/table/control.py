@@ -96,7 +96,7 @@ def changing_shapes(x, n):
 @row("StatelessWhile StatelessIf", x=Data("a b", low=-4, high=4), limit=Param(20.0, 0.0, 3.0), n=Param(4, 0, 7))
 def autograph(x, limit, n):
     def program(x):
-        total = tf.zeros_like(x[0])
+        total = tf.zeros(tf.shape(x)[1:])
         for i in tf.range(n):
             if i == 1:
                 continue
