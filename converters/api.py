@@ -13,7 +13,7 @@ from onnxcl.converters.settings import Settings
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError
 from onnxcl.metadata import STATE
-from onnxcl.writing import check_destination, write_file
+from onnxcl.storage.writing import check_destination, write_file
 
 
 def convert(

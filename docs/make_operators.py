@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxcl.inference.drivers import DRIVERS
+from onnxcl.engine.drivers import DRIVERS
 from onnxcl.operators.registry import LOWERINGS
 
 PAGE = Path(__file__).with_name("operators.md")

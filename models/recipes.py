@@ -12,17 +12,17 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxcl.data.idx import find_idx, read_pair
+from onnxcl.data.preprocessing import Framing, Preprocessing, Scaling
 from onnxcl.errors import Error, InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.preprocessing import Framing, Preprocessing, Scaling
 from onnxcl.models.untrained import untrained_network
-from onnxcl.training.callbacks import Callback, Logs
-from onnxcl.training.display import describe
-from onnxcl.training.history import History
-from onnxcl.training.idx import find_idx, read_pair
+from onnxcl.storage.writing import check_destination
+from onnxcl.training.fit.callbacks import Callback, Logs
+from onnxcl.training.fit.display import describe
+from onnxcl.training.fit.history import History
 from onnxcl.training.optimizers import SGD, Adam
 from onnxcl.training.trainer import Trainer
-from onnxcl.writing import check_destination
 
 
 @dataclass(frozen=True)

@@ -18,18 +18,18 @@ from onnxcl.errors import (
 
 if TYPE_CHECKING:
     from onnxcl import backend
-    from onnxcl.bridges.ray_predictor import RayPredictor
-    from onnxcl.bridges.ray_trainer import RayTrainer
-    from onnxcl.bridges.tensorflow import keras_layer, tf_function
+    from onnxcl.bridges.onnxruntime.patch import patch_onnxruntime
+    from onnxcl.bridges.ray.predictor import RayPredictor
+    from onnxcl.bridges.ray.trainer import RayTrainer
+    from onnxcl.bridges.tensorflow.entry import keras_layer, tf_function
     from onnxcl.converters import convert
-    from onnxcl.inference.check import check
-    from onnxcl.inference.patch import patch_onnxruntime
     from onnxcl.inference.session import InferenceSession
     from onnxcl.runtime.array import Array, to_device
-    from onnxcl.runtime.device import Device, devices
-    from onnxcl.training.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
-    from onnxcl.training.datasets import load_dataset
-    from onnxcl.training.history import History
+    from onnxcl.runtime.opencl.device import Device, devices
+    from onnxcl.tools.check.cross_check import check
+    from onnxcl.training.datasets.loading import load_dataset
+    from onnxcl.training.fit.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
+    from onnxcl.training.fit.history import History
     from onnxcl.training.optimizers import SGD, Adam, AdamW, RMSprop
     from onnxcl.training.trainer import Trainer
 
@@ -74,25 +74,25 @@ _HOMES = {
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "Array": "runtime.array",
-    "Callback": "training.callbacks",
-    "Device": "runtime.device",
-    "EarlyStopping": "training.callbacks",
-    "History": "training.history",
+    "Callback": "training.fit.callbacks",
+    "Device": "runtime.opencl.device",
+    "EarlyStopping": "training.fit.callbacks",
+    "History": "training.fit.history",
     "InferenceSession": "inference.session",
-    "ModelCheckpoint": "training.callbacks",
+    "ModelCheckpoint": "training.fit.callbacks",
     "RMSprop": "training.optimizers",
-    "RayPredictor": "bridges.ray_predictor",
-    "RayTrainer": "bridges.ray_trainer",
-    "ReduceLROnPlateau": "training.callbacks",
+    "RayPredictor": "bridges.ray.predictor",
+    "RayTrainer": "bridges.ray.trainer",
+    "ReduceLROnPlateau": "training.fit.callbacks",
     "SGD": "training.optimizers",
     "Trainer": "training.trainer",
-    "check": "inference.check",
+    "check": "tools.check.cross_check",
     "convert": "converters",
-    "devices": "runtime.device",
-    "load_dataset": "training.datasets",
-    "keras_layer": "bridges.tensorflow",
-    "patch_onnxruntime": "inference.patch",
-    "tf_function": "bridges.tensorflow",
+    "devices": "runtime.opencl.device",
+    "load_dataset": "training.datasets.loading",
+    "keras_layer": "bridges.tensorflow.entry",
+    "patch_onnxruntime": "bridges.onnxruntime.patch",
+    "tf_function": "bridges.tensorflow.entry",
     "to_device": "runtime.array",
 }
 

@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from onnxcl.errors import DeviceError, Error, InputError, listing
 from onnxcl.inference.session import InferenceSession
-from onnxcl.runtime.device import Device, choose_device
+from onnxcl.runtime.opencl.device import Device, choose_device
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -8,8 +8,8 @@ import onnxcl
 from onnxcl.graph.dims import recording
 from onnxcl.graph.primitives import Spec
 from onnxcl.graph.tensor import constant
-from onnxcl.operators.lower import lower
-from onnxcl.operators.model import Model
+from onnxcl.importer.lower import lower
+from onnxcl.importer.model import Model
 from onnxcl.plan.target import Options
 
 

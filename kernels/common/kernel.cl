@@ -4,7 +4,7 @@
    have finished. Nothing in a relay is `restrict`: given a choice of such a pointer or another, NVIDIA's compiler takes
    both for memory that never changes, and reads it before the wait. #}
 {% import "gpu/tally.cl" as tally with context %}
-{% set is_cpu = target.skeleton == "cpu" %}
+{% set is_cpu = target.backend == "cpu" %}
 {{ functions }}
 {% if is_function %}
 {{ "static WIDE __attribute__((noinline))" if is_cpu else "HELPER" }}

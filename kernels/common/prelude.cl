@@ -19,14 +19,14 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 // Without this, recent LLVM splits the widest vectors in two.
-{% if target.skeleton == "cpu" and target.lanes == 16 %}
+{% if target.backend == "cpu" and target.lanes == 16 %}
 #define WIDE __attribute__((min_vector_width(512)))
 {% else %}
 #define WIDE
 {% endif %}
 // Our vectors are explicit. Intel's CPU driver (2026.2) gets the mask wrong when it vectorises a loop that loads under
 // nested conditions, so no loop around fused operators is left to its vectoriser.
-#define AS_WRITTEN {{ '_Pragma("clang loop vectorize(disable)")' if target.skeleton == "cpu" else "" }}
+#define AS_WRITTEN {{ '_Pragma("clang loop vectorize(disable)")' if target.backend == "cpu" else "" }}
 {% if target.is_processor %}
 #ifdef __has_builtin
 #if __has_builtin(__builtin_prefetch)
@@ -39,9 +39,9 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 #endif
 #define HELPER static inline __attribute__((always_inline))
 
-{% for n in ["", 4, 8, 16] if n != 16 or target.skeleton == "cpu" %}
+{% for n in ["", 4, 8, 16] if n != 16 or target.backend == "cpu" %}
 HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ n }} c) {
-{% if target.skeleton == "cpu" %}
+{% if target.backend == "cpu" %}
     #pragma OPENCL FP_CONTRACT ON
     return a * b + c;
 {% else %}
@@ -49,7 +49,7 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
 {% endif %}
 }
 {{ exact.functions(n) }}
-{% if target.skeleton == "cpu" %}
+{% if target.backend == "cpu" %}
 {{ elementary.functions(n) }}
 {% else %}
 {% for name in ("exp", "erf", "tanh") %}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxcl.bench.workload import Workload
-from onnxcl.runtime.device import Device
+from onnxcl.runtime.opencl.device import Device
 
 PRECISIONS = ("fp32", "tf32", "fp16")
 OURS = "onnxcl"

@@ -29,10 +29,10 @@ def peak_bytes() -> int:
 
 
 def _idle_driver_bytes(device: int) -> int:
-    from onnxcl.runtime.device import choose_device, link
+    from onnxcl.runtime.opencl.device import choose_device, open_context
 
     before = peak_bytes()
-    link(choose_device(device))
+    open_context(choose_device(device))
     return peak_bytes() - before
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import onnxcl
-from onnxcl.runtime.device import Device, link
+from onnxcl.runtime.opencl.device import Device, open_context
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime", "tensorflow", "openvino", "jax")
 
@@ -20,12 +20,12 @@ _LIBRARIES = ("numpy", "onnx", "onnxruntime", "tensorflow", "openvino", "jax")
 def cpu_threads(device: Device) -> int:
     """As many threads as a CPU device's driver uses, or else as this process may."""
     if device.kind == "cpu":
-        return int(link(device).handle.max_compute_units)
+        return int(open_context(device).handle.max_compute_units)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def hardware(device: Device) -> dict[str, Any]:
-    handle = link(device).handle
+    handle = open_context(device).handle
     return {
         "label": f"{device.name} ({device.platform})",
         "device": device.name,

@@ -24,7 +24,7 @@ from onnxcl.bench.suite import Settings
 from onnxcl.bench.workload import load_model, make_workload, tolerance_for
 from onnxcl.converters import needs_conversion
 from onnxcl.errors import Error, InputError
-from onnxcl.runtime.device import Device, devices
+from onnxcl.runtime.opencl.device import Device, devices
 
 RUNS = 3  # from the cache, and of onnxruntime, taking turns
 _CACHES = ("ONNXCL_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "NEO_CACHE_DIR")  # ours, and the drivers' own

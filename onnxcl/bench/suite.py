@@ -11,17 +11,18 @@ from itertools import product
 
 import onnx
 
-from onnxcl.bench import machine, ours, plain_copy
+from onnxcl.bench import machine, ours
 from onnxcl.bench.catalogue import check_source, job_of, members
 from onnxcl.bench.contest import contest, describe
 from onnxcl.bench.contestant import COPY, OURS, OURS_WITHOUT, PRECISIONS, Conditions, Entrant
-from onnxcl.bench.onnxruntime_peer import expected_outputs
-from onnxcl.bench.peers import PEERS, choose_peers
+from onnxcl.bench.peers import plain_copy
+from onnxcl.bench.peers.onnxruntime import expected_outputs
+from onnxcl.bench.peers.registry import PEERS, choose_peers
 from onnxcl.bench.results import Case, Results, now
 from onnxcl.bench.switches import SWITCHES
 from onnxcl.bench.workload import LOSS_TOLERANCES, load_model, make_workload, tolerance_for
 from onnxcl.errors import InputError
-from onnxcl.runtime.device import Device, DeviceChoice, choose_device
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 
 
 @dataclass(frozen=True)

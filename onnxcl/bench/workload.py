@@ -10,15 +10,15 @@ import onnx
 
 from onnxcl.bench.catalogue import BUILT_INS, Job, job_of
 from onnxcl.converters import needs_conversion
+from onnxcl.engine.feeds import Port, random_feed
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.model import read_proto
 from onnxcl.inference.exports import cached_export
-from onnxcl.inference.feeds import Port, random_feed
-from onnxcl.inference.tolerance import choose_tolerance
 from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
 from onnxcl.models.recipes import CLASSES, RECIPES
 from onnxcl.models.untrained import untrained_network
-from onnxcl.operators.model import read_proto
+from onnxcl.tools.check.tolerance import choose_tolerance
 from onnxcl.training.optimizers import SGD, Adam
 
 # Of the largest loss. Each step magnifies the rounding of the one before: VGG16's third differs by 3e-4 in fp32.

@@ -123,13 +123,13 @@ def bench(
 ) -> None:
     """Measure onnxcl beside other runtimes, after checking that they agree."""
     from onnxcl.bench.matrix.file import read_matrix
-    from onnxcl.bench.report import report
+    from onnxcl.bench.report.text import report
     from onnxcl.bench.results import read_results
     from onnxcl.bench.suite import Settings
     from onnxcl.converters import needs_conversion
     from onnxcl.converters.settings import current_settings
     from onnxcl.models import NETWORKS
-    from onnxcl.writing import write_file
+    from onnxcl.storage.writing import write_file
 
     _check_mode(context)
     if compare:
@@ -156,8 +156,8 @@ def bench(
     elif mlperf or accuracy:
         from onnxcl.bench.mlperf.scenarios import Demands, scenarios_named
         from onnxcl.bench.mlperf.suite import Request, run_loadgen
-        from onnxcl.bench.report import loadgen_line
-        from onnxcl.runtime.device import choose_device
+        from onnxcl.bench.report.text import loadgen_line
+        from onnxcl.runtime.opencl.device import choose_device
 
         if not models:
             raise InputError("Name a model for LoadGen, such as resnet50, fashion or a file.")
@@ -203,7 +203,7 @@ def _check_mode(context: typer.Context) -> None:
 
 
 def _check_destinations(files: Iterable[Path | None], folder: Path | None, inputs: Iterable[Path | None]) -> None:
-    from onnxcl.writing import check_destination
+    from onnxcl.storage.writing import check_destination
 
     taken = [path.resolve() for path in inputs if path]
     for path in filter(None, files):
@@ -216,7 +216,7 @@ def _check_destinations(files: Iterable[Path | None], folder: Path | None, input
 
 
 def _cases(settings: Settings, device: str | None) -> Iterator[tuple[Results, str]]:
-    from onnxcl.bench.report import progress
+    from onnxcl.bench.report.text import progress
     from onnxcl.bench.suite import run_suite
 
     return ((found, progress(found.cases[-1])) for found in run_suite(settings, device))
@@ -226,7 +226,7 @@ def _startups(settings: Settings, choice: str | None) -> Iterator[tuple[Results,
     from onnxcl.bench import machine
     from onnxcl.bench.results import Results, now
     from onnxcl.bench.startup import measure_startups
-    from onnxcl.runtime.device import choose_device
+    from onnxcl.runtime.opencl.device import choose_device
 
     device = choose_device(choice)
     found = Results(now(), machine.hardware(device), machine.versions(), asdict(settings))
@@ -238,7 +238,7 @@ def _startups(settings: Settings, choice: str | None) -> Iterator[tuple[Results,
 def _matrix(path: Path, output: Path) -> Iterator[tuple[Results, str]]:
     from onnxcl.bench.matrix.file import read_matrix
     from onnxcl.bench.matrix.run import resume, start
-    from onnxcl.bench.report import progress
+    from onnxcl.bench.report.text import progress
 
     first = start(cells := read_matrix(path), output)
     verb = f"Resuming after {len(first.cases)} of" if first.cases else "Running"
@@ -251,10 +251,10 @@ def _matrix(path: Path, output: Path) -> Iterator[tuple[Results, str]]:
 def _draw(runs: Sequence[Results], html: Path | None, folder: Path | None) -> None:
     if not (html or folder):
         return
-    from onnxcl.bench.drawing.charts import charts
-    from onnxcl.bench.drawing.figures import WIDE
-    from onnxcl.bench.drawing.page import page
-    from onnxcl.writing import write_file
+    from onnxcl.bench.report.charts import charts
+    from onnxcl.bench.report.figures import WIDE
+    from onnxcl.bench.report.page import page
+    from onnxcl.storage.writing import write_file
 
     contents = {html: page(runs)} if html else {}
     if folder:
@@ -268,7 +268,7 @@ def _draw(runs: Sequence[Results], html: Path | None, folder: Path | None) -> No
 
 
 def _compare(old: Path, new: Path, percent: float | None, as_json: bool) -> None:
-    from onnxcl.bench.compare import TOLERANCE, compare
+    from onnxcl.bench.report.compare import TOLERANCE, compare
     from onnxcl.bench.results import read_results
 
     if percent is not None and not 0 <= percent < 1e6:

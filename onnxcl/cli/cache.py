@@ -15,8 +15,8 @@ def cache(
     as_json: options.Json = False,
 ) -> None:
     """Show what the cache holds, or clear it."""
-    from onnxcl.runtime.cache import KINDS, cache_directory, entries, size_limit, trim
-    from onnxcl.runtime.origins import sweep
+    from onnxcl.storage.cache import KINDS, cache_directory, entries, size_limit, trim
+    from onnxcl.storage.origins import sweep
 
     folder, limit = cache_directory(), size_limit()
     sweep()

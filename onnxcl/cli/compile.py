@@ -25,9 +25,9 @@ def compile_model(
     fallback: options.Fallback = options.Policy.warn,
 ) -> None:
     """Compile ahead of time, into one file that starts at once."""
-    from onnxcl.inference.feeds import random_feed
+    from onnxcl.engine.feeds import random_feed
     from onnxcl.inference.session import InferenceSession
-    from onnxcl.runtime.device import choose_device
+    from onnxcl.runtime.opencl.device import choose_device
 
     sizes, chosen = options.parse_shapes(shapes), choose_device(device)
     output = output or Path(f"{model.resolve().stem}.onnxcl")

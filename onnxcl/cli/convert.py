@@ -25,7 +25,7 @@ def convert(
     from onnxcl.converters import needs_conversion
     from onnxcl.converters.api import convert_with
     from onnxcl.converters.settings import current_settings
-    from onnxcl.inference.feeds import Port
+    from onnxcl.engine.feeds import Port
 
     # Such a name could overwrite the source, and no other command would take the file for ONNX.
     if needs_conversion(output):

@@ -13,10 +13,10 @@ _SHOWN = 10
 
 def demo(device: options.Device = None) -> None:
     """Convert, run and cross-check a bundled Keras classifier."""
+    from onnxcl.data.inputs import Batch
     from onnxcl.inference.batches import run_batches
-    from onnxcl.inference.inputs import Batch
     from onnxcl.models.demo import CLASS_NAMES, MODEL_PATH, load_images
-    from onnxcl.runtime.device import choose_device
+    from onnxcl.runtime.opencl.device import choose_device
 
     chosen = choose_device(device)
     path = options.onnx_path(MODEL_PATH)

@@ -13,7 +13,7 @@ from onnxcl.cli import options
 from onnxcl.cli.terminal import MISMATCH, show, show_json, show_table
 
 if TYPE_CHECKING:
-    from onnxcl.selftest.supervisor import Outcome
+    from onnxcl.tools.selftest.supervisor import Outcome
 
 _TIMEOUT = 120.0
 _ADVICE = """Do not rely on this device yet. Try its maker's latest driver, and see docs/troubleshooting.md.
@@ -41,7 +41,7 @@ def devices(
 
 
 def _list(as_json: bool) -> None:
-    from onnxcl.runtime.driver import install_advice
+    from onnxcl.runtime.opencl.driver import install_advice
 
     found = onnxcl.devices()
     if not found:
@@ -61,7 +61,7 @@ def _list(as_json: bool) -> None:
 def _test(choice: str | None, timeout: float, as_json: bool) -> None:
     from shlex import join
 
-    from onnxcl.selftest.supervisor import SelfTest
+    from onnxcl.tools.selftest.supervisor import SelfTest
 
     say = (lambda text: None) if as_json else show
     host = {"onnxcl": onnxcl.__version__, "python": platform.python_version(), "system": platform.platform()}

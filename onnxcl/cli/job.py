@@ -9,14 +9,14 @@ from typing import Any
 
 from onnxcl.cli import options
 from onnxcl.cli.terminal import notify
-from onnxcl.inference.check import Checker, Report
-from onnxcl.inference.feeds import Port, accept_feed
-from onnxcl.inference.inputs import read_inputs
+from onnxcl.data.inputs import read_inputs
+from onnxcl.engine.feeds import Port, accept_feed
+from onnxcl.importer.model import Model
 from onnxcl.inference.session import InferenceSession
-from onnxcl.inference.tune import Tuning, tune
-from onnxcl.operators.model import Model
 from onnxcl.plan.target import Options
-from onnxcl.runtime.device import choose_device, link
+from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.tools.check.cross_check import Checker, Report
+from onnxcl.tools.tune import Tuning, tune
 
 
 class Job:
@@ -62,7 +62,7 @@ class Job:
         ports = {value.name: Port(value) for value in self._model.proto.graph.input}
         required = [value.name for value in self._model.inputs]
         feed = accept_feed(next(self.inputs.batches()).feed, ports, required, self.session.device)
-        device = link(self.session.device)
+        device = open_context(self.session.device)
         target = device.target(Options(precision=self._options["precision"]))
         return tune(self._model, feed, device, target, seconds, progress)
 

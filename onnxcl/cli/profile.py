@@ -33,7 +33,7 @@ def profile(
 ) -> None:
     """Show the device's time in each kernel."""
     from onnxcl.cli.job import Job
-    from onnxcl.writing import check_destination, write_file
+    from onnxcl.storage.writing import check_destination, write_file
 
     if trace is not None:
         if trace.suffix.lower() != ".json" and trace.is_file():

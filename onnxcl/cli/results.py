@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from onnxcl.cli.terminal import show, show_table
+from onnxcl.data.files import portable
+from onnxcl.data.labels import Answer, find_scores, name_outputs, top_answers
 from onnxcl.errors import InputError
 from onnxcl.inference.batches import Results
-from onnxcl.inference.files import portable
-from onnxcl.inference.labels import Answer, find_scores, name_outputs, top_answers
 
 _ITEMS = 5  # shown of a sequence
 

@@ -55,8 +55,8 @@ def serve(
     from onnxcl.inference.session import InferenceSession
 
     try:
-        from onnxcl.bridges.serve_app import Limits, Service
-        from onnxcl.bridges.serve_socket import bind, serve_on
+        from onnxcl.bridges.serve.app import Limits, Service
+        from onnxcl.bridges.serve.listener import bind, serve_on
     except ModuleNotFoundError as error:
         raise UnsupportedError(f"Serving needs {error.name}. Install it with: pip install 'onnxcl[serve]'") from None
 

@@ -70,8 +70,8 @@ def train(
     from onnxcl.converters import needs_conversion
     from onnxcl.converters.settings import current_settings
     from onnxcl.training.checkpoint import locate
-    from onnxcl.training.display import describe
-    from onnxcl.training.keras_files import save_model
+    from onnxcl.training.fit.display import describe
+    from onnxcl.training.keras.files import save_model
 
     output = output or Path(f"{model.stem}-trained.onnx")
     history, plot = history or output.with_suffix(".history.json"), plot or output.with_suffix(".history.png")
@@ -164,8 +164,8 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
 def _check_destinations(model: Path, output: Path, history: Path, plot: Path) -> None:
     """Now, and not after the hours of training."""
     from onnxcl.converters import needs_conversion
-    from onnxcl.training.plot import SUFFIXES
-    from onnxcl.writing import check_destination
+    from onnxcl.storage.writing import check_destination
+    from onnxcl.training.fit.plot import SUFFIXES
 
     models = (".onnx", ".keras") if needs_conversion(model) else (".onnx",)
     for path, suffixes in ((output, models), (history, (".json",)), (plot, SUFFIXES)):

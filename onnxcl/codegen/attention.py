@@ -15,7 +15,7 @@ from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.indexing import unflatten
 from onnxcl.graph.primitives import Primitive, Spec
 from onnxcl.graph.tensor import Tensor
-from onnxcl.plan.tiles import Precision
+from onnxcl.graph.tiles import Precision
 
 BLOCK = 64  # queries of a work-group, and keys of a step
 ITEMS = 128

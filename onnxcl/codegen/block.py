@@ -21,7 +21,7 @@ from onnxcl.graph.dtypes import FLOAT16, FLOAT32, INT64, DType, element, is_floa
 from onnxcl.graph.indexing import flatten, reindex
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
-from onnxcl.graph.recurrence import TURN, Turn
+from onnxcl.graph.recurrence import ITERATION, Iteration
 from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Permute, View, broadcast_index
@@ -119,8 +119,8 @@ class Block:
         if isinstance(op, Gather | Merge | Scatter):
             axes = lookups.looked_up_axes(node)
             return self.each_lane(node, index) if has_lane(index[axes]) else lookups.look_up(self, node, index)
-        if isinstance(op, Turn):
-            return Value(f"((int){self.kernel.text(index_symbol(TURN, op.turns))})", 1)
+        if isinstance(op, Iteration):
+            return Value(f"((int){self.kernel.text(index_symbol(ITERATION, op.iterations))})", 1)
         values = [self.value(x, broadcast_index(index, x.shape)) for x in node.inputs]
         if isinstance(op, Copy):
             return values[0]
@@ -178,7 +178,7 @@ class Block:
     def _padded_read(self, node: Tensor, index: Shape, fill: float) -> Value | None:
         """A vector of a padded image, with only the load under a condition. A GPU then needs no branch, and so can
         start all of a window's loads before it waits for one."""
-        if self.kernel.target.skeleton != "gpu" or self.lanes == 1 or abs(fill) not in (0, math.inf):
+        if self.kernel.target.backend != "gpu" or self.lanes == 1 or abs(fill) not in (0, math.inf):
             return None
         conditions: list[Dim] = []
         while node in self.kernel.group.nodes and node not in self.known:

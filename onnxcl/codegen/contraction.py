@@ -32,8 +32,8 @@ from onnxcl.graph.dims import (
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.primitives import Primitive, Spec
 from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.graph.views import Pad, View
-from onnxcl.plan.tiles import Problem, Tile
 
 # Which way a side's vectors lie in memory: along the sum, or across it.
 Reading: TypeAlias = Literal["along", "across"]
@@ -261,17 +261,17 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
     (batch, rows, taps, run), panels = hooks.left.shape, ceil_div(op.columns, op.tile.columns)
     bands = ceil_div(rows, op.tile.rows)
     tiles, work = tile_count(hooks.anchor.shape, op.tile), batch * bands * op.columns * taps * run
-    lanes = target.lanes if target.skeleton == "cpu" else 8 if op.problem.operands == "fp16" else 4
-    is_wide = target.skeleton == "cpu" and group.is_heavy and op.tile.columns % 16 == 0 and multiple_of(op.columns, 16)
+    lanes = target.lanes if target.backend == "cpu" else 8 if op.problem.operands == "fp16" else 4
+    is_wide = target.backend == "cpu" and group.is_heavy and op.tile.columns % 16 == 0 and multiple_of(op.columns, 16)
     stored = 16 if is_wide else lanes
-    if target.skeleton == "cpu":
+    if target.backend == "cpu":
         groups = smaller(tiles, target.cores * ceil_div(work, target.cores * _SHARE))
     else:
         groups = tiles * (1 if op.tile.unit == "fma" else op.tile.slices)
     return kernel.render(
         "contraction" if op.tile.unit == "fma" else "tensor_across" if op.problem.transposed else "tensor_cores",
         groups,
-        1 if target.skeleton == "cpu" else op.tile.items,
+        1 if target.backend == "cpu" else op.tile.items,
         hooks=hooks,
         tile=op.tile,
         lanes=lanes,

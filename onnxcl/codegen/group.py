@@ -10,7 +10,7 @@ from onnxcl.graph.dtypes import Element, element
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.indexing import flatten, spread
 from onnxcl.graph.primitives import Constant, Map
-from onnxcl.graph.recurrence import Outcome, Slot, Turn
+from onnxcl.graph.recurrence import Iteration, Outcome, Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Reshape
 from onnxcl.plan.target import Target
@@ -24,7 +24,7 @@ class Group:
     members: set[Tensor] = field(default_factory=set)  # the anchors, and what follows from them element by element
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
-    loop: Turn | None = None  # the loop in whose every turn it runs
+    loop: Iteration | None = None  # the loop in whose every turn it runs
 
     @property
     def in_crowd(self) -> bool:

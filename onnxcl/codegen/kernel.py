@@ -101,12 +101,12 @@ class Kernel:
         return polynomial_text(value, name)
 
     def render(self, template: str, groups: Dim, group_size: int, **context: Any) -> Rendered:
-        """Fill in the skeleton's `template`. Groups that differ only in their arguments get the same name.
+        """Fill in the backend's `template`. Groups that differ only in their arguments get the same name.
 
         `functions` go before the kernel. With `is_bundled`, nothing that the launch writes is read in it.
         """
-        skeleton = self.target.skeleton
-        body = _template(f"{skeleton}/{template}.cl").render(c=self.text, local=self.local, **context)
+        backend = self.target.backend
+        body = _template(f"{backend}/{template}.cl").render(c=self.text, local=self.local, **context)
         arguments = [
             {"name": name, "type": self.storage(x).storage if isinstance(x, Tensor) else "int", "const": name[0] == "x"}
             for x, name in self.arguments.items()
@@ -138,7 +138,7 @@ class Kernel:
             passed,
             groups,
             group_size,
-            skeleton == "cpu",
+            backend == "cpu",
             self.local_bytes,
             partial(framed, is_function=True),
         )

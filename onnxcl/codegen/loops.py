@@ -90,7 +90,7 @@ def render_loops(group: Group, setting: Setting) -> Rendered:
     rows = replace(rows, strip=_strip(Hooks(kernel, rows, columns), target))
     context = {"hooks": Hooks(kernel, rows, columns), "rows": rows, "columns": columns}
     folded = product(columns.shape)
-    if target.skeleton == "cpu":
+    if target.backend == "cpu":
         chunk = max(1, _CPU_CHUNK // (hint(folded) * rows.lanes * rows.strip))
         chunks = ceil_div(rows.vectors + len(rows.widths) - 1, chunk)
         shares = smaller(rows.lines * chunks, ceil_div(product(rows.shape) * folded, _CPU_SHARE))
@@ -120,7 +120,7 @@ def _strip(hooks: Hooks, target: Target) -> int:
         return 1
     if rows.lanes == 1 or len(rows.widths) > 1 or not rows.loops:
         return 1
-    room = 7 if target.skeleton == "cpu" else min(7, hint(rows.lines * rows.vectors) // (target.cores * _GPU_THREADS))
+    room = 7 if target.backend == "cpu" else min(7, hint(rows.lines * rows.vectors) // (target.cores * _GPU_THREADS))
     return next((strip for strip in (4, 7, 5, 3, 2) if strip <= room and multiple_of(rows.loops[-1][1], strip)), 1)
 
 
@@ -154,8 +154,8 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     # A GPU's widest load is 16 bytes, which is 8 halves. A depthwise convolution has no registers for that many.
     is_depthwise = any(isinstance(x.op, Window) for x in group.nodes) and any(x.op == Map("mul") for x in group.nodes)
     halves = all(setting.storage(x).item_bytes <= 2 for x in group.outputs) and not is_depthwise
-    widest = 8 if setting.target.skeleton == "gpu" and halves else setting.target.lanes
-    if setting.target.skeleton == "cpu" and (
+    widest = 8 if setting.target.backend == "gpu" and halves else setting.target.lanes
+    if setting.target.backend == "cpu" and (
         hint(product(columns)) > _LONG_FOLD or (group.is_heavy and not group.anchors)
     ):
         widest = 16  # a whole cache line, and on narrower vectors several sums that do not wait for each other
@@ -164,7 +164,7 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
         *((plain_rows, walk) for walk in vector_walks(plain_columns, widest)),
     ]
     is_sparse = hint(product(rows)) < setting.target.cores * _GPU_THREADS and hint(product(columns)) > _LONG_FOLD
-    if setting.target.skeleton == "gpu" and is_sparse:  # few long rows need teams, which a tail would rule out
+    if setting.target.backend == "gpu" and is_sparse:  # few long rows need teams, which a tail would rule out
         candidates = [pair for pair in candidates if len(pair[0].widths) == 1]
     second_best = None
     for row_walk, column_walk in candidates:
@@ -179,6 +179,6 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
             continue
         if not trial.split_loads:
             return row_walk, column_walk
-        if setting.target.skeleton == "gpu" and not group.anchors and len(walk.widths) == 1:
+        if setting.target.backend == "gpu" and not group.anchors and len(walk.widths) == 1:
             second_best = second_best or (row_walk, column_walk)  # wide stores still pay there
     return second_best or (plain_rows, plain_columns)

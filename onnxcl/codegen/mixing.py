@@ -115,7 +115,7 @@ class Hooks:
 
 def render_mixing(group: Group, setting: Setting) -> Rendered:
     kernel, target, (anchor,) = Kernel(group, setting), setting.target, group.anchors
-    op, is_cpu = anchor.op, target.skeleton == "cpu"
+    op, is_cpu = anchor.op, target.backend == "cpu"
     assert isinstance(op, Mix)
     if is_cpu:
         lanes, size = 16, 1  # whole cache lines, since a square's places lie far apart

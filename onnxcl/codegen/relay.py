@@ -14,7 +14,7 @@ from onnxcl.codegen.kernel import TALLIES, Argument, Kernel, Rendered, Workspace
 from onnxcl.graph.dims import Dim, hint
 from onnxcl.graph.primitives import Gather
 from onnxcl.graph.tensor import Tensor
-from onnxcl.plan.tiles import SHARED_TILES
+from onnxcl.graph.tiles import SHARED_TILES
 
 
 class Kind(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.plan.target import Target
-from onnxcl.plan.tiles import Problem, Tile
 
 CPU_CACHE_BYTES = 512 * 1024  # what may be expected to stay in a core's second-level cache
 RELAY_SIZES, RELAY_LOCAL_BYTES = (128, 256), 75_000  # of the work-groups that can share a launch, three to a core
@@ -52,7 +52,7 @@ def is_relayed(tile: Tile, problem: Problem, target: Target) -> bool:
 def cycles(problem: Problem, target: Target) -> float:
     """About how long a product takes, for choosing between two ways to compute the same thing."""
     tile = rank_tiles(problem, target)[0]
-    if target.skeleton == "gpu":
+    if target.backend == "gpu":
         return _gpu_cycles(tile, problem, target)
     terms = problem.taps * problem.run
     weights = 4 * problem.batch * terms * problem.columns
@@ -68,7 +68,7 @@ def is_brief(tile: Tile, problem: Problem, target: Target) -> bool:
 
 def cycles_to_move(size: int, target: Target) -> float:
     """Likewise for a kernel that reads and writes `size` bytes in all."""
-    if target.skeleton == "gpu":
+    if target.backend == "gpu":
         return _LAUNCH + size / (_BYTES_PER_CYCLE * target.cores)
     return _CPU_LAUNCH + size / (_BYTES_PER_CYCLE * target.cores)
 
@@ -76,7 +76,7 @@ def cycles_to_move(size: int, target: Target) -> float:
 def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int:
     """Into how many parts to split the sum, of those `counts` that divide it, or 1."""
     terms = problem.taps * problem.run
-    if target.skeleton == "cpu":  # so that a panel stays in the cache
+    if target.backend == "cpu":  # so that a panel stays in the cache
         return min([1, *counts], key=lambda count: abs(terms / count - _CPU_TERMS)) if terms > 2 * _CPU_TERMS else 1
     counts = [1, *(count for count in counts if terms >= count * _GPU_TERMS)]
     if in_crowd(problem, target):
@@ -94,7 +94,7 @@ def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int
 
 def rank_tiles(problem: Problem, target: Target) -> list[Tile]:
     """The most promising first."""
-    if target.skeleton == "cpu":
+    if target.backend == "cpu":
         return sorted(_cpu_tiles(problem, target), key=lambda tile: _cpu_cost(tile, problem, target))
     tiles = _gpu_tiles() if problem.operands == "fp32" else _tensor_tiles(problem, target)
     fitting = (tile for tile in tiles if tile.items <= target.group_size and tile.local_bytes <= target.local_bytes)

@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 def render_whole_loop(
-    steps: Sequence[Rendered], group: Group, turns: Dim, counters: Tensor, setting: Setting
+    steps: Sequence[Rendered], group: Group, iterations: Dim, counters: Tensor, setting: Setting
 ) -> Rendered | None:
     """`group` holds all that the `steps` compute and store, and `counters`. None if that is too much for one kernel."""
     kernel, calls, tasks = Kernel(group, setting), list[Step](), 0
@@ -33,10 +33,10 @@ def render_whole_loop(
         calls.append(Step("".join(f"{pointer}, 0, " for pointer in pointers), tasks, shares))
         tasks += shares
     work = sum(hint(x.op.flops(x.spec, *(source.spec for source in x.inputs))) for x in group.nodes)
-    if len(kernel.arguments) > _TENSORS or turns * max(work, tasks * _LONGEST // 2**31) >= _LONGEST:
+    if len(kernel.arguments) > _TENSORS or iterations * max(work, tasks * _LONGEST // 2**31) >= _LONGEST:
         return None
     if any(None in step.arguments for step in steps):
         kernel.used_sizes.update(setting.sizes[:1])
     functions = [step.as_function().replace("$name", f"$name_{number}") for number, step in enumerate(steps)]
-    context = {"steps": calls, "per_turn": tasks, "turns": turns, "counters": kernel.pointer(counters)}
+    context = {"steps": calls, "per_turn": tasks, "turns": iterations, "counters": kernel.pointer(counters)}
     return kernel.render("whole_loop", max(call.shares for call in calls), 1, functions="\n".join(functions), **context)

@@ -13,7 +13,7 @@ from onnxcl.graph.dims import same
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import MOST_SPREAD, spread
 from onnxcl.graph.primitives import Bitcast, Cast, Copy, Map, Reduce
-from onnxcl.graph.recurrence import Turn
+from onnxcl.graph.recurrence import Iteration
 from onnxcl.graph.searches import Latest
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Permute, Reshape
@@ -32,7 +32,7 @@ def tensor_count(group: Group, uses: Mapping[Tensor, int]) -> int:
 
 
 def join_anchors(
-    graph: Graph, uses: Mapping[Tensor, int], loops: dict[Tensor, Turn], scores: set[Tensor], options: Options
+    graph: Graph, uses: Mapping[Tensor, int], loops: dict[Tensor, Iteration], scores: set[Tensor], options: Options
 ) -> tuple[dict[Tensor, Group], dict[Tensor, int]]:
     """The group of each anchor, and of each node that can run in an anchor's store; and for every node, the
     number of the latest group that it depends on.

@@ -48,7 +48,7 @@ def _narrowed(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor,
         }
         chosen |= {x: AS_FLOAT16 for group in groups if _is_layer(group) for x in group.outputs if _is_activation(x)}
         # A CPU's template reads the left side one scalar at a time, which is far slower from halves.
-        for x in (*graph.outputs.values(), *(left for _, left, _ in contractions if target.skeleton == "cpu")):
+        for x in (*graph.outputs.values(), *(left for _, left, _ in contractions if target.backend == "cpu")):
             chosen.pop(x, None)
     for op, *sides in contractions:
         if op.problem.operands != "fp32":

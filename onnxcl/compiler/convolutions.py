@@ -1,4 +1,4 @@
-"""Turn convolutions, and the gradients of their weights, into products of an image's windows."""
+"""Iteration convolutions, and the gradients of their weights, into products of an image's windows."""
 
 from __future__ import annotations
 

@@ -12,8 +12,8 @@ from onnxcl.compiler.join_launches import flops, join_launches, traffic
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.recurrence import Slot
+from onnxcl.graph.tiles import Precision
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
-from onnxcl.plan.tiles import Precision
 
 
 def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
@@ -50,7 +50,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             scratch.append(Scratch(buffer_size(x) * item_bytes, first, 0))
         return Operand("scratch", number, item_bytes)
 
-    for group, kernel, turns in steps:
+    for group, kernel, iterations in steps:
         product = next((x.op for x in group.anchors if isinstance(x.op, Contract)), None)
         kernels[kernel.name] = kernel.source
         for x in kernel.arguments:
@@ -69,11 +69,11 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 kernel.groups,
                 kernel.group_size,
                 kernel.elastic,
-                loop=(group.loop.loop, turns) if group.loop else None,
+                loop=(group.loop.loop, iterations) if group.loop else None,
                 origin=_origin(group),
-                flops=turns * flops(group),
+                flops=iterations * flops(group),
                 arithmetic=_arithmetic(group),
-                traffic=turns * traffic(kernel, setting),
+                traffic=iterations * traffic(kernel, setting),
                 tiling=(product.problem, product.tile) if product else None,
             )
         )

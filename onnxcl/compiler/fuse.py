@@ -22,7 +22,7 @@ from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
-from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
+from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start, loops_of
 from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Reshape, View
@@ -154,7 +154,7 @@ def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_
     op = node.op
     if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= NODES or tensors > TENSORS)):
         return False
-    if isinstance(op, View | Iota | Turn):
+    if isinstance(op, View | Iota | Iteration):
         return len(use.path) < _VIEWS and len(readers) <= NODES and use.spread * read_spread(node) <= MOST_SPREAD
     repeats = sum(reader.repeats for reader in readers)
     if is_member or isinstance(op, Copy):

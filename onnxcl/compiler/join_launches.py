@@ -18,7 +18,7 @@ from onnxcl.codegen.whole_loop import COUNTERS, render_whole_loop
 from onnxcl.compiler.fuse import TENSORS
 from onnxcl.graph.dims import Dim, hint
 from onnxcl.graph.primitives import Reduce, Spec
-from onnxcl.graph.recurrence import Turn
+from onnxcl.graph.recurrence import Iteration
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Broadcast
 from onnxcl.plan.target import Target
@@ -34,17 +34,17 @@ _RELAY_TENSORS = (16, 32, 48, 64, 96, 128)
 class Step(NamedTuple):
     group: Group
     kernel: Rendered
-    turns: Dim = 1  # how often its work is done
+    iterations: Dim = 1  # how often its work is done
 
 
 def join_launches(groups: list[Group], setting: Setting) -> Iterator[Step]:
     render, target = Renderer(setting), setting.target
     relays = _Relays(setting)
     for loop, run in groupby(groups, lambda group: group.loop):
-        steps = [Step(group, render(group), loop.turns if loop else 1) for group in run]
-        if loop and target.is_processor and target.skeleton == "cpu" and target.options.fuse:
+        steps = [Step(group, render(group), loop.iterations if loop else 1) for group in run]
+        if loop and target.is_processor and target.backend == "cpu" and target.options.fuse:
             yield from _whole_loop(steps, loop, render, setting)
-        elif loop or target.skeleton != "gpu":
+        elif loop or target.backend != "gpu":
             yield from steps
         else:
             steps = list(relays.join(steps)) if target.has_relays else steps
@@ -65,15 +65,15 @@ def _together(steps: list[Step]) -> Group:
     )
 
 
-def _whole_loop(steps: list[Step], loop: Turn, render: Renderer, setting: Setting) -> list[Step]:
+def _whole_loop(steps: list[Step], loop: Iteration, render: Renderer, setting: Setting) -> list[Step]:
     if hint(sum(flops(step.group) for step in steps)) > _SHORT_TURN:
         return steps
     zero, whole = constant(0, "uint32"), _together(steps)
     counters = Tensor(Broadcast((COUNTERS,)), (zero,), Spec((COUNTERS,), zero.dtype), ())
     clear = Group(nodes={counters}, outputs=[counters])
     whole.outputs.insert(0, counters)
-    kernel = render_whole_loop([step.kernel for step in steps], whole, loop.turns, counters, setting)
-    return [Step(clear, render(clear)), Step(whole, kernel, loop.turns)] if kernel else steps
+    kernel = render_whole_loop([step.kernel for step in steps], whole, loop.iterations, counters, setting)
+    return [Step(clear, render(clear)), Step(whole, kernel, loop.iterations)] if kernel else steps
 
 
 def _bundled(steps: list[Step], setting: Setting) -> Iterator[Step]:

@@ -13,9 +13,9 @@ from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Constant, Copy, Input, broadcast_shapes
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.tiles import SHARED_TILES, Precision, Problem
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
-from onnxcl.plan.tiles import SHARED_TILES, Precision, Problem
 
 _MANY_ROWS = 96
 _VIEW_DEPTH = 24  # views that a contraction sees through
@@ -39,7 +39,7 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
         return (a.reshape((count, rows, run, 1)).widen() * right.widen()).sum(2, keepdims=True)
     operands, left = operands_for(a, right, target), a.reshape((count, rows, 1, run))
     if _is_transposed(left):
-        if target.skeleton == "cpu":
+        if target.backend == "cpu":
             return _by_strided_runs(a, right, target)
         if operands == "fp32" or (operands == "tf32" and _lies_across(left, 1) and _lies_across(right, 3)):
             return contract_in_parts(left, right, operands, "across", target)
@@ -66,7 +66,7 @@ def is_tiled(rows: Dim, right: Tensor, target: Target) -> bool:
     if widened(right.dtype) != FLOAT32 or (isinstance(right.shape[-1], int) and right.shape[-1] < 4):
         return False
     # A matrix-vector product reads each weight once, so packing pays only if it is done beforehand, and on a CPU.
-    return not (isinstance(rows, int) and rows < 4) or (right.value is not None and target.skeleton == "cpu")
+    return not (isinstance(rows, int) and rows < 4) or (right.value is not None and target.backend == "cpu")
 
 
 def operands_for(left: Tensor, right: Tensor, target: Target) -> Precision:
@@ -114,7 +114,7 @@ def _in_strips(x: Tensor) -> Tensor:
 
 def addressable(x: Tensor, view: Callable[[Tensor], Tensor], operands: Precision, target: Target) -> Tensor:
     """`view(x)`, of `x` as it is if the template can address that, and otherwise of a copy."""
-    x = (x.widen() if target.skeleton == "cpu" else x).pad_to_multiple(-1, _CHUNK[operands])
+    x = (x.widen() if target.backend == "cpu" else x).pad_to_multiple(-1, _CHUNK[operands])
     for left in (view(x), view(Tensor.make(Copy(), x))):
         if _is_addressable(left, operands):
             return left
@@ -155,7 +155,7 @@ def contract_in_parts(left: Tensor, right: Tensor, operands: Precision, reading:
 
 def _problem(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Problem:
     (batch, taps, run, columns), rows = right.shape, left.shape[1]
-    if target.skeleton == "cpu" and not isinstance(rows, int):
+    if target.backend == "cpu" and not isinstance(rows, int):
         rows = max(hint(rows), _MANY_ROWS)  # one plan serves every size there, and a tile for few rows is slow on many
     return Problem(hint(batch), hint(rows), hint(columns), hint(taps), hint(run), operands, reading == "across")
 
@@ -170,7 +170,7 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
         return Tensor.make(Contract(problem, tile, columns, "across", in_crowd(problem, target)), left, right)
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
-        if target.skeleton == "gpu" and right.base.value is None and is_shallow(right):
+        if target.backend == "gpu" and right.base.value is None and is_shallow(right):
             # It passes through local memory, which can pack it on the way.
             readings: dict[Reading, int] = {"across": 3, "along": 2}
             for way in (way for way, axis in readings.items() if has_vectors(right, axis)):

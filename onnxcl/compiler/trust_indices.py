@@ -8,7 +8,7 @@ from onnxcl.graph.dims import Dim, proven
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Constant, Gather, Iota, Map
-from onnxcl.graph.recurrence import Turn
+from onnxcl.graph.recurrence import Iteration
 from onnxcl.graph.searches import Latest, Merge
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, View
@@ -47,7 +47,7 @@ def _ends(x: Tensor) -> tuple[Dim, Dim] | None:
     if x.dtype.itemsize < 4:  # a count may wrap around in those
         return None
     match x.op:
-        case Iota(size=count) | Turn(turns=count):
+        case Iota(size=count) | Iteration(iterations=count):
             return (0, count - 1) if x.dtype.itemsize == 8 or count < 2**31 else None
         case Merge():
             return 0, x.shape[1] - 1

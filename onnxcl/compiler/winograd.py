@@ -23,8 +23,8 @@ from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.primitives import Conv, Copy
 from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.tiles import Problem
 from onnxcl.plan.target import Target
-from onnxcl.plan.tiles import Problem
 
 # By the size of a tile. Those of 4 are exact in binary, and round several times less than 0, ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -62,11 +62,11 @@ def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
     squares = _squares(x, size)
     if weights.value is not None:
         right = _mix(matrices.weights, weights.reshape((3, 3, channels * features)))
-    elif target.skeleton == "gpu" and is_shallow(weights) and has_vectors(weights, 2) and not has_vectors(weights, 3):
+    elif target.backend == "gpu" and is_shallow(weights) and has_vectors(weights, 2) and not has_vectors(weights, 3):
         right = _mix(matrices.weights, weights.move_axis(3, 0)).move_axis(0, 3)  # as the gradient's weights lie
     else:
         # A CPU goes through them a panel at a time, so that it packs each place's weights in order.
-        width = 16 if target.skeleton == "cpu" and multiple_of(features, 16) else features
+        width = 16 if target.backend == "cpu" and multiple_of(features, 16) else features
         panels = weights.reshape((3, 3, channels, features // width, width)).permute((3, 2, 0, 1, 4))
         right = _mix(matrices.weights, panels).permute((2, 3, 1, 0, 4))
     products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
@@ -106,7 +106,7 @@ def _by_square(products: Tensor, shape: Shape, target: Target) -> Tensor:
     """A CPU stores them that way too, so that mixing reads each square in one piece."""
     *lead, side, _, features = shape
     squares = products.reshape((side * side, product(lead), features)).move_axis(0, 1)
-    return (Tensor.make(Copy(), squares) if target.skeleton == "cpu" else squares).reshape(shape)
+    return (Tensor.make(Copy(), squares) if target.backend == "cpu" else squares).reshape(shape)
 
 
 def _mix(matrix: Data, x: Tensor, *factors: Tensor, image: Shape = ()) -> Tensor:

@@ -14,7 +14,7 @@ from onnxcl.graph.dtypes import is_float
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.node import coming_from
 from onnxcl.graph.primitives import Gather, Marked, MatMul
-from onnxcl.graph.recurrence import Carried, InLoop, Outcome, Slot, Turn, loops_of
+from onnxcl.graph.recurrence import Carried, InLoop, Iteration, Outcome, Slot, loops_of
 from onnxcl.graph.tensor import Tensor, full, where
 
 
@@ -35,7 +35,7 @@ def with_histories(roots: Sequence[Tensor]) -> list[Tensor]:
             inputs = tuple(new[x] for x in node.inputs)
             result = node if op is node.op and inputs == node.inputs else Tensor.make(op, *inputs)
             if isinstance(op, Outcome) and result.rank > node.rank:
-                result = result.slice(0, op.turns - 1, 1).reshape(node.shape)
+                result = result.slice(0, op.iterations - 1, 1).reshape(node.shape)
         new[node] = result
     return [new[x] for x in roots]
 
@@ -70,8 +70,8 @@ def through_loop(outcomes: Sequence[Tensor], outside: Cotangents) -> None:
     op, ends = outcomes[0].op, outcomes[0].inputs
     assert isinstance(op, Outcome)
     results, initial = ([x.inputs[0] for x in half] for half in (ends[: len(ends) // 2], ends[len(ends) // 2 :]))
-    loop = Loop(op.turns)
-    turn = (op.turns - 1) - loop.turn
+    loop = Loop(op.iterations)
+    turn = (op.iterations - 1) - loop.turn
 
     def found(number: int) -> Tensor:
         earlier = Tensor.make(replace(op, number=number), *ends).gather(0, (turn - 1).maximum(0))
@@ -107,7 +107,7 @@ def _replay(
     for node, owner in loops_of(in_order(results, lambda x: x.inputs)).items():
         if owner.loop != loop:
             continue
-        if isinstance(node.op, Turn | Carried):
+        if isinstance(node.op, Iteration | Carried):
             new[node] = before[node.op.number] if isinstance(node.op, Carried) else turn
         else:
             new[node] = Tensor.make(node.op, *(new.get(x, x) for x in node.inputs))

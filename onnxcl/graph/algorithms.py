@@ -13,7 +13,7 @@ from onnxcl.graph.dims import Dim, bit_length, hint, product, proven
 from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
 from onnxcl.graph.node import current_scope
 from onnxcl.graph.primitives import ENTROPY, Input, Iota, Reduce
-from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn
+from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start
 from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 
@@ -28,16 +28,16 @@ loop_number = count().__next__  # unique in the process, since a graph may grow 
 class Loop:
     """A counted loop in the making. Each value that it carries or stacks has a place among its outcomes."""
 
-    def __init__(self, turns: Dim) -> None:
-        self.number, self.turns = loop_number(), turns
-        self.turn = Tensor.make(Turn(loop=self.number, turns=turns))
+    def __init__(self, iterations: Dim) -> None:
+        self.number, self.iterations = loop_number(), iterations
+        self.turn = Tensor.make(Iteration(loop=self.number, iterations=iterations))
         self._slots: list[dict[str, Any]] = []
         self._starts: list[Tensor] = []
         self._nexts: dict[int, Tensor] = {}
 
     def carry(self, initial: Tensor, *, kept: bool = False) -> tuple[int, Tensor]:
         """The place of a new value, and that value as each turn finds it."""
-        slot: dict[str, Any] = {"loop": self.number, "turns": self.turns, "number": len(self._slots), "kept": kept}
+        slot: dict[str, Any] = {"loop": self.number, "iterations": self.iterations, "number": len(self._slots), "kept": kept}
         self._slots.append(slot)
         self._starts.append(Tensor.make(Start(**slot), initial))
         return slot["number"], Tensor.make(Carried(**slot), self._starts[-1])
@@ -59,18 +59,18 @@ class Loop:
 def scan(
     step: Callable[[Tensor, list[Tensor]], Sequence[Tensor]],
     initial: Sequence[Tensor],
-    turns: Dim,
+    iterations: Dim,
     keep: Container[int] = (),
 ) -> list[Tensor]:
     """Apply `step(turn, values)`, which keeps the values' shapes and types, `turns` times. Loops do not nest.
 
     Returns the last values, but for the places in `keep` the value after each turn, stacked. `turn` is an int32 scalar.
     """
-    results = [full((turns, *x.shape), 0, x.dtype) if n in keep else x for n, x in enumerate(initial)]
+    results = [full((iterations, *x.shape), 0, x.dtype) if n in keep else x for n, x in enumerate(initial)]
     moving = [n for n, x in enumerate(initial) if 0 not in x.shape]
-    if turns == 0 or not moving:
+    if iterations == 0 or not moving:
         return results
-    loop = Loop(turns)
+    loop = Loop(iterations)
     carried = {n: loop.carry(initial[n], kept=n in keep)[1] for n in moving}
     after = step(loop.turn, [carried.get(n, x) for n, x in enumerate(initial)])
     if [x.spec for x in after] != [x.spec for x in initial]:

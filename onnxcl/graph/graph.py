@@ -13,7 +13,7 @@ from onnxcl.graph import dims
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.node import apply, building
 from onnxcl.graph.primitives import ENTROPY, Constant, Input, Primitive
-from onnxcl.graph.recurrence import Carried, Next, Outcome, Start, Turn, loops_of
+from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start, loops_of
 from onnxcl.graph.tensor import Tensor
 
 T = TypeVar("T")
@@ -58,13 +58,13 @@ class Graph:
                 values[node] = np.asarray(
                     feed[op.name] if op.name != ENTROPY else feed.get(ENTROPY, np.arange(3, dtype=node.dtype))
                 )
-            elif isinstance(op, Turn):
+            elif isinstance(op, Iteration):
                 values[node] = np.array(turn, node.dtype)
             elif isinstance(op, Carried):
                 values[node] = histories[op.loop, op.number][turn]
             elif isinstance(op, Outcome):
                 history = histories[op.loop, op.number]
-                for later in range(len(history) - 1, int(op.turns)):
+                for later in range(len(history) - 1, int(op.iterations)):
                     for inner in (x for x, loop in loops.items() if loop.loop == op.loop):
                         run(inner, later)
                 values[node] = np.stack(history[1:]) if op.kept else history[-1]

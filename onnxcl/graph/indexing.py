@@ -85,7 +85,7 @@ def reach(value: Dim, size: Callable[[Dim], Dim] = lambda x: x) -> Dim:
 
 
 def _recombine(value: Dim) -> Dim:
-    """Turn `x // n * n + x % n` back into `x`.
+    """Iteration `x // n * n + x % n` back into `x`.
 
     With other factors that would save a division too, but for numbers that are far larger than the offset.
     """

@@ -1,7 +1,8 @@
 """Loops whose number of turns is known on entry. A loop's body is ordinary nodes, so every pass handles it as it is.
 
-A node runs in each turn if it depends on a `Turn` or a `Carried`; all else is hoisted by that alone. Each carried value
-has one buffer of slots: `Start` writes the first, a turn reads one and writes the `Next`, and `Outcome` reads the rest.
+A node runs in each turn if it depends on an `Iteration` or a `Carried`; all else is hoisted by that alone. Each carried
+value has one buffer of slots: `Start` writes the first, a turn reads one and writes the `Next`, and `Outcome` reads
+the rest.
 """
 
 from __future__ import annotations
@@ -18,19 +19,19 @@ from onnxcl.graph.primitives import Copy, Primitive, Spec
 if TYPE_CHECKING:
     from onnxcl.graph.node import Node
 
-TURN = "turn"  # the symbol that counts a loop's turns
+ITERATION = "turn"  # the symbol that counts a loop's turns
 N = TypeVar("N", bound="Node")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InLoop(Primitive):
     loop: int
-    turns: Dim
+    iterations: Dim
     folds: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn(InLoop):
+class Iteration(InLoop):
     """The number of the current turn."""
 
     def infer(self, *inputs: Spec) -> Spec:
@@ -49,14 +50,14 @@ class Slot(InLoop):
 
     @property
     def slots(self) -> Dim:
-        return self.turns + 1 if self.kept else 2
+        return self.iterations + 1 if self.kept else 2
 
     def offset(self, spec: Spec) -> Dim:
         """Where in the buffer the tensor starts, in elements."""
         return 0
 
-    def _after(self, turns: Dim, spec: Spec) -> Dim:
-        return (turns if self.kept else divide(turns, 2)[1]) * product(spec.shape)
+    def _after(self, iterations: Dim, spec: Spec) -> Dim:
+        return (iterations if self.kept else divide(iterations, 2)[1]) * product(spec.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,7 @@ class Carried(Slot):
     """The value as this turn finds it. Its input is the `Start`."""
 
     def offset(self, spec: Spec) -> Dim:
-        return self._after(index_symbol(TURN, self.turns), spec)
+        return self._after(index_symbol(ITERATION, self.iterations), spec)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,7 @@ class Next(Slot, Copy):
     """The value as this turn leaves it."""
 
     def offset(self, spec: Spec) -> Dim:
-        return self._after(index_symbol(TURN, self.turns) + 1, spec)
+        return self._after(index_symbol(ITERATION, self.iterations) + 1, spec)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,19 +87,19 @@ class Outcome(Slot):
 
     def infer(self, *inputs: Spec) -> Spec:
         shape, dtype = inputs[self.number]
-        return Spec((self.turns, *shape) if self.kept else shape, dtype)
+        return Spec((self.iterations, *shape) if self.kept else shape, dtype)
 
     def offset(self, spec: Spec) -> Dim:
-        return product(spec.shape[1:]) if self.kept else self._after(self.turns, spec)
+        return product(spec.shape[1:]) if self.kept else self._after(self.iterations, spec)
 
 
-def loops_of(nodes: Iterable[N]) -> dict[N, Turn]:
+def loops_of(nodes: Iterable[N]) -> dict[N, Iteration]:
     """For each node that runs in every turn of a loop, that loop. `nodes` come after their inputs."""
-    loops: dict[N, Turn] = {}
+    loops: dict[N, Iteration] = {}
     for node in nodes:
         op, inside = node.op, [loops[x] for x in node.inputs if x in loops]
-        if isinstance(op, Turn | Carried | Next):
-            inside.append(Turn(loop=op.loop, turns=op.turns))
+        if isinstance(op, Iteration | Carried | Next):
+            inside.append(Iteration(loop=op.loop, iterations=op.iterations))
         if any(loop.loop != inside[0].loop for loop in inside) or (inside and isinstance(op, Start)):
             raise UnsupportedError("it needs a loop inside a loop")
         if inside and not isinstance(op, Outcome):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.inference.inputs import Batch
+from onnxcl.data.inputs import Batch
 from onnxcl.inference.session import InferenceSession
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from onnxcl.engine.planner import Call, Variant
 from onnxcl.graph.dims import evaluate
-from onnxcl.inference.planner import Call, Variant
-from onnxcl.operators.model import Model
+from onnxcl.importer.model import Model
 
 
 @dataclass(frozen=True)

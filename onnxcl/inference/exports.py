@@ -18,8 +18,8 @@ from onnxcl.converters.dependencies import Dependencies, watching
 from onnxcl.converters.formats import SavedSource, identify
 from onnxcl.converters.settings import Settings, current_settings
 from onnxcl.errors import ConversionError
-from onnxcl.runtime import cache, origins
-from onnxcl.writing import write_file
+from onnxcl.storage import cache, origins
+from onnxcl.storage.writing import write_file
 
 
 def cached_export(path: str | Path) -> Path:

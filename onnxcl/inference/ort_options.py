@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
+from onnxcl.engine.source import Source, open_source
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.ort_api import USUAL_CONFIG, WEIGHTS_FOLDER
@@ -27,14 +28,13 @@ from onnxcl.inference.ort_probes import (
     tensor_in,
     whole_copy,
 )
-from onnxcl.inference.source import Source, open_source
-from onnxcl.plan.container import is_container
+from onnxcl.storage.container import is_container
 
 # A start from stored plans does without onnx, unless the options change the model.
 if TYPE_CHECKING:
     import onnx
 
-    from onnxcl.operators.model import ModelSource
+    from onnxcl.importer.model import ModelSource
 
 
 class Configured:
@@ -86,7 +86,7 @@ class Configured:
     def _rewrite(self, proto: onnx.ModelProto, probe: Any, shared: dict[str, Any]) -> None:
         from onnx.helper import make_tensor_value_info
 
-        from onnxcl.operators.model import Model
+        from onnxcl.importer.model import Model
 
         for value, sizes in zip(_required(proto), _fixed_sizes(probe.get_inputs()), strict=True):
             for axis, size in sizes.items():
@@ -155,7 +155,7 @@ def _without_external_weights(model: ModelSource) -> onnx.ModelProto:
     import onnx
     from google.protobuf.message import DecodeError
 
-    from onnxcl.operators.model import read_proto
+    from onnxcl.importer.model import read_proto
 
     if isinstance(model, onnx.ModelProto):
         return deepcopy(model)
@@ -213,7 +213,7 @@ def _required(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def _external_weights(proto: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     """By their names in the probe. Only the main graph's initializers, which come first, surely have names apart."""
-    from onnxcl.operators.weights import tensors_in
+    from onnxcl.importer.protos import tensors_in
 
     return {
         tensor.name if number < len(proto.graph.initializer) else f"onnxcl tensor {number}": tensor
@@ -223,7 +223,7 @@ def _external_weights(proto: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
 
 
 def _graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
-    from onnxcl.operators.weights import graphs_in
+    from onnxcl.importer.protos import graphs_in
 
     return [graph for graph, _ in graphs_in(proto) if isinstance(graph, type(proto.graph))]
 

@@ -15,10 +15,10 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state as native
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
+from onnxcl.engine.source import Source, compiler_digest
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.source import Source, compiler_digest
-from onnxcl.runtime import cache as disk
+from onnxcl.storage import cache as disk
 
 # A start from stored plans does without onnx, so probes are cached too.
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ def tensor_in(value: Any, name: str = "") -> onnx.TensorProto:
 
 def array_in(value: Any) -> Data:
     """Through ONNX, which unpacks the types that are smaller than a byte."""
-    from onnxcl.operators.weights import array_of
+    from onnxcl.operators.registry import array_of
 
     return array_of(tensor_in(value))
 
@@ -176,7 +176,7 @@ def _seeds_probe() -> bytes:
 
 
 def _has_dropout(model: onnx.ModelProto) -> bool:
-    from onnxcl.operators.weights import graphs_in
+    from onnxcl.importer.protos import graphs_in
 
     nodes = (node for graph, _ in graphs_in(model) for node in graph.node)
     return any(node.op_type == "Dropout" and any(node.input[2:]) for node in nodes)  # which gives it a training mode

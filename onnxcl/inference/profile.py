@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnxcl.engine.planner import Call
 from onnxcl.graph.dims import evaluate
+from onnxcl.graph.tiles import Precision
 from onnxcl.inference.explain import shown
-from onnxcl.inference.planner import Call
-from onnxcl.plan.tiles import Precision
-from onnxcl.runtime.link import Link
-from onnxcl.runtime.peaks import bytes_per_second, flops_per_second
+from onnxcl.inference.peaks import bytes_per_second, flops_per_second
+from onnxcl.runtime.opencl.context import Context
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Profile:
         return "\n".join([*lines, f"Its limits: {'; '.join([*limits, f'{self.copy_rate / 1e9:,.0f} GB/s in a copy'])}"])
 
 
-def profile(device: Link, calls: Sequence[Call]) -> Profile:
+def profile(device: Context, calls: Sequence[Call]) -> Profile:
     kernels = tuple(
         KernelTime(
             launch.kernel,

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxcl.engine.planner import Call
+from onnxcl.engine.runner import Runner
+from onnxcl.engine.source import Source
+from onnxcl.engine.values import on_host
 from onnxcl.errors import InputError
-from onnxcl.inference.planner import Call
 from onnxcl.inference.rows import Rows
-from onnxcl.inference.runner import Runner
-from onnxcl.inference.source import Source
-from onnxcl.inference.values import on_host
 
 _ADVICE = "A batch cannot be split among devices for this model. Pass one device."
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from onnxcl.engine.interruptions import Cold, warm_only
+from onnxcl.engine.source import Source
 from onnxcl.errors import Error, UnsupportedError
 from onnxcl.graph.dims import Expr, Symbol, TooLong, names, recording, same
 from onnxcl.graph.primitives import Constant, Gather, Spec
@@ -19,10 +21,8 @@ from onnxcl.graph.searches import Latest, Scatter
 from onnxcl.graph.sharding import Layout, Sharding
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Slice
-from onnxcl.inference.interruptions import Cold, warm_only
-from onnxcl.inference.source import Source
-from onnxcl.operators.lower import lower
-from onnxcl.operators.model import Model
+from onnxcl.importer.lower import lower
+from onnxcl.importer.model import Model
 
 _MOST_ROWS = 2**20  # well below the 2**31 - 1 that exporters write for "to the end"
 _MOST_REMEMBERED = 1024  # combinations of the other sizes
@@ -114,7 +114,7 @@ def _depends_on_count(node: Tensor, layout: Layout | None) -> bool:
     if isinstance(op, Constant) and op.value.dtype == object:
         sizes += op.value.flat
     elif isinstance(op, InLoop):
-        sizes.append(op.turns)
+        sizes.append(op.iterations)
     elif isinstance(op, Slice | Pad) and op.axis != axis:
         sizes.append(op.start if isinstance(op, Slice) else op.before)
     return any(map(names, sizes))

@@ -12,28 +12,28 @@ from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, cast, get_args
 
+from onnxcl.engine.archive import save
+from onnxcl.engine.feeds import NodeArg, accept_feed, listed_names, random_feed
+from onnxcl.engine.planner import Call
+from onnxcl.engine.runner import Runner
+from onnxcl.engine.source import Fallen, open_source
+from onnxcl.engine.tuning import load_tiles
+from onnxcl.engine.values import detached, on_device, on_host
 from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
-from onnxcl.inference.archive import save
-from onnxcl.inference.feeds import NodeArg, accept_feed, listed_names, random_feed
-from onnxcl.inference.planner import Call
-from onnxcl.inference.runner import Runner
-from onnxcl.inference.source import Fallen, open_source
+from onnxcl.graph.tiles import Precision
 from onnxcl.inference.streaming import stream
-from onnxcl.inference.values import detached, on_device, on_host
 from onnxcl.plan.target import Options
-from onnxcl.plan.tiles import Precision
-from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
 from onnxcl.runtime.entropy import numbered_keys
-from onnxcl.runtime.tuning import load_tiles
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, open_context
 
 # These are imported where they are used, since a start from stored plans does without them.
 if TYPE_CHECKING:
+    from onnxcl.importer.model import Model, ModelSource
     from onnxcl.inference.explain import Explanation
     from onnxcl.inference.ort_options import Configured
     from onnxcl.inference.ort_probes import Adapters
     from onnxcl.inference.profile import Profile
     from onnxcl.inference.replicas import Replicas
-    from onnxcl.operators.model import Model, ModelSource
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class InferenceSession:
         options = replace(_options or Options(), precision=cast(Precision, precision))
         self._runners: list[Runner] = []
         draws = _draws or numbered_keys()  # shared, or replicas would draw the same numbers
-        for home in map(link, chosen):
+        for home in map(open_context, chosen):
             target = replace(home.target(options), tuned=load_tiles(home.device) if options.tuned else {})
             self._runners.append(Runner(source, home, target, threads and int(threads), policy, draws=draws))
         self._replicas: Replicas | None = None
@@ -169,7 +169,7 @@ class InferenceSession:
             results, _ = self._dispatch(feed, to_host=False)
             return [self._own(name, results[name]) for name in self._outputs]
 
-        return stream(map(self._accept, feeds), start, self._open()[0].link, int(depth))
+        return stream(map(self._accept, feeds), start, self._open()[0].context, int(depth))
 
     def explain(self, feed: Mapping[str, Any] | None = None) -> Explanation:
         """Run once, on made-up inputs if there is no `feed`, and say where each node ran."""
@@ -183,7 +183,7 @@ class InferenceSession:
         from onnxcl.inference.profile import profile
 
         runner = self._open()[0].unjoined()
-        return profile(runner.link, runner.run(self._accept(self._or_made_up(feed)), to_host=True, repeats=9)[1])
+        return profile(runner.context, runner.run(self._accept(self._or_made_up(feed)), to_host=True, repeats=9)[1])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and the plans compiled so far to one file, which a session opens like a model."""
@@ -231,7 +231,7 @@ class InferenceSession:
     def _open(self) -> list[Runner]:
         if not (runners := self._runners):
             raise InputError("This session is closed. Make a new one.")
-        runners[0].link.check()  # before any lock, which a fork may have left taken
+        runners[0].context.check()  # before any lock, which a fork may have left taken
         return runners
 
     def _or_made_up(self, feed: Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from onnxcl.engine.values import detached
 from onnxcl.graph.dtypes import ELEMENTS
 from onnxcl.graph.node import SMALL
-from onnxcl.inference.values import detached
 from onnxcl.runtime.array import Array
-from onnxcl.runtime.conveyor import Conveyor
-from onnxcl.runtime.link import Link
+from onnxcl.runtime.opencl.context import Context
+from onnxcl.runtime.transfer_queue import TransferQueue
 
 
 def stream(
-    feeds: Iterable[dict[str, Any]], start: Callable[[dict[str, Any]], list[Any]], device: Link, depth: int
+    feeds: Iterable[dict[str, Any]], start: Callable[[dict[str, Any]], list[Any]], device: Context, depth: int
 ) -> Iterator[list[Any]]:
     """The results of `start` for each feed, on the host. A failure comes in its turn, after the results before it."""
-    conveyor, flying = Conveyor(device), deque[tuple[list[Any], Any, list[Any]]]()
+    conveyor, flying = TransferQueue(device), deque[tuple[list[Any], Any, list[Any]]]()
 
     def sent(x: Any, used: list[Any]) -> Any:
         # A small tensor may decide shapes, so it is more use on the host.

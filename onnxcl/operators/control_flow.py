@@ -40,13 +40,13 @@ def scan_(
     count = count_states(len(inputs), num_scan_inputs)
     layouts = scan_layouts(num_scan_inputs, scan_input_axes, scan_input_directions)
     lines = [_directed(x.move_axis(axis, 0), back) for x, (axis, back) in zip(inputs[count:], layouts, strict=True)]
-    turns = common_length([x.shape[0] for x in lines])
+    iterations = common_length([x.shape[0] for x in lines])
 
     def step(turn: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return body(*states, *(x.gather(0, turn) if turns != 0 else full(x.shape[1:], 0, x.dtype) for x in lines))
+        return body(*states, *(x.gather(0, turn) if iterations != 0 else full(x.shape[1:], 0, x.dtype) for x in lines))
 
     states = list(inputs[:count])
-    results = _repeat(step, states, *_trace(step, states), turns)
+    results = _repeat(step, states, *_trace(step, states), iterations)
     layouts = scan_layouts(len(results) - count, scan_output_axes, scan_output_directions)
     stacks = (_directed(x, back).move_axis(0, axis) for x, (axis, back) in zip(results[count:], layouts, strict=True))
     return [*results[:count], *stacks]
@@ -69,12 +69,12 @@ def loop(
         bounds.append(max(scalar(limit, "the trip count").dims()[0], 0))
     if condition is not None and not scalar(settled(condition), "the condition").numpy():
         bounds = [0]
-    turns: Dim = MOST_TURNS + 1
+    iterations: Dim = MOST_TURNS + 1
     for bound in bounds:
-        turns = smaller(turns, bound)
-    if turns > MOST_TURNS:
+        iterations = smaller(iterations, bound)
+    if iterations > MOST_TURNS:
         raise UnsupportedError("its number of turns is not known on entry")
-    return _repeat(lambda turn, states: step(turn, states)[:-1], list(initial), before, after, turns)
+    return _repeat(lambda turn, states: step(turn, states)[:-1], list(initial), before, after, iterations)
 
 
 def count_states(inputs: int, scanned: int) -> int:
@@ -118,7 +118,9 @@ def _trace(step: Step, initial: list[Tensor]) -> tuple[list[Tensor], list[Tensor
     return before, after
 
 
-def _repeat(step: Step, initial: list[Tensor], before: list[Tensor], after: list[Tensor], turns: Dim) -> list[Tensor]:
+def _repeat(
+    step: Step, initial: list[Tensor], before: list[Tensor], after: list[Tensor], iterations: Dim
+) -> list[Tensor]:
     """A state that no turn changes is not carried: TensorFlow passes weights that way."""
     moving = [n for n, x in enumerate(before) if after[n] is not x]
     carried = [*moving, *range(len(initial), len(after))]
@@ -131,6 +133,6 @@ def _repeat(step: Step, initial: list[Tensor], before: list[Tensor], after: list
         results = step(turn, placed(values)[: len(initial)])
         return [results[n] for n in carried]
 
-    results = scan(advance, [first[n] for n in carried], turns, keep=range(len(moving), len(carried)))
+    results = scan(advance, [first[n] for n in carried], iterations, keep=range(len(moving), len(carried)))
     loops_of(in_order(results, lambda x: x.inputs))  # which refuses a loop inside this one
     return placed(results)

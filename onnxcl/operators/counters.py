@@ -13,7 +13,7 @@ from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Cast, Constant, Map
-from onnxcl.graph.recurrence import Turn, loops_of
+from onnxcl.graph.recurrence import Iteration, loops_of
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Reshape
 from onnxcl.operators.checks import scalar
@@ -68,7 +68,7 @@ class Counters:
         if x.dtype in (INT32, INT64) and x.size == 1:
             if not _varies(x):
                 return x.dims()[0], 0
-            if isinstance(x.op, Turn):
+            if isinstance(x.op, Iteration):
                 return 0, 1
             if isinstance(x.op, Reshape) or x.op == Cast(INT64):
                 return self._progression(x.inputs[0])

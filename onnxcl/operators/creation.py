@@ -16,8 +16,7 @@ from onnxcl.graph.primitives import Constant
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.checks import dtype_of
-from onnxcl.operators.registry import operator
-from onnxcl.operators.weights import array_of
+from onnxcl.operators.registry import array_of, operator
 
 
 @operator("Constant")

@@ -62,7 +62,7 @@ def non_max_suppression(
     return concat([image, kind, order.gather(0, image, kind, picks.reshape([picks.size]).gather(0, places))], 1)
 
 
-def _picks(boxes: Tensor, alive: Tensor, threshold: Tensor, turns: Dim, centred: bool) -> Tensor:
+def _picks(boxes: Tensor, alive: Tensor, threshold: Tensor, iterations: Dim, centred: bool) -> Tensor:
     """[batch, classes, turns]: the first box still alive in each turn, or the number of boxes once none is."""
     batch, classes, count = alive.shape
     position, rows = iota(count, INT32), (along(iota(batch, INT32), 0, 3), along(iota(classes, INT32), 1, 3))
@@ -80,8 +80,8 @@ def _picks(boxes: Tensor, alive: Tensor, threshold: Tensor, turns: Dim, centred:
         suppressed = (shared > 0) & (shared / (area(*sides) + area(*chosen) - shared) > threshold)
         return [values[0] & (position > pick) & ~suppressed, pick]
 
-    picks = scan(step, [alive, full((batch, classes, 1), 0, INT32)], turns, keep=[1])[1]
-    return picks.reshape((turns, batch, classes)).move_axis(0, 2)
+    picks = scan(step, [alive, full((batch, classes, 1), 0, INT32)], iterations, keep=[1])[1]
+    return picks.reshape((iterations, batch, classes)).move_axis(0, 2)
 
 
 class _Samples(NamedTuple):

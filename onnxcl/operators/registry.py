@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 import onnx
 
 from onnxcl.errors import ModelError, UnsupportedError
+from onnxcl.graph.dtypes import Data
 from onnxcl.graph.tensor import Tensor
-from onnxcl.operators.weights import array_of
 
 OLDEST_OPSET = 7
 # The host runs these between stages, on values that stay on the device, wherever they have no lowering that fits.
@@ -109,3 +109,15 @@ def _attribute_value(attribute: onnx.AttributeProto) -> Any:
     if attribute.type == onnx.AttributeProto.STRINGS:
         return [item.decode(errors="replace") for item in value]
     return array_of(value) if attribute.type == onnx.AttributeProto.TENSOR else value
+
+
+def array_of(tensor: onnx.TensorProto) -> Data:
+    """Raises ModelError, with a part of a sentence, if what the tensor says of itself does not fit its contents."""
+    if min(tensor.dims, default=0) < 0:
+        raise ModelError(f"shape {list(tensor.dims)} has a negative size")
+    if not tensor.data_type or tensor.data_type not in onnx.TensorProto.DataType.values():
+        raise ModelError(f"{tensor.data_type} is not the number of an element type")
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise ModelError(f"the contents do not fit shape {list(tensor.dims)} ({str(error)[:120]})") from None

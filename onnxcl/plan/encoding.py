@@ -12,10 +12,10 @@ import numpy as np
 from onnxcl.graph.dims import Call, Expr, Guard, Symbol, hint
 from onnxcl.graph.dtypes import DType
 from onnxcl.graph.primitives import Constant, Spec
+from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Options, Target
-from onnxcl.plan.tiles import Problem, Tile
 
 _RECORDS = (
     Call,

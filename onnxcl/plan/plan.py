@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import Data, DType
 from onnxcl.graph.primitives import Spec
-from onnxcl.plan.tiles import Precision, Problem, Tile
+from onnxcl.graph.tiles import Precision, Problem, Tile
 
 
 class Operand(NamedTuple):

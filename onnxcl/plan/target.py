@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from onnxcl.plan.tiles import Precision, Problem, Tile, Unit
+from onnxcl.graph.tiles import Precision, Problem, Tile, Unit
 
-Skeleton: TypeAlias = Literal["cpu", "gpu"]
+Backend: TypeAlias = Literal["cpu", "gpu"]
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,19 @@ class Options:
     tuned: bool = True
     relays: bool | None = None  # whether short kernels share a launch on a GPU; None where that is known to be safe
     bundles: bool | None = None  # whether independent kernels do; None for those where that is known to be safe
-    skeleton: Skeleton | None = None  # the family of kernels; None picks the device's own
+    backend: Backend | None = None  # the family of kernels; None picks the device's own
     units: frozenset[Unit] | None = None  # the tensor-core instructions to use; None picks those that the device has
 
 
 @dataclass(frozen=True)
 class Target:
-    skeleton: Skeleton
+    backend: Backend
     cores: int
     lanes: int  # floats in a vector
     registers: int  # vector registers of a CPU core
     group_size: int  # the most work-items in a work-group
     local_bytes: int
-    is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their skeleton
+    is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their backend
     has_ordering: bool = False  # whether its instructions that order memory between work-groups were tested
     rounds_correctly: bool = True  # whether the driver promises that of float32 quotients and roots
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
@@ -48,11 +48,11 @@ class Target:
     @property
     def has_relays(self) -> bool:
         wanted = self.has_ordering and self.options.fuse if self.options.relays is None else self.options.relays
-        return wanted and self.skeleton == "gpu"
+        return wanted and self.backend == "gpu"
 
     @property
     def has_bundles(self) -> bool:
-        return (self.options.fuse if self.options.bundles is None else self.options.bundles) and self.skeleton == "gpu"
+        return (self.options.fuse if self.options.bundles is None else self.options.bundles) and self.backend == "gpu"
 
     @property
     def bundles_barriers(self) -> bool:

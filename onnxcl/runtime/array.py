@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import INT32, Data, DType, element
-from onnxcl.runtime.device import Device, DeviceChoice, choose_device, link
-from onnxcl.runtime.driver import Counted, cl, driver_errors
-from onnxcl.runtime.ledger import Lease
-from onnxcl.runtime.link import Link, await_all
+from onnxcl.runtime.opencl.context import Context, await_all
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, open_context
+from onnxcl.runtime.opencl.driver import Counted, cl, driver_errors
+from onnxcl.runtime.opencl.ledger import Lease
 
 _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
 
@@ -23,9 +23,9 @@ _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
 class Faults:
     """The flags that one call's kernels set when an index is out of range, and what each one means."""
 
-    def __init__(self, device: Link, messages: Sequence[str], spare: list[cl.Buffer]) -> None:
+    def __init__(self, device: Context, messages: Sequence[str], spare: list[cl.Buffer]) -> None:
         """A buffer that proves to be all zeros goes back to `spare`, since a new one costs a GPU's driver 50 µs."""
-        self._link, self._messages, self._spare = device, messages, spare
+        self._context, self._messages, self._spare = device, messages, spare
         self._flags = np.zeros(len(messages), INT32)
         self.buffer = spare.pop() if spare else device.allocate(self._flags.nbytes, self._flags)
         self._lock, self.is_read = threading.Lock(), False
@@ -33,7 +33,7 @@ class Faults:
     def check(self, queue: cl.CommandQueue | None = None) -> None:
         with self._lock:
             if not self.is_read:
-                cl.enqueue_copy(queue or self._link.queue, self._flags, self.buffer)
+                cl.enqueue_copy(queue or self._context.queue, self._flags, self.buffer)
                 self.is_read = True
                 if not self._flags.any() and len(self._spare) < _UNREAD_FAULTS:
                     self._spare.append(self.buffer)
@@ -50,7 +50,7 @@ class Array:
 
     def __init__(
         self,
-        device: Link,
+        device: Context,
         buffer: cl.Buffer,
         shape: tuple[int, ...],
         dtype: DType,
@@ -59,7 +59,7 @@ class Array:
     ) -> None:
         self.shape, self.dtype = shape, dtype
         self.device: Device = device.device
-        self._link, self._faults = device, faults
+        self._context, self._faults = device, faults
         self._memory: cl.Buffer | None = buffer
         size = math.prod(shape) * dtype.itemsize
         self._lease = None if isinstance(buffer, Counted) else lease or Lease(device.ledger, size)
@@ -67,7 +67,7 @@ class Array:
 
     def numpy(self) -> Data:
         """A copy on the host, once the array is ready."""
-        return download(self, self._link.queue)
+        return download(self, self._context.queue)
 
     def wait(self) -> Array:
         """Return when the array is ready. An index that was out of range on the way to it is reported here."""
@@ -76,7 +76,7 @@ class Array:
         with driver_errors("waiting for a result"):
             for faults in pending:  # first, so that reading them costs no wait of its own
                 faults.check()
-            self._link.queue.finish()
+            self._context.queue.finish()
         return self
 
     def free(self) -> None:
@@ -97,7 +97,7 @@ class Array:
 
 def buffer_of(array: Array) -> cl.Buffer:
     buffer = array._memory
-    array._link.check()
+    array._context.check()
     if buffer is None:
         raise InputError("This array was freed. Keep it until its last use, or make it again with to_device.")
     return buffer
@@ -107,7 +107,7 @@ def download(array: Array, queue: cl.CommandQueue) -> Data:
     """On any queue but the device's main one, the array must be ready."""
     pending, buffer, result = array._faults, buffer_of(array), np.empty(array.shape, array.dtype)
     with driver_errors("reading a result"):
-        await_all([array._link.download(queue, result, buffer)])
+        await_all([array._context.download(queue, result, buffer)])
         for faults in pending:
             faults.check(queue)
     return result
@@ -125,7 +125,7 @@ def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
 
 def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
     """Another array on the same buffer."""
-    return Array(x._link, buffer_of(x), shape, x.dtype, x._faults, x._lease)
+    return Array(x._context, buffer_of(x), shape, x.dtype, x._faults, x._lease)
 
 
 def sliced(x: Array, axis: int, start: int, size: int) -> Array:
@@ -146,8 +146,8 @@ def joined(parts: Sequence[Array], axis: int) -> Array:
 def _resized(sources: Sequence[Array], axis: int, size: int) -> Array:
     x = sources[0]
     shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
-    buffer = x._link.allocate(math.prod(shape) * x.dtype.itemsize)
-    return Array(x._link, buffer, shape, x.dtype, inherited_faults(sources))
+    buffer = x._context.allocate(math.prod(shape) * x.dtype.itemsize)
+    return Array(x._context, buffer, shape, x.dtype, inherited_faults(sources))
 
 
 def _copy(source: Array, start: int, target: Array, place: int, axis: int, size: int) -> None:
@@ -157,7 +157,7 @@ def _copy(source: Array, start: int, target: Array, place: int, axis: int, size:
         return
     with driver_errors("copying a tensor"):
         cl.enqueue_copy(
-            source._link.queue,
+            source._context.queue,
             buffer_of(target),
             buffer_of(source),
             src_origin=(start * stride, 0),
@@ -176,7 +176,7 @@ def plain(array: ArrayLike) -> Data:
 
 def to_device(array: ArrayLike, device: DeviceChoice = None) -> Array:
     """Copy an array to a device."""
-    target = link(choose_device(device))
+    target = open_context(choose_device(device))
     try:
         element((data := plain(array)).dtype)
     except UnsupportedError as error:

@@ -18,19 +18,19 @@ import numpy as np
 from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import ENTROPY
-from onnxcl.plan.container import aligned_bytes
+from onnxcl.graph.tiles import TALLY_WORDS
 from onnxcl.plan.plan import Plan
-from onnxcl.plan.tiles import TALLY_WORDS
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
-from onnxcl.runtime.driver import MemoryPool, OutOfMemory, cl, driver_errors
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import PATTERN, Frame, Framer
-from onnxcl.runtime.kernel_objects import new_kernel
-from onnxcl.runtime.link import Link, await_all
+from onnxcl.runtime.opencl.context import Context, await_all
+from onnxcl.runtime.opencl.driver import MemoryPool, OutOfMemory, cl, driver_errors
+from onnxcl.runtime.opencl.kernel_objects import new_kernel
+from onnxcl.runtime.opencl.program import Binary, binaries_of, build
+from onnxcl.runtime.opencl.stopwatch import time_launches
 from onnxcl.runtime.plan_memory import plan_memory
-from onnxcl.runtime.program import Binary, binaries_of, build
-from onnxcl.runtime.stopwatch import time_launches
 from onnxcl.runtime.weights import Weight, Weights, upload
+from onnxcl.storage.container import aligned_bytes
 
 _GROWTH = 1.5  # headroom once a buffer has proved too small, so that a size that creeps up seldom binds again
 _LEAST_ROOM = 2**16  # bytes, for a tensor whose size varies: small ones would outgrow any headroom every few calls
@@ -54,7 +54,7 @@ class Executable:
     def __init__(
         self,
         plan: Plan,
-        device: Link,
+        device: Context,
         threads: int | None,
         weights: Weights,
         blame: Callable[[tuple[int, ...]], str],
@@ -66,7 +66,7 @@ class Executable:
 
         A plan that was stored brings its weights' `digests`.
         """
-        self.link, self.kernels_built, self.arena_bytes = device, 0, 0
+        self.context, self.kernels_built, self.arena_bytes = device, 0, 0
         self._messages = [blame(origin) for origin in plan.faults]
         self._clear_flags: list[cl.Buffer] = []
         self._lock = threading.RLock()  # setting a kernel's arguments is not thread-safe
@@ -102,29 +102,29 @@ class Executable:
     def read_weight(self, number: int) -> Data:
         """The bytes of one of the plan's weights."""
         with self._lock, driver_errors("reading a weight"):
-            self.link.check()
+            self.context.check()
             data = np.empty(self.plan.weights[number].nbytes, np.uint8)
             if data.size:
-                cl.enqueue_copy(self.link.queue, data, self._weights[number].buffer)
+                cl.enqueue_copy(self.context.queue, data, self._weights[number].buffer)
             return data
 
     def binaries(self) -> list[Binary]:
-        self.link.check()
-        return binaries_of(self.link, self.plan.prelude, self._programs)
+        self.context.check()
+        return binaries_of(self.context, self.plan.prelude, self._programs)
 
     def frame(self, sizes: Mapping[str, int]) -> Frame:
-        return self._framer.frame(sizes, self._kernels, self.link.queue)
+        return self._framer.frame(sizes, self._kernels, self.context.queue)
 
     def time(self, frame: Frame, feed: Mapping[str, Data | Array], repeats: int) -> list[float]:
         """The median seconds that each launch takes on the device, when the whole plan runs."""
         with self._lock, driver_errors("profiling the model"):
             self._run_by_copies(frame, feed)  # which leaves everything bound and uploaded
-            seconds = time_launches(self.link, frame.launches, repeats)
+            seconds = time_launches(self.context, frame.launches, repeats)
         return np.bincount(frame.places, seconds, len(self._kernels)).tolist() if frame.places else []
 
     def run(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         """Results on the host."""
-        if not self.link.shares_memory:
+        if not self.context.shares_memory:
             return self._run_by_copies(frame, feed)
         with self._lock, self._running:
             self._enter(frame)
@@ -135,7 +135,7 @@ class Executable:
                     return self._run_in_lane(lane, feed)
                 return self._run_in_place(frame, feed, wrapped)
             except BaseException:
-                self.link.queue.finish()  # kernels may still be using the memory of `wrapped`
+                self.context.queue.finish()  # kernels may still be using the memory of `wrapped`
                 raise
 
     def _run_in_lane(self, lane: Lane, feed: Mapping[str, Any]) -> dict[str, Data]:
@@ -149,7 +149,7 @@ class Executable:
         self, frame: Frame, feed: Mapping[str, Data | Array], wrapped: list[cl.Buffer]
     ) -> dict[str, Data]:
         """On a device that shares the host's memory, only kernels are enqueued, and large tensors are not copied."""
-        device, lane = self.link, Lane(frame, [], [])
+        device, lane = self.context, Lane(frame, [], [])
         for number, name in enumerate(self.plan.inputs):
             if isinstance(x := self._given(feed, name), Array):
                 self._lend(("input", number), buffer_of(x))
@@ -179,7 +179,7 @@ class Executable:
         return results | {name: memory.copy() for name, memory in lane.outputs}
 
     def _run_by_copies(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
-        queue = self.link.queue
+        queue = self.context.queue
         with self._lock, self._running:
             results = [np.empty(shape, dtype) for shape, dtype in zip(frame.shapes, self._dtypes, strict=True)]
             self._enter(frame)
@@ -188,10 +188,10 @@ class Executable:
                 if isinstance(x := self._given(feed, name), Array):
                     self._lend(("input", number), buffer_of(x))
                 else:
-                    transfers.append(self.link.upload(queue, self._stage(("input", number), x.nbytes), x))
+                    transfers.append(self.context.upload(queue, self._stage(("input", number), x.nbytes), x))
             buffers = [self._stage(("output", number), result.nbytes) for number, result in enumerate(results)]
             faults, _ = self._launch(frame, feed)
-            transfers += [self.link.download(queue, *pair) for pair in zip(results, buffers, strict=True)]
+            transfers += [self.context.download(queue, *pair) for pair in zip(results, buffers, strict=True)]
             await_all(transfers)
             for flags in faults:
                 flags.check()
@@ -213,14 +213,14 @@ class Executable:
                 if isinstance(x, Array):
                     lent["input", number] = buffer_of(x)
                 elif may_wait and x.nbytes > _LEAST_ROOM:
-                    await_all([self.link.upload(self.link.queue, self._stage(("input", number), x.nbytes), x)])
+                    await_all([self.context.upload(self.context.queue, self._stage(("input", number), x.nbytes), x)])
                 else:
-                    lent["input", number] = self.link.allocate(x.nbytes, x)
+                    lent["input", number] = self.context.allocate(x.nbytes, x)
             for key, buffer in lent.items():
                 self._lend(key, buffer)
             faults, _ = self._launch(frame, feed)
-            self.link.queue.flush()
-        arrays = (Array(self.link, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))
+            self.context.queue.flush()
+        arrays = (Array(self.context, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))
         return dict(zip(self.plan.outputs, arrays, strict=True))
 
     def _given(self, feed: Mapping[str, Data | Array], name: str) -> Data | Array:
@@ -232,14 +232,14 @@ class Executable:
         """The flags to check afterwards, and the last launch."""
         faults = inherited_faults(feed.values())
         if self._messages:
-            faults.append(Faults(self.link, self._messages, self._clear_flags))
+            faults.append(Faults(self.context, self._messages, self._clear_flags))
             for number in range(len(self._messages)):
                 if self._bound.get(("fault", number)) is not faults[-1].buffer:
                     self._bind(("fault", number), faults[-1].buffer, 4 * number)
         return faults, frame.launches.enqueue()
 
     def _enter(self, frame: Frame) -> None:
-        self.link.check()
+        self.context.check()
         if frame is self._frame:
             return
         self._frame = None
@@ -249,7 +249,7 @@ class Executable:
         buffer = self._bound["sizes", 0]
         assert buffer is not None
         for number, row in enumerate(frame.sizes):  # a fill takes its pattern at once, so nothing has to wait for it
-            cl.enqueue_fill_buffer(self.link.queue, buffer, row, number * PATTERN, PATTERN)
+            cl.enqueue_fill_buffer(self.context.queue, buffer, row, number * PATTERN, PATTERN)
         self._frame = frame
 
     def _make_room(self, needs: list[int]) -> None:
@@ -260,10 +260,10 @@ class Executable:
             for size, need, have in zip(self._framer.needs, needs, old, strict=True)
         ]
         sizes = [capacities[number] for number in self._framer.scratch]
-        places, arenas = plan_memory(self.plan.scratch, sizes, self.link.allocation_bytes)
+        places, arenas = plan_memory(self.plan.scratch, sizes, self.context.allocation_bytes)
         self._bound = {key: buffer for key, buffer in self._bound.items() if key[0] != "scratch"}
         try:
-            buffers = self.link.allocate_all(arenas)
+            buffers = self.context.allocate_all(arenas)
         except OutOfMemory:
             if not any(old):
                 raise
@@ -281,7 +281,7 @@ class Executable:
 
     def _grown(self, need: int, have: int) -> int:
         room = max(int(need * _GROWTH) if have else need, _LEAST_ROOM)
-        return max(need, have, min(room, self.link.allocation_bytes))
+        return max(need, have, min(room, self.context.allocation_bytes))
 
     def _allocate_results(self, sizes: list[int]) -> list[cl.Buffer]:
         """Sizes that vary are rounded up by at most a quarter, so that the pool serves them while they creep."""
@@ -289,15 +289,15 @@ class Executable:
         if self.plan.sizes:
             if pool.managed_bytes - pool.active_bytes > 4 * sum(sizes) + _LEAST_ROOM:
                 pool.free_held()
-            limit = self.link.allocation_bytes
+            limit = self.context.allocation_bytes
             sizes = [max(size, min(size | (1 << size.bit_length()) - 1 >> 3, limit)) for size in sizes]
-        return [self.link.allocate(size, pool=pool) for size in sizes]
+        return [self.context.allocate(size, pool=pool) for size in sizes]
 
     def _stage(self, key: tuple[str, int], size: int) -> cl.Buffer:
         """Our own buffer for a host array, bound."""
         buffer = self._staging.get(key)
         if buffer is None or buffer.size < size:
-            buffer = self._staging[key] = self.link.allocate(self._grown(size, buffer.size) if buffer else size)
+            buffer = self._staging[key] = self.context.allocate(self._grown(size, buffer.size) if buffer else size)
         if self._bound.get(key) is not buffer:
             self._bind(key, buffer)
         return buffer
@@ -306,9 +306,9 @@ class Executable:
         """Our own host memory of at least `size` bytes, bound. Whichever call uses it also waits for its kernels."""
         shared = self._shared.get(key)
         if shared is None or shared[0].size < size:
-            self.link.check_size(size)
+            self.context.check_size(size)
             memory = aligned_bytes(self._grown(size, shared[0].size) if shared else max(size, 1))
-            shared = self._shared[key] = memory, self.link.wrap(memory)
+            shared = self._shared[key] = memory, self.context.wrap(memory)
         if self._bound.get(key) is not shared[1]:
             self._bind(key, shared[1])
         return shared[0]
@@ -336,16 +336,16 @@ class Executable:
     def _create_kernels(self, plan: Plan) -> None:
         for launch in plan.launches:
             kernel = new_kernel(self._programs[launch.kernel], launch.kernel)
-            allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.link.handle)
+            allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.context.handle)
             # NVIDIA's driver says 256 of every kernel, but builds each for the size that it requires.
-            if allowed < launch.group_size and not self.link.is_nvidia:
+            if allowed < launch.group_size and not self.context.is_nvidia:
                 raise GroupTooLarge(launch.group_size)
             self._kernels.append(kernel)
             for position, (space, number, item_bytes) in enumerate(launch.operands):
                 self._readers.setdefault((space, number), []).append((kernel, 2 * position, item_bytes))
 
 
-def _retire(device: Link, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
+def _retire(device: Context, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
     """Weights that lie in the host's memory must outlast the kernels that are still queued."""
     pool.stop_holding()
     if device.process == os.getpid() and any(weight.buffer.hostbuf is not None for weight in weights):

@@ -13,8 +13,8 @@ from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.evaluator import evaluator
 from onnxcl.plan.plan import Plan
-from onnxcl.runtime.driver import cl
-from onnxcl.runtime.launches import Enqueued, Launches
+from onnxcl.runtime.opencl.driver import cl
+from onnxcl.runtime.opencl.launches import Enqueued, Launches
 from onnxcl.runtime.pacing import Pacer
 
 PATTERN = 128  # bytes: the longest that a fill takes
@@ -71,10 +71,12 @@ class Framer:
         assert (0, 1) not in ranges, "OpenCL 1.2 has no empty launches"
         once: list[Enqueued] = list(zip(kernels, map(ranges.__getitem__, self._range), self._group, repeat(None)))
         launches, places = list[Enqueued](), list[int]()
-        for turns, body in self._loops:
+        for iterations, body in self._loops:
             turn = once[body.start : body.stop]
-            launches += turn if turns is None else [(*x[:3], (0, n)) for n in range(values[turns]) for x in turn]
-            places += list(body) * (1 if turns is None else values[turns])
+            launches += (
+                turn if iterations is None else [(*x[:3], (0, n)) for n in range(values[iterations]) for x in turn]
+            )
+            places += list(body) * (1 if iterations is None else values[iterations])
         row = PATTERN // self._dtype.itemsize
         symbols = np.zeros((-(-len(self._symbols) // row), row), self._dtype)
         symbols.flat[: len(self._symbols)] = [sizes[name] for name in self._symbols]

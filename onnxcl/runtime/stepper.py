@@ -16,12 +16,12 @@ from onnxcl.graph.dtypes import INT32, Data
 from onnxcl.graph.views import inverse
 from onnxcl.plan.plan import Plan
 from onnxcl.runtime.array import plain
-from onnxcl.runtime.driver import cl, driver_errors
 from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.frames import Frame
-from onnxcl.runtime.kernel_objects import new_kernel
-from onnxcl.runtime.launches import Launches
-from onnxcl.runtime.link import Link, as_bytes, await_all
+from onnxcl.runtime.opencl.context import Context, as_bytes, await_all
+from onnxcl.runtime.opencl.driver import cl, driver_errors
+from onnxcl.runtime.opencl.kernel_objects import new_kernel
+from onnxcl.runtime.opencl.launches import Launches
 from onnxcl.runtime.weights import Weights
 
 _PER_STEP = ("input", "output", "fault")  # the spaces that even and odd steps have apart
@@ -31,22 +31,22 @@ _ODD = "odd "
 class Variable:
     """A tensor that stays on the device, stored with its axes in `order`."""
 
-    def __init__(self, device: Link, value: Data, order: tuple[int, ...]) -> None:
+    def __init__(self, device: Context, value: Data, order: tuple[int, ...]) -> None:
         stored = plain(value.transpose(order))
-        self._link, self.order, self.shape, self.dtype = device, order, stored.shape, stored.dtype
+        self._context, self.order, self.shape, self.dtype = device, order, stored.shape, stored.dtype
         self.buffers = [device.allocate(stored.nbytes, stored)]  # the current one, then any spare; reversed to trade
         device.enrol(self)
 
     @property
     def current(self) -> cl.Buffer:
         if not (buffers := self.buffers[:1]):
-            self._link.check()
+            self._context.check()
         return buffers[0]
 
     @property
     def spare(self) -> cl.Buffer:
         if len(buffers := self.buffers[:]) < 2:
-            buffers.append(self._link.allocate(self.current.size))
+            buffers.append(self._context.allocate(self.current.size))
             self.buffers[1:] = buffers[1:]
         return buffers[1]
 
@@ -54,16 +54,16 @@ class Variable:
         self.buffers.clear()
 
     def read(self) -> Data:
-        self._link.check()
+        self._context.check()
         stored = np.empty(self.shape, self.dtype)
         with driver_errors("reading a weight"):
-            cl.enqueue_copy(self._link.queue, as_bytes(stored), self.current)
+            cl.enqueue_copy(self._context.queue, as_bytes(stored), self.current)
         return plain(stored.transpose(inverse(self.order)))
 
     def write(self, value: Data) -> None:
-        self._link.check()
+        self._context.check()
         with driver_errors("writing a weight"):
-            cl.enqueue_copy(self._link.queue, self.current, as_bytes(plain(value.transpose(self.order))))
+            cl.enqueue_copy(self._context.queue, self.current, as_bytes(plain(value.transpose(self.order))))
 
 
 class Pending:
@@ -89,7 +89,7 @@ class Stepper(Executable):
     def __init__(
         self,
         plan: Plan,
-        device: Link,
+        device: Context,
         weights: Weights,
         blame: Callable[[tuple[int, ...]], str],
         variables: Mapping[str, Variable],
@@ -112,16 +112,16 @@ class Stepper(Executable):
 
     def step(self, frame: Frame, feed: Mapping[str, Data]) -> Pending:
         """Upload `feed` while the step before this one runs, and return without waiting for either."""
-        is_odd, queue = self._is_odd, self.link.queue
+        is_odd, queue = self._is_odd, self.context.queue
         inputs, outputs = _ODD * is_odd + "input", _ODD * is_odd + "output"
-        self.link.check()  # before the lock too, which a fork may have left taken
+        self.context.check()  # before the lock too, which a fork may have left taken
         with self._lock, self._running:
-            self.link.check()
+            self.context.check()
             if is_odd in self._pending:
                 self._pending[is_odd].settle()
             self._enter(frame)
             uploads = [
-                self.link.upload(self.link.transfers, self._stage((inputs, n), feed[name].nbytes), feed[name])
+                self.context.upload(self.context.transfers, self._stage((inputs, n), feed[name].nbytes), feed[name])
                 for n, name in self._fed
             ]
             if self._as_bound.get(is_odd) != self._pairs:  # at first, and after another plan has traded some
@@ -136,7 +136,7 @@ class Stepper(Executable):
             for pair in self._traded:
                 pair.reverse()
             self._is_odd = not is_odd
-            device, flags, messages = self.link, self._flags[is_odd], self._messages
+            device, flags, messages = self.context, self._flags[is_odd], self._messages
             self._pending[is_odd] = Pending(lambda: _fetch(device, done, results, flags, messages))
             return self._pending[is_odd]
 
@@ -164,12 +164,12 @@ class Stepper(Executable):
         if self._odd_launches is None or self._odd_launches[0] is not frame:
             pairs = zip(frame.places, frame.launches, strict=True)
             twins = [(self._twins[place], *launch[1:]) for place, launch in pairs]
-            self._odd_launches = frame, Launches(self.link.queue, twins, frame.launches.cuts)
+            self._odd_launches = frame, Launches(self.context.queue, twins, frame.launches.cuts)
         return self._odd_launches[1]
 
     def _new_flags(self, prefix: str) -> cl.Buffer:
         zeros = np.zeros(len(self._messages), INT32)
-        flags = self.link.allocate(zeros.nbytes, zeros)
+        flags = self.context.allocate(zeros.nbytes, zeros)
         for number in range(len(zeros)):
             self._bind((prefix + "fault", number), flags, zeros.itemsize * number)
         return flags
@@ -186,7 +186,7 @@ class Stepper(Executable):
 
 
 def _fetch(
-    device: Link,
+    device: Context,
     done: cl.Event,
     results: Mapping[str, tuple[Data, cl.Buffer]],
     flags: cl.Buffer,

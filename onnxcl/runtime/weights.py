@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from onnxcl.graph.dtypes import Data
-from onnxcl.runtime.driver import cl
-from onnxcl.runtime.link import Link, as_bytes
+from onnxcl.runtime.opencl.context import Context, as_bytes
+from onnxcl.runtime.opencl.driver import cl
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Weight:
 Weights = WeakValueDictionary[tuple[str, str], Weight]  # by contents, so that a session's plans share them
 
 
-def upload(device: Link, data: Data, digest: str | None, weights: Weights) -> Weight:
+def upload(device: Context, data: Data, digest: str | None, weights: Weights) -> Weight:
     """A weight that was stored brings its `digest`. It never changes, so a CPU uses it in place."""
     key = data.dtype.str, digest or hashlib.sha256(as_bytes(data).data).hexdigest()
     weight = weights.get(key)

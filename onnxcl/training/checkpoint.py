@@ -18,11 +18,11 @@ import safetensors.numpy
 
 from onnxcl.errors import InputError, TrainingError, listing
 from onnxcl.graph.dtypes import Data
+from onnxcl.storage.writing import write_file
 from onnxcl.training.forms import STATE, fits
-from onnxcl.training.learner import Learner
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Owner, Progress
-from onnxcl.writing import write_file
+from onnxcl.training.state import TrainingState
 
 _FORMAT, _VERSION = "onnxcl.checkpoint", 2
 ELSEWHERE = "Choose another place for this run's checkpoint, or delete that one to start again."
@@ -39,29 +39,31 @@ class Checkpoint:
     models: Sequence[str] = ()  # the fingerprints of those that its run began or went on from. Version 1 has none
 
     @classmethod
-    def of(cls, learner: Learner, models: Sequence[str], run: dict[str, Any] | None = None) -> Checkpoint:
-        source, progress = learner.source, learner.progress()
-        check_finite(progress, learner)
+    def of(cls, training_state: TrainingState, models: Sequence[str], run: dict[str, Any] | None = None) -> Checkpoint:
+        source, progress = training_state.source, training_state.progress()
+        check_finite(progress, training_state)
         settings = _settings(source.optimizer)
-        return cls(progress, learner.seed, fixed_rate(learner), settings, [*source.trainable], run, models)
+        return cls(
+            progress, training_state.seed, fixed_rate(training_state), settings, [*source.trainable], run, models
+        )
 
-    def restore(self, learner: Learner) -> None:
-        learner.restore(self.progress)
-        learner.seed = self.seed
-        if self.learning_rate is not None and fixed_rate(learner) is not None:
-            learner.learning_rate = self.learning_rate
+    def restore(self, training_state: TrainingState) -> None:
+        training_state.restore(self.progress)
+        training_state.seed = self.seed
+        if self.learning_rate is not None and fixed_rate(training_state) is not None:
+            training_state.learning_rate = self.learning_rate
 
-    def fitted(self, learner: Learner, path: Path, advice: str) -> Checkpoint:
+    def fitted(self, training_state: TrainingState, path: Path, advice: str) -> Checkpoint:
         """With the learner's names for the variables. Raises InputError if it is not of that model and optimizer."""
-        own, variables = self, learner.weights()
+        own, variables = self, training_state.weights()
         # Keras numbers the layers of a process as they are made, so a model that is built again has other names.
         plain = [[re.sub(r"_\d+", "", name) for name in names] for names in (self.progress.variables, variables)]
-        if learner.source.keras_model is not None and plain[0] == plain[1]:
+        if training_state.source.keras_model is not None and plain[0] == plain[1]:
             pairs = zip(self.progress.variables, variables, strict=True)
             own = self._renamed({old: [Owner(new)] for old, new in pairs})
-        elif learner.source.keras_model is None and not self.models:
-            own = self._upgraded(learner)
-            if unwanted := [name for name in own.trainable if name not in learner.source.trainable]:
+        elif training_state.source.keras_model is None and not self.models:
+            own = self._upgraded(training_state)
+            if unwanted := [name for name in own.trainable if name not in training_state.source.trainable]:
                 raise InputError(
                     f"The checkpoint '{path}' is of a run with other weights frozen: {unwanted[0]} is trained there, "
                     f"but frozen here. To go on with it, name {listing(unwanted)} in trainable=. {advice}"
@@ -70,29 +72,31 @@ class Checkpoint:
             {name: f"{x.dtype}{list(x.shape)}" for name, x in values.items()}
             for values in (own.progress.variables, variables)
         )
-        trained, to_train = (dict.fromkeys(names, "trained") for names in (own.trainable, learner.source.trainable))
+        trained, to_train = (
+            dict.fromkeys(names, "trained") for names in (own.trainable, training_state.source.trainable)
+        )
         for what, found in (
             ("another model", difference(stored, wanted)),
             ("a run with other weights frozen", difference(trained, to_train, "frozen")),
-            ("another optimizer", difference(self.optimizer, _settings(learner.source.optimizer))),
+            ("another optimizer", difference(self.optimizer, _settings(training_state.source.optimizer))),
         ):
             if found:
                 raise InputError(f"The checkpoint '{path}' is of {what}: {found}. {advice}")
         return own
 
-    def may_resume(self, learner: Learner, model: str) -> bool:
+    def may_resume(self, training_state: TrainingState, model: str) -> bool:
         """Whether it is of the model with this fingerprint, or its weights are those that the learner has already."""
         if not self.models or model in self.models:
             return True
-        return all(np.array_equal(x, self.progress.variables[name]) for name, x in learner.weights().items())
+        return all(np.array_equal(x, self.progress.variables[name]) for name, x in training_state.weights().items())
 
-    def _upgraded(self, learner: Learner) -> Checkpoint:
+    def _upgraded(self, training_state: TrainingState) -> Checkpoint:
         """Version 1 has an ONNX file's own names and layouts, and lacks the weights that were not taken for such."""
-        variables, owners = learner.weights(), learner.source.owners
+        variables, owners = training_state.weights(), training_state.source.owners
         own = self._renamed({old: {*new, Owner(old)} if old in variables else new for old, new in owners.items()})
         stored = own.progress.variables
         kept = {name: x for name, x in stored.items() if name in variables}
-        trained = [*own.trainable, *(name for name in learner.source.trainable if name not in stored)]
+        trained = [*own.trainable, *(name for name in training_state.source.trainable if name not in stored)]
         return replace(own, progress=replace(own.progress, variables=variables | kept), trainable=trained)
 
     def _renamed(self, owners: Mapping[str, Collection[Owner]]) -> Checkpoint:
@@ -163,13 +167,13 @@ def locate(place: str | os.PathLike[str]) -> Path:
     return path / "checkpoint.safetensors" if is_folder else path
 
 
-def fixed_rate(learner: Learner) -> float | None:
-    optimizer = learner.source.optimizer
-    return None if optimizer is None or callable(optimizer.learning_rate) else float(learner.learning_rate)
+def fixed_rate(training_state: TrainingState) -> float | None:
+    optimizer = training_state.source.optimizer
+    return None if optimizer is None or callable(optimizer.learning_rate) else float(training_state.learning_rate)
 
 
-def check_finite(progress: Progress, learner: Learner) -> None:
-    trainable = set(learner.source.trainable)
+def check_finite(progress: Progress, training_state: TrainingState) -> None:
+    trainable = set(training_state.source.trainable)
     for name, value in (*progress.variables.items(), *((name, x) for (_, name), x in progress.slots.items())):
         # A frozen mask may well hold infinities.
         if not np.isfinite(value).all() and (name in trainable or np.isnan(value).any()):

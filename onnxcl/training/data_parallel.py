@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from onnxcl.engine.building import Builder, guard_bucket
+from onnxcl.engine.tuning import load_tiles
 from onnxcl.errors import UnsupportedError
 from onnxcl.graph.dims import Dim, Expr, Guard, Symbol, assume, evaluate, hint, product, recording, same, size_symbol
 from onnxcl.graph.dtypes import Data, element
@@ -18,14 +20,12 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Conv, MatMul, Spec
 from onnxcl.graph.sharding import Sharding
 from onnxcl.graph.tensor import Tensor
-from onnxcl.inference.building import Builder, guard_bucket
-from onnxcl.operators.model import Model
+from onnxcl.importer.model import Model
 from onnxcl.plan.target import Options
 from onnxcl.runtime.array import plain
-from onnxcl.runtime.device import Device, link
 from onnxcl.runtime.frames import Frame
+from onnxcl.runtime.opencl.device import Device, open_context
 from onnxcl.runtime.stepper import Pending, Stepper, Variable
-from onnxcl.runtime.tuning import load_tiles
 from onnxcl.runtime.weights import Weights
 from onnxcl.training import step
 from onnxcl.training.partition import Partition
@@ -216,7 +216,7 @@ class ShardRunner:
                     symbols.append(size_symbol(f"s{len(symbols)}", size))
                     span[place] = symbols[-1]
                     assume(symbols[-1] - 2)
-            home, tuned = link(self._device), load_tiles(self._device) if program.options.tuned else {}
+            home, tuned = open_context(self._device), load_tiles(self._device) if program.options.tuned else {}
             builder = Builder(home, replace(home.target(program.options), tuned=tuned))
             guard_bucket(builder.target, program.symbols)
             graph = program.partition.shard(span[0], span[1], program.wanted, program.weighed)

@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from onnxcl.graph.dtypes import Data
-from onnxcl.operators.model import weights_of
+from onnxcl.importer.model import weights_of
 
 _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id")  # of a Keras config
 

@@ -15,8 +15,8 @@ from onnxcl.graph.node import building, coming_from
 from onnxcl.graph.primitives import Input, Primitive, Spec
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Permute, inverse
-from onnxcl.operators.lower import lower
-from onnxcl.operators.model import Model
+from onnxcl.importer.lower import lower
+from onnxcl.importer.model import Model
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Pass
 

@@ -9,13 +9,13 @@ import numpy as np
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import Spec
-from onnxcl.runtime.link import Link
+from onnxcl.runtime.opencl.context import Context
 from onnxcl.runtime.stepper import Variable
 
 
 class Store:
-    def __init__(self, device: Link) -> None:
-        self._link = device
+    def __init__(self, device: Context) -> None:
+        self._context = device
         self.specs: dict[str, Spec] = {}
         self._on_host: dict[str, Data] = {}
         self._on_device: dict[str, Variable] = {}
@@ -46,6 +46,6 @@ class Store:
         """On the device. The first to ask for it chooses the order of its axes."""
         if name not in self._on_device:
             value = self._on_host[name]
-            self._on_device[name] = Variable(self._link, value, order or tuple(range(value.ndim)))
+            self._on_device[name] = Variable(self._context, value, order or tuple(range(value.ndim)))
             del self._on_host[name]
         return self._on_device[name]

@@ -14,25 +14,25 @@ import numpy as np
 import onnx
 
 from onnxcl.converters import needs_conversion
+from onnxcl.data.origin import Origin
+from onnxcl.data.preprocessing import Preprocessing
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.preprocessing import Preprocessing
 from onnxcl.metadata import UNKNOWN, entries
 from onnxcl.plan.target import Options
-from onnxcl.runtime.device import Device, choose_device
+from onnxcl.runtime.opencl.device import Device, choose_device
+from onnxcl.storage.writing import write_file
 from onnxcl.training import batches, fingerprints
 from onnxcl.training.checkpoint import Checkpoint, locate
-from onnxcl.training.display import Display, describe, say
-from onnxcl.training.evaluation import evaluate
-from onnxcl.training.fitting import Course, Run
-from onnxcl.training.history import History
-from onnxcl.training.hooks import Hooks
-from onnxcl.training.keeper import Keeper, KerasKeeper
-from onnxcl.training.keras_files import freeze, open_model
-from onnxcl.training.learner import Learner
-from onnxcl.training.onnx_source import OnnxSource
-from onnxcl.training.origin import Origin
-from onnxcl.writing import write_file
+from onnxcl.training.fit.display import Display, describe, say
+from onnxcl.training.fit.evaluation import evaluate
+from onnxcl.training.fit.fitting import Course, Run
+from onnxcl.training.fit.history import History
+from onnxcl.training.fit.hooks import Hooks
+from onnxcl.training.keras.files import freeze, open_model
+from onnxcl.training.onnx.source import OnnxSource
+from onnxcl.training.state import TrainingState
+from onnxcl.training.sync import KerasSync, ModelSync
 
 
 class Trainer:
@@ -65,11 +65,11 @@ class Trainer:
         frozen, trainable = _patterns("frozen", frozen), _patterns("trainable", trainable)
         is_path = isinstance(model, str | os.PathLike)
         self.stop_training = False  # a callback sets it
-        self._keeper: Keeper
+        self._sync: ModelSync
         if isinstance(model, bytes | onnx.ModelProto) or (is_path and not needs_conversion(model)):
             source = OnnxSource(model, loss, optimizer, metrics, frozen, trainable)
-            self._keeper = Keeper(Learner(source, chosen, precision, drawn, _options))
-            self._keeper.fingerprint = source.fingerprint
+            self._sync = ModelSync(TrainingState(source, chosen, precision, drawn, _options))
+            self._sync.fingerprint = source.fingerprint
             return
 
         if trainable:
@@ -83,41 +83,41 @@ class Trainer:
             raise InputError(f"Cannot train a {type(model).__name__}. Give a Keras model, an ONNX model, or a path.")
         freeze(model, frozen)
 
-        from onnxcl.training.keras_source import KerasSource
+        from onnxcl.training.keras.source import KerasSource
 
-        def make(earlier: Learner | None) -> Learner:
+        def make(earlier: TrainingState | None) -> TrainingState:
             source = KerasSource(model, loss, optimizer, metrics, None if earlier else seed)
-            return Learner(source, chosen, precision, earlier.seed if earlier else drawn, _options)
+            return TrainingState(source, chosen, precision, earlier.seed if earlier else drawn, _options)
 
-        self._keeper = KerasKeeper(make, shares_optimizer=optimizer is None)
-        self._keeper.fingerprint = fingerprints.of_keras_weights(model, is_path)
+        self._sync = KerasSync(make, shares_optimizer=optimizer is None)
+        self._sync.fingerprint = fingerprints.of_keras_weights(model, is_path)
 
     @property
     def device(self) -> Device:
-        return self._keeper.learner.device
+        return self._sync.training_state.device
 
     @property
     def keras_model(self) -> Any:
         """The Keras model, with every step written back, or None for ONNX."""
         self.write_back()
-        return self._keeper.learner.source.keras_model
+        return self._sync.training_state.source.keras_model
 
     @property
     def steps(self) -> int:
-        return self._keeper.current(quickly=True).steps
+        return self._sync.current(quickly=True).steps
 
     @property
     def learning_rate(self) -> float:
-        return self._keeper.current(quickly=True).learning_rate
+        return self._sync.current(quickly=True).learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        self._keeper.current(quickly=True).learning_rate = rate
+        self._sync.current(quickly=True).learning_rate = rate
 
     def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> SupportsFloat:
         """Start a step on one batch. `float` of the result waits for its loss."""
-        loss = self._keeper.current(quickly=True).train(batches.as_batch(x, y, sample_weight))
-        self._keeper.is_ahead = True
+        loss = self._sync.current(quickly=True).train(batches.as_batch(x, y, sample_weight))
+        self._sync.is_ahead = True
         return loss
 
     def fit(
@@ -176,16 +176,16 @@ class Trainer:
         steps = steps_per_epoch or data.length
         display = Display(verbose, epochs, steps)
         params = {"verbose": 1 if verbose == "auto" else verbose, "epochs": epochs, "steps": steps}
-        history, model = History(params), self._keeper.current().source.keras_model
+        history, model = History(params), self._sync.current().source.keras_model
         self.stop_training = False
         if model is not None:
             model.stop_training, model.history = False, history
-        hooks = Hooks(callbacks, self, self._keeper, params | {"validates": validation is not None})
-        given = self._keeper.fingerprint
+        hooks = Hooks(callbacks, self, self._sync, params | {"validates": validation is not None})
+        given = self._sync.fingerprint
         try:
-            Run(course, self._keeper, hooks, display, history).run()
+            Run(course, self._sync, hooks, display, history).run()
         finally:
-            self._keeper.fingerprint = given  # what callbacks set is a part of the run
+            self._sync.fingerprint = given  # what callbacks set is a part of the run
         return history
 
     def evaluate(
@@ -199,8 +199,8 @@ class Trainer:
     ) -> dict[str, float]:
         data = batches.batches_of(x, y, sample_weight, batch_size)
         batches.check_ends(data, steps, "steps")
-        self._keeper.current()
-        logs = evaluate(self._keeper, data, steps)
+        self._sync.current()
+        logs = evaluate(self._sync, data, steps)
         if verbose:
             say(describe(logs))
         return logs
@@ -208,25 +208,27 @@ class Trainer:
     def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0, steps: int | None = None) -> Any:
         data = batches.batches_of(x, batch_size=batch_size)
         batches.check_ends(data, steps, "steps")
-        learner = self._keeper.current()
-        parts = [learner.predict(batch._replace(y=None, sample_weight=None)) for batch in batches.once(data, steps)]
+        training_state = self._sync.current()
+        parts = [
+            training_state.predict(batch._replace(y=None, sample_weight=None)) for batch in batches.once(data, steps)
+        ]
         if verbose:
             say(f"Predicted {len(parts)} batches.")
-        return learner.source.structured([_joined(output) for output in zip(*parts, strict=True)])
+        return training_state.source.structured([_joined(output) for output in zip(*parts, strict=True)])
 
     def gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Data]:
         """Of the loss on one batch, by the name of each weight that is trained. Nothing changes."""
-        return self._keeper.current().gradients(batches.as_batch(x, y, sample_weight))
+        return self._sync.current().gradients(batches.as_batch(x, y, sample_weight))
 
     def weights(self) -> dict[str, Data]:
-        return self._keeper.current().weights()
+        return self._sync.current().weights()
 
     def set_weights(self, weights: Mapping[str, Data]) -> None:
-        self._change_weights(lambda learner: learner.set_weights(weights))
+        self._change_weights(lambda training_state: training_state.set_weights(weights))
 
     def write_back(self) -> None:
         """Put the weights and the optimizer's state into the Keras model. `fit` does so itself."""
-        self._keeper.write_back()
+        self._sync.write_back()
 
     def export(
         self,
@@ -241,7 +243,7 @@ class Trainer:
         if preprocess is not None and preprocess != UNKNOWN:
             Preprocessing.parse(preprocess)
         self.write_back()  # a Keras model is exported from its own variables
-        model = self._keeper.current().export()
+        model = self._sync.current().export()
         onnx.helper.set_model_props(model, self._origin.inherited(model) | entries(classes, preprocess))
         if path is not None:
             write_file(Path(path), model.SerializeToString(), make_folder=True)
@@ -250,24 +252,24 @@ class Trainer:
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         if (file := locate(path)).suffix != ".safetensors" and file.is_file() and file.stat().st_size:
             Checkpoint.read(file, "It would be overwritten: name a .safetensors file or a folder.")
-        Checkpoint.of(self._keeper.current(), [self._fingerprint()]).write(file)
+        Checkpoint.of(self._sync.current(), [self._fingerprint()]).write(file)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        file, learner = locate(path), self._keeper.current()
+        file, training_state = locate(path), self._sync.current()
         stored = Checkpoint.read(file, "Name a file that fit or save_checkpoint wrote.")
-        stored = stored.fitted(learner, file, "Set the Trainer up as it was when that was saved.")
+        stored = stored.fitted(training_state, file, "Set the Trainer up as it was when that was saved.")
         self._change_weights(stored.restore)
         self.write_back()
 
-    def _change_weights(self, change: Callable[[Learner], None]) -> None:
-        keeper, before = self._keeper, self.weights()
-        change(keeper.learner)
-        keeper.is_ahead = True
-        keeper.fingerprint = fingerprints.with_changes(keeper.fingerprint, before, keeper.learner.weights())
+    def _change_weights(self, change: Callable[[TrainingState], None]) -> None:
+        sync, before = self._sync, self.weights()
+        change(sync.training_state)
+        sync.is_ahead = True
+        sync.fingerprint = fingerprints.with_changes(sync.fingerprint, before, sync.training_state.weights())
 
     def _fingerprint(self) -> str:
-        model = self._keeper.current().source.keras_model
-        given = self._keeper.fingerprint
+        model = self._sync.current().source.keras_model
+        given = self._sync.fingerprint
         return given if model is None else fingerprints.with_keras_layers(given, model)
 
 

@@ -13,18 +13,18 @@ from onnx.helper import make_node
 from onnxcl.compiler import compile_graph
 from onnxcl.models.demo import load_images
 from onnxcl.plan.target import Options
-from onnxcl.runtime.device import choose_device, link
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 
 @pytest.fixture
 def target():
-    return link(choose_device()).target(Options())
+    return open_context(choose_device()).target(Options())
 
 
 def test_the_device_has_thirty_two_registers_of_four_floats(target):
     assert platform.machine() == "aarch64"
-    assert (target.skeleton, target.lanes, target.registers) == ("cpu", 4, 32)
+    assert (target.backend, target.lanes, target.registers) == ("cpu", 4, 32)
 
 
 def test_a_product_keeps_its_tile_in_neon_registers(target):

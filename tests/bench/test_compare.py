@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxcl.bench.compare import compare
+from onnxcl.bench.report.compare import compare
 from onnxcl.bench.results import Case, Entry, parse_results
 from tests.bench.made_up import case, results, timed
 

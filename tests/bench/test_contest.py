@@ -8,7 +8,7 @@ import pytest
 from onnxcl.bench.agreement import relative_error
 from onnxcl.bench.contest import contest
 from onnxcl.bench.contestant import Contestant, Unavailable
-from onnxcl.bench.peers import Peer
+from onnxcl.bench.peers.registry import Peer
 
 RIGHT = np.array([1.0, -4.0])
 

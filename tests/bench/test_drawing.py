@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from onnxcl.bench.drawing.charts import charts
-from onnxcl.bench.drawing.figures import NARROW, WIDE, Row
-from onnxcl.bench.drawing.page import page
+from onnxcl.bench.report.charts import charts
+from onnxcl.bench.report.figures import NARROW, WIDE, Row
+from onnxcl.bench.report.page import page
 from onnxcl.bench.results import Case, Entry
 from tests.bench.made_up import case, results, timed
 

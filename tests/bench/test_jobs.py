@@ -10,9 +10,9 @@ import onnxcl
 from onnxcl.bench.catalogue import members
 from onnxcl.bench.contest import contest, fastest
 from onnxcl.bench.contestant import OURS, Conditions, Contestant
-from onnxcl.bench.onnxruntime_peer import expected_outputs
-from onnxcl.bench.peers import PEERS
-from onnxcl.bench.report import report
+from onnxcl.bench.peers.onnxruntime import expected_outputs
+from onnxcl.bench.peers.registry import PEERS
+from onnxcl.bench.report.text import report
 from onnxcl.bench.suite import Settings, run_suite
 from onnxcl.bench.timing import Timing
 from onnxcl.bench.training import stepping

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from onnxcl.bench.report import report
+from onnxcl.bench.report.text import report
 from onnxcl.bench.results import Case, Entry, Results
 from onnxcl.bench.timing import Timing
 

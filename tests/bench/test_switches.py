@@ -13,7 +13,7 @@ from onnxcl.bench.switches import SWITCHES, options_without
 from onnxcl.bench.workload import Workload
 from onnxcl.compiler import compile_graph
 from onnxcl.graph.dims import recording
-from onnxcl.runtime.device import choose_device, link
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from tests.bench.made_up import tiny_model
 from tests.support import lower_whole, make_model
 
@@ -29,7 +29,7 @@ def plan_without(*off):
     feed = {"x": np.zeros((4, 128, 32, 32), np.float32)}
     graph = lower_whole(make_model(nodes, feed, constants=constants), feed)
     with recording():
-        return compile_graph(graph, link(choose_device("cpu")).target(options_without(off)))
+        return compile_graph(graph, open_context(choose_device("cpu")).target(options_without(off)))
 
 
 def kernels(plan):
@@ -47,7 +47,7 @@ def test_each_switch_of_the_compiler_changes_the_plan_in_its_own_way():
     assert {x.first for x in kept.scratch} == {0} != {x.first for x in full.scratch}
 
 
-@pytest.mark.parametrize(("job", "module"), [("inference", "inference.session"), ("training", "training.learner")])
+@pytest.mark.parametrize(("job", "module"), [("inference", "inference.session"), ("training", "training.state")])
 def test_without_tuning_the_stored_tiles_are_not_read(job, module, monkeypatch):
     class Read(Exception):
         pass

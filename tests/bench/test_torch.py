@@ -8,10 +8,10 @@ from onnx.helper import make_node
 
 from onnxcl.bench.agreement import relative_error
 from onnxcl.bench.contestant import PRECISIONS, Conditions, Unavailable
-from onnxcl.bench.peers import PEERS
+from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.workload import Workload, load_model, make_workload
 from onnxcl.models.bert import Sizes, bert, bert_feed
-from onnxcl.runtime.device import choose_device
+from onnxcl.runtime.opencl.device import choose_device
 from tests.support import assert_close, make_model, run_onnxruntime
 
 pytestmark = pytest.mark.slow
@@ -35,9 +35,9 @@ def checked_networks(workload):
     # Not at the top, because the tests that run by default must be collected without PyTorch.
     import torch
 
-    from onnxcl.bench.torch_network import Network, styles
-    from onnxcl.bench.torch_program import translate
-    from onnxcl.bench.torch_rewrites import polish
+    from onnxcl.bench.peers.torch.network import Network, styles
+    from onnxcl.bench.peers.torch.program import translate
+    from onnxcl.bench.peers.torch.rewrites import polish
 
     program, expected = polish(translate(workload)), run_onnxruntime(workload.model, workload.feed)
     networks = [Network(program, workload.feed, torch.device("cpu"), torch.float32, style) for style in styles(program)]

@@ -13,8 +13,8 @@ from onnx import helper
 import onnxcl
 from onnxcl.bench.contestant import Conditions
 from onnxcl.bench.first_result import peak_bytes
-from onnxcl.bench.onnxruntime_peer import expected_outputs
-from onnxcl.bench.peers import PEERS
+from onnxcl.bench.peers.onnxruntime import expected_outputs
+from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.suite import Settings, run_suite
 from onnxcl.bench.workload import Workload
 from onnxcl.cli import main

@@ -9,9 +9,9 @@ import onnx.parser
 import pytest
 from onnx.helper import make_node
 
-from onnxcl.bridges.serve_batcher import Batcher
-from onnxcl.inference import drivers
-from onnxcl.inference.building import Builder
+from onnxcl.bridges.serve.batcher import Batcher
+from onnxcl.engine import drivers
+from onnxcl.engine.building import Builder
 from tests.support import make_model, open_session
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from onnxcl.bridges import serve_json
-from onnxcl.bridges.serve_protocol import Interface
+from onnxcl.bridges.serve import long_json
+from onnxcl.bridges.serve.protocol import Interface
+from onnxcl.engine.feeds import NodeArg
 from onnxcl.errors import InputError
-from onnxcl.inference.feeds import NodeArg
 
 FLOATS = np.arange(6, dtype=np.float32)
 LONG = np.random.default_rng(0).standard_normal((50, 1, 40, 3)).astype(np.float32)
@@ -63,7 +63,7 @@ def test_long_json_keeps_every_value_in_its_place(x, layout):
 
 def test_long_json_is_never_parsed_in_one_call():
     values = list(range(100_000))
-    runs = list(serve_json.loads(bytearray(json.dumps({"data": values}).encode()))["data"].runs())
+    runs = list(long_json.loads(bytearray(json.dumps({"data": values}).encode()))["data"].runs())
     assert max(map(len, runs)) < 10_000 and [value for run in runs for value in run] == values
 
 

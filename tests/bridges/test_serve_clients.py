@@ -14,8 +14,8 @@ import tritonclient.http as triton
 import uvicorn
 from onnx.helper import make_node
 
-from onnxcl.bridges import serve_connection
-from onnxcl.bridges.serve_budget import Budget
+from onnxcl.bridges.serve import connection as serve_connection
+from onnxcl.bridges.serve.budget import Budget
 from tests.bridges.served import first_output, serving, tensor, wait_until
 from tests.support import make_model
 
@@ -158,7 +158,7 @@ from onnxcl.bridges import serve_connection; serve_connection._SHORT_PATIENCE = 
 def test_sigterm_does_not_wait_for_work_whose_client_has_gone(tmp_path, send):
     prelude = """import threading
 from onnxcl.bridges import serve_app; serve_app._CLOSING_SECONDS = 0
-from onnxcl.inference.planner import Planner
+from onnxcl.engine.planner import Planner
 Planner._add_variant = lambda *_: print("compiling", flush=True) or threading.Event().wait()"""
     with counting(tmp_path, prelude=prelude) as server:
         peer = send(server, post(body(3)))

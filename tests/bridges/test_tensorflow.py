@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers
 
 import onnxcl
-from onnxcl.bridges import tensorflow_function
+from onnxcl.bridges.tensorflow import function as tensorflow_function
 
 on_device = onnxcl.tf_function(fallback="error")
 both_modes = pytest.mark.parametrize("outer", [lambda function: function, tf.function], ids=["eager", "graph"])

@@ -131,7 +131,7 @@ def test_a_mismatch_exits_with_1(cli, command):
     save("noise.onnx", [make_node("RandomUniformLike", ["x"], ["r"], "noise"), make_node("Relu", ["r"], ["y"])])
     with pytest.MonkeyPatch.context() as patch:
         # Two runtimes could share a seed, so the judge is given an answer that no uniform draw can be.
-        patch.setattr("onnxcl.inference.check.Reference.run", lambda self, feed, like: dict.fromkeys(like, X))
+        patch.setattr("onnxcl.tools.check.cross_check.Reference.run", lambda self, feed, like: dict.fromkeys(like, X))
         status, out, _ = cli(*command, "noise.onnx", "--fallback", "allow")
     assert status == 1 and "MISMATCH" in out and "node 'noise'" in out
 

@@ -7,7 +7,7 @@ from onnx.helper import make_node
 from onnxcl.models.bert import Sizes, bert, bert_feed
 from tests.support import assert_close, make_model, open_session, run_onnxruntime
 
-TWIN = {"device": "pocl", "skeleton": "gpu", "units": frozenset({"twin"})}
+TWIN = {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})}
 ON_EACH = pytest.mark.parametrize("options", [TWIN, pytest.param({}, marks=pytest.mark.slow)], ids=["twin", "best"])
 
 

@@ -9,13 +9,13 @@ from onnx.helper import make_node
 import onnxcl
 from onnxcl.compiler import compile_graph
 from onnxcl.compiler.sink_permutes import sink_permutes
+from onnxcl.engine.probe import with_tensor_cores
 from onnxcl.gradients import gradients
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import building
 from onnxcl.plan.target import Options
-from onnxcl.runtime.device import choose_device, link
 from onnxcl.runtime.executable import Executable
-from onnxcl.runtime.probe import with_tensor_cores
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from onnxcl.runtime.weights import Weights
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 from tests.training.small_models import classifier, points
@@ -39,7 +39,7 @@ def feed_of(rows, width=64):
 
 def test_bundles_give_the_same_results_in_fewer_launches_as_sizes_change():
     model = branches()
-    apart, bundled = (open_session(model, skeleton="gpu", relays=False, bundles=x) for x in (False, True))
+    apart, bundled = (open_session(model, backend="gpu", relays=False, bundles=x) for x in (False, True))
     for feed in map(feed_of, (70, 90, 130)):
         for session in (apart, bundled):
             assert_close(session.run(None, feed), run_onnxruntime(model, feed))
@@ -52,7 +52,7 @@ def test_bundles_give_the_same_results_in_fewer_launches_as_sizes_change():
 def test_kernels_with_barriers_stay_alone_where_the_driver_is_not_known_to_build_them():
     model, feed = branches(), feed_of(70)
     launches = {
-        x: open_session(model, device="pocl", skeleton="gpu", bundles=x).explain(feed).launches for x in (False, None)
+        x: open_session(model, device="pocl", backend="gpu", bundles=x).explain(feed).launches for x in (False, None)
     }
     assert launches[None] == launches[False]
 
@@ -60,13 +60,13 @@ def test_kernels_with_barriers_stay_alone_where_the_driver_is_not_known_to_build
 def test_a_step_that_reads_another_stays_behind_it():
     feed = {"x0": RANDOM.standard_normal((40, 24), np.float32)}
     model = make_model([make_node("Softmax", [f"x{n}"], [f"x{n + 1}"], axis=n % 2) for n in range(4)], feed, ["x4"])
-    session = open_session(model, skeleton="gpu", relays=False, bundles=True)
+    session = open_session(model, backend="gpu", relays=False, bundles=True)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert session.stats().launches == 4
 
 
 def test_bundles_change_no_bit_of_what_is_learnt():
-    options, weights = Options(skeleton="gpu", relays=False), []
+    options, weights = Options(backend="gpu", relays=False), []
     for bundles in (False, True):
         own = replace(options, bundles=bundles)
         trainer = onnxcl.Trainer(classifier(), loss="cross_entropy", optimizer=onnxcl.Adam(0.01), _options=own)
@@ -98,8 +98,8 @@ def slopes_of_convolutions(order):
 @pytest.mark.parametrize("device", ["pocl", pytest.param(None, marks=pytest.mark.slow)])
 def test_gradients_of_weights_on_tensor_cores_share_one_launch_in_whichever_order_they_are_wanted(device, order):
     graph, feed = slopes_of_convolutions(order)
-    connection = link(choose_device(device))
-    options = Options("tf32", winograd=False, skeleton="gpu", relays=False, bundles=True)
+    connection = open_context(choose_device(device))
+    options = Options("tf32", winograd=False, backend="gpu", relays=False, bundles=True)
     target = with_tensor_cores(connection, connection.target(options))
     plan = compile_graph(graph, target if target.units else replace(target, units=frozenset({"twin"})))
     work = sum(2 * 4 * 8 * 8 * feed[f"w{n}"].size for n in order)

@@ -34,7 +34,7 @@ def open_relayed(model, precision="fp32"):
     if onnxcl.InferenceSession(model).device.kind == "gpu":
         return open_session(model, precision=precision)
     units = frozenset({"twin"} if precision != "fp32" else ())
-    return open_session(model, "pocl", precision, skeleton="gpu", units=units, relays=True)
+    return open_session(model, "pocl", precision, backend="gpu", units=units, relays=True)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 2e-3)])

@@ -16,4 +16,4 @@ def test_a_long_sum_for_ten_classes_is_shared_although_they_fill_no_vectors():
     plan = compile_graph(lower_whole(model, feed), Target("gpu", 32, 4, 16, 256, 32768))
     (source,) = plan.kernels.values()
     assert "barrier" in source
-    assert_close(open_session(model, skeleton="gpu").run(None, feed), run_onnxruntime(model, feed))
+    assert_close(open_session(model, backend="gpu").run(None, feed), run_onnxruntime(model, feed))

@@ -9,13 +9,13 @@ from onnx.helper import make_node
 
 from onnxcl.codegen.tile_rules import rank_tiles
 from onnxcl.compiler import compile_graph
+from onnxcl.engine.probe import with_tensor_cores
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Input
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Options
-from onnxcl.runtime.device import choose_device, link
 from onnxcl.runtime.executable import Executable
-from onnxcl.runtime.probe import with_tensor_cores
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from onnxcl.runtime.weights import Weights
 from tests.support import lower_whole, make_model, run_onnxruntime
 
@@ -44,7 +44,7 @@ def check_transposed_tiles(device, options, chosen=slice(None), batch=5):
 
 
 def check_each(graph, feed, expected, device, options, chosen, limits):
-    connection = link(choose_device(device))
+    connection = open_context(choose_device(device))
     target = replace(with_tensor_cores(connection, connection.target(replace(options, relays=False))), **limits)
     (problem,) = [launch.tiling[0] for launch in compile_graph(graph, target).launches if launch.tiling]
     tiles = rank_tiles(problem, target)
@@ -68,42 +68,42 @@ def whole_and_shared(tiles):
 
 @pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
 def test_the_best_cpu_tile_is_exact_at_each_vector_width(lanes, registers):
-    check_tiles("cpu", Options(skeleton="cpu"), slice(1), lanes=lanes, registers=registers)
+    check_tiles("cpu", Options(backend="cpu"), slice(1), lanes=lanes, registers=registers)
 
 
 def test_a_sample_of_gpu_tiles_is_exact_on_pocl():
-    check_tiles("pocl", Options(skeleton="gpu"), slice(None, None, 6))
+    check_tiles("pocl", Options(backend="gpu"), slice(None, None, 6))
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_the_tensor_core_layout_is_exact_on_pocl(precision):
-    check_tiles("pocl", Options(precision, skeleton="gpu", units=frozenset({"twin"})), lambda x: x[:: len(x) // 3])
+    check_tiles("pocl", Options(precision, backend="gpu", units=frozenset({"twin"})), lambda x: x[:: len(x) // 3])
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize("device", ["pocl", pytest.param(None, marks=pytest.mark.slow)])
 def test_steps_that_each_lie_within_one_tap_are_exact(device, precision):
-    options = Options(precision, skeleton="gpu", units=frozenset({"twin"}) if device else None)
+    options = Options(precision, backend="gpu", units=frozenset({"twin"}) if device else None)
     check_tiles(device, options, slice(1) if device else slice(None, None, 23), channels=128)
 
 
 def test_work_groups_that_share_a_tile_add_up_exactly_on_pocl():
-    check_tiles("pocl", Options("tf32", skeleton="gpu", units=frozenset({"twin"})), whole_and_shared, cores=64)
+    check_tiles("pocl", Options("tf32", backend="gpu", units=frozenset({"twin"})), whole_and_shared, cores=64)
 
 
 def test_tensor_cores_read_transposed_sides_exactly_on_pocl():
-    check_transposed_tiles("pocl", Options("tf32", skeleton="gpu", units=frozenset({"twin"})), slice(1))
+    check_transposed_tiles("pocl", Options("tf32", backend="gpu", units=frozenset({"twin"})), slice(1))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(12))
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_every_gpu_tile_is_exact_on_the_best_device(precision, part):
-    check_tiles(None, Options(precision, skeleton="gpu"), slice(part, None, 12))
+    check_tiles(None, Options(precision, backend="gpu"), slice(part, None, 12))
 
 
 @pytest.mark.slow
 def test_every_transposed_tile_is_exact_on_the_best_device():
-    check_transposed_tiles(None, Options(skeleton="gpu"))
-    units = with_tensor_cores(device := link(choose_device()), device.target(Options(skeleton="gpu"))).units
-    check_transposed_tiles(None, Options("tf32", skeleton="gpu", units=units or frozenset({"twin"})))
+    check_transposed_tiles(None, Options(backend="gpu"))
+    units = with_tensor_cores(device := open_context(choose_device()), device.target(Options(backend="gpu"))).units
+    check_transposed_tiles(None, Options("tf32", backend="gpu", units=units or frozenset({"twin"})))

@@ -12,9 +12,9 @@ from onnx.helper import make_node
 import onnxcl
 from onnxcl.compiler import winograd
 from onnxcl.plan.target import Options
-from onnxcl.runtime import program
-from onnxcl.runtime.device import choose_device, link
-from onnxcl.runtime.link import Link
+from onnxcl.runtime.opencl import program
+from onnxcl.runtime.opencl.context import Context
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from tests.codegen.test_attention import attention as attention_model
 from tests.codegen.test_bundles import branches, feed_of
 from tests.codegen.test_oclgrind import IMPORTED, REACHED
@@ -25,15 +25,15 @@ from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
 DEVICE = "oclgrind"
-TWIN = Options("tf32", skeleton="gpu", units=frozenset({"twin"}))
+TWIN = Options("tf32", backend="gpu", units=frozenset({"twin"}))
 # The simulator has both extensions, so their use is made an error. Halves may still be stored, as on any device.
 WITHOUT_EXTENSIONS = "#undef cl_khr_fp16\n#undef cl_khr_fp64\n#define double no_fp64\n"
 
 
 def tiles(everything):
     chosen = slice(None, None, 1 if everything else 10)
-    check_tiles(DEVICE, Options(skeleton="gpu"), chosen, channels=9, features=18)
-    check_tiles(DEVICE, Options(skeleton="cpu"), slice(1), channels=9, features=18)
+    check_tiles(DEVICE, Options(backend="gpu"), chosen, channels=9, features=18)
+    check_tiles(DEVICE, Options(backend="cpu"), slice(1), channels=9, features=18)
     check_tiles(DEVICE, TWIN, slice(1), channels=9, features=18)
 
 
@@ -74,21 +74,21 @@ def quotients(everything):
 
 def gradients(everything):
     """Unpacked and transposed sides, split sums, and Winograd's squares."""
-    for skeleton in ("gpu", "cpu"):
-        is_thorough = everything or skeleton == "gpu"
+    for backend in ("gpu", "cpu"):
+        is_thorough = everything or backend == "gpu"
         if is_thorough:
-            check(*one("MatMul", given((130, 12), (12, 20))), device=DEVICE, skeleton=skeleton)
+            check(*one("MatMul", given((130, 12), (12, 20))), device=DEVICE, backend=backend)
         for size in (None, 4) if is_thorough else (4,):
             with mock.patch.object(winograd, "choose_size", return_value=size):
-                check(*one("Conv", given((2, 4, 5, 3), (4, 4, 3, 3)), pads=[1] * 4), device=DEVICE, skeleton=skeleton)
+                check(*one("Conv", given((2, 4, 5, 3), (4, 4, 3, 3)), pads=[1] * 4), device=DEVICE, backend=backend)
 
 
 def scatters(everything):
     feed = {"x": np.zeros((300, 4), np.float32), "i": np.arange(600).reshape(-1, 1) % 290, "u": np.ones((600, 4), "f")}
     feed["u"] *= np.arange(600)[:, None]
     model = make_model([make_node("ScatterND", ["x", "i", "u"], ["y"])], feed)
-    for skeleton in ("gpu", "cpu"):
-        assert_close(run_onnxcl(model, feed, DEVICE, skeleton=skeleton), run_onnxruntime(model, feed))
+    for backend in ("gpu", "cpu"):
+        assert_close(run_onnxcl(model, feed, DEVICE, backend=backend), run_onnxruntime(model, feed))
 
 
 def attention(everything):
@@ -105,9 +105,9 @@ def loops(everything):
         {"w": np.full((1, 20, 3), 0.1, "f"), "r": np.full((1, 20, 5), 0.2, "f")},
     )
     model = make_model([make_node("LSTM", ["x", "w", "r"], ["y"], hidden_size=5)], feed, constants=weights)
-    for skeleton in ("gpu", "cpu"):
+    for backend in ("gpu", "cpu"):
         session = onnxcl.InferenceSession(
-            model, device=DEVICE, fallback="error", threads=1, _options=Options(skeleton=skeleton)
+            model, device=DEVICE, fallback="error", threads=1, _options=Options(backend=backend)
         )
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
 
@@ -121,14 +121,14 @@ def bad_indices(everything):
 def graphs(everything):
     small = (graph for seed in range(999) if (graph := RandomGraph(seed, 6)).values["x"].size < 400)
     for number, graph in zip(range(40 if everything else 4), small, strict=False):
-        session = open_session(graph.model, DEVICE, skeleton=("gpu", "gpu", "cpu")[number % 3])
+        session = open_session(graph.model, DEVICE, backend=("gpu", "gpu", "cpu")[number % 3])
         for feed in (graph.feed(2), graph.feed(3)):
             assert_close(session.run(None, feed), run_onnxruntime(graph.model, feed), 1e-4)
 
 
 def main(part, extent, kind):
     used, built = set(), []
-    load, compile_, target = jinja2.Environment.get_template, program._compile, Link.target
+    load, compile_, target = jinja2.Environment.get_template, program._compile, Context.target
 
     def loading(environment, name, *more):
         used.add(name.removesuffix(".cl"))
@@ -140,11 +140,11 @@ def main(part, extent, kind):
         return compile_(device, WITHOUT_EXTENSIONS * (kind == "modest") + source, flags)
 
     def targeting(device, options):
-        own = replace(target(device, options), is_processor=part == "loops" and options.skeleton == "cpu")
+        own = replace(target(device, options), is_processor=part == "loops" and options.backend == "cpu")
         return replace(own, lacking=own.lacking | {"double"}) if kind == "modest" else own
 
-    jinja2.Environment.get_template, program._compile, Link.target = loading, compiling, targeting
-    handle = link(choose_device(DEVICE)).handle
+    jinja2.Environment.get_template, program._compile, Context.target = loading, compiling, targeting
+    handle = open_context(choose_device(DEVICE)).handle
     limits = handle.max_work_group_size, handle.local_mem_size, handle.max_mem_alloc_size
     assert kind != "modest" or limits == (256, 2**15, 2**27), limits
     globals()[part](everything=extent == "all")

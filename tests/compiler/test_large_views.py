@@ -59,4 +59,4 @@ def test_transposes_and_reshapes_in_turn(times, shapes):
 def test_a_random_chain(seed):
     rng = random.Random(seed)
     large = [tuple(rng.sample([rng.randint(2, 9), rng.randint(50, 1500), rng.randint(50, 1100)], 3)) for _ in range(2)]
-    check(random_links(rng), [large[0], (5, 6, 7), large[1]], skeleton=("cpu", "gpu")[seed % 2])
+    check(random_links(rng), [large[0], (5, 6, 7), large[1]], backend=("cpu", "gpu")[seed % 2])

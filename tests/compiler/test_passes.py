@@ -8,10 +8,10 @@ from onnxcl.compiler import compile_graph
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.lay_out import lay_out
 from onnxcl.compiler.sink_permutes import sink_permutes
+from onnxcl.engine.feeds import random_feed
 from onnxcl.graph.dims import recording
 from onnxcl.graph.primitives import Map
 from onnxcl.graph.views import Permute
-from onnxcl.inference.feeds import random_feed
 from onnxcl.models import load_network
 from onnxcl.plan.target import Options, Target
 from onnxcl.runtime.plan_memory import plan_memory

@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import onnxcl
 from onnxcl.graph.functions import FUNCTIONS
-from onnxcl.runtime.device import choose_device, link
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from tests.support import assert_close, make_model, run_onnxcl, run_onnxruntime
 
 QUOTIENT, ROOT = "({0} * (1 / {1}) * 0x1.fffffep-1f)", "(sqrt({0}) * 0x1.fffffcp-1f)"
@@ -34,7 +34,7 @@ def sloppy_arithmetic(monkeypatch):
     monkeypatch.setattr(emit, "prelude", sloppy_prelude)
 
 
-@pytest.mark.parametrize("options", [{}, {"device": "pocl", "skeleton": "gpu"}], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", [{}, {"device": "pocl", "backend": "gpu"}], ids=["cpu", "gpu"])
 def test_whole_quotients_and_roots_stay_whole(options):
     nodes = [
         make_node("Div", ["a", "b"], ["q"]),
@@ -75,7 +75,7 @@ def test_outputs_are_rounded_correctly_where_the_driver_does_not_promise_it(monk
     model = make_model([make_node("Div", ["a", "b"], ["q"]), make_node("Sqrt", ["a"], ["r"])], feed, ["q", "r"])
     with np.errstate(all="ignore"):
         expected = a / b, np.sqrt(a)
-    monkeypatch.setattr(link(choose_device(None)), "rounds_correctly", False)
+    monkeypatch.setattr(open_context(choose_device(None)), "rounds_correctly", False)
     for ours, theirs in zip(onnxcl.InferenceSession(model, fallback="error").run(None, feed), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0]))

@@ -9,7 +9,7 @@ from tests.gradients.test_operators import check, given, one
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 TRAINING = "ai.onnx.preview.training"
-SKELETONS = [{}, {"device": "pocl", "skeleton": "gpu"}]
+BACKENDS = [{}, {"device": "pocl", "backend": "gpu"}]
 
 
 def layer(batch, height, width, channels=64, features=48):
@@ -28,7 +28,7 @@ def mixes(session, feed):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", BACKENDS, ids=["cpu", "gpu"])
 def test_tiles_may_overhang_an_image_whose_size_changes(monkeypatch, size, options):
     monkeypatch.setattr(winograd, "choose_size", lambda *_: size)
     session = open_session(layer(1, 1, 1)[0], **options)
@@ -39,7 +39,7 @@ def test_tiles_may_overhang_an_image_whose_size_changes(monkeypatch, size, optio
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", BACKENDS, ids=["cpu", "gpu"])
 def test_both_gradients_take_the_same_way(monkeypatch, size, options):
     monkeypatch.setattr(winograd, "choose_size", lambda *_: size)
     check(*one("Conv", given((3, 16, 7, 10), (32, 16, 3, 3)), pads=[1] * 4), **options)
@@ -61,7 +61,7 @@ def test_an_integer_convolution_stays_exact():
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", BACKENDS, ids=["cpu", "gpu"])
 def test_an_outlier_reaches_only_the_results_whose_window_holds_it(monkeypatch, size, options):
     monkeypatch.setattr(winograd, "choose_size", lambda *_: size)
     model, feed = layer(2, 13, 14)
@@ -75,7 +75,7 @@ def test_an_outlier_reaches_only_the_results_whose_window_holds_it(monkeypatch, 
             assert_close([ours[0]], [theirs[0]], 1e-4)
 
 
-@pytest.mark.parametrize("options", SKELETONS, ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", BACKENDS, ids=["cpu", "gpu"])
 def test_an_outlier_that_the_loss_leaves_out_does_not_reach_the_gradient(monkeypatch, options):
     monkeypatch.setattr(winograd, "choose_size", lambda *_: 4)
     rng = np.random.default_rng(0)

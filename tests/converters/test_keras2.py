@@ -66,8 +66,8 @@ def test_a_file_trains_as_in_keras_2(tmp_path, name):
     model.compile("sgd", "mean_squared_error")
     trainer = onnxcl.Trainer(saved(model, tmp_path / name), loss="mean_squared_error", optimizer=onnxcl.SGD(0.01))
     x, y = normal(8, 3), normal(8, 2)
-    for learner in (trainer, model):
-        learner.fit(x, y, batch_size=8, epochs=3, verbose=0)
+    for training_state in (trainer, model):
+        training_state.fit(x, y, batch_size=8, epochs=3, verbose=0)
     assert_close(trainer.predict(x), model(x))
 
 

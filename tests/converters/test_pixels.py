@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 from onnxcl.converters.keras_pixels import wanted_pixels
-from onnxcl.inference.preprocessing import MODES
+from onnxcl.data.preprocessing import MODES
 
 SHAPE = (96, 96, 3)
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 4, 4, 3)).astype(np.float32)

@@ -70,7 +70,7 @@ def test_adding_an_operator(monkeypatch):
 @pytest.mark.slow
 def test_patching_onnxruntime(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)
-    monkeypatch.setattr("onnxcl.inference.patch._patch", None)  # the example asks for a GPU
+    monkeypatch.setattr("onnxcl.bridges.onnxruntime.patch._patch", None)  # the example asks for a GPU
     run("docs/onnxruntime-programs.md", 0, {})
     assert issubclass(onnxruntime.InferenceSession, onnxcl.InferenceSession)
 

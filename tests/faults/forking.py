@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 import onnxcl
-from onnxcl.runtime import device as devices
+from onnxcl.runtime.opencl import device as devices
 
 FEED = {"x": np.ones((2, 4), np.float32)}
 
@@ -56,7 +56,7 @@ def main(folder):
         "export": trainer.export,
         "save_checkpoint": lambda: trainer.save_checkpoint(folder),
     }
-    (plans,) = trainer._keeper.learner._plans.values()
+    (plans,) = trainer._sync.training_state._plans.values()
     owners = [devices, session.device._ledger, session._runners[0]._planner, session._latest[0].variant.executable]
     locks, turn = [owner._lock for owner in (*owners, plans.variants[0][1])], threading.Barrier(2)
 

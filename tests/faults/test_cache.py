@@ -14,10 +14,10 @@ import onnx
 import pytest
 from onnx.helper import make_node
 
-from onnxcl.plan.tiles import Problem, Tile
-from onnxcl.runtime import cache
-from onnxcl.runtime.device import choose_device
-from onnxcl.runtime.tuning import load_tiles, store_tiles
+from onnxcl.engine.tuning import load_tiles, store_tiles
+from onnxcl.graph.tiles import Problem, Tile
+from onnxcl.runtime.opencl.device import choose_device
+from onnxcl.storage import cache
 from tests.support import make_model, open_session
 
 X = np.ones((2, 600), np.float32)

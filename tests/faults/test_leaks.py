@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 
-import onnxcl.runtime.program
-from onnxcl.runtime.device import choose_device, link
-from onnxcl.runtime.driver import cl
-from onnxcl.runtime.program import build
+import onnxcl.runtime.opencl.program
+from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.driver import cl
+from onnxcl.runtime.opencl.program import build
 from tests.faults.endurance import sessions
 
 
@@ -27,14 +27,16 @@ def test_a_model_that_is_opened_again_and_again_loads_its_kernels_once(monkeypat
     gc.collect()
     list(sessions(1))
     gc.collect()
-    loads, load = [], onnxcl.runtime.program._from_binary
-    monkeypatch.setattr(onnxcl.runtime.program, "_from_binary", lambda *given: loads.append(given) or load(*given))
+    loads, load = [], onnxcl.runtime.opencl.program._from_binary
+    monkeypatch.setattr(
+        onnxcl.runtime.opencl.program, "_from_binary", lambda *given: loads.append(given) or load(*given)
+    )
     list(sessions(2))
     assert not loads
 
 
 def test_other_users_of_pyopencl_can_still_call_their_kernels():
-    home, data = link(choose_device()), np.zeros(1, np.int32)
+    home, data = open_context(choose_device()), np.zeros(1, np.int32)
     program = build(home, "", {"seven": "kernel void seven(global int *y) { *y = 7; }"}).programs["seven"]
     cl.Kernel(program, "seven")(home.queue, (1,), None, buffer := home.allocate(4))
     cl.enqueue_copy(home.queue, data, buffer)

@@ -8,10 +8,10 @@ from onnx.helper import make_node
 from pyopencl._cl import _ErrorRecord
 
 import onnxcl
-from onnxcl.runtime import device as devices
-from onnxcl.runtime import link
-from onnxcl.runtime.driver import cl
-from onnxcl.runtime.launches import Launches
+from onnxcl.runtime.opencl import context as link
+from onnxcl.runtime.opencl import device as devices
+from onnxcl.runtime.opencl.driver import cl
+from onnxcl.runtime.opencl.launches import Launches
 from tests.support import assert_close, make_model, open_session
 from tests.training.small_models import assert_same_weights, new_trainer, points
 

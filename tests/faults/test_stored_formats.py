@@ -10,11 +10,12 @@ import pytest
 import onnxcl
 from onnxcl.bench import results
 from onnxcl.bench.matrix import file as matrix
-from onnxcl.bench.report import report
-from onnxcl.plan import container
-from onnxcl.plan.tiles import Problem, Tile
-from onnxcl.runtime import tuning
-from onnxcl.training import checkpoint, history
+from onnxcl.bench.report.text import report
+from onnxcl.engine import tuning
+from onnxcl.graph.tiles import Problem, Tile
+from onnxcl.storage import container
+from onnxcl.training import checkpoint
+from onnxcl.training.fit import history
 from tests.support import assert_close, open_session
 from tests.training.small_models import new_trainer
 

@@ -6,8 +6,8 @@ import pytest
 from onnx.helper import make_node
 
 import onnxcl
-from onnxcl.inference.building import Builder
-from onnxcl.runtime.link import Link
+from onnxcl.engine.building import Builder
+from onnxcl.runtime.opencl.context import Context
 from tests.support import make_model, open_session
 
 TABLE = np.float32(np.arange(50 * 64).reshape(50, 64) % 11)
@@ -26,7 +26,7 @@ WAYS = (
 @pytest.mark.parametrize("may_share", [True, False], ids=["as it is", "by copies"])
 def test_sixteen_threads_get_their_own_results_and_their_own_errors(may_share, calls, monkeypatch):
     if not may_share:
-        monkeypatch.setattr(Link, "shares_memory", property(lambda link: False))
+        monkeypatch.setattr(Context, "shares_memory", property(lambda link: False))
     session = open_session(MODEL)
 
     def work(number):

@@ -143,7 +143,7 @@ def test_operator(name):
 
 @pytest.mark.parametrize("name", ["MatMul", "MatMul of a long sum", "BatchNormalization", "LSTM"])
 def test_operator_with_the_gpu_kernels(name):
-    check(*CASES[name], device="pocl", skeleton="gpu")
+    check(*CASES[name], device="pocl", backend="gpu")
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -157,16 +157,16 @@ def test_convolution(seed):
     feed = given((rng.integers(1, 5), groups * run, *sizes), (groups * columns, run, *kernel), (groups * columns,))
     pads = rng.integers(0, 3, 2 * space)
     case = one("Conv", feed, strides=strides.tolist(), dilations=dilations.tolist(), pads=pads.tolist(), group=groups)
-    check(*case, **({"device": "pocl", "skeleton": "gpu"} if seed % 2 else {}))
+    check(*case, **({"device": "pocl", "backend": "gpu"} if seed % 2 else {}))
 
 
-@pytest.mark.parametrize("skeleton", ["cpu", "gpu"])
-def test_one_plan_differentiates_a_convolution_at_any_batch_size(skeleton):
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_one_plan_differentiates_a_convolution_at_any_batch_size(backend):
     session = None
     for batch in (8, 9, 11, 10):
         built = session and session.stats().kernels_built
         case = one("Conv", given((batch, 8, 16, 16), (12, 8, 3, 3)), pads=[1] * 4, strides=[1, 2])
-        session = check(*case, session=session, skeleton=skeleton)
+        session = check(*case, session=session, backend=backend)
     assert session.stats().kernels_built == built
 
 

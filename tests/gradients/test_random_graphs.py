@@ -17,5 +17,5 @@ def test_a_random_graph(seed):
     read = {name: graph.constants[name] for node in nodes for name in node.input if name in graph.constants}
     weights = {name: x for name, x in read.items() if x.dtype == np.float32 and x.ndim}
     settings = {name: x for name, x in read.items() if name not in weights}
-    options = {"device": "pocl", "skeleton": "gpu"} if seed % 3 == 2 else {}
+    options = {"device": "pocl", "backend": "gpu"} if seed % 3 == 2 else {}
     check(nodes, {"x": graph.values["x"], **weights}, settings, **options)

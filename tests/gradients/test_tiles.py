@@ -24,7 +24,7 @@ def test_convolution_gradients_hold_for_any_choice(seed, monkeypatch):
     kernel, stride = (3, 1) if size else (pick([1, 2, 3]), pick([1, 2]))
     channels, features = (pick([16, 48] if size else [3, 4, 20, 64]) for _ in range(2))
     image = pick([(8, 8), (7, 10), (16, 4)])
-    options = {"device": "pocl", "skeleton": "gpu"} if seed % 4 else {}
+    options = {"device": "pocl", "backend": "gpu"} if seed % 4 else {}
     session = None
     for batch in (4, 3, 5):  # the plan for the later ones has a symbol for the batch
         feed = given((batch, channels, *image), (features, channels, kernel, kernel))

@@ -11,23 +11,23 @@ from onnxcl.graph.node import building
 from onnxcl.graph.primitives import Input
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.plan.target import Options
-from onnxcl.runtime.device import choose_device, link
 from onnxcl.runtime.executable import Executable
+from onnxcl.runtime.opencl.device import choose_device, open_context
 from onnxcl.runtime.weights import Weights
 from tests.support import assert_close
 
 RANDOM = np.random.default_rng(0)
-pytestmark = pytest.mark.parametrize("skeleton", ["cpu", "gpu"])
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "gpu"])
 
 
-def compare(skeleton, function, make_inputs, expected, lengths):
+def compare(backend, function, make_inputs, expected, lengths):
     """The first axis of every input has the symbolic length."""
-    device, n = link(choose_device()), size_symbol("n", lengths[0])
+    device, n = open_context(choose_device()), size_symbol("n", lengths[0])
     with recording() as guards:
         with building():
             inputs = [Tensor.make(Input(f"x{i}", (n, *x.shape[1:]), x.dtype)) for i, x in enumerate(make_inputs(2))]
             graph = Graph({f"y{i}": y for i, y in enumerate(function(*inputs))})
-        plan = compile_graph(graph, device.target(Options(skeleton=skeleton)), ("n",))
+        plan = compile_graph(graph, device.target(Options(backend=backend)), ("n",))
     executable = Executable(plan, device, None, Weights(), str)
     for length in lengths:
         assert all(guard.holds({"n": length}) for guard in guards)
@@ -36,7 +36,7 @@ def compare(skeleton, function, make_inputs, expected, lengths):
         assert_close(executable.run(executable.frame({"n": length}), feed).values(), expected(*feed.values()))
 
 
-def test_a_scan_carries_values_and_keeps_those_asked_for(skeleton):
+def test_a_scan_carries_values_and_keeps_those_asked_for(backend):
     w = RANDOM.standard_normal((6, 6), np.float32) / 3
 
     def function(x):
@@ -55,20 +55,20 @@ def test_a_scan_carries_values_and_keeps_those_asked_for(skeleton):
             history.append(h)
         return [np.stack(history), a, b]
 
-    compare(skeleton, function, lambda n: [RANDOM.standard_normal((n, 5, 6), np.float32)], expected, (4, 7, 2))
+    compare(backend, function, lambda n: [RANDOM.standard_normal((n, 5, 6), np.float32)], expected, (4, 7, 2))
 
 
-def test_a_running_sum_spans_blocks(skeleton):
+def test_a_running_sum_spans_blocks(backend):
     def function(x):
         return [cumulative("add", x, 0), cumulative("max", x, 1), cumulative("add", x, 0, exclusive=True)]
 
     def expected(x):
         return [x.cumsum(0), np.maximum.accumulate(x, 1), x.cumsum(0) - x]
 
-    compare(skeleton, function, lambda n: [RANDOM.integers(-9, 9, (n, 3))], expected, (100, 33, 1024))
+    compare(backend, function, lambda n: [RANDOM.integers(-9, 9, (n, 3))], expected, (100, 33, 1024))
 
 
-def test_sorting_is_stable_and_puts_nan_last(skeleton):
+def test_sorting_is_stable_and_puts_nan_last(backend):
     def expected(x):
         down = np.argsort(-np.nan_to_num(x, nan=99), 0, stable=True)
         return [np.sort(x, 0), np.argsort(x, 0, stable=True), np.take_along_axis(x, down, 0), down]
@@ -76,10 +76,10 @@ def test_sorting_is_stable_and_puts_nan_last(skeleton):
     def inputs(n):
         return [RANDOM.choice(np.float32([np.nan, -2, 0, 1, 2.5, 7]), (n, 3))]
 
-    compare(skeleton, lambda x: [*sort(x, 0), *sort(x, 0, descending=True)], inputs, expected, (10, 2, 64, 333))
+    compare(backend, lambda x: [*sort(x, 0), *sort(x, 0, descending=True)], inputs, expected, (10, 2, 64, 333))
 
 
-def test_a_scatter_applies_repeated_indices_in_order(skeleton):
+def test_a_scatter_applies_repeated_indices_in_order(backend):
     table = np.arange(96, dtype=np.float32).reshape(3, 2, 16)
 
     def function(i, j, updates):
@@ -95,14 +95,14 @@ def test_a_scatter_applies_repeated_indices_in_order(skeleton):
     def inputs(n):
         return [RANDOM.integers(-3, 3, n), RANDOM.integers(0, 2, n), RANDOM.standard_normal((n, 16), np.float32)]
 
-    compare(skeleton, function, inputs, expected, (4, 50))
+    compare(backend, function, inputs, expected, (4, 50))
 
 
-def test_random_bits_are_even_and_fresh_and_a_seed_repeats_them(skeleton):
+def test_random_bits_are_even_and_fresh_and_a_seed_repeats_them(backend):
     with building():
         graph = Graph({"a": random_bits([4096]), "b": random_bits([4096], 7), "c": random_bits([4096], 7)})
-    device = link(choose_device())
-    plan = compile_graph(graph, device.target(Options(skeleton=skeleton)))
+    device = open_context(choose_device())
+    plan = compile_graph(graph, device.target(Options(backend=backend)))
     sessions = [Executable(plan, device, None, Weights(), str) for _ in range(2)]
     first, second, other = (x.run(x.frame({}), {}) for x in (sessions[0], *sessions))
     assert_close([first["b"]], [other["b"]])

@@ -32,8 +32,8 @@ CASES = {
 }
 DEVICES = {
     "cpu": {},
-    "gpu": {"device": "pocl", "skeleton": "gpu"},
-    "tensor cores": {"device": "pocl", "skeleton": "gpu", "units": frozenset({"twin"})},
+    "gpu": {"device": "pocl", "backend": "gpu"},
+    "tensor cores": {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})},
 }
 
 

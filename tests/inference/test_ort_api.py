@@ -10,9 +10,9 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
+from onnxcl.bridges.onnxruntime.binding import HostBinding
+from onnxcl.bridges.onnxruntime.patch import PatchedSession
 from onnxcl.inference import ort_api
-from onnxcl.inference.binding import HostBinding
-from onnxcl.inference.patch import PatchedSession
 
 
 def unlisted(names, table):

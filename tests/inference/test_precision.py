@@ -3,18 +3,18 @@ import pytest
 from onnx.helper import make_node
 
 from onnxcl.codegen.tile_rules import rank_tiles
-from onnxcl.inference import tune as tuning
-from onnxcl.inference.tune import tune
-from onnxcl.operators.model import Model
+from onnxcl.engine.tuning import load_tiles
+from onnxcl.graph.tiles import Problem
+from onnxcl.importer.model import Model
 from onnxcl.plan.target import Options
-from onnxcl.plan.tiles import Problem
-from onnxcl.runtime.device import choose_device, link
-from onnxcl.runtime.tuning import load_tiles
+from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.tools import tune as tuning
+from onnxcl.tools.tune import tune
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
 FEED = {"x": RANDOM.standard_normal((5, 12), np.float32)}
-TWIN = {"device": "pocl", "skeleton": "gpu", "units": frozenset({"twin"})}
+TWIN = {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})}
 
 
 def layers(scale=1):
@@ -31,7 +31,7 @@ def layers(scale=1):
 
 
 @pytest.mark.parametrize(
-    ("precision", "options"), [("fp16", {}), ("fp16", {"skeleton": "gpu"}), ("fp16", TWIN), ("tf32", TWIN)], ids=str
+    ("precision", "options"), [("fp16", {}), ("fp16", {"backend": "gpu"}), ("fp16", TWIN), ("tf32", TWIN)], ids=str
 )
 def test_a_lower_precision_rounds_but_keeps_the_models_types(precision, options):
     model = layers()
@@ -54,7 +54,7 @@ def test_weights_outside_the_range_of_halves_stay_float32(scale):
 def test_tuning_stores_tiles_that_later_sessions_use_and_survives_damage(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
     model, device = layers(), choose_device("cpu")
-    result = tune(Model(model), FEED, link(device), link(device).target(Options()), budget=2)
+    result = tune(Model(model), FEED, open_context(device), open_context(device).target(Options()), budget=2)
     assert result.rejected == 0
     assert {(problem.rows, problem.columns, problem.run) for problem in load_tiles(device)} == {(5, 20, 12), (5, 9, 20)}
     assert_close(open_session(model, device).run(None, FEED), run_onnxruntime(model, FEED))
@@ -94,7 +94,7 @@ def test_a_weight_on_the_left_that_no_half_can_hold_stays_float32():
 
 def test_a_short_tuning_keeps_what_a_longer_one_found(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
-    device, problem = link(choose_device("cpu")), Problem(1, 5, 20, 1, 12)
+    device, problem = open_context(choose_device("cpu")), Problem(1, 5, 20, 1, 12)
     usual, found, *_ = rank_tiles(problem, target := device.target(Options()))
 
     def try_tiles(model, feed, device, target, tiles):

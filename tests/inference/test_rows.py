@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
 
+from onnxcl.engine.source import open_source
 from onnxcl.inference.rows import Rows
-from onnxcl.inference.source import open_source
 from tests.support import make_model, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)

@@ -4,8 +4,8 @@ import pytest
 from onnx.helper import make_graph, make_node, make_tensor, make_tensor_value_info
 
 import onnxcl
-from onnxcl.operators import lower
-from onnxcl.plan.container import checksum
+from onnxcl.importer import lower
+from onnxcl.storage.container import checksum
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, make_model, open_session
 
@@ -49,7 +49,7 @@ def test_kernels_are_built_again_for_a_cpu_with_other_instructions(monkeypatch, 
     session = open_session(dense(W), "cpu")
     session.run(None, {"x": X})
     session.save(path := tmp_path / "model.onnxcl")
-    monkeypatch.setattr("onnxcl.runtime.program._instruction_sets", lambda: "fewer")
+    monkeypatch.setattr("onnxcl.runtime.opencl.program._instruction_sets", lambda: "fewer")
     monkeypatch.delattr(lower, "lower")
     session = open_session(path, "cpu")
     assert_close(session.run(None, {"x": X}), answer(X, W))

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import onnxcl
 from onnxcl.cli import app
-from onnxcl.runtime.device import choose_device
+from onnxcl.runtime.opencl.device import choose_device
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, make_model, open_session, run_onnxruntime
 

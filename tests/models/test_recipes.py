@@ -11,9 +11,9 @@ import pytest
 from onnx import helper
 from PIL import Image
 
-from onnxcl.inference.inputs import read_inputs
+from onnxcl.data.inputs import read_inputs
+from onnxcl.importer.model import Model
 from onnxcl.models import recipes
-from onnxcl.operators.model import Model
 from tests.support import make_model
 
 

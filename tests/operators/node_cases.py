@@ -9,8 +9,8 @@ import onnx.reference
 from onnxcl.graph.dims import recording, size_symbol
 from onnxcl.graph.primitives import Spec
 from onnxcl.graph.tensor import constant
-from onnxcl.operators.lower import lower
-from onnxcl.operators.model import Model
+from onnxcl.importer.lower import lower
+from onnxcl.importer.model import Model
 from tests.support import assert_close, make_model, run_onnxcl, run_onnxruntime
 
 

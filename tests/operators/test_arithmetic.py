@@ -9,8 +9,8 @@ from onnx.helper import make_node
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import evaluate, recording, size_symbol
 from onnxcl.graph.primitives import Map, Spec
-from onnxcl.operators.lower import lower
-from onnxcl.operators.model import Model
+from onnxcl.importer.lower import lower
+from onnxcl.importer.model import Model
 from tests.operators.packing import (
     Case,
     Fixed,

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from onnxcl.errors import ModelError
-from onnxcl.runtime.driver import cl
-from onnxcl.runtime.link import Link
+from onnxcl.runtime.opencl.context import Context
+from onnxcl.runtime.opencl.driver import cl
 from tests.operators.narrow_types import assert_same_bits, code, every, model_of
 from tests.operators.packing import Case, Fixed, floats
 from tests.support import lower_whole, run_onnxcl
@@ -61,9 +61,9 @@ def test_every_code_and_every_boundary_converts_as_in_ml_dtypes(device):
 @pytest.mark.parametrize("device", [None, "pocl"])
 @pytest.mark.parametrize("lanes", [1, 4, 8, 16])
 def test_conversions_hold_at_every_width_with_denormals_flushed(device, lanes, monkeypatch, tmp_path):
-    target, build = Link.target, cl.Program.build
+    target, build = Context.target, cl.Program.build
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))  # the cache does not know of the extra flag
-    monkeypatch.setattr(Link, "target", lambda link, options: replace(target(link, options), lanes=lanes))
+    monkeypatch.setattr(Context, "target", lambda link, options: replace(target(link, options), lanes=lanes))
     monkeypatch.setattr(cl.Program, "build", lambda program, flags: build(program, [*flags, "-cl-denorms-are-zero"]))
     assert_same_bits(conversions(), device)
 

@@ -9,9 +9,9 @@ import onnx
 import pytest
 from PIL import Image
 
-from onnxcl.inference.inputs import read_inputs
-from onnxcl.inference.processor_config import _CLASSES
-from onnxcl.operators.model import Model
+from onnxcl.data.inputs import read_inputs
+from onnxcl.data.processor_config import _CLASSES
+from onnxcl.importer.model import Model
 from tests.published.hub import fetch
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxcl
 from onnxcl.bench.catalogue import BUILT_INS
-from onnxcl.training.datasets import load_test_set
+from onnxcl.training.datasets.loading import load_test_set
 from tests.published.hub import MINILM, fetch, open_onnxruntime, tokenize
 from tests.published.test_minilm import pooled
 

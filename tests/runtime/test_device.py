@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import onnxcl
-from onnxcl.runtime.device import choose_device
+from onnxcl.runtime.opencl.device import choose_device
 
 
 def test_a_device_is_chosen_by_number_kind_or_name(monkeypatch):

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from onnxcl.runtime.device import choose_device, link
-from onnxcl.runtime.driver import cl
-from onnxcl.runtime.launches import Launches
-from onnxcl.runtime.program import build
+from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.driver import cl
+from onnxcl.runtime.opencl.launches import Launches
+from onnxcl.runtime.opencl.program import build
 
 APPEND = "kernel void append(global long *x) { x[get_global_id(0)] = x[get_global_id(0)] * 10 + get_global_id(1); }"
 
 
 def appender():
-    device = link(choose_device())
+    device = open_context(choose_device())
     kernel = cl.Kernel(build(device, "", {"append": APPEND}).programs["append"], "append")
     kernel.set_arg(0, buffer := device.allocate(32, np.zeros(4, np.int64)))
     return device.queue, kernel, buffer

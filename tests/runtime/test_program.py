@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from onnxcl.runtime import program
-from onnxcl.runtime.device import choose_device, link
-from onnxcl.runtime.driver import cl
+from onnxcl.runtime.opencl import program
+from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.driver import cl
 
 KERNELS = {f"put{n}": f"kernel void put{n}(global int *x) {{ x[{n}] = SQUARE({n}); }}" for n in range(4)}
 
@@ -16,7 +16,7 @@ KERNELS = {f"put{n}": f"kernel void put{n}(global int *x) {{ x[{n}] = SQUARE({n}
     ("device", "python", "own_builds"), [("cpu", None, 1), ("pocl", None, 1), ("cpu", "python", 2)]
 )
 def test_a_helper_process_shares_a_build_if_it_can(device, python, own_builds, monkeypatch, tmp_path):
-    home, builds, compile_here = link(choose_device(device)), [], program._compile
+    home, builds, compile_here = open_context(choose_device(device)), [], program._compile
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
     monkeypatch.setattr(program, "_LEAST_SHARE", 2)
@@ -34,7 +34,7 @@ def test_a_helper_process_shares_a_build_if_it_can(device, python, own_builds, m
 @pytest.mark.skipif(os.name != "posix", reason="elsewhere an orphan keeps its parent's id")
 def test_a_helper_ends_with_a_caller_that_is_killed():
     """The helper's build is one that never ends."""
-    serve = "import threading; from onnxcl.runtime import helpers, program\n"
+    serve = "import threading; from onnxcl.runtime.opencl import helpers, program\n"
     serve += "program.binary_for = lambda: print(flush=True) or threading.Event().wait(); helpers._serve()"
     caller = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], input=b'[]')"
     with subprocess.Popen([sys.executable, "-c", caller, serve], stdout=subprocess.PIPE) as process:

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import onnxcl
 from onnxcl.training.checkpoint import Checkpoint
-from onnxcl.training.learner import Learner
+from onnxcl.training.state import TrainingState
 from tests.training import killed_run
 from tests.training.small_models import (
     Interrupt,
@@ -115,8 +115,8 @@ def test_a_resumed_run_with_batches_of_many_sizes_rounds_as_it_would_have(tmp_pa
 
     with pytest.raises(KeyboardInterrupt):
         fit(tmp_path, Interrupt("on_train_batch_end", 6, press_control_c), data=data)
-    sizes, train = [], Learner.train
-    monkeypatch.setattr(Learner, "train", lambda self, batch: sizes.append(len(batch.x)) or train(self, batch))
+    sizes, train = [], TrainingState.train
+    monkeypatch.setattr(TrainingState, "train", lambda self, batch: sizes.append(len(batch.x)) or train(self, batch))
     (resumed, history), (whole, expected) = fit(tmp_path, data=data), fit(None, data=data)
     assert sizes[:5] == [12, 13, 4, 7, 4]  # the plans are chosen in the first order, though it goes on at the third
     assert_same_weights(resumed, whole)

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import onnxcl
-from onnxcl.inference.labels import name_outputs
-from onnxcl.training.datasets import load_test_set
-from onnxcl.training.origin import Origin
+from onnxcl.data.labels import name_outputs
+from onnxcl.data.origin import Origin
+from onnxcl.training.datasets.loading import load_test_set
 from tests.training.small_models import classifier
 
 X = np.float32(np.arange(3)).reshape(3, 1, 1, 1)

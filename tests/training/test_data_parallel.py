@@ -10,7 +10,7 @@ from keras import layers, ops
 from onnx.helper import make_node
 
 import onnxcl
-from onnxcl.runtime.device import choose_device
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.training.data_parallel import ShardRunner
 from tests.support import assert_close, make_model
 from tests.training.small_models import classifier, points
@@ -33,7 +33,7 @@ class LocalWorkers:
 
 def shared(model, size=2, local_batch_norm=False, **options):
     trainer = onnxcl.Trainer(model, **options)
-    workers = trainer._keeper.learner.workers = LocalWorkers(size, local_batch_norm)
+    workers = trainer._sync.training_state.workers = LocalWorkers(size, local_batch_norm)
     return trainer, workers
 
 

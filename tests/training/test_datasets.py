@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 import onnxcl
-from onnxcl.inference.clues import Clues
-from onnxcl.inference.feeds import Port
-from onnxcl.inference.inputs import read_inputs
-from onnxcl.operators.model import Model
-from onnxcl.training import pictures
+from onnxcl.data.clues import Clues
+from onnxcl.data.inputs import read_inputs
+from onnxcl.engine.feeds import Port
+from onnxcl.importer.model import Model
+from onnxcl.training.datasets import pictures
 from tests.training.small_models import classifier, new_trainer, points
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 5), np.uint8)

@@ -10,9 +10,9 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import onnxcl
-from onnxcl.training.keras_source import KerasSource
-from onnxcl.training.learner import Learner
+from onnxcl.training.keras.source import KerasSource
 from onnxcl.training.source import Batch
+from onnxcl.training.state import TrainingState
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* mask")
 
@@ -72,16 +72,16 @@ def about(logs):
 def assert_steps_match(make, data, steps=5):
     ours, theirs = twins(make)
     start = [variable.numpy() for variable in theirs.variables]
-    learner = Learner(KerasSource(ours))
+    training_state = TrainingState(KerasSource(ours))
     for batch in map(data, range(steps)):
         theirs.reset_metrics()
-        learner.reset_metrics()
+        training_state.reset_metrics()
         expected = theirs.train_on_batch(*batch, return_dict=True)
-        assert float(learner.train(batch)) == pytest.approx(expected["loss"], abs=1e-4)
-        assert learner.metrics() == about(expected)
-    learner.write_back()
+        assert float(training_state.train(batch)) == pytest.approx(expected["loss"], abs=1e-4)
+        assert training_state.metrics() == about(expected)
+    training_state.write_back()
     assert_trained_alike(ours, theirs, start)
-    return learner, theirs
+    return training_state, theirs
 
 
 def convolutional():
@@ -96,16 +96,16 @@ def convolutional():
 
 
 def test_a_convolutional_network_steps_tests_predicts_and_exports_as_keras_does():
-    learner, theirs = assert_steps_match(convolutional, images)
+    training_state, theirs = assert_steps_match(convolutional, images)
     batch = images(9)
     theirs.reset_metrics()
-    learner.test(batch)
-    assert learner.metrics("evaluate") == about(theirs.test_on_batch(*batch, return_dict=True))
-    exported = onnxruntime.InferenceSession(learner.export().SerializeToString())
+    training_state.test(batch)
+    assert training_state.metrics("evaluate") == about(theirs.test_on_batch(*batch, return_dict=True))
+    exported = onnxruntime.InferenceSession(training_state.export().SerializeToString())
     for predicted in (
-        learner.source.structured(learner.predict(batch)),
+        training_state.source.structured(training_state.predict(batch)),
         exported.run(["p"], {"x": batch.x})[0],
-        learner.source.keras_model(batch.x),
+        training_state.source.keras_model(batch.x),
     ):
         np.testing.assert_allclose(predicted, theirs(batch.x), atol=1e-4)
 
@@ -149,8 +149,10 @@ def test_lengths_and_batch_sizes_may_change():
     def make():
         return classifier((None, 2), layers.LSTM(3))
 
-    learner, _ = assert_steps_match(make, lambda n: Batch(normal(8 - n, 3 + n, 2, seed=n), labels(8 - n, seed=n)))
-    short, long = (learner.source.pass_for("train", Batch(normal(2, n, 2), labels(2))) for n in (2, 30))
+    training_state, _ = assert_steps_match(
+        make, lambda n: Batch(normal(8 - n, 3 + n, 2, seed=n), labels(8 - n, seed=n))
+    )
+    short, long = (training_state.source.pass_for("train", Batch(normal(2, n, 2), labels(2))) for n in (2, 30))
     assert short is long
 
 
@@ -186,19 +188,19 @@ def test_an_optimizer_takes_over_from_keras_and_hands_back(optimizer):
     for step in range(6):
         theirs.train_on_batch(*rows(step))
     ours.train_on_batch(*rows(0))
-    learner = Learner(KerasSource(ours))
+    training_state = TrainingState(KerasSource(ours))
     for step in range(1, 5):
-        learner.train(rows(step))
-    learner.write_back()
+        training_state.train(rows(step))
+    training_state.write_back()
     ours.train_on_batch(*rows(5))
     assert_trained_alike(ours, theirs, start)
 
 
 def test_the_learning_rate_travels_both_ways():
     model = classifier((5,), optimizer=optimizers.Adam(0.01))
-    learner = Learner(source := KerasSource(model))
-    learner.learning_rate = 0.25
-    learner.write_back()
+    training_state = TrainingState(source := KerasSource(model))
+    training_state.learning_rate = 0.25
+    training_state.write_back()
     assert model.optimizer.learning_rate == 0.25
     model.optimizer.learning_rate = 0.003
     source.read()
@@ -273,8 +275,8 @@ def test_outputs_weights_regularisers_and_frozen_layers_count_as_in_keras():
         y = {"kind": np.eye(3)[labels(8, seed=seed)], "flag": labels(8, 1) % 2, "size": normal(8, 2)}
         return Batch(x, y, np.arange(8) / 4)
 
-    learner, theirs = assert_steps_match(make, data, steps=3)
-    predicted, expected = learner.source.structured(learner.predict(data(7))), theirs(data(7).x)
+    training_state, theirs = assert_steps_match(make, data, steps=3)
+    predicted, expected = training_state.source.structured(training_state.predict(data(7))), theirs(data(7).x)
     for name in expected:
         np.testing.assert_allclose(predicted[name], expected[name], atol=1e-4)
 
@@ -316,11 +318,11 @@ def test_hinge_losses_take_labels_with_zeros_or_with_signs():
 @pytest.mark.parametrize("label", [3, -1])
 @pytest.mark.parametrize("good_steps", [0, 1])
 def test_a_label_out_of_range_is_an_error(label, good_steps):
-    learner = Learner(KerasSource(classifier((5,), metrics=())))
+    training_state = TrainingState(KerasSource(classifier((5,), metrics=())))
     for step in range(good_steps):
-        learner.train(rows(step))
+        training_state.train(rows(step))
     with pytest.raises(onnxcl.InputError, match="range"):
-        float(learner.train(Batch(rows(0).x, np.full(8, label))))
+        float(training_state.train(Batch(rows(0).x, np.full(8, label))))
 
 
 def test_a_new_compile_or_a_frozen_layer_makes_the_source_stale():

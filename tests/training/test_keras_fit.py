@@ -11,7 +11,7 @@ from PIL import Image
 
 import onnxcl
 from onnxcl.models.demo import load_images
-from onnxcl.training.keras_files import save_model
+from onnxcl.training.keras.files import save_model
 from tests.training.small_models import Interrupt, fail, new_trainer, points, press_control_c
 
 X, Y = points(48)

@@ -17,10 +17,10 @@ import safetensors.numpy
 from PIL import Image
 
 import onnxcl
-from onnxcl.inference.inputs import read_inputs
-from onnxcl.inference.labels import read_labels
-from onnxcl.operators.model import Model
-from onnxcl.plan.container import Container, write_container
+from onnxcl.data.inputs import read_inputs
+from onnxcl.data.labels import read_labels
+from onnxcl.importer.model import Model
+from onnxcl.storage.container import Container, write_container
 from onnxcl.training.checkpoint import _checksum
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, open_session
@@ -35,7 +35,7 @@ W, X = weights(48), rows(4, 48)
 @cache
 def folder():
     """Of this worker. It lies in the cache's, which is removed after the sweep."""
-    (parent := onnxcl.runtime.cache.cache_directory()).mkdir(exist_ok=True)
+    (parent := onnxcl.storage.cache.cache_directory()).mkdir(exist_ok=True)
     return Path(tempfile.mkdtemp(dir=parent))
 
 

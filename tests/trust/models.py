@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 import onnxcl
-from onnxcl.runtime.isolation import Failure, Isolated, Recipe
+from onnxcl.engine.isolation import Failure, Isolated, Recipe
 from tests.trust.caps import Late, time_limit
 from tests.trust.files import folder
 from tests.trust.verdicts import difference, explanation

@@ -10,8 +10,8 @@ import numpy as np
 from onnx.helper import make_node
 
 import onnxcl
-from onnxcl.bridges.serve_app import Limits, Service
-from onnxcl.bridges.serve_protocol import HEADER_LENGTH
+from onnxcl.bridges.serve.app import Limits, Service
+from onnxcl.bridges.serve.protocol import HEADER_LENGTH
 from tests.support import make_model
 from tests.trust.mutants import damaged, edited
 

@@ -12,7 +12,9 @@ import onnx.parser
 import pytest
 
 import onnxcl
-from onnxcl.runtime import isolation, pacing, program
+from onnxcl.engine import isolation
+from onnxcl.runtime import pacing
+from onnxcl.runtime.opencl import program
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, make_model, open_session
 

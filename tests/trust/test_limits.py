@@ -7,7 +7,7 @@ import pytest
 from onnx.helper import make_empty_tensor_value_info, make_function, make_graph, make_node
 
 import onnxcl
-from onnxcl.operators.validation import MOST_NESTING
+from onnxcl.importer.validation import MOST_NESTING
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
@@ -187,7 +187,10 @@ def test_tensors_past_two_to_the_31_elements_work():
     session = open_session(
         make_model(nodes, feed, ["y", "most", "picked", "turned"], {"one": np.uint8(1), "last": [-1]})
     )
-    if onnxcl.runtime.device.link(session.device).allocation_bytes < x.size or session.device.memory < 4 * x.size:
+    if (
+        onnxcl.runtime.opencl.device.open_context(session.device).allocation_bytes < x.size
+        or session.device.memory < 4 * x.size
+    ):
         pytest.skip("the device cannot hold such tensors")
     y, most, picked, turned = session.run(None, feed)
     assert x.size > 2**31 and picked.tolist() == (x.ravel()[picks] + 1).tolist()

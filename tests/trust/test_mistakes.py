@@ -6,8 +6,8 @@ import pytest
 
 import onnxcl
 from onnxcl.cli import main
-from onnxcl.inference.labels import stored_labels
-from onnxcl.training.display import describe
+from onnxcl.data.labels import stored_labels
+from onnxcl.training.fit.display import describe
 from tests.training.small_models import classifier, new_trainer, points
 
 

@@ -10,7 +10,7 @@ from onnx.helper import make_empty_tensor_value_info, make_function, make_graph,
 
 import onnxcl
 from onnxcl.cli import main
-from onnxcl.inference.files import write_tensors
+from onnxcl.data.files import write_tensors
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, make_model, open_session
 
@@ -138,7 +138,7 @@ def test_a_saved_session_that_passes_for_a_model_runs_none_of_its_code(tmp_path,
     session.run(None, {"x": x})
     session.save(saved := tmp_path / "model.onnxcl")
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delattr("onnxcl.inference.archive.Archive.load")
+    monkeypatch.delattr("onnxcl.engine.archive.Archive.load")
     for source in (saved.read_bytes(), saved.rename(tmp_path / "download.onnx")):
         with pytest.warns(UserWarning, match="native code"):
             session = open_session(source)

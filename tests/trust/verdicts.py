@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 
 import onnxcl
-from onnxcl.operators.weights import array_of, graphs_in, tensors_in
+from onnxcl.importer.protos import graphs_in, tensors_in
+from onnxcl.operators.registry import array_of
 
 
 def difference(ours, theirs):

@@ -16,11 +16,11 @@ from pydantic import BeforeValidator, Field
 
 from onnxcl.bench.catalogue import NAMES, members
 from onnxcl.bench.contestant import PRECISIONS
-from onnxcl.bench.peers import PEERS
+from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.suite import precisions_of
 from onnxcl.bench.switches import SWITCHES
 from onnxcl.errors import DeviceError, InputError
-from onnxcl.runtime.device import choose_device, devices
+from onnxcl.runtime.opencl.device import choose_device, devices
 
 VERSION = 1
 _T = TypeVar("_T")

@@ -17,8 +17,8 @@ from onnxcl.bench.matrix.cell import run_cell
 from onnxcl.bench.matrix.file import Cell
 from onnxcl.bench.results import Results, now, read_results
 from onnxcl.errors import InputError
-from onnxcl.plan.weight_files import weight_file
-from onnxcl.runtime.device import devices
+from onnxcl.runtime.opencl.device import devices
+from onnxcl.storage.weight_files import weight_file
 
 
 def start(cells: Sequence[Cell], output: Path) -> Results:

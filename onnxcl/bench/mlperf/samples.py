@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 from onnxcl.bench.workload import make_workload
+from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.feeds import Port
-from onnxcl.training.datasets import Dataset
+from onnxcl.training.datasets.loading import Dataset
 
 _SEEDED = 16
 

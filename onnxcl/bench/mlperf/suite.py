@@ -21,17 +21,17 @@ from onnxcl.bench.catalogue import job_of, members
 from onnxcl.bench.contest import describe
 from onnxcl.bench.mlperf.samples import Samples, classes, labelled, seeded
 from onnxcl.bench.mlperf.scenarios import ATTEMPTS, Demands, first_settings, next_settings, why_invalid
-from onnxcl.bench.onnxruntime_peer import open_reference
+from onnxcl.bench.peers.onnxruntime import open_reference
 from onnxcl.bench.results import LoadGenRun, Results, Score, finite_or_none, now
 from onnxcl.bench.suite import Settings
 from onnxcl.bench.timing import interleave
 from onnxcl.bench.workload import Workload, load_model, tolerance_for
+from onnxcl.data.origin import Origin
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.session import InferenceSession
-from onnxcl.runtime.device import Device
-from onnxcl.training.datasets import load_test_set
-from onnxcl.training.origin import Origin
+from onnxcl.runtime.opencl.device import Device
+from onnxcl.training.datasets.loading import load_test_set
 
 _SHARE_OF_REFERENCE = 0.99  # of the accuracy, as in MLPerf's rules
 _LONG = 60  # seconds, of which a user should be told beforehand

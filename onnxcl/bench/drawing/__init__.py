@@ -1,1 +1,0 @@
-"""Results as charts, and as one page of HTML."""

@@ -1,0 +1,49 @@
+"""The runtimes that onnxcl is measured against. Each is imported only when it enters."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxcl.bench.catalogue import Job
+from onnxcl.bench.contestant import Conditions, Contestant, Entrant, Unavailable
+from onnxcl.bench.workload import Workload
+from onnxcl.runtime.opencl.device import Device
+
+
+@dataclass(frozen=True)
+class Peer:
+    library: str
+    adapters: Mapping[Job, str]  # the "module.function" of this package that makes the contestants
+
+    def __call__(self, workload: Workload, conditions: Conditions) -> list[Contestant]:
+        if importlib.util.find_spec(self.library) is None:
+            raise Unavailable(f"it is not installed (pip install {self.library})")
+        module, function = self.adapters[workload.job].rsplit(".", 1)
+        enter: Entrant = getattr(importlib.import_module(f"onnxcl.bench.peers.{module}"), function)
+        return list(enter(workload, conditions))
+
+
+PEERS = {
+    "onnxruntime": Peer("onnxruntime", {"inference": "onnxruntime.enter"}),
+    "pytorch": Peer(
+        "torch",
+        {"inference": "torch.peer.enter", "training": "torch.training.enter", "bandwidth": "torch.bandwidth.enter"},
+    ),
+    "pytorch-eager": Peer("torch", {"training": "torch.training.enter_eager"}),
+    "openvino": Peer("openvino", {"inference": "openvino.enter"}),
+    "jax": Peer("jax", {"inference": "jax.enter"}),
+    "tinygrad": Peer("tinygrad", {"inference": "tinygrad.enter"}),
+    "tensorflow": Peer(
+        "tensorflow", {"training": "tensorflow.enter_training", "bandwidth": "tensorflow.enter_operator"}
+    ),
+}
+
+
+def choose_peers(asked: Sequence[str] | None, device: Device, job: Job) -> dict[str, Peer]:
+    """Those that were asked for and do this job, or else the strongest on this kind of device."""
+    strongest = ("onnxruntime", "tensorflow") if device.kind == "cpu" else ("pytorch-eager", "pytorch")
+    able = [[name for name in names if job in PEERS[name].adapters] for names in (asked or (), strongest)]
+    return {name: PEERS[name] for name in able[0] or able[1]}

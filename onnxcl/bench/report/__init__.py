@@ -1,0 +1,1 @@
+"""Results as text, charts and a page of HTML."""

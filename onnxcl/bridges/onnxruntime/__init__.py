@@ -1,0 +1,1 @@
+"""onnxcl in place of onnxruntime's sessions."""

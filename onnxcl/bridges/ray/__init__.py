@@ -1,0 +1,1 @@
+"""Prediction and training on Ray's actors."""

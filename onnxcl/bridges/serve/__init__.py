@@ -1,0 +1,1 @@
+"""An HTTP server for the Open Inference Protocol."""

@@ -1,0 +1,1 @@
+"""A device as part of a TensorFlow function or a Keras model."""

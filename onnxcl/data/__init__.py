@@ -1,0 +1,1 @@
+"""Tensor files, images and labels, made to fit a model."""

@@ -1,0 +1,53 @@
+"""What the file that a model came from says about its images and classes. A trained model inherits that."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxcl.converters.keras_archive import read_metadata
+from onnxcl.data.clues import OWN_SCALING, Choice, Clues
+from onnxcl.data.images import image_sizes
+from onnxcl.data.processor_config import find_config
+from onnxcl.engine.feeds import Port
+from onnxcl.errors import InputError
+from onnxcl.importer.model import Model
+from onnxcl.metadata import PREPROCESS
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)  # of a Keras file, which the loaded model has lost
+
+    @classmethod
+    def of(cls, model: Any) -> Origin:
+        if not isinstance(model, str | os.PathLike):
+            return cls()
+        return cls(Path(model).absolute(), read_metadata(Path(model)))
+
+    def keras_clues(self, model: Any) -> Clues:
+        def shown(port: Port) -> Choice | None:
+            from onnxcl.converters.keras_pixels import wanted_pixels
+
+            pixels = wanted_pixels(model)
+            return pixels and Choice.of(pixels.mode, f"as {pixels.base} expects" if pixels.base else OWN_SCALING)
+
+        return Clues(self.metadata, shown, self.path)
+
+    def inherited(self, export: onnx.ModelProto) -> dict[str, str]:
+        """The export's metadata with that of its origin, since it will not lie beside the same files."""
+        metadata = {entry.key: entry.value for entry in export.metadata_props} | dict(self.metadata)
+        if PREPROCESS not in metadata and self.path and find_config(self.path):
+            model = Model(export)
+            for port in map(Port, model.inputs):
+                with suppress(InputError):  # for an input that takes no image, or a file that cannot be followed
+                    image_sizes(port)
+                    return metadata | {PREPROCESS: Clues.of(model, self.path).choose(port).preprocessing.text}
+        return metadata

@@ -1,0 +1,1 @@
+"""Choosing, building and replaying plans, for inference and training alike."""

@@ -1,0 +1,191 @@
+"""Compiled stages on disk, in the cache or in a saved model, so that the next process neither lowers nor renders."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnxcl.engine.source import SAVED_SUFFIX, Source, compiler_digest, digest_of
+from onnxcl.errors import InputError, ModelError
+from onnxcl.graph.dtypes import Data
+from onnxcl.plan.encoding import decode, encode
+from onnxcl.plan.plan import Plan
+from onnxcl.plan.signature import Signature
+from onnxcl.plan.target import Target
+from onnxcl.runtime.executable import Executable
+from onnxcl.runtime.opencl.context import Context
+from onnxcl.runtime.opencl.program import Binary
+from onnxcl.storage import cache as disk
+from onnxcl.storage import origins
+from onnxcl.storage.container import Blocks, write_container
+from onnxcl.storage.writing import writing
+
+_PLANS = 8  # in the cache, for each stage
+_HEAVY = 2**16  # bytes. Plans for other sizes seldom differ in such weights, so those have a file of their own
+
+
+class Compiled(NamedTuple):
+    signature: Signature
+    executable: Executable
+    details: dict[str, Any]  # plain data about the stage
+
+
+class Stored(NamedTuple):
+    plan: Plan
+    details: dict[str, Any]
+    digests: tuple[str, ...]  # of the plan's weights
+    binaries: Sequence[Binary] = ()
+
+
+class Offer(NamedTuple):
+    """A stored plan that has not been read yet."""
+
+    signature: Signature
+    key: str
+    is_saved: bool  # rather than cached
+
+
+class Archive:
+    """Entries are keyed by the model, the device and the compiler's own source, so none outlives a change to them."""
+
+    def __init__(self, source: Source, device: Context, target: Target) -> None:
+        self._source, self._device, self._target = source, device, target
+
+    def offers(self, names: frozenset[str]) -> Iterator[Offer]:
+        """For the stage that starts from the values `names`."""
+        if (saved := self._source.saved) is not None:
+            stage = self._saved_stage(names)
+            for key, entry in saved.contents["plans"].items():
+                if entry["stage"] == stage:
+                    yield Offer(decode(entry["signature"]), key, True)
+        for signature, key in self._cached(names):
+            yield Offer(signature, key, False)
+
+    def load(self, offer: Offer) -> Stored | None:
+        if offer.is_saved:
+            saved = self._source.saved
+            assert saved is not None
+            entry = saved.contents["plans"][offer.key]
+            plan, details, specs = decode(json.loads(saved.read(offer.key).tobytes()))
+            binaries = [Binary(a, tuple(b), saved.read(name).tobytes()) for a, b, name in entry["binaries"]]
+            return _stored(plan, details, specs, {spec[0]: saved.read(spec[0]) for spec in specs}, binaries)
+        if not (text := disk.load("plans", offer.key, owner := self._source.owner)):
+            return None
+        (plan, details, specs), packs = decode(json.loads(text))
+        blocks: dict[str, Data] = {}
+        for digests in packs:
+            if (pack := disk.load_blocks("weights", digest_of(digests), owner)) is None:
+                return None
+            try:
+                blocks |= {digest: pack.view(digest) for digest in digests}
+            except (OSError, ModelError):
+                disk.discard("weights", digest_of(digests), owner)
+                return None
+        return _stored(plan, details, specs, blocks)
+
+    def store(self, compiled: Compiled) -> None:
+        signature, executable, _ = compiled
+        weights = executable.plan.weights
+        if not (owner := self._source.owner) or not disk.has_room_for(sum(data.nbytes for data in weights)):
+            return
+        numbers = {digest: number for number, digest in enumerate(executable.digests)}
+        heavy = {digest for digest, number in numbers.items() if weights[number].nbytes >= _HEAVY}
+        packs = tuple(tuple(sorted(pack)) for pack in (heavy, numbers.keys() - heavy) if pack)
+        for pack in packs:
+            blocks = ((digest, executable.read_weight(numbers[digest])) for digest in pack)
+            disk.store_blocks("weights", digest_of(pack), blocks, owner)
+        names = frozenset(signature.specs)
+        key = digest_of(self._setting, names, signature)
+        disk.store("plans", key, _text((_record(compiled), packs)), owner)
+        others = [entry for entry in self._cached(names) if entry[1] != key]
+        disk.store("plans", digest_of(self._setting, names), _text((*others[1 - _PLANS :], (signature, key))), owner)
+        origins.sweep_again()
+
+    def blocks(self, compiled: Compiled, plans: dict[str, Any]) -> Blocks:
+        """A stage as part of a saved model. It is entered in `plans`."""
+        signature, executable, _ = compiled
+        stage = self._saved_stage(frozenset(signature.specs))
+        binaries = {hashlib.sha256(binary.code).hexdigest(): binary for binary in executable.binaries()}
+        key = digest_of(stage, signature)
+        plans[key] = {
+            "stage": stage,
+            "signature": encode(signature),
+            "binaries": [(binary.setting, binary.kernels, name) for name, binary in binaries.items()],
+            "blocks": [key, *binaries, *executable.digests],
+        }
+        yield key, _text(_record(compiled))
+        yield from ((name, binary.code) for name, binary in binaries.items())
+        yield from ((digest, executable.read_weight(number)) for number, digest in enumerate(executable.digests))
+
+    def _cached(self, names: frozenset[str]) -> Sequence[tuple[Signature, str]]:
+        text = self._source.owner and disk.load("plans", digest_of(self._setting, names), self._source.owner)
+        return decode(json.loads(text)) if text else ()
+
+    def _saved_stage(self, names: frozenset[str]) -> str:
+        """A saved plan also serves the same device where it was not tuned, or has another number of cores."""
+        return digest_of(self._source.place, names, replace(self._target, cores=0, tuned={}), self._driver)
+
+    @cached_property
+    def _setting(self) -> str:
+        return digest_of(compiler_digest(), self._source.place, self._target, self._driver)
+
+    @cached_property
+    def _driver(self) -> tuple[str, ...]:
+        handle = self._device.handle
+        return handle.platform.name, handle.name, handle.driver_version
+
+
+def save(path: str | os.PathLike[str], source: Source, stages: Iterable[tuple[Archive, Compiled]]) -> None:
+    """The model with `stages`, and with the plans of the file that it came from.
+
+    Any later version of onnxcl reads the model's blocks, "identity" and "compiler". The rest is for this compiler.
+    """
+    from onnxcl.importer.protos import model_blocks
+
+    plans: dict[str, Any] = {}
+    contents = {"compiler": compiler_digest(), "facts": source.facts(), "plans": plans}
+
+    def blocks() -> Blocks:
+        digests = []
+        for name, block in model_blocks(source.model.proto):
+            digests.append(hashlib.sha256(block).hexdigest())
+            yield name, block
+        contents["identity"] = digest_of(*digests)
+        for archive, compiled in stages:
+            yield from archive.blocks(compiled, plans)
+        if (saved := source.saved) is not None:
+            for key, entry in saved.contents["plans"].items():
+                if plans.setdefault(key, entry) is entry:
+                    yield from ((name, saved.read(name)) for name in entry["blocks"])
+
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise InputError(f'A session is saved to the path of a file, such as "model.onnxcl", not {path!r}.')
+    if Path(path).suffix.lower() == ".onnx":
+        raise InputError(f"A saved session is not an ONNX file. Name it {Path(path).with_suffix(SAVED_SUFFIX).name!r}.")
+    with writing(Path(path)) as file:
+        write_container(file, blocks(), contents)
+
+
+def _record(compiled: Compiled) -> tuple[Any, ...]:
+    plan = compiled.executable.plan
+    specs = tuple(
+        (digest, x.dtype, x.shape) for digest, x in zip(compiled.executable.digests, plan.weights, strict=True)
+    )
+    return replace(plan, weights=()), compiled.details, specs
+
+
+def _stored(
+    plan: Plan, details: dict[str, Any], specs: Any, blocks: dict[str, Data], binaries: Sequence[Binary] = ()
+) -> Stored:
+    weights = tuple(blocks[digest].view(dtype).reshape(shape) for digest, dtype, shape in specs)
+    return Stored(replace(plan, weights=weights), details, tuple(spec[0] for spec in specs), binaries)
+
+
+def _text(value: Any) -> bytes:
+    return json.dumps(encode(value)).encode()

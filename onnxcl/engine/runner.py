@@ -1,0 +1,155 @@
+"""Running a model stage by stage, with the host's work in between."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from onnxcl.engine.archive import Archive, Compiled
+from onnxcl.engine.planner import Call, Planner, Variant
+from onnxcl.engine.source import Fallen, Source
+from onnxcl.engine.values import Tensors, detached, for_reuse, on_host
+from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
+from onnxcl.plan.target import Target
+from onnxcl.runtime.entropy import numbered_keys
+from onnxcl.runtime.opencl.context import Context
+from onnxcl.runtime.weights import Weights
+
+# It imports onnx, which a start from stored plans does without.
+if TYPE_CHECKING:
+    from onnxcl.importer.model import Model
+
+
+class Runner:
+    """Runs a model, or one of its subgraphs."""
+
+    def __init__(
+        self,
+        model: Model | Source,
+        device: Context,
+        target: Target,
+        threads: int | None,
+        on_fallback: Callable[[Sequence[Fallen]], None],
+        weights: Weights | None = None,
+        draws: Iterator[int] | None = None,
+    ) -> None:
+        self.source = model if isinstance(model, Source) else Source(model)
+        self.context, self._target, self._threads, self._on_fallback = device, target, threads, on_fallback
+        self._wanted = self.source.outputs
+        self._weights = Weights() if weights is None else weights
+        self._draws = draws or numbered_keys()
+        self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
+        self._bodies: dict[tuple[int, str], Runner] = {}  # by node and attribute
+        self._planner = Planner(self.source, device, target, threads, on_fallback, self._weights, self._draws)
+
+    @property
+    def model(self) -> Model:
+        return self.source.model
+
+    def unjoined(self) -> Runner:
+        """A runner whose every kernel has a launch of its own, and so can be timed."""
+        if not (self._target.has_relays or self._target.has_bundles):
+            return self
+        target = replace(self._target, options=replace(self._target.options, relays=False, bundles=False))
+        return Runner(self.source, self.context, target, self._threads, self._on_fallback, self._weights)
+
+    def stages(self) -> list[tuple[Archive, Compiled]]:
+        """What has been compiled so far, in subgraphs too."""
+        return self._planner.stages() + [stage for runner in list(self._bodies.values()) for stage in runner.stages()]
+
+    def close(self) -> None:
+        """Drop the plans now, since lowering leaves cycles that would keep them until the next garbage collection."""
+        if self.context.process != os.getpid():  # a fork may have left the lock taken
+            return
+        self._planner.clear()
+        self._defaults = {}
+        for runner in list(self._bodies.values()):
+            runner.close()
+
+    @property
+    def kernels_built(self) -> int:
+        return self._planner.kernels_built + sum(runner.kernels_built for runner in list(self._bodies.values()))
+
+    def run(
+        self, feed: Mapping[str, Any], *, to_host: bool, repeats: int = 0, may_wait: bool = False
+    ) -> tuple[dict[str, Any], list[Call]]:
+        """The model's outputs, and the calls that made them, those in subgraphs included.
+
+        Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
+        `may_wait` says that the caller has waited for the device, or soon will, so that an upload may do so too.
+        """
+        calls: list[Call] = []
+        values, is_done = dict(feed), False
+        while not is_done:
+            call = self._planner.select(values, calls)
+            if repeats:
+                call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
+            calls.append(call)
+            variant, is_done = call.variant, call.variant.is_last
+            if to_host and is_done and (not variant.tasks or int not in map(type, variant.tasks)):
+                values.update(variant.executable.run(call.frame, values))
+            else:
+                values.update(variant.executable.execute(call.frame, values, may_wait=may_wait or to_host))
+            values.update(call.known)
+            for task in variant.tasks:
+                if isinstance(task, int):
+                    values.update(self._drive(task, variant, values, calls, repeats))
+                else:
+                    values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
+            if not is_done:
+                values = {name: values[name] for name in variant.live}
+        return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
+
+    def _drive(
+        self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
+    ) -> dict[str, Any]:
+        from onnxcl.engine.drivers import Body, drive
+
+        model, node, device = self.model, self.model.nodes[number], self.context.device
+        is_branch = node.op_type == "If"  # which runs once, and only after its condition has been read
+
+        def bound(attribute: str, body: Model) -> Body:
+            runner = self._body(number, attribute)
+
+            @cache
+            def captured() -> dict[str, Any]:
+                given = {name: values[name] for name in body.captured if name in values}
+                return given if is_branch else {name: for_reuse(x, device) for name, x in given.items()}
+
+            def run(*inputs: Any) -> list[Any]:
+                feed = captured() | body.bind(inputs)
+                results, inner = runner.run(feed, to_host=False, repeats=repeats, may_wait=is_branch)
+                calls.extend(inner)
+                return [results[value.name] for value in body.outputs]
+
+            return Body(body, run)
+
+        def fall_back(reason: str) -> None:
+            self._on_fallback([Fallen.of(model, number, reason)])
+            variant.fallback[number] = reason
+
+        defaults = self._defaults
+        for name in node.input:
+            if name and name not in values and name not in defaults:
+                defaults[name] = for_reuse(model.initializer(name), device)
+        inputs = [values[name] if name in values else defaults.get(name) for name in node.input]
+        bodies = {name: bound(name, body) for name, body in model.bodies.get(number, {}).items()}
+        try:
+            results = drive(node, model.opset, inputs, Tensors(device, fall_back), bodies)
+        except (ModelError, InputError, UnsupportedError, DeviceError) as error:
+            raise model.blame(number, error) from None
+        # A driver may hand on an input or a weight, but the model's results are the caller's to keep.
+        return {
+            name: detached(x) if model.place is None and name in self._wanted else x
+            for name, x in zip(node.output, results, strict=False)
+            if name
+        }
+
+    def _body(self, number: int, attribute: str) -> Runner:
+        if (runner := self._bodies.get((number, attribute))) is None:
+            shared = self.context, self._target, self._threads, self._on_fallback, self._weights, self._draws
+            runner = self._bodies.setdefault((number, attribute), Runner(self.source.body(number, attribute), *shared))
+        return runner

@@ -1,0 +1,58 @@
+"""The tiles that were measured to be fastest on a device, as JSON: what its owner measured, and what we did."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnxcl.errors import InputError
+from onnxcl.graph.tiles import Problem, Tile
+from onnxcl.runtime.opencl.device import Device
+from onnxcl.storage.cache import cache_directory
+from onnxcl.storage.writing import write_file
+
+_FORMAT = {"format": "onnxcl tuning", "version": 1}
+_SHIPPED = {"hopper.json": r"NVIDIA G?H[12]00"}
+
+
+def load_tiles(device: Device) -> dict[Problem, Tile]:
+    """A tile that the device cannot run is passed over where tiles are chosen."""
+    shipped = next((name for name, chips in _SHIPPED.items() if re.search(chips, device.name)), None)
+    return (_read(Path(__file__).with_name("tuned") / shipped) if shipped else {}) | _read(_path(device))
+
+
+def _read(path: Path) -> dict[Problem, Tile]:
+    """A damaged file counts as none."""
+    try:
+        file = json.loads(path.read_bytes())
+        if any(file[key] != value for key, value in _FORMAT.items()):
+            return {}
+        tiles = {Problem(**result["problem"]): Tile(**result["tile"]) for result in file["results"]}
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return {}
+    return {problem: tile for problem, tile in tiles.items() if _is_well_typed(problem) and _is_well_typed(tile)}
+
+
+def store_tiles(device: Device, tiles: Mapping[Problem, Tile]) -> Path:
+    """Add to what is stored for the device."""
+    path, merged = _path(device), _read(_path(device)) | dict(tiles)
+    results = [{"problem": problem._asdict(), "tile": tile._asdict()} for problem, tile in sorted(merged.items())]
+    content = json.dumps({**_FORMAT, "device": device.name, "results": results}).encode()
+    try:
+        write_file(path, content, make_folder=True)
+    except InputError as error:
+        raise InputError(f"{error} ONNXCL_CACHE_DIR moves the cache.") from None
+    return path
+
+
+def _is_well_typed(record: Problem | Tile) -> bool:
+    """16.0 equals 16, but would be written into a kernel differently."""
+    return all(type(x) is type(record._field_defaults.get(name, 0)) for name, x in record._asdict().items())
+
+
+def _path(device: Device) -> Path:
+    name = hashlib.sha256(f"{device.platform}/{device.name}".encode()).hexdigest()[:16]
+    return cache_directory() / "tuning" / f"{name}.json"

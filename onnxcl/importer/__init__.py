@@ -1,0 +1,1 @@
+"""Reading, validating and inlining ONNX, and lowering it a stage at a time."""

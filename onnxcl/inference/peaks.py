@@ -1,0 +1,48 @@
+"""What a device achieves at its best: a large copy's bandwidth, and a large matrix product's rate."""
+
+from __future__ import annotations
+
+import timeit
+from functools import cache
+
+import numpy as np
+
+from onnxcl.compiler import compile_graph
+from onnxcl.engine.probe import with_tensor_cores
+from onnxcl.graph.dtypes import FLOAT32
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.primitives import Input
+from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.graph.tiles import Precision
+from onnxcl.plan.target import Options
+from onnxcl.runtime.executable import Executable
+from onnxcl.runtime.opencl.context import Context
+from onnxcl.runtime.opencl.copying import copiers
+from onnxcl.runtime.weights import Weights
+
+_COPIED = 2**27  # bytes: more than a cache holds
+_SIDES = (1024, 4096)  # of the product. The second is for a device that hardly notices the first
+_NOTICED = 1e-3  # seconds
+
+
+@cache
+def bytes_per_second(device: Context) -> float:
+    """Those read and those written."""
+    size, times = min(_COPIED, device.allocation_bytes // 2), 1 if device.device.kind == "cpu" else 10
+    ways = copiers(device.device, size, times).values()
+    return 2 * size * times / min(min(timeit.repeat(way, number=1, repeat=3)) for way in ways)
+
+
+@cache
+def flops_per_second(device: Context, operands: Precision) -> float:
+    target = device.target(Options(operands, relays=False))
+    target = target if operands == "fp32" else with_tensor_cores(device, target)
+    for side in _SIDES:
+        a, b = np.random.default_rng(0).standard_normal((2, side, side), FLOAT32)
+        plan = compile_graph(Graph({"y": Tensor.make(Input("x", a.shape, FLOAT32)) @ constant(b)}), target)
+        executable = Executable(plan, device, None, Weights(), str)
+        times = executable.time(executable.frame({}), {"x": a}, 5)
+        seconds = sum(time for time, launch in zip(times, plan.launches, strict=True) if launch.tiling)
+        if seconds > _NOTICED:
+            break
+    return 2 * side**3 / seconds

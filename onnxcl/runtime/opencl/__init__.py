@@ -1,0 +1,1 @@
+"""The only code that calls OpenCL: devices, contexts, programs and launches."""

@@ -1,0 +1,197 @@
+"""An open device: its queues and buffers, and what the compiler is told of it."""
+
+from __future__ import annotations
+
+import os
+import platform
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol, cast
+from weakref import WeakSet
+
+import numpy as np
+
+from onnxcl.errors import DeviceError
+from onnxcl.graph.dtypes import Data
+from onnxcl.plan.target import Options, Target
+from onnxcl.runtime.opencl.driver import (
+    Counted,
+    DeferredAllocator,
+    MemoryPool,
+    OutOfMemory,
+    cl,
+    driver_errors,
+    ignoring,
+)
+from onnxcl.runtime.opencl.ledger import Lease
+from onnxcl.storage.container import ALIGNMENT, aligned_bytes
+
+if TYPE_CHECKING:
+    from onnxcl.runtime.opencl.device import Device
+    from onnxcl.runtime.opencl.pinned_staging import PinnedStaging
+
+FORKED = "OpenCL does not survive fork. Start processes with multiprocessing's 'spawn' method."
+_BULKY = 6 * 2**20  # bytes: a driver moves less as fast as a ferry
+
+
+class Holder(Protocol):
+    def _release(self) -> None:
+        """Drop every buffer, because the device was reset."""
+
+
+class Context:
+    """The context and the in-order queue that all work on one device shares, until the device is reset."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.handle, self.ledger = device, device._handle, device._ledger
+        with driver_errors(f"opening {device.name}"):
+            self.cl_context = cl.Context([self.handle])
+            self.queue = cl.CommandQueue(self.cl_context)
+        self.allocation_bytes: int = self.handle.max_mem_alloc_size
+        self.is_nvidia = "NVIDIA" in device.platform and "cl_nv_device_attribute_query" in self.handle.extensions
+        self.rounds_correctly = bool(self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+        self.process, self._is_closed = os.getpid(), False
+        self._holders, self._lock = WeakSet[Holder](), threading.RLock()
+
+    def check(self) -> None:
+        if self.process != os.getpid():
+            raise DeviceError(FORKED)
+        if self._is_closed:
+            raise DeviceError(
+                f"{self.device.name} was reset, which ended its arrays, sessions and trainers. Make new ones."
+            )
+
+    def enrol(self, holder: Holder) -> None:
+        with self._lock:
+            self.check()
+            self._holders.add(holder)
+
+    def close(self) -> None:
+        """Buffers are dropped rather than released, so that one which another thread is using stays valid."""
+        with self._lock:
+            self._is_closed, holders = True, list(self._holders)
+        for holder in holders:
+            holder._release()
+
+    @cached_property
+    def transfers(self) -> cl.CommandQueue:
+        """For copies that run beside the kernels, rather than after them."""
+        return cl.CommandQueue(self.cl_context)
+
+    @cached_property
+    def shares_memory(self) -> bool:
+        """Whether buffers from `wrap` are the host's memory itself. OpenCL lets a driver work on a copy instead."""
+        if self.device.kind != "cpu" or self.handle.mem_base_addr_align > 8 * ALIGNMENT:
+            return False
+        source, target = aligned_bytes(ALIGNMENT), aligned_bytes(ALIGNMENT)
+        with driver_errors(f"opening {self.device.name}"):
+            buffers = self.wrap(target), self.wrap(source)
+            for value in (1, 2):
+                source[:], target[:] = value, 0
+                cl.enqueue_copy(self.transfers, *buffers).wait()
+                if np.any(target != value):
+                    return False
+        return True
+
+    def upload(self, queue: cl.CommandQueue, buffer: cl.Buffer, data: Data) -> cl.Event | None:
+        """Start copying a contiguous array. None if that is done already."""
+        if data.nbytes >= _BULKY and self._staging is not None:
+            self._staging.upload(queue, buffer, as_bytes(data))
+            return None
+        return cl.enqueue_copy(queue, buffer, as_bytes(data), is_blocking=False) if data.size else None
+
+    def download(self, queue: cl.CommandQueue, data: Data, buffer: cl.Buffer) -> cl.Event | None:
+        if data.nbytes >= _BULKY and self._staging is not None:
+            self._staging.download(queue, as_bytes(data), buffer)
+            return None
+        return cl.enqueue_copy(queue, as_bytes(data), buffer, is_blocking=False) if data.size else None
+
+    @cached_property
+    def _staging(self) -> PinnedStaging | None:
+        if self.device.kind != "gpu" or self.handle.host_unified_memory:
+            return None
+        from onnxcl.runtime.opencl.pinned_staging import PinnedStaging
+
+        return PinnedStaging(self.transfers)
+
+    def can_wrap(self, data: Data) -> bool:
+        return self.shares_memory and 0 < data.nbytes <= self.allocation_bytes and not data.ctypes.data % ALIGNMENT
+
+    def wrap(self, data: Data) -> cl.Buffer:
+        """A buffer on aligned host memory. It must be kept until the work on it is done, since the driver will not."""
+        self.check_size(data.nbytes)
+        access = cl.mem_flags.READ_WRITE if data.flags.writeable else cl.mem_flags.READ_ONLY
+        return self._buffer(access | cl.mem_flags.USE_HOST_PTR, data.nbytes, as_bytes(data))
+
+    def allocate(self, size: int, contents: Data | None = None, pool: MemoryPool | None = None) -> cl.Buffer:
+        """A buffer of `size` bytes. OpenCL has no empty ones. One from a pool is counted by the array that gets it."""
+        self.check_size(size)
+        if pool is not None and size <= self.allocation_bytes // 2:  # a pool rounds sizes up
+            with driver_errors(f"allocating {size:,} bytes"):
+                return cast(cl.Buffer, pool.allocate(max(size, 1)))
+        if contents is None or not size:
+            return self._buffer(cl.mem_flags.READ_WRITE, max(size, 1), None)
+        return self._buffer(cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, contents.nbytes, as_bytes(contents))
+
+    def allocate_all(self, sizes: list[int]) -> list[cl.Buffer]:
+        """Buffers that are needed together. A CPU's driver grants too many, and the process is then killed."""
+        if sum(sizes) > self.device.memory:
+            raise OutOfMemory(
+                f"The model's intermediate tensors need {sum(sizes):,} bytes of memory, but {self.device.name} has "
+                f"{self.device.memory:,}. Try a smaller batch."
+            )
+        return [self.allocate(size) for size in sizes]
+
+    def check_size(self, size: int) -> None:
+        self.check()
+        if size > self.allocation_bytes:
+            raise OutOfMemory(
+                f"A tensor needs {size:,} bytes of memory, but {self.device.name} allows {self.allocation_bytes:,} "
+                "in one piece. Try a smaller batch."
+            )
+
+    def _buffer(self, flags: int, size: int, host: Data | None) -> cl.Buffer:
+        with driver_errors(f"allocating {size:,} bytes"):
+            buffer = Counted(self.cl_context, flags, size, host)
+        buffer.lease = Lease(self.ledger, size)
+        return buffer
+
+    def new_pool(self) -> MemoryPool:
+        """The queue is in order, so a buffer can be handed out again while earlier work on it is still waiting.
+
+        pyopencl's other allocator migrates each new buffer, which crashes NVIDIA's driver while another thread waits.
+        """
+        with ignoring(UserWarning):  # that an allocation may fail only at its first use, which any may
+            return MemoryPool(DeferredAllocator(self.cl_context))
+
+    def target(self, options: Options) -> Target:
+        handle = self.handle
+        backend = options.backend or ("cpu" if self.device.kind == "cpu" else "gpu")
+        # The native width, since Intel's driver prefers 1.
+        lanes = min(max(handle.native_vector_width_float, 4), 16) if backend == "cpu" else 4
+        has_long = handle.profile == "FULL_PROFILE" or "cles_khr_int64" in handle.extensions
+        present = {"double": "cl_khr_fp64" in handle.extensions, "long": has_long, "ulong": has_long}
+        return Target(
+            backend=backend,
+            cores=handle.max_compute_units,
+            lanes=lanes,
+            registers=32 if lanes == 16 or platform.machine().lower() in ("aarch64", "arm64") else 16,
+            group_size=1 << (min(handle.max_work_group_size, handle.max_work_item_sizes[0]).bit_length() - 1),
+            local_bytes=handle.local_mem_size,
+            is_processor=self.device.kind == "cpu",
+            has_ordering=self.is_nvidia and handle.compute_capability_major_nv == 9,
+            rounds_correctly=self.rounds_correctly,
+            lacking=frozenset(name for name, is_present in present.items() if not is_present),
+            options=options,
+        )
+
+
+def await_all(transfers: Iterable[cl.Event | None]) -> None:
+    for transfer in filter(None, transfers):
+        transfer.wait()
+
+
+def as_bytes(array: Data) -> Data:
+    """A contiguous array's memory. Some element types cannot be handed to a driver as they are."""
+    return array.reshape(-1).view("u1")

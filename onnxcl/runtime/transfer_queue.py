@@ -1,0 +1,42 @@
+"""Uploads and downloads that run beside a device's kernels, rather than in turn with them."""
+
+from __future__ import annotations
+
+from onnxcl.graph.dtypes import Data
+from onnxcl.runtime.array import Array, download
+from onnxcl.runtime.opencl.context import Context, await_all
+from onnxcl.runtime.opencl.driver import cl, driver_errors
+
+
+class TransferQueue:
+    """The transfers of one call after another."""
+
+    def __init__(self, device: Context) -> None:
+        self._context = device
+        self._spare: list[cl.Buffer] = []  # from the last call that ended
+
+    def upload(self, data: Data, used: list[cl.Buffer]) -> Array:
+        """A copy of a contiguous array. Its buffer is added to `used`, for `finish`."""
+        self._context.check()
+        fitting = [n for n, buffer in enumerate(self._spare) if data.nbytes <= buffer.size <= 2 * data.nbytes]
+        used.append(self._spare.pop(fitting[0]) if fitting else self._context.allocate(data.nbytes))
+        with driver_errors("uploading an input"):
+            await_all([self._context.upload(self._context.transfers, used[-1], data)])
+        return Array(self._context, used[-1], data.shape, data.dtype)
+
+    def mark(self) -> cl.Event:
+        """The end of the work that is queued so far."""
+        with driver_errors("running the model"):
+            marker = cl.enqueue_marker(self._context.queue)
+            self._context.queue.flush()
+        return marker
+
+    def finish(self, marker: cl.Event, used: list[cl.Buffer]) -> None:
+        """Wait for one call and not for those behind it. Download its results before the next upload."""
+        self._context.check()
+        with driver_errors("running the model"):
+            marker.wait()
+        self._spare = used
+
+    def download(self, array: Array) -> Data:
+        return download(array, self._context.transfers)

@@ -1,0 +1,1 @@
+"""Cross-checking a model against onnxruntime."""

@@ -1,0 +1,84 @@
+"""Integer products that onnxruntime computes exactly.
+
+On an x86 CPU without VNNI it adds pairs of products with signed bytes in 16 bits, which saturate. It does not with
+unsigned bytes, and adding 128 to both a tensor and its zero point changes no product.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+from onnx.helper import make_node
+
+from onnxcl.importer.protos import graphs_in, outline
+
+# The place of each factor among a node's inputs, and that of its zero point.
+_FACTORS = {
+    "MatMulInteger": {0: 2, 1: 3},
+    "ConvInteger": {0: 2, 1: 3},
+    "QLinearMatMul": {0: 2, 3: 5},
+    "QLinearConv": {0: 2, 3: 5},
+}
+_RESULT_ZERO = 7  # the place of the zero point of a QLinear node's result
+
+
+def with_unsigned_products(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, or a copy if it has such products."""
+    if not any(node.op_type in _FACTORS for graph, _ in graphs_in(model) for node in graph.node):
+        return model
+    signed, copy = _signed_values(model), onnx.ModelProto()
+    copy.CopyFrom(model)
+    for graph, _ in reversed(list(graphs_in(copy))):  # a graph before the node that holds it is copied
+        nodes = [new for node in graph.node for new in _unsigned(node, signed)]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return copy
+
+
+def _signed_values(model: onnx.ModelProto) -> set[str]:
+    names = set()
+    for graph, _ in graphs_in(onnx.shape_inference.infer_shapes(outline(model)[0])):
+        if isinstance(graph, onnx.GraphProto):
+            values = (*graph.input, *graph.value_info, *graph.output)
+            names |= {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.INT8}
+            names |= {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
+    return names
+
+
+def _unsigned(node: onnx.NodeProto, signed: set[str]) -> list[onnx.NodeProto]:
+    if node.domain or node.op_type not in _FACTORS:
+        return [node]
+    before, after, result = [], [], node.output[0]
+    places = [place for pair in _FACTORS[node.op_type].items() if _holds(node, pair, signed) for place in pair]
+    if _holds(node, (_RESULT_ZERO,), signed):
+        places.append(_RESULT_ZERO)
+        node.output[0] = f"onnxcl unsigned {result}"
+        after = _shifted(node.output[0], -128, TensorProto.INT8, result)
+    node.input.extend([""] * (max(places, default=0) + 1 - len(node.input)))
+    for place in places:
+        name = f"onnxcl input {place} of {result}"
+        if node.input[place]:
+            before += _shifted(node.input[place], 128, TensorProto.UINT8, name)
+        else:
+            before.append(_constant(np.uint8(128), name))
+        node.input[place] = name
+    return [*before, node, *after]
+
+
+def _holds(node: onnx.NodeProto, places: tuple[int, ...], names: set[str]) -> bool:
+    return any(place < len(node.input) and node.input[place] in names for place in places)
+
+
+def _shifted(source: str, amount: int, to: int, target: str) -> list[onnx.NodeProto]:
+    wide, shift, total = (f"onnxcl {part} for {target}" for part in ("wide", "shift", "total"))
+    return [
+        make_node("Cast", [source], [wide], to=TensorProto.INT32),
+        _constant(np.int32(amount), shift),
+        make_node("Add", [wide, shift], [total]),
+        make_node("Cast", [total], [target], to=to),
+    ]
+
+
+def _constant(value: np.generic, name: str) -> onnx.NodeProto:
+    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(np.asarray(value)))

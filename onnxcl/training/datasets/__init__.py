@@ -1,0 +1,1 @@
+"""Data sets on disk, made to fit a trainer."""

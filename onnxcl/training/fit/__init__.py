@@ -1,0 +1,1 @@
+"""The loop of `fit`: epochs, callbacks, progress and history."""

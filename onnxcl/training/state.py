@@ -1,0 +1,347 @@
+"""A model's weights and optimizer state on a device, and the plans that step, test and apply them."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Literal, SupportsFloat, TypeAlias, cast
+
+import numpy as np
+import onnx
+
+from onnxcl.engine.building import Builder, guard_bucket
+from onnxcl.engine.feeds import check_names
+from onnxcl.engine.symbols import History
+from onnxcl.engine.tuning import load_tiles
+from onnxcl.errors import InputError, ModelError
+from onnxcl.graph.dims import Expr, TooLong, recording
+from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.primitives import ENTROPY, Spec
+from onnxcl.graph.tiles import Precision
+from onnxcl.graph.views import inverse
+from onnxcl.importer.model import Model
+from onnxcl.plan.signature import Signature
+from onnxcl.plan.target import Options
+from onnxcl.runtime.array import plain
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, open_context
+from onnxcl.runtime.stepper import Pending, Stepper, Variable
+from onnxcl.runtime.weights import Weights
+from onnxcl.training import step
+from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned
+from onnxcl.training.optimizers import Optimizer
+from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
+from onnxcl.training.store import Store
+
+Job: TypeAlias = Mode | Literal["gradients"]
+_Steps: TypeAlias = Stepper | ParallelStepper
+_EXACT_PLANS = 2  # for the first shapes: a full batch and a short last one, whichever comes first
+_PLANS = 6  # for each pass; the oldest symbolic one makes room
+_FRAMES = 256
+
+
+class Loss:
+    """The loss of a step that may still be running. `float(loss)` waits for it."""
+
+    def __init__(self, pending: Pending) -> None:
+        self._pending = pending
+
+    def __float__(self) -> float:
+        return float(self._pending.result()[step.LOSS])
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def __repr__(self) -> str:
+        return f"Loss({float(self)})"
+
+
+@dataclass
+class _Plans:
+    """Those of one pass, for one job."""
+
+    mode: Pass
+    model: Model
+    clock: dict[str, Spec]  # the inputs for the step count and the rate, if the pass reads them
+    variants: list[tuple[Signature, _Steps]] = field(default_factory=list)
+    frames: dict[Hashable, tuple[_Steps, Any]] = field(default_factory=dict)
+    history: History = field(default_factory=History)
+
+
+class TrainingState:
+    def __init__(
+        self,
+        source: Source,
+        device: DeviceChoice = None,
+        precision: str = "fp32",
+        seed: int | None = None,
+        _options: Options | None = None,
+    ) -> None:
+        if precision not in ("fp32", "tf32"):
+            why = ": small gradients vanish in halves" if precision == "fp16" else ""
+            raise InputError(f'Training takes precision="fp32" or "tf32", not {precision!r}{why}.')
+        if seed is not None and (not isinstance(seed, Integral) or not 0 <= seed < 2**64):
+            raise InputError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
+        self.source, self.seed = source, secrets.randbits(32) if seed is None else int(seed)
+        self.device: Device = choose_device(device)
+        self._context = open_context(self.device)
+        options = replace(_options or Options(), precision=cast(Precision, precision))
+        tuned = load_tiles(self.device) if options.tuned else {}
+        self._builder = Builder(self._context, replace(self._context.target(options), tuned=tuned))
+        self._store, self._shared = Store(self._context), Weights()
+        self._plans: dict[tuple[Job, int], _Plans] = {}
+        self._tallies: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
+        self._early: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # set before a pass has used them
+        self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
+        self.workers: Workers | None = None  # that share each training step; set before the first
+        self.counted: Mode | None = None  # whose tallies a batch has changed, until somebody has seen to them
+        start = source.read()
+        self._names, self.steps = list(start.variables), 0
+        self._store.write(start.variables)
+        self._compiled_for = source.optimizer
+        self.restore(start)
+
+    @property
+    def learning_rate(self) -> float:
+        rate = self._optimizer.learning_rate
+        value = float(rate(self.steps) if callable(rate) else rate)
+        if not 0 <= value < math.inf:
+            raise InputError(f"The schedule gives a learning rate of {value} after {self.steps} steps.")
+        return value
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        if callable(self._optimizer.learning_rate):
+            raise InputError("The learning rate follows a schedule, so it cannot be set. Give the optimizer a number.")
+        self.source.optimizer = replace(self._optimizer, learning_rate=float(rate) if isinstance(rate, Real) else rate)
+
+    def train(self, batch: Batch) -> SupportsFloat:
+        loss = Loss(self._run("train", batch, {step.RATES: self._rates()}))
+        self.steps, self.counted = self.steps + 1, "train"
+        return loss
+
+    def test(self, batch: Batch) -> None:
+        self._run("evaluate", batch, {})
+        self.counted = "evaluate"
+
+    def predict(self, batch: Batch) -> list[Data]:
+        results = self._run("predict", batch, {}).result()
+        return [results[name] for name in self.source.pass_for("predict", batch).predictions]
+
+    def gradients(self, batch: Batch) -> dict[str, Data]:
+        """Of the loss in training mode, before any clipping. Nothing is changed."""
+        slopes, specs = self._slopes(self._run("gradients", batch, {}).result()), self._store.specs
+        return {
+            name: slopes[name] if name in slopes else np.zeros(tuple(map(int, specs[name].shape)), specs[name].dtype)
+            for name in self.source.trainable
+        }
+
+    def metrics(self, mode: Mode = "train") -> dict[str, float]:
+        tallies = self.tallies(mode)
+        return self.source.results(tallies) if tallies else {}
+
+    def reset_metrics(self, mode: Mode | None = None) -> None:
+        for each in [mode] if mode else self._tallies:
+            self.set_tallies(each, {})
+
+    def tallies(self, mode: Mode) -> dict[str, Data]:
+        self._settle()
+        return self._early[mode] | {name: self._store.read(_tally_name(mode, name)) for name in self._tallies[mode]}
+
+    def set_tallies(self, mode: Mode, values: Values) -> None:
+        """Those that are not given start again."""
+        known = self._tallies[mode]
+        self._store.write({_tally_name(mode, name): np.asarray(values.get(name, x)) for name, x in known.items()})
+        self._early[mode] = {name: np.asarray(x) for name, x in values.items() if name not in known}
+
+    def weights(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Data]:
+        self._settle()
+        return {name: self._store.read(name) for name in filter(wanted, self._names)}
+
+    def set_weights(self, values: Values) -> None:
+        check_names(values, self._names, "weight")
+        fitting = {name: self._fitting(name, value) for name, value in values.items()}
+        if any(x.tobytes() != self._store.read(name).tobytes() for name, x in fitting.items() if name in self._fixed):
+            self._forget_plans()
+        self._store.write(fitting)
+
+    def progress(self) -> Progress:
+        slots = {key: self._store.read(step.slot_name(*key)) for key in self._slots()}
+        return Progress(self.weights(), slots, self.steps)
+
+    def restore(self, progress: Progress) -> None:
+        slots = {}
+        for slot, name in self._slots():
+            spec = self._store.specs[name]
+            value = progress.slots.get((slot, name), np.zeros(tuple(map(int, spec.shape)), spec.dtype))
+            slots[step.slot_name(slot, name)] = self._fitting(name, value)
+        self.set_weights(progress.variables)
+        self._store.write(slots)
+        self.steps = progress.steps
+
+    def write_back(self) -> None:
+        self.source.write_back(self.progress())
+
+    def export(self) -> onnx.ModelProto:
+        return self.source.export(self.weights())
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        if self.source.optimizer is None:
+            raise InputError("There is no optimizer. Pass one, such as optimizer=onnxcl.Adam(), or compile the model.")
+        return self.source.optimizer
+
+    def _rates(self) -> Data:
+        """For the next step. Plans that were made for another optimizer are dropped."""
+        if self._optimizer is not self._compiled_for:
+            if self._compiled_for != replace(self._optimizer, learning_rate=_rate_of(self._compiled_for)):
+                self._forget_plans()
+            self._compiled_for = self._optimizer
+        rate = self.learning_rate
+        return np.array([rate, self._optimizer._step_size(rate, self.steps)], FLOAT32)
+
+    def _slopes(self, results: Values) -> dict[str, Data]:
+        found = (name for name in self.source.trainable if name in results)
+        return {name: plain(results[name].transpose(inverse(self._store.variable(name).order))) for name in found}
+
+    def _slots(self) -> list[tuple[str, str]]:
+        slots = self.source.optimizer._slots if self.source.optimizer else ()
+        return [(slot, name) for name in self.source.trainable for slot in slots]
+
+    def _fitting(self, name: str, value: Data) -> Data:
+        spec = self._store.specs[name]
+        try:
+            array = np.asarray(value, spec.dtype)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The weights {name!r} must be an array of {spec.dtype}: {error}") from None
+        if array.shape != spec.shape:
+            raise InputError(f"The weights {name!r} have shape {spec.shape}, not {array.shape}.")
+        return array
+
+    def _settle(self) -> None:
+        for plans in self._plans.values():
+            for _, stepper in plans.variants:
+                stepper.settle()
+
+    def _forget_plans(self) -> None:
+        self._settle()
+        self._plans.clear()
+
+    def _run(self, job: Job, batch: Batch, extra: Mapping[str, Data]) -> Pending:
+        feed = {name: plain(x) for name, x in self.source.feed(batch).items()}
+        mode = self.source.pass_for("train" if job == "gradients" else job, batch)
+        if (job, id(mode)) not in self._plans:
+            self._plans[job, id(mode)] = _Plans(mode, Model(mode.model, is_ours=True), _clock_of(mode))
+        plans, specs = self._plans[job, id(mode)], {name: Spec(x.shape, x.dtype) for name, x in feed.items()}
+        key = tuple(specs.items())
+        if key not in plans.frames:
+            if len(plans.frames) >= _FRAMES:
+                plans.frames.clear()
+            plans.frames[key] = self._select(job, plans, specs)
+        stepper, frame = plans.frames[key]
+        entropy = np.array([self.steps % 2**32, self.seed % 2**32, (self.seed >> 32 ^ self.steps) % 2**32], np.uint32)
+        for name, spec in plans.clock.items():
+            feed[name] = np.array(self.steps if name == step.STEPS else self.learning_rate, spec.dtype)
+        return stepper.step(frame, {**feed, **extra, ENTROPY: entropy})
+
+    def _select(self, job: Job, plans: _Plans, specs: dict[str, Spec]) -> tuple[_Steps, Any]:
+        if empty := [name for name, spec in specs.items() if 0 in spec.shape[:1]]:
+            raise InputError(f"The batch is empty: {empty[0]!r} has shape {specs[empty[0]].shape}.")
+        for signature, stepper in plans.variants:
+            if signature.specs.keys() == specs.keys() and (sizes := signature.match(specs, {})) is not None:
+                return stepper, stepper.frame(sizes)
+        symbols: dict[tuple[int, int], Expr] = {}
+        patterns = {
+            name: Spec(plans.history.generalise(name, map(int, spec.shape), symbols), spec.dtype)
+            for name, spec in specs.items()
+        }
+        if len(plans.variants) < _EXACT_PLANS:
+            patterns, symbols = specs, {}
+        try:
+            with recording() as guards:
+                guard_bucket(self._builder.target, list(symbols.values()))
+                stepper = self._compile(job, plans, patterns, list(symbols.values()))
+        except TooLong:
+            plans.history.is_pinned = True
+            return self._select(job, plans, specs)
+        except (InputError, ModelError):
+            if symbols:  # fail once more, with this batch's numbers in the message
+                self._compile(job, plans, specs, ())
+            raise
+        if len(plans.variants) >= _PLANS:
+            plans.variants.pop(_EXACT_PLANS)[1].settle()
+            plans.frames.clear()
+        plans.variants.append((Signature({**patterns}, {}, tuple(guards)), stepper))
+        return self._select(job, plans, specs)
+
+    def _compile(self, job: Job, plans: _Plans, feed: dict[str, Spec], symbols: Sequence[Expr]) -> _Steps:
+        mode, model, store, trainable = plans.mode, plans.model, self._store, set(self.source.trainable)
+        homes = {name: name for name in self._names} | self._tally_homes(job, mode)
+        if job in ("train", "gradients"):
+            self._fixed = set(self._names) - trainable - set(mode.updates)
+        specs = {name: store.specs[home] for name, home in homes.items()} | plans.clock
+        specs |= {step.updated_name(name): spec for name, spec in specs.items()}
+        graph = step.lower_pass(model, mode, specs | feed, self._builder.target.lacking)
+        natural = step.natural_orders(graph)
+        natural = {name.removeprefix(step.UPDATED): order for name, order in natural.items()} | natural
+        used = [name for name in homes if (name in natural or name in mode.updates) and name not in self._fixed]
+        variables = {name: store.variable(homes[name], natural.get(name)) for name in used}
+        constants = {name: store.read(name) for name in natural if name in self._fixed}
+        graph = step.bind(graph, constants, {name: variable.order for name, variable in variables.items()})
+        build = partial(self._stepper, model, symbols, variables)
+        if job in ("evaluate", "predict"):
+            return build(graph)
+        if job == "gradients":
+            graph = Graph({step.LOSS: graph.outputs[step.LOSS]})
+            return build(step.differentiate(graph, model, trainable, lambda _, slopes: slopes))
+        update = partial(step.update, self._optimizer, self.source.undecayed)
+        whole = step.differentiate(graph, model, trainable, update)
+        if self.workers is not None:
+            trained = [name for name in graph.inputs if name in trainable and step.next_name(name) in whole.outputs]
+            if partition := partitioned(graph, model, feed, trained, self.workers.local_batch_norm):
+                labels = {number: model.label(number) for node in graph.nodes for number in node.origin}
+                program = partial(Program, partition, symbols, labels, self._builder.target.options)
+                return ParallelStepper(partition, update, program, build, variables, self.workers)
+        return build(whole)
+
+    def _stepper(self, model: Model, symbols: Sequence[Expr], variables: dict[str, Variable], graph: Graph) -> Stepper:
+        for slot, name in self._slots():
+            if (held := step.slot_name(slot, name)) in graph.inputs:
+                variables[held] = self._store.variable(held, variables[name].order)
+        graph = step.feed_updates(graph)
+        updates = {step.next_name(name): variable for name, variable in variables.items()}
+        sizes, blame = tuple(symbol.key for symbol in symbols), partial(step.blame, model.label)
+        return self._builder.build(
+            graph, sizes, lambda plan: Stepper(plan, self._context, self._shared, blame, variables, updates)
+        )
+
+    def _tally_homes(self, job: Job, mode: Pass) -> dict[str, str]:
+        """Training and evaluation keep their tallies apart. A restored one may be there before its pass is."""
+        owner: Mode = "evaluate" if job == "evaluate" else "train"
+        homes, early = {name: _tally_name(owner, name) for name in mode.tallies}, self._early[owner]
+        new = {name: x for name, x in mode.tallies.items() if name not in self._tallies[owner]}
+        self._store.write({homes[name]: x for name, x in new.items()})
+        self._store.write({homes[name]: early[name] for name in new if name in early})
+        for name, home in homes.items():
+            self._store.check(home, mode.tallies[name])
+        self._tallies[owner] |= new
+        self._early[owner] = {name: x for name, x in early.items() if name not in new}
+        return homes
+
+
+def _clock_of(mode: Pass) -> dict[str, Spec]:
+    kinds = {value.name.removeprefix(step.UPDATED): value.type.tensor_type for value in mode.model.graph.input}
+    names = [name for name in (step.STEPS, step.RATE) if name in kinds]
+    return {name: Spec((), onnx.helper.tensor_dtype_to_np_dtype(kinds[name].elem_type)) for name in names}
+
+
+def _tally_name(mode: Mode, name: str) -> str:
+    return f"\0tally\0{mode}\0{name}"
+
+
+def _rate_of(optimizer: Optimizer | None) -> float:
+    return cast(float, optimizer.learning_rate) if optimizer else 0

@@ -1,0 +1,1 @@
+"""What PyTorch's exporters leave in an ONNX file."""
