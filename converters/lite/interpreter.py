@@ -7,9 +7,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnxcl.child import Crashed, Hung
 from onnxcl.converters.failures import gist
 from onnxcl.converters.lite.file import LiteFile
-from onnxcl.converters.lite.process import Crash, Timeout, ask
+from onnxcl.converters.lite.process import ask
 from onnxcl.errors import ConversionError
 
 _LEAST_SECONDS = 5
@@ -81,9 +82,9 @@ class Interpreter:
         seconds = _LEAST_SECONDS + (self._elements + fed * len(self._operators)) / _ELEMENTS_PER_SECOND
         try:
             return ask(seconds, **request)
-        except Crash:
+        except Crashed:
             return None
-        except Timeout:
+        except Hung:
             suspect = f", perhaps because {self._loops[0]} never ends" if self._loops else ""
             self._timeouts.append(f"TFLite's interpreter gives no result in {seconds:.0f} s{suspect}")
             raise Rejected(self._timeouts[-1]) from None

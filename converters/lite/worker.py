@@ -1,11 +1,7 @@
-"""The process that TensorFlow Lite's interpreter runs in. It imports nothing of onnxcl, so that it starts at once."""
+"""What the process that runs TensorFlow Lite's interpreter does."""
 
-import contextlib
-import faulthandler
 import importlib
 import importlib.util
-import os
-import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -71,19 +67,5 @@ def _wrapper() -> Any:
     return importlib.import_module(_WRAPPER)
 
 
-def _serve() -> None:
-    with os.fdopen(os.dup(1), "wb") as replies, contextlib.suppress(EOFError):
-        os.dup2(2, 1)  # whatever the library prints is no reply
-        _wrapper()
-        while True:
-            seconds, request = pickle.load(sys.stdin.buffer)
-            # This watchdog needs no help from Python, nor from a parent that may have been killed.
-            faulthandler.dump_traceback_later(seconds, exit=True)
-            reply = answer(**request)
-            faulthandler.cancel_dump_traceback_later()
-            pickle.dump(reply, replies, 5)
-            replies.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+def load() -> None:
+    _wrapper()

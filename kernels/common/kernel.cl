@@ -1,10 +1,10 @@
 {# The frame of every kernel. Tensors share arenas, so each arrives as a buffer and an offset. A kernel can also be a
    function that another calls. On a CPU that one is then given the same memory under several names, and in a relay its
    work-groups read what others have written: there, only what comes before `$wait` in the body may run before those
-   have finished. Nothing in a relay is `restrict`: given a choice of such a pointer or another, NVIDIA's compiler takes
-   both for memory that never changes, and reads it before the wait. #}
-{% import "gpu/tally.cl" as tally with context %}
+   have finished. Nothing in a relay is `restrict`, or a compiler may read it before the wait. #}
+{% import target.counters ~ "/counters.cl" as counters %}
 {% set is_cpu = target.backend == "cpu" %}
+{% set is_restrict = (is_bundled or not functions) and (is_cpu or not is_function) %}
 {{ functions }}
 {% if is_function %}
 {{ "static WIDE __attribute__((noinline))" if is_cpu else "HELPER" }}
@@ -13,10 +13,12 @@ kernel WIDE __attribute__((reqd_work_group_size({{ group_size }}, 1, 1)))
 {% endif %}
 void $name(
 {% for argument in arguments %}
-    global {{ "const " * argument.const }}{{ argument.type }} *{{ "restrict " * ((is_bundled or not functions) and (is_cpu or not is_function)) }}{{ argument.name }}, uint {{ argument.name }}_at{{ "," * (is_function or not loop.last) }}
+    global {{ "const " if argument.const }}{{ argument.type }} *{{ "restrict " if is_restrict }}{{ argument.name }}, uint {{ argument.name }}_at{{ "," if is_function or not loop.last }}
 {% endfor %}
-{% if is_function %}
-    size_t share, {{ "size_t shares, uint given_turn" if is_cpu else "local uint4 *given_memory" ~ ", volatile global int *finished, uint needed" * (not is_bundled) }}
+{% if is_function and is_cpu %}
+    size_t share, size_t shares, uint given_turn
+{% elif is_function %}
+    size_t share, local uint4 *given_memory{{ ", volatile global int *finished, uint needed" if not is_bundled }}
 {% endif %}
 ) {
     typedef {{ index }} idx;
@@ -38,6 +40,6 @@ void $name(
 {% endif %}
     {% set early, _, late = body.rpartition("$wait") %}
     {{ early }}
-    {{ tally.wait_for("finished", "needed") if is_function and not is_cpu and not is_bundled }}
+    {{ counters.wait_for("finished", "needed") if is_function and not is_cpu and not is_bundled }}
     {{ late }}
 }

@@ -2,7 +2,7 @@
 {% import "common/narrow.cl" as narrow %}
 {% import "common/elementary.cl" as elementary %}
 {% import "common/exact.cl" as exact %}
-{% import "gpu/ptx.cl" as ptx %}
+{% import (target.units[-1].folder if target.has_native_units else "common") ~ "/conversions.cl" as conversions with context %}
 // A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
 #pragma OPENCL FP_CONTRACT OFF
 {% if "double" not in target.lacking %}
@@ -24,7 +24,7 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 {% else %}
 #define WIDE
 {% endif %}
-// Our vectors are explicit. Intel's CPU driver (2026.2) gets the mask wrong when it vectorises a loop that loads under
+// Our vectors are explicit. Some CPU drivers get the mask wrong when they vectorise a loop that loads under
 // nested conditions, so no loop around fused operators is left to its vectoriser.
 #define AS_WRITTEN {{ '_Pragma("clang loop vectorize(disable)")' if target.backend == "cpu" else "" }}
 {% if target.is_processor %}
@@ -56,28 +56,8 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
 #define own_{{ name }}{{ n }} {{ name }}
 {% endfor %}
 {% endif %}
-{% if "mma" in target.units %}
-{{ ptx.half_conversions(n) }}
-{% else %}
-HELPER float{{ n }} from_float16_{{ n }}(ushort{{ n }} bits) {
-    return vload_half{{ n }}(0, (const private half *)&bits);
-}
-HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
-    ushort{{ n }} bits;
-    vstore_half{{ n }}_rte(x, 0, (private half *)&bits);
-    return bits;
-}
-{% endif %}
-HELPER float{{ n }} to_tfloat32_{{ n }}(float{{ n }} x) {
-{% if "wgmma" in target.units %}
-    {% for i in range(n or 1) %}
-    {{ ptx.to_tfloat32("x" ~ ".s%d" % i * (n != "")) }}
-    {% endfor %}
-    return x;
-{% else %}
-    return x != x ? x : as_float{{ n }}((as_uint{{ n }}(x) + 0x1000u) & 0xffffe000u);
-{% endif %}
-}
+{{ conversions.float16(n) }}
+{{ conversions.tfloat32(n) }}
 HELPER float{{ n }} from_bfloat16_{{ n }}(ushort{{ n }} bits) {
     return as_float{{ n }}(convert_uint{{ n }}(bits) << 16);
 }

@@ -24,7 +24,7 @@ for (idx j = 0; j < {{ n }}; j++) {
 }
 {% if hooks.terms %}
 const float magnitude = {{ hooks.sum_of_lanes("magnitudes") }};
-const float least = magnitude < {{ hooks.most }} ? magnitude * {{ hooks.share }} - {{ hooks.negligible }} : NAN;
+const float least = magnitude < {{ hooks.most }} ? magnitude * {{ hooks.fraction }} - {{ hooks.negligible }} : NAN;
 uint in_doubt = 0;
 {% endif %}
 {{ hint }}

@@ -1,14 +1,14 @@
-{# Every turn of a loop in one launch. A task is one share of one step, and work-items claim the tasks in order. Each
+{# Every iteration of a loop in one launch. A task is one part of one step, and work-items claim the tasks in order. Each
    waits for all of the earlier steps' tasks, which were claimed by threads that are running, so none waits for ever. #}
 volatile global uint *claimed = {{ counters }}, *finished = claimed + 32;
-const uint tasks = (uint)({{ c(turns) }}) * {{ per_turn }};
+const uint tasks = (uint)({{ c(iterations) }}) * {{ per_iteration }};
 for (uint task = atomic_inc(claimed); task < tasks; task = atomic_inc(claimed)) {
-    const uint turn = task / {{ per_turn }}, place = task % {{ per_turn }};
+    const uint turn = task / {{ per_iteration }}, place = task % {{ per_iteration }};
     {% for step in steps %}
-    {{ "else " * (not loop.first) }}if (place < {{ step.first + step.shares }}) {
+    {{ "else " if not loop.first }}if (place < {{ step.first + step.workers }}) {
         while (*finished < task - (place - {{ step.first }})) {}
         atomic_add(finished, 0);  // which orders what follows after the wait
-        $name_{{ loop.index0 }}({{ step.arguments }}place - {{ step.first }}, {{ step.shares }}, turn);
+        $name_{{ loop.index0 }}({{ step.arguments }}place - {{ step.first }}, {{ step.workers }}, turn);
     }
     {% endfor %}
     mem_fence(CLK_GLOBAL_MEM_FENCE);

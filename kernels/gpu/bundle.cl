@@ -4,7 +4,7 @@
 const uint task = share;
 const int step = 0{% for first in firsts[1:] %} + (task >= {{ c(first) }}){% endfor %};
 {% for kind in kinds %}
-{{ "else " * (not loop.first) }}if ({% for number in kind.steps %}step == {{ number }}{{ " || " if not loop.last }}{% endfor %})
+{{ "else " if not loop.first }}if ({% for number in kind.steps %}step == {{ number }}{{ " || " if not loop.last }}{% endfor %})
     $name_{{ loop.index0 }}(
     {% for pointer in kind.pointers %}
         {{ pointer }}, 0,

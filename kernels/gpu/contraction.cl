@@ -1,16 +1,16 @@
 {# A work-group computes one tile: a band of rows by a panel of columns. Both sides pass through two local buffers, with
    a line for each term of the sum, and the next step is fetched into registers while this one is multiplied. A work-item
-   holds its sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With several
-   slices, each multiplies a part of every step, and the parts are added up in local memory. #}
+   holds its sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With
+   split-K, each team multiplies a part of every step, and the parts are added up in local memory. #}
 {% import "common/epilogue.cl" as epilogue with context %}
 {% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
 {% set pitch, b_pitch = tile.rows // 4 + 1, tile.columns // 4 + (readings.right == "along") %}
 {% set quads = tile.depth // 4 %}
 {% set a_count, b_count = tile.rows * quads, tile.columns * quads %}
-{% set a_loads, b_loads = -(-a_count // tile.items), -(-b_count // tile.items) %}
+{% set a_loads, b_loads = -(-a_count // items), -(-b_count // items) %}
 {% set stage = tile.depth * (pitch + b_pitch) %}
 {% set side = [across, 8] | min %}
-{{ local("float4", "memory", tile.local_bytes // 16) }}
+{{ local("float4", "memory", local_bytes // 16) }}
 const int id = get_local_id(0), slice = id / {{ across * down }}, own = id % {{ across * down }};
 // 32 neighbouring work-items cover a patch 8 wide, which keeps what they read from local memory small.
 const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own / {{ side }} % {{ down }};
@@ -29,8 +29,8 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
 {% macro each(loads, count) %}
     #pragma unroll
     for (int i = 0; i < {{ loads }}; i++) {
-        const int at = id + i * {{ tile.items }};
-        {{ "if (at < " ~ count ~ ")" if count % tile.items }}
+        const int at = id + i * {{ items }};
+        {{ "if (at < " ~ count ~ ")" if count % items }}
         {
             {{ caller() }}
         }
@@ -64,7 +64,7 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
         {% if readings.right %}
         {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
         {% else %}
-        b_next[i] = {{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, tile.items), 4) }};
+        b_next[i] = {{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, items), 4) }};
         {% endif %}
     {% endcall %}
 {% endmacro %}
@@ -87,7 +87,7 @@ for (idx step = 0; step < steps; step++) {
     if (step + 1 < steps) {
         {{ fetch("(step + 1)") }}
     }
-    {% set part = tile.depth // tile.slices %}
+    {% set part = tile.depth // tile.split_k %}
     local const float4 *left = memory + (step & 1) * {{ stage }} + slice * {{ part * pitch }} + y;
     local const float4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ part * b_pitch }} + x;
     #pragma unroll
@@ -115,7 +115,7 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
     #pragma unroll
     for (int j = 0; j < {{ tile.part_columns // 4 }}; j++) {
         const int row = (i / 4 * {{ down }} + y) * 4 + i % 4, quad = j * {{ across }} + x;
-        {% if tile.slices > 1 %}
+        {% if tile.split_k > 1 %}
         memory[(slice * {{ tile.rows }} + row) * {{ tile.columns // 4 }} + quad] = sums[i][j];
         {% else %}
         {{ epilogue.row("band * %d + row" % tile.rows) }}
@@ -123,12 +123,12 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
         {{ epilogue.store("sums[i][j]") }}
         {% endif %}
     }
-{% if tile.slices > 1 %}
+{% if tile.split_k > 1 %}
 {% set count = tile.rows * tile.columns // 4 %}
 barrier(CLK_LOCAL_MEM_FENCE);
-for (int at = id; at < {{ count }}; at += {{ tile.items }}) {
+for (int at = id; at < {{ count }}; at += {{ items }}) {
     float4 sum = memory[at];
-    for (int part = 1; part < {{ tile.slices }}; part++) sum += memory[part * {{ count }} + at];
+    for (int part = 1; part < {{ tile.split_k }}; part++) sum += memory[part * {{ count }} + at];
     const idx m = band * {{ tile.rows }} + at / {{ tile.columns // 4 }}, column = panel * {{ tile.columns }} + at % {{ tile.columns // 4 }} * 4;
     if (m < {{ c(rows) }}) {
         {{ epilogue.store("sum") }}

@@ -2,24 +2,24 @@
    until the tasks that its step depends on have finished. Those were all claimed by groups that are running, so none
    waits for ever. Steps that are the same kernel share their code, and differ in their arguments.
    Where a step waits is up to its template, and by default it does so first. #}
-{% import "gpu/tally.cl" as tally with context %}
+{% import target.counters ~ "/counters.cl" as counters %}
 {{ local("uint4", "memory", local_bytes // 16 + 2) }}
-volatile global int *claimed = {{ counters }}, *finished = claimed + 32;
+volatile global int *claimed = {{ first_counter }}, *finished = claimed + 32;
 const uint id = get_local_id(0), tasks = {{ c(tasks) }};
 if (id == 0) {
     uint task;
-    {{ tally.count("task", "claimed", "tasks", ordered=false) }}
+    {{ counters.count("task", "claimed", "tasks", ordered=false) }}
     memory[{{ local_bytes // 16 }}].x = task;
 }
 barrier(CLK_LOCAL_MEM_FENCE);
 const uint task = memory[{{ local_bytes // 16 }}].x;
 const int step = 0{% for first in firsts[1:] %} + (task >= {{ c(first) }}){% endfor %};
 {% for kind in kinds %}
-{{ "else " * (not loop.first) }}if ({% for number in kind.steps %}step == {{ number }}{{ " || " if not loop.last }}{% endfor %}) {
+{{ "else " if not loop.first }}if ({% for number in kind.steps %}step == {{ number }}{{ " || " if not loop.last }}{% endfor %}) {
     const uint group = task - ({{ kind.first }});
     {% for pointer, bytes in kind.weights %}
     for (ulong at = ((ulong)group * {{ size }} + id) * 128; at < {{ bytes }}; at += (ulong)({{ c(kind.groups) }}) * {{ size * 128 }})
-        {{ tally.prefetch("(global const char *)(%s) + at" % pointer) }}
+        {{ counters.prefetch("(global const char *)(%s) + at" % pointer) }}
     {% endfor %}
     $name_{{ loop.index0 }}(
     {% for pointer in kind.pointers %}
@@ -31,5 +31,5 @@ const int step = 0{% for first in firsts[1:] %} + (task >= {{ c(first) }}){% end
 barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 if (id == 0) {
     uint earlier;
-    {{ tally.count("earlier", "finished", "tasks") }}
+    {{ counters.count("earlier", "finished", "tasks") }}
 }

@@ -29,7 +29,8 @@ def peak_bytes() -> int:
 
 
 def _idle_driver_bytes(device: int) -> int:
-    from onnxcl.runtime.opencl.device import choose_device, open_context
+    from onnxcl.runtime.opencl.context import open_context
+    from onnxcl.runtime.opencl.device import choose_device
 
     before = peak_bytes()
     open_context(choose_device(device))

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import onnxcl
-from onnxcl.runtime.opencl.device import Device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import Device
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime", "tensorflow", "openvino", "jax")
 

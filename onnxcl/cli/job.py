@@ -10,11 +10,12 @@ from typing import Any
 from onnxcl.cli import options
 from onnxcl.cli.terminal import notify
 from onnxcl.data.inputs import read_inputs
+from onnxcl.engine.engine import Engine
 from onnxcl.engine.feeds import Port, accept_feed
 from onnxcl.importer.model import Model
 from onnxcl.inference.session import InferenceSession
 from onnxcl.plan.target import Options
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.tools.check.cross_check import Checker, Report
 from onnxcl.tools.tune import Tuning, tune
 
@@ -62,9 +63,8 @@ class Job:
         ports = {value.name: Port(value) for value in self._model.proto.graph.input}
         required = [value.name for value in self._model.inputs]
         feed = accept_feed(next(self.inputs.batches()).feed, ports, required, self.session.device)
-        device = open_context(self.session.device)
-        target = device.target(Options(precision=self._options["precision"]))
-        return tune(self._model, feed, device, target, seconds, progress)
+        engine = Engine(self.session.device, Options(precision=self._options["precision"]))
+        return tune(self._model, feed, engine, seconds, progress)
 
 
 def report_fields(report: Report) -> dict[str, Any]:

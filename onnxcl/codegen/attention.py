@@ -2,55 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import numpy as np
-
 from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value
-from onnxcl.graph.dims import Dim, Shape, ceil_div, hint, index_symbol, product
-from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.contractions import Attend, Scores
+from onnxcl.graph.dims import Shape, ceil_div, hint, index_symbol, product
 from onnxcl.graph.indexing import unflatten
-from onnxcl.graph.primitives import Primitive, Spec
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.tiles import Precision
 
 BLOCK = 64  # queries of a work-group, and keys of a step
 ITEMS = 128
 _LANES = 8
-
-
-@dataclass(frozen=True)
-class Scores(Primitive):
-    """Queries […, M, D] by keys […, N, D]. It exists only inside the kernel of the `Attend` that it leads to."""
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return Spec((*inputs[0].shape[:-1], inputs[1].shape[-2]), FLOAT32)
-
-    def evaluate(self, *inputs: Data) -> Data:
-        return inputs[0] @ inputs[1].swapaxes(-1, -2)
-
-    def flops(self, result: Spec, *inputs: Spec) -> Dim:
-        return 2 * product(result.shape) * inputs[0].shape[-1]
-
-
-@dataclass(frozen=True)
-class Attend(Primitive):
-    """The softmax of an elementwise function of `Scores`, by values […, N, E]."""
-
-    operands: Precision
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return Spec((*inputs[0].shape[:-1], inputs[1].shape[-1]), FLOAT32)
-
-    def evaluate(self, *inputs: Data) -> Data:
-        powers: Data = np.exp(inputs[0] - inputs[0].max(-1, keepdims=True))
-        return np.asarray(powers / powers.sum(-1, keepdims=True) @ inputs[1])
-
-    def flops(self, result: Spec, *inputs: Spec) -> Dim:
-        return 2 * product(inputs[0].shape) * result.shape[-1]
+_WIDEST_FETCH = 128  # elements of a key and its value
 
 
 def pitch(width: int, operands: Precision) -> int:
@@ -100,16 +65,16 @@ def render_attention(group: Group, setting: Setting) -> Rendered:
     assert isinstance(hooks.anchor.op, Attend)
     operands = hooks.anchor.op.operands
     (*batch, rows, columns), (length, depth) = hooks.anchor.shape, hooks.keys.shape[-2:]
-    groups = product(batch) * ceil_div(rows, BLOCK)
+    groups, unit = product(batch) * ceil_div(rows, BLOCK), setting.target.units[-1]
     return kernel.render(
-        "attention",
+        f"{unit.folder}/attention",
         groups,
         ITEMS,
         hooks=hooks,
         operands=operands,
-        twin="mma" not in setting.target.units,
+        emulated=unit.is_emulated,
         # Fetching ahead takes registers. That pays where a core has no other groups to run while one waits.
-        fetches_ahead=hint(groups) <= 2 * setting.target.cores and depth + columns <= 128,
+        fetches_ahead=hint(groups) <= 2 * setting.target.cores and depth + columns <= _WIDEST_FETCH,
         rows=rows,
         bands=ceil_div(rows, BLOCK),
         length=length,

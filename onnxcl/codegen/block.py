@@ -66,10 +66,10 @@ class Block:
     def store(self, outputs: Iterable[Tensor], start: Shape) -> Block:
         """Store `outputs` where the group's own index `start` leads. All loads come first, so they can overlap."""
         placed = [(node, self._follow(node, start)) for node in outputs]
-        for node, index, text in [(node, index, self.vector(node, index, self.lanes)) for node, index in placed]:
-            self._store(
-                node, offset_in_buffer(node, index), self.kernel.storage(node).encode.format(text, n=suffix(self.lanes))
-            )
+        texts = [self.vector(node, index, self.lanes) for node, index in placed]
+        for (node, index), text in zip(placed, texts, strict=True):
+            encoded = self.kernel.storage(node).encode.format(text, n=suffix(self.lanes))
+            self._store(node, offset_in_buffer(node, index), encoded)
         return self
 
     def _follow(self, node: Tensor, start: Shape) -> Shape:
@@ -135,9 +135,8 @@ class Block:
         if op.function in ("max", "min") and is_float(node.dtype) and any(map(_is_number, node.inputs)):
             # Beside a number, one comparison keeps a NaN, and is one instruction.
             bound, free = arguments if _is_number(node.inputs[0]) else arguments[::-1]
-            return self.define(
-                node.dtype, lanes, f"{bound} {'>' if op.function == 'max' else '<'} {free} ? {bound} : {free}"
-            )
+            comparison = ">" if op.function == "max" else "<"
+            return self.define(node.dtype, lanes, f"{bound} {comparison} {free} ? {bound} : {free}")
         return self.define(node.dtype, lanes, call(op.function, arguments, node.inputs[-1].dtype, lanes))
 
     def _counted(self, node: Tensor, index: Shape) -> Value:
@@ -232,12 +231,13 @@ class Block:
         self.write(f"{c_type(node.dtype, lanes)} {name} = {literal(fill, node.dtype)};")
         for number, (conditions, x, source) in enumerate(live):
             test = " && ".join(f"{self.kernel.text(condition)} >= 0" for condition in conditions)
-            with self.nested("else " * bool(number) + f"if ({test}) " * bool(test)):
+            with self.nested(("else " if number > 0 else "") + (f"if ({test}) " if test else "")):
                 self.write(f"{name} = {self.vector(x, source, lanes)};")
         return Value(name, lanes)
 
     def each_lane(self, node: Tensor, index: Shape, *, split: bool = True) -> Value:
-        self.kernel.split_loads += split
+        if split:
+            self.kernel.split_loads += 1
         if self.kernel.is_trial:
             return Value("", self.lanes)
         parts = [self.value(node, tuple(_at_lane(i, number) for i in index)).text for number in range(self.lanes)]
@@ -262,7 +262,7 @@ class Block:
 
 
 def _is_number(node: Tensor) -> bool:
-    return is_literal(node) and node.value is not None and bool(node.value == node.value)
+    return is_literal(node) and node.value is not None and not math.isnan(node.value.item())
 
 
 def _is_real(node: Tensor) -> bool:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxcl.codegen.block import LANE, Block, lane
+from onnxcl.codegen.cost_model import is_brief
 from onnxcl.codegen.group import Group, Setting, offset_in_buffer
-from onnxcl.codegen.kernel import TALLIES, Kernel, Rendered, Workspace
+from onnxcl.codegen.kernel import COUNTERS, Kernel, Rendered, Workspace
 from onnxcl.codegen.scalars import Value, suffix
-from onnxcl.codegen.tile_rules import CPU_CACHE_BYTES, is_brief
+from onnxcl.graph.contractions import Contract
 from onnxcl.graph.dims import (
     Dim,
     Shape,
@@ -22,57 +23,23 @@ from onnxcl.graph.dims import (
     index_symbol,
     multiple_of,
     names,
-    product,
     proven,
     same,
     smaller,
     substitute,
     terms,
 )
-from onnxcl.graph.dtypes import FLOAT32, Data
-from onnxcl.graph.primitives import Primitive, Spec
+from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.tensor import Tensor, constant
-from onnxcl.graph.tiles import Problem, Tile
+from onnxcl.graph.tiles import FMA, Tile
 from onnxcl.graph.views import Pad, View
+from onnxcl.plan.target import Target
 
-# Which way a side's vectors lie in memory: along the sum, or across it.
-Reading: TypeAlias = Literal["along", "across"]
 _AXES = {"left": ("g", "m", "tap", "k"), "right": ("g", "tap", "k", "n")}
 _FEW_BANDS = 48  # up to here, a CPU would notice waiting for each panel of weights once
-_SHARE = 2**19  # weights, counted for each band, that are worth handing out as one more share of the work
+_TASK = 2**19  # weights, counted for each band, that are worth handing a core as one more task
+_LINE = 16  # floats in a cache line
 _QUAD = 4  # floats that a GPU's work-item loads at once
-
-
-@dataclass(frozen=True)
-class Contract(Primitive):
-    """[batch, rows, taps, run] by packed [batch, panels, taps, run, tile.columns], giving [batch, rows, columns].
-
-    The left side is a view of memory in which each run is contiguous. For a convolution that view is the image's
-    windows, so addresses and padding are worked out once per row and tap, never per element. For tensor cores,
-    taps and runs are merged and cut into steps, and the right side is [batch, panels, steps, tile.columns, tile.depth].
-
-    A GPU also reads a left side across its rows, and a right side that is not packed at all: a view of
-    [batch, taps, run, columns]. Tensor cores do both or neither.
-    """
-
-    problem: Problem
-    tile: Tile
-    columns: Dim
-    right: Reading | None = None  # None if it is packed
-    in_crowd: bool = False  # whether its tiles are too few for the device, and count on sharing a launch
-
-    def infer(self, *inputs: Spec) -> Spec:
-        return Spec((*inputs[0].shape[:2], self.columns), FLOAT32)
-
-    def evaluate(self, *inputs: Data) -> Data:
-        a, b = inputs
-        b = b[:, None] if self.right else b if self.tile.unit == "fma" else b.swapaxes(3, 4)
-        a = a.reshape(*a.shape[:2], -1)
-        b = np.moveaxis(b, 1, 3).reshape(len(b), b.shape[2] * b.shape[3], -1)
-        return a @ b[:, : a.shape[2], : self.columns]
-
-    def flops(self, result: Spec, *inputs: Spec) -> Dim:
-        return 2 * product(result.shape) * self.problem.taps * self.problem.run
 
 
 class Run(NamedTuple):
@@ -99,7 +66,9 @@ def find_run(left: Tensor) -> Run | None:
     offset -= step * stride
     if stride < 1 or any("k" in names(value) for value in (offset, *conditions)):
         return None
-    return None if conditions and (names(left.shape[3]) or stride > 1) else Run(node, offset, conditions, stride)
+    if conditions and (names(left.shape[3]) or stride > 1):  # padding is read from one fixed, contiguous run of zeros
+        return None
+    return Run(node, offset, conditions, stride)
 
 
 class Vector(NamedTuple):
@@ -155,6 +124,8 @@ class Hooks:
         self.kernel = kernel
         (self.anchor,) = kernel.group.anchors
         self.left, self.right = self.anchor.inputs
+        assert isinstance(self.anchor.op, Contract)
+        self.op = self.anchor.op
 
     @property
     def is_padded(self) -> bool:
@@ -215,8 +186,8 @@ class Hooks:
         """Room for each work-group's sums."""
         return self.kernel.pointer(self._parts)
 
-    def tallies(self) -> str:
-        return self.kernel.pointer(TALLIES)
+    def counters(self) -> str:
+        return self.kernel.pointer(COUNTERS)
 
     def store(self, value: str, lanes: int) -> str:
         """Finish and store vector `n` of row `m`."""
@@ -229,9 +200,8 @@ class Hooks:
 
     @cached_property
     def _parts(self) -> Workspace:
-        op = self.anchor.op
-        assert isinstance(op, Contract)
-        return Workspace(tile_count(self.anchor.shape, op.tile) * op.tile.slices * op.tile.rows * op.tile.columns)
+        tile = self.op.tile
+        return Workspace(tile_count(self.anchor.shape, tile) * tile.split_k * tile.rows * tile.columns)
 
     @cached_property
     def _run(self) -> Run:
@@ -256,43 +226,63 @@ def tile_count(shape: Shape, tile: Tile) -> Dim:
 def render_contraction(group: Group, setting: Setting) -> Rendered:
     kernel, target = Kernel(group, setting), setting.target
     hooks = Hooks(kernel)
-    op = hooks.anchor.op
-    assert isinstance(op, Contract)
-    (batch, rows, taps, run), panels = hooks.left.shape, ceil_div(op.columns, op.tile.columns)
-    bands = ceil_div(rows, op.tile.rows)
-    tiles, work = tile_count(hooks.anchor.shape, op.tile), batch * bands * op.columns * taps * run
-    lanes = target.lanes if target.backend == "cpu" else 8 if op.problem.operands == "fp16" else 4
-    is_wide = target.backend == "cpu" and group.is_heavy and op.tile.columns % 16 == 0 and multiple_of(op.columns, 16)
-    stored = 16 if is_wide else lanes
+    op, tile = hooks.op, hooks.op.tile
+    batch, rows, taps, run = hooks.left.shape
+    bands, tiles = ceil_div(rows, tile.rows), tile_count(hooks.anchor.shape, tile)
     if target.backend == "cpu":
-        groups = smaller(tiles, target.cores * ceil_div(work, target.cores * _SHARE))
+        work = batch * bands * op.columns * taps * run
+        groups, items = smaller(tiles, target.cores * ceil_div(work, target.cores * _TASK)), 1
+        template, own = "cpu/contraction", _cpu_variables(hooks, bands, target)
+    elif tile.unit == FMA:
+        groups, items = tiles, target.work_items(tile)
+        template, own = "gpu/contraction", {"lanes": _QUAD, "local_bytes": target.staged_bytes(tile)}
     else:
-        groups = tiles * (1 if op.tile.unit == "fma" else op.tile.slices)
+        groups, items = tiles * tile.split_k, target.work_items(tile)
+        name = "tensor_across" if op.problem.transposed else "tensor_cores"
+        template, own = f"{target.unit_of(tile).folder}/{name}", _unit_variables(hooks, target)
     return kernel.render(
-        "contraction" if op.tile.unit == "fma" else "tensor_across" if op.problem.transposed else "tensor_cores",
+        template,
         groups,
-        1 if target.backend == "cpu" else op.tile.items,
+        items,
         hooks=hooks,
-        tile=op.tile,
-        lanes=lanes,
-        stored=stored,
-        few=_FEW_BANDS,
-        prefetches=-(-op.tile.columns // (16 * hint(bands))) * (not isinstance(bands, int) or 1 < bands <= _FEW_BANDS),
+        tile=tile,
+        items=items,
         readings={"left": "across" if op.problem.transposed else "along", "right": op.right},
-        operands=op.problem.operands,
-        # In a relay, weights need not wait for the step before.
-        is_early=hooks.right.value is not None and target.has_relays and is_brief(op.tile, op.problem, target),
-        twin=op.tile.unit == "twin",
-        steps=ceil_div(run, op.tile.depth) if op.right else hooks.right.shape[2],
         batch=batch,
         rows=rows,
         columns=op.columns,
         taps=taps,
         run=run,
         bands=bands,
-        panels=panels,
-        overhangs=not multiple_of(op.columns, op.tile.columns),
-        ragged=not same(divide(op.columns, lanes)[1], 0),
-        # Panels that fit the cache together are all applied to a band of rows while that band is near.
-        block=max(1, CPU_CACHE_BYTES // (4 * hint(taps * run) * op.tile.columns)),
+        panels=ceil_div(op.columns, tile.columns),
+        overhangs=not multiple_of(op.columns, tile.columns),
+        ragged=not same(divide(op.columns, own["lanes"])[1], 0),
+        **own,
     )
+
+
+def _cpu_variables(hooks: Hooks, bands: Dim, target: Target) -> dict[str, Any]:
+    op, (_, _, taps, run) = hooks.op, hooks.left.shape
+    stores_lines = hooks.kernel.group.is_heavy and op.tile.columns % _LINE == 0 and multiple_of(op.columns, _LINE)
+    may_have_few_bands = not isinstance(bands, int) or 1 < bands <= _FEW_BANDS
+    return {
+        "lanes": target.lanes,
+        "stored": _LINE if stores_lines else target.lanes,
+        "few": _FEW_BANDS,
+        "prefetches": math.ceil(op.tile.columns / (_LINE * hint(bands))) if may_have_few_bands else 0,
+        # Panels that fit the cache together are all applied to a band of rows while that band is near.
+        "block": max(1, target.cpu_costs.cache_bytes // (4 * hint(taps * run) * op.tile.columns)),
+    }
+
+
+def _unit_variables(hooks: Hooks, target: Target) -> dict[str, Any]:
+    op = hooks.op
+    return {
+        "lanes": 8 if op.problem.operands == "fp16" else 4,
+        "local_bytes": target.staged_bytes(op.tile),
+        "operands": op.problem.operands,
+        "emulated": target.unit_of(op.tile).is_emulated,
+        "steps": ceil_div(hooks.left.shape[3], op.tile.depth) if op.right else hooks.right.shape[2],
+        # In a relay, weights need not wait for the step before.
+        "is_early": hooks.right.value is not None and target.has_relays and is_brief(op.tile, op.problem, target),
+    }

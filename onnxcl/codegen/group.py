@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onnxcl.graph.contractions import Contract
 from onnxcl.graph.dims import Dim, Shape
 from onnxcl.graph.dtypes import Element, element
 from onnxcl.graph.functions import FUNCTIONS
@@ -24,11 +25,15 @@ class Group:
     members: set[Tensor] = field(default_factory=set)  # the anchors, and what follows from them element by element
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
-    loop: Iteration | None = None  # the loop in whose every turn it runs
+    loop: Iteration | None = None  # the loop in whose every iteration it runs
 
     @property
-    def in_crowd(self) -> bool:
-        return any(getattr(x.op, "in_crowd", False) for x in self.anchors)
+    def product(self) -> Contract | None:
+        return next((x.op for x in self.anchors if isinstance(x.op, Contract)), None)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.product is not None and self.product.is_grouped
 
     @property
     def is_heavy(self) -> bool:

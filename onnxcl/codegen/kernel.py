@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -22,6 +23,7 @@ from onnxcl.plan.target import Target
 
 _INT_LIMIT = 2**31 - 2**20  # with room for a tile or a loop step beyond the end
 _LONG_LIMIT = 2**56
+_LOCAL_ALIGNMENT = 32  # bytes
 _C_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 
 
@@ -33,12 +35,12 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Workspace:
-    """Words that only the kernel's own work-groups exchange. Without a size, the tallies, which it must leave zero."""
+    """Words that only the kernel's own work-groups exchange. Without a size, the counters, which it must leave zero."""
 
     words: Dim | None
 
 
-TALLIES = Workspace(None)
+COUNTERS = Workspace(None)
 Argument: TypeAlias = Tensor | Fault | Workspace
 
 
@@ -51,6 +53,7 @@ class Rendered:
     group_size: int
     elastic: bool
     local_bytes: int
+    has_barrier: bool
     as_function: Callable[..., str]  # the same as a function called $name, for another kernel to call. See `render`
 
 
@@ -68,14 +71,17 @@ class Kernel:
         self.divided: set[str] = set()  # the symbols that stand in a division
 
     def pointer(self, argument: Argument) -> str:
-        prefix = "words" if not isinstance(argument, Tensor) else "y" if argument in self.group.outputs else "x"
+        prefix = "words"
+        if isinstance(argument, Tensor):
+            prefix = "y" if argument in self.group.outputs else "x"
         return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")
 
     def local(self, c_type: str, name: str, count: int) -> str:
         """Declare an array in local memory. The frame does that, since a function's is part of its caller's."""
         self.locals.append({"type": c_type, "name": name, "count": count, "start": self.local_bytes // 16})
         scalar = c_type.rstrip(digits)
-        self.local_bytes += -(-count * _C_BYTES[scalar.removeprefix("u")] * int(c_type[len(scalar) :] or 1) // 32) * 32
+        size = count * _C_BYTES[scalar.removeprefix("u")] * int(c_type.removeprefix(scalar) or 1)
+        self.local_bytes += math.ceil(size / _LOCAL_ALIGNMENT) * _LOCAL_ALIGNMENT
         return ""
 
     def text(self, value: Dim, cast: str = "") -> str:
@@ -83,7 +89,8 @@ class Kernel:
 
         def name(atom: Atom) -> str:
             if isinstance(atom, Symbol):
-                self.used_sizes.update([atom.key] if atom.hint is not None else [])
+                if atom.hint is not None:  # a size, and no index
+                    self.used_sizes.add(atom.key)
                 return cast + atom.key
             assert isinstance(atom, Call)
             a, b = self.text(atom.a, cast), self.text(atom.b, cast)
@@ -100,13 +107,12 @@ class Kernel:
             self.magnitudes.add(reach(value - terms(value).get((), 0)) + _rounded_up(terms(value).get((), 0)))
         return polynomial_text(value, name)
 
-    def render(self, template: str, groups: Dim, group_size: int, **context: Any) -> Rendered:
-        """Fill in the backend's `template`. Groups that differ only in their arguments get the same name.
+    def render(self, template: str, groups: Dim, group_size: int, **variables: Any) -> Rendered:
+        """Fill in a template of kernels/. Groups that differ only in their arguments get the same name.
 
         `functions` go before the kernel. With `is_bundled`, nothing that the launch writes is read in it.
         """
-        backend = self.target.backend
-        body = _template(f"{backend}/{template}.cl").render(c=self.text, local=self.local, **context)
+        body = _template(f"{template}.cl").render(c=self.text, local=self.local, target=self.target, **variables)
         arguments = [
             {"name": name, "type": self.storage(x).storage if isinstance(x, Tensor) else "int", "const": name[0] == "x"}
             for x, name in self.arguments.items()
@@ -117,8 +123,8 @@ class Kernel:
         framed = partial(
             _template("common/kernel.cl").render,
             body=body,
-            functions=context.get("functions", ""),
-            is_bundled=context.get("is_bundled", False),
+            functions=variables.get("functions", ""),
+            is_bundled=variables.get("is_bundled", False),
             arguments=arguments,
             sizes=sizes,
             locals=self.locals,
@@ -126,21 +132,19 @@ class Kernel:
             group_size=group_size,
             index=self._index_type(),
             target=self.target,
-            twin=not self.target.has_ordering,
         )
         source = framed(is_function=False)
-        name = f"{template}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-        passed = (*self.arguments, *([None] if sizes else []))
-        text = _indented(source.replace("$name", name))
+        name = f"{template.partition('/')[2]}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         return Rendered(
-            name,
-            text,
-            passed,
-            groups,
-            group_size,
-            backend == "cpu",
-            self.local_bytes,
-            partial(framed, is_function=True),
+            name=name,
+            source=_indented(source.replace("$name", name)),
+            arguments=(*self.arguments, None) if sizes else tuple(self.arguments),
+            groups=groups,
+            group_size=group_size,
+            elastic=self.target.backend == "cpu",
+            local_bytes=self.local_bytes,
+            has_barrier="barrier(" in source,
+            as_function=partial(framed, is_function=True),
         )
 
     def _index_type(self) -> str:
@@ -158,7 +162,7 @@ class Kernel:
 
 def _rounded_up(number: int) -> int:
     """So that the indices of neighbouring lanes share one guard."""
-    return abs(number) | 2**16 - 1
+    return (abs(number) // 2**16 + 1) * 2**16 - 1
 
 
 def _extents(node: Tensor) -> list[Dim]:
@@ -192,6 +196,6 @@ def _template(name: str) -> jinja2.Template:
 def _indented(source: str) -> str:
     lines, depth = [], 0
     for line in filter(None, map(str.strip, source.splitlines())):
-        lines.append("    " * (depth - line.startswith("}")) + line)
+        lines.append("    " * (depth - 1 if line.startswith("}") else depth) + line)
         depth += line.count("{") - line.count("}")
     return "\n".join(lines) + "\n"

@@ -10,7 +10,8 @@ from onnxcl.graph.dims import index_symbol
 
 def render_latest(group: Group, setting: Setting) -> Rendered:
     kernel, (anchor,) = Kernel(group, setting), group.anchors
-    (rows,), size = anchor.inputs, 1 if setting.target.backend == "cpu" else min(setting.target.group_size, 256)
+    (rows,) = anchor.inputs
+    size = 1 if setting.target.backend == "cpu" else min(setting.target.group_size, 256)
     load = Block(kernel, 1).assign("place", rows, (index_symbol("position", rows.size),))
-    context = {"places": anchor.size, "positions": rows.size, "load": str(load), "result": kernel.pointer(anchor)}
-    return kernel.render("latest", 1, size, size=size, **context)
+    variables = {"places": anchor.size, "positions": rows.size, "load": str(load), "result": kernel.pointer(anchor)}
+    return kernel.render(f"{setting.target.backend}/latest", 1, size, size=size, **variables)

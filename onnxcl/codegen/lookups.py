@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Protocol
 
-from onnxcl.codegen.kernel import Fault
+from onnxcl.codegen.kernel import Fault, Kernel
 from onnxcl.codegen.scalars import Value, c_type, call
 from onnxcl.graph.dims import Shape, index_symbol
 from onnxcl.graph.dtypes import element, is_float
@@ -13,8 +14,18 @@ from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import broadcast_index
 
-if TYPE_CHECKING:
-    from onnxcl.codegen.block import Block
+
+class Block(Protocol):
+    """What a lookup needs of the block that it is written into."""
+
+    kernel: Kernel
+
+    def write(self, line: str) -> None: ...
+    def name(self) -> str: ...
+    def nested(self, opening: str) -> AbstractContextManager[None]: ...
+    def lanes_at(self, index: Shape) -> int: ...
+    def value(self, node: Tensor, index: Shape) -> Value: ...
+    def vector(self, node: Tensor, index: Shape, lanes: int) -> str: ...
 
 
 def looked_up_axes(node: Tensor) -> slice:
@@ -39,7 +50,7 @@ def _gather(block: Block, node: Tensor, op: Gather, index: Shape) -> Value:
     for positions, size in zip(indices, x.shape[axes.start :], strict=False):
         given = block.value(positions, broadcast_index(index[axes], positions.shape)).text
         name, limit = block.name(), f"({block.kernel.text(size)})"
-        too_low = f" || {given} < -{limit}" * (element(positions.dtype).kind == "signed")
+        too_low = f" || {given} < -{limit}" if element(positions.dtype).kind == "signed" else ""
         if op.is_safe:
             block.write(f"const idx {name} = {given};")
         else:

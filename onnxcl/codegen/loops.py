@@ -20,9 +20,10 @@ from onnxcl.graph.views import Window
 from onnxcl.plan.target import Target
 
 _CPU_CHUNK = 2048  # elements that a CPU takes at a time, to pay for working out where they are
-_CPU_SHARE = 16384  # elements that are worth waking another core for
+_CPU_TASK = 16384  # elements that are worth waking another core for
 _LONG_FOLD = 49  # elements; more than any window that a strip spells out
-_GPU_THREADS = 512  # work-items that keep one of a GPU's cores busy
+_GROUP, _LARGEST_GROUP = 256, 1024  # work-items
+_STRIPS = (4, 7, 5, 3, 2)  # neighbours that are taken together, the best first
 
 
 class Hooks:
@@ -88,27 +89,33 @@ def render_loops(group: Group, setting: Setting) -> Rendered:
     rows, columns = _choose_walks(group, setting)
     kernel, target = Kernel(group, setting), setting.target
     rows = replace(rows, strip=_strip(Hooks(kernel, rows, columns), target))
-    context = {"hooks": Hooks(kernel, rows, columns), "rows": rows, "columns": columns}
+    variables = {"hooks": Hooks(kernel, rows, columns), "rows": rows, "columns": columns}
     folded = product(columns.shape)
     if target.backend == "cpu":
         chunk = max(1, _CPU_CHUNK // (hint(folded) * rows.lanes * rows.strip))
         chunks = ceil_div(rows.vectors + len(rows.widths) - 1, chunk)
-        shares = smaller(rows.lines * chunks, ceil_div(product(rows.shape) * folded, _CPU_SHARE))
-        return kernel.render("loops", shares, 1, chunk=chunk, chunks=chunks, **context)
+        tasks = smaller(rows.lines * chunks, ceil_div(product(rows.shape) * folded, _CPU_TASK))
+        return kernel.render("cpu/loops", tasks, 1, chunk=chunk, chunks=chunks, **variables)
     chunks = rows.vectors + len(rows.widths) - 1
-    items, size = rows.lines * chunks, min(target.group_size, 256)
+    items, size = rows.lines * chunks, min(target.group_size, _GROUP)
     team = _team(rows, columns, size, target)
     # Where long columns leave cores idle, those that work take more work-items.
-    while size < min(target.group_size, 1024) and hint(items) * team <= size * target.cores:
-        if (larger := _team(rows, columns, 2 * size, target)) <= team or 2 * larger > hint(
-            columns.lines * columns.vectors
-        ):
+    while size < min(target.group_size, _LARGEST_GROUP) and hint(items) * team <= size * target.cores:
+        larger = _team(rows, columns, 2 * size, target)
+        if larger <= team or 2 * larger > hint(columns.lines * columns.vectors):
             break
         size, team = 2 * size, larger
     # Neighbouring work-items must touch neighbouring memory: a team is side by side only if its columns are.
     stride = size // team if _rows_are_innermost(rows, columns) else 1
     return kernel.render(
-        "loops", ceil_div(items, size // team), size, chunks=chunks, team=team, stride=stride, size=size, **context
+        "gpu/loops",
+        ceil_div(items, size // team),
+        size,
+        chunks=chunks,
+        team=team,
+        stride=stride,
+        size=size,
+        **variables,
     )
 
 
@@ -116,12 +123,18 @@ def _strip(hooks: Hooks, target: Target) -> int:
     """How many neighbours to take together, where small windows overlap: depthwise convolutions and pooling."""
     rows, taps = hooks.rows, product(hooks.columns.shape)
     overlaps = any(isinstance(x.op, Window) and hint(x.op.size) > x.op.stride for x in hooks.kernel.group.nodes)
-    if not (overlaps and isinstance(taps, int) and taps <= 49 and len(hooks.reductions) == 1 and not hooks.full):
+    if not (
+        overlaps and isinstance(taps, int) and taps <= _LONG_FOLD and len(hooks.reductions) == 1 and not hooks.full
+    ):
         return 1
     if rows.lanes == 1 or len(rows.widths) > 1 or not rows.loops:
         return 1
-    room = 7 if target.backend == "cpu" else min(7, hint(rows.lines * rows.vectors) // (target.cores * _GPU_THREADS))
-    return next((strip for strip in (4, 7, 5, 3, 2) if strip <= room and multiple_of(rows.loops[-1][1], strip)), 1)
+    room = max(_STRIPS) if target.backend == "cpu" else hint(rows.lines * rows.vectors) // _busy_items(target)
+    return next((strip for strip in _STRIPS if strip <= room and multiple_of(rows.loops[-1][1], strip)), 1)
+
+
+def _busy_items(target: Target) -> int:
+    return target.cores * target.gpu_costs.busy_items
 
 
 def _rows_are_innermost(rows: Walk, columns: Walk) -> bool:
@@ -137,9 +150,11 @@ def _team(rows: Walk, columns: Walk, size: int, target: Target) -> int:
         return 1
     along = not _rows_are_innermost(rows, columns)
     abreast = 8 if items >= 8 * target.cores else 2  # teams in a group: wide reads, unless that leaves cores idle
-    team, most = 1, size if along else max(size // min(abreast, 1 << (items - 1).bit_length()), 1)
+    abreast = min(abreast, 2 ** (items - 1).bit_length())
+    team, most = 1, size if along else max(size // abreast, 1)
     while team < most and 2 * team <= steps:
-        if items * team >= target.cores * _GPU_THREADS and not (along and (team < 32 or 8 * team < steps)):
+        reads_better_with_more = along and (team < 32 or 8 * team < steps)
+        if items * team >= _busy_items(target) and not reads_better_with_more:
             break
         team *= 2
     return team
@@ -155,15 +170,14 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     is_depthwise = any(isinstance(x.op, Window) for x in group.nodes) and any(x.op == Map("mul") for x in group.nodes)
     halves = all(setting.storage(x).item_bytes <= 2 for x in group.outputs) and not is_depthwise
     widest = 8 if setting.target.backend == "gpu" and halves else setting.target.lanes
-    if setting.target.backend == "cpu" and (
-        hint(product(columns)) > _LONG_FOLD or (group.is_heavy and not group.anchors)
-    ):
+    is_long = hint(product(columns)) > _LONG_FOLD
+    if setting.target.backend == "cpu" and (is_long or (group.is_heavy and not group.anchors)):
         widest = 16  # a whole cache line, and on narrower vectors several sums that do not wait for each other
     candidates = [
         *((walk, plain_columns) for walk in vector_walks(plain_rows, widest)),
         *((plain_rows, walk) for walk in vector_walks(plain_columns, widest)),
     ]
-    is_sparse = hint(product(rows)) < setting.target.cores * _GPU_THREADS and hint(product(columns)) > _LONG_FOLD
+    is_sparse = hint(product(rows)) < _busy_items(setting.target) and is_long
     if setting.target.backend == "gpu" and is_sparse:  # few long rows need teams, which a tail would rule out
         candidates = [pair for pair in candidates if len(pair[0].widths) == 1]
     second_best = None

@@ -2,58 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TypeAlias
-
-import numpy as np
-
 from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value, literal, suffix
-from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, index_symbol, multiple_of, product, smaller
-from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.contractions import Mix
+from onnxcl.graph.dims import Shape, ceil_div, divide, index_symbol, multiple_of, product, smaller
+from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.indexing import unflatten
-from onnxcl.graph.primitives import Primitive, Spec
 
-Matrix: TypeAlias = tuple[tuple[float, ...], ...]
-_CPU_SHARE = 64  # squares of vectors that are worth waking another core for
-# A result is in doubt if all of its vector is below this share of the square's mean magnitude, less what is negligible.
-# The others are within about 1e-4 of their vector's largest value, or within 1e-7.
-_SHARE, _NEGLIGIBLE = 2**-4, 2**-12
+_CPU_TASK = 64  # squares of vectors that are worth waking another core for
+# A result is in doubt if all of its vector is below this fraction of the square's mean magnitude, less what is
+# negligible. The others are within about 1e-4 of their vector's largest value, or within 1e-7.
+_FRACTION, _NEGLIGIBLE = 2**-4, 2**-12
 _MOST = 1e36  # a square of a larger magnitude may overflow while it is mixed
-
-
-@dataclass(frozen=True)
-class Mix(Primitive):
-    """[…, n, n, channels] to […, m, m, channels]: `matrix` by each square by its transpose.
-
-    With `image`, the squares of [N, down, across, n, n, channels] tile [N, *image, channels], and may overhang it.
-
-    Two further inputs are the factors of the direct sum that each result stands for, […, y, x, *terms] and
-    [*terms, channels]. They are read only where an outlier elsewhere in the square would spoil a result.
-    """
-
-    matrix: Matrix
-    image: Shape = ()
-
-    def infer(self, *inputs: Spec) -> Spec:
-        *lead, _, _, channels = inputs[0].shape
-        size = len(self.matrix)
-        return Spec((lead[0], *self.image, channels) if self.image else (*lead, size, size, channels), FLOAT32)
-
-    def evaluate(self, *inputs: Data) -> Data:
-        *lead, n, _, channels = inputs[0].shape
-        m, both = len(self.matrix), np.kron(self.matrix, self.matrix).astype(FLOAT32)
-        squares: Data = (both @ inputs[0].reshape(*lead, n * n, channels)).reshape(*lead, m, m, channels)
-        if not self.image:
-            return squares
-        whole = squares.swapaxes(2, 3).reshape(lead[0], lead[1] * m, lead[2] * m, channels)
-        return whole[:, : int(self.image[0]), : int(self.image[1])]
-
-    def flops(self, result: Spec, *inputs: Spec) -> Dim:
-        *lead, n, _, channels = inputs[0].shape
-        return 2 * int(np.count_nonzero(self.matrix)) * (n + len(self.matrix)) * product(lead) * channels
 
 
 class Hooks:
@@ -70,7 +32,7 @@ class Hooks:
         self.suffix = suffix(lanes)
         self.terms = self._factors[1].shape[:-1] if self._factors else ()
         self.runs, self.run_length = product(self.terms[:-1]), product(self.terms[-1:])
-        self.share = literal(_SHARE / (int(self.size) ** 2 * lanes), FLOAT32)
+        self.fraction = literal(_FRACTION / (int(self.size) ** 2 * lanes), FLOAT32)
         self.negligible, self.most = literal(_NEGLIGIBLE, FLOAT32), literal(_MOST, FLOAT32)
 
     def places(self) -> list[str]:
@@ -86,7 +48,7 @@ class Hooks:
         for number, factor in enumerate(self.op.matrix[row]):
             value, scale = element % number, f"(float{self.suffix}){literal(factor, FLOAT32)}"
             if factor in (1, -1):
-                text = f"({text} {'+-'[factor < 0]} {value})"
+                text = f"({text} {'+' if factor > 0 else '-'} {value})"
             elif factor:
                 text = f"multiply_add{self.suffix}({scale}, {value}, {text})" if text else f"({scale} * {value})"
         return text
@@ -125,5 +87,7 @@ def render_mixing(group: Group, setting: Setting) -> Rendered:
         lanes, size = 1, 256
     hooks = Hooks(kernel, op, lanes if multiple_of(anchor.shape[-1], lanes) else 1)
     items, size = hooks.squares * hooks.vectors, min(size, target.group_size)
-    groups = smaller(items, ceil_div(items, _CPU_SHARE)) if is_cpu else ceil_div(items, size)
-    return kernel.render("mixing", groups, size, hooks=hooks, size=size, items=items, image=op.image, m=len(op.matrix))
+    groups = smaller(items, ceil_div(items, _CPU_TASK)) if is_cpu else ceil_div(items, size)
+    return kernel.render(
+        f"{target.backend}/mixing", groups, size, hooks=hooks, size=size, items=items, image=op.image, m=len(op.matrix)
+    )

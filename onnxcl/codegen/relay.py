@@ -1,6 +1,6 @@
 """Several kernels as one launch, for a GPU that finishes each before the host has queued the next.
 
-The steps of a relay wait for each other. Those of a bundle have no need to.
+A relay is a persistent kernel, whose steps wait for each other. A bundle is a horizontal fusion of independent steps.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from onnxcl.codegen.group import Group, Setting
-from onnxcl.codegen.kernel import TALLIES, Argument, Kernel, Rendered, Workspace
+from onnxcl.codegen.kernel import COUNTERS, Argument, Kernel, Rendered, Workspace
 from onnxcl.graph.dims import Dim, hint
 from onnxcl.graph.primitives import Gather
 from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.tiles import SHARED_TILES
+from onnxcl.plan.plan import SPLIT_TILES
 
 
 class Kind(NamedTuple):
@@ -31,17 +31,17 @@ class Kind(NamedTuple):
 def render_relay(groups: Sequence[Group], steps: Sequence[Rendered], whole: Group, setting: Setting) -> Rendered:
     """`whole` holds all that the `groups` compute and store. Their `steps` have work-groups of one size."""
     kernel = Kernel(whole, setting)
-    context = _dispatch(kernel, groups, steps, setting, is_bundled=False)
-    counters, twin = f"{kernel.pointer(TALLIES)} + {SHARED_TILES}", not setting.target.has_ordering
-    return kernel.render("relay", context["tasks"], context["size"], counters=counters, twin=twin, **context)
+    variables = _dispatch(kernel, groups, steps, setting, is_bundled=False)
+    first_counter = f"{kernel.pointer(COUNTERS)} + {SPLIT_TILES}"
+    return kernel.render("gpu/relay", variables["tasks"], variables["size"], first_counter=first_counter, **variables)
 
 
 def render_bundle(groups: Sequence[Group], steps: Sequence[Rendered], whole: Group, setting: Setting) -> Rendered:
     """Likewise, where no step uses what another writes."""
     assert not any(_stage_starts(groups, steps)), "a bundle's steps must be independent"
     kernel = Kernel(whole, setting)
-    context = _dispatch(kernel, groups, steps, setting, is_bundled=True)
-    return kernel.render("bundle", context["tasks"], context["size"], **context)
+    variables = _dispatch(kernel, groups, steps, setting, is_bundled=True)
+    return kernel.render("gpu/bundle", variables["tasks"], variables["size"], **variables)
 
 
 def _dispatch(

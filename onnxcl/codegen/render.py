@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from onnxcl.codegen.attention import Attend, render_attention
-from onnxcl.codegen.contraction import Contract, render_contraction
+from onnxcl.codegen.attention import render_attention
+from onnxcl.codegen.contraction import render_contraction
 from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
-from onnxcl.codegen.kernel import Fault, Rendered
+from onnxcl.codegen.kernel import Argument, Fault, Rendered
 from onnxcl.codegen.latest import render_latest
 from onnxcl.codegen.loops import render_loops
-from onnxcl.codegen.mixing import Mix, render_mixing
+from onnxcl.codegen.mixing import render_mixing
+from onnxcl.graph.contractions import Attend, Contract, Mix
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.searches import Latest
@@ -32,12 +33,14 @@ class Renderer:
             render = _TEMPLATES.get(type((group.anchors or group.outputs)[0].op), render_loops)
             self._forms[form] = render(group, self._setting), nodes
         rendered, first = self._forms[form]
-        twins = dict(zip(first, nodes, strict=True))
-        arguments = (
-            Fault(twins[x.gather]) if isinstance(x, Fault) else twins.get(x, x) if isinstance(x, Tensor) else x
-            for x in rendered.arguments
-        )
-        return replace(rendered, arguments=tuple(arguments))
+        own = dict(zip(first, nodes, strict=True))
+
+        def translated(x: Argument | None) -> Argument | None:
+            if isinstance(x, Fault):
+                return Fault(own[x.gather])
+            return own.get(x, x) if isinstance(x, Tensor) else x
+
+        return replace(rendered, arguments=tuple(map(translated, rendered.arguments)))
 
     def _form(self, group: Group, nodes: list[Tensor]) -> Hashable:
         """All that the text depends on."""

@@ -40,9 +40,11 @@ def literal(number: Any, dtype: DType) -> str:
     if byte_float(dtype):  # by its code, which keeps a NaN's bits and a value that is denormal as a float
         return element(dtype).decode.format(f"(uchar){np.asarray(number).astype(dtype).view(np.uint8)}", n="")
     number = float(number)
-    if math.isfinite(number):
-        return f"({number!r}{'f' * (compute == 'float')})"
-    return f"(({compute}){'NAN' if math.isnan(number) else 'INFINITY' if number > 0 else '-INFINITY'})"
+    if math.isnan(number):
+        return f"(({compute})NAN)"
+    if math.isinf(number):
+        return f"(({compute})INFINITY)" if number > 0 else f"(({compute})-INFINITY)"
+    return f"({number!r}f)" if compute == "float" else f"({number!r})"
 
 
 def call(function: str, arguments: list[str], dtype: DType, lanes: int) -> str:

@@ -25,7 +25,10 @@ class Walk:
         loops = [
             (f"{self.prefix}{axis}", size) for axis, size in enumerate(self.shape[: self.lead]) if not same(size, 1)
         ]
-        return [*loops[:-1], *((name, divide(size, self.strip)[0]) for name, size in loops[-1:])]
+        if loops:
+            name, size = loops[-1]
+            loops[-1] = name, divide(size, self.strip)[0]
+        return loops
 
     @property
     def lines(self) -> Dim:
@@ -58,8 +61,9 @@ class Walk:
         step = index_symbol(self.prefix, self.count(lanes))
         offset = step * lanes + lane(lanes) if lanes == self.lanes else self.vectors * self.lanes + step
         positions = {name: index_symbol(name, size) for name, size in self.loops}
-        for name, _ in self.loops[-1:]:
-            positions[name] = positions[name] * self.strip + neighbour
+        if positions:
+            innermost = self.loops[-1][0]
+            positions[innermost] = positions[innermost] * self.strip + neighbour
         leading = (positions.get(f"{self.prefix}{axis}", 0) for axis in range(self.lead))
         return (*leading, *unflatten(offset, self.shape[self.lead :]))
 

@@ -10,33 +10,35 @@ from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.graph.dims import Dim, hint
 from onnxcl.graph.tensor import Tensor
 
-COUNTERS = 64  # words, which must be zero: two cache lines that are not fetched together
+COUNTER_WORDS = 64  # words, which must be zero: two cache lines that are not fetched together
 _TENSORS = 58  # what a kernel's arguments have room for
 _WORKERS = 8  # more would only wait for each other
 _LONGEST = 2**36  # operations, since Ctrl-C cannot end a launch. The tasks must also be fewer than 2³¹
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     arguments: str
-    first: int  # of its tasks, among those of a turn
-    shares: int
+    first: int  # of its tasks, among those of an iteration
+    workers: int
 
 
 def render_whole_loop(
     steps: Sequence[Rendered], group: Group, iterations: Dim, counters: Tensor, setting: Setting
 ) -> Rendered | None:
     """`group` holds all that the `steps` compute and store, and `counters`. None if that is too much for one kernel."""
-    kernel, calls, tasks = Kernel(group, setting), list[Step](), 0
+    kernel, calls, tasks = Kernel(group, setting), list[KernelCall](), 0
     for step in steps:
         pointers = ["sizes" if x is None else kernel.pointer(x) for x in step.arguments]
-        shares = min(hint(step.groups), setting.target.cores, _WORKERS)
-        calls.append(Step("".join(f"{pointer}, 0, " for pointer in pointers), tasks, shares))
-        tasks += shares
+        workers = min(hint(step.groups), setting.target.cores, _WORKERS)
+        calls.append(KernelCall("".join(f"{pointer}, 0, " for pointer in pointers), tasks, workers))
+        tasks += workers
     work = sum(hint(x.op.flops(x.spec, *(source.spec for source in x.inputs))) for x in group.nodes)
     if len(kernel.arguments) > _TENSORS or iterations * max(work, tasks * _LONGEST // 2**31) >= _LONGEST:
         return None
     if any(None in step.arguments for step in steps):
         kernel.used_sizes.update(setting.sizes[:1])
     functions = [step.as_function().replace("$name", f"$name_{number}") for number, step in enumerate(steps)]
-    context = {"steps": calls, "per_turn": tasks, "turns": iterations, "counters": kernel.pointer(counters)}
-    return kernel.render("whole_loop", max(call.shares for call in calls), 1, functions="\n".join(functions), **context)
+    variables = {"steps": calls, "per_iteration": tasks, "iterations": iterations, "counters": kernel.pointer(counters)}
+    return kernel.render(
+        "cpu/whole_loop", max(call.workers for call in calls), 1, functions="\n".join(functions), **variables
+    )

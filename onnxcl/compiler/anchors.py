@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from onnxcl.codegen.attention import Attend
-from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, is_literal
-from onnxcl.codegen.mixing import Mix
+from onnxcl.graph.contractions import Attend, Contract, Mix
 from onnxcl.graph.dims import same
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import MOST_SPREAD, spread
@@ -64,11 +62,8 @@ def join_anchors(
             latest[node], order, longer = len(groups), _ANCHOR, 1
             if isinstance(node.op, Reduce) and options.fuse:
                 kind = number, node.op.axes, str(node.inputs[0].shape), loops.get(node) and loops[node].loop
-                if (
-                    kind in siblings
-                    and has_room(twin := groups[siblings[kind]], node)
-                    and len(twin.anchors) < _REDUCTIONS
-                ):
+                sibling = groups[siblings[kind]] if kind in siblings else None
+                if sibling is not None and has_room(sibling, node) and len(sibling.anchors) < _REDUCTIONS:
                     latest[node] = siblings[kind]
                 siblings[kind] = latest[node]
             if latest[node] == len(groups):

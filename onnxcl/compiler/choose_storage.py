@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from onnxcl.codegen.attention import Attend, Scores
-from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group
+from onnxcl.graph.contractions import Attend, Contract, Scores
 from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FLOAT32, Data, Element, fits_float16
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Bitcast, Cast, Map, Reduce, is_arithmetic
@@ -48,7 +47,8 @@ def _narrowed(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor,
         }
         chosen |= {x: AS_FLOAT16 for group in groups if _is_layer(group) for x in group.outputs if _is_activation(x)}
         # A CPU's template reads the left side one scalar at a time, which is far slower from halves.
-        for x in (*graph.outputs.values(), *(left for _, left, _ in contractions if target.backend == "cpu")):
+        lefts = [left for _, left, _ in contractions if target.backend == "cpu"]
+        for x in (*graph.outputs.values(), *lefts):
             chosen.pop(x, None)
     for op, *sides in contractions:
         if op.problem.operands != "fp32":

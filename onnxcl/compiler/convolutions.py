@@ -1,4 +1,4 @@
-"""Iteration convolutions, and the gradients of their weights, into products of an image's windows."""
+"""Turn convolutions, and the gradients of their weights, into products of an image's windows."""
 
 from __future__ import annotations
 
@@ -44,9 +44,8 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
         length = right.shape[2] if operands == "fp32" else image.shape[-1]
         return windows(image).reshape((rows, taps, op.groups, length)).permute((2, 0, 1, 3))
 
-    return contract_in_parts(addressable(x, as_left, operands, target), right, operands, "along", target).permute(
-        (1, 0, 2)
-    )
+    left = addressable(x, as_left, operands, target)
+    return contract_in_parts(left, right, operands, "along", target).permute((1, 0, 2))
 
 
 def correlation(op: Correlate, x: Tensor, g: Tensor, target: Target) -> Tensor:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxcl.codegen.attention import Attend
-from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.codegen.kernel import Argument, Fault, Workspace, prelude
 from onnxcl.compiler.join_launches import flops, join_launches, traffic
+from onnxcl.graph.contractions import Attend
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.recurrence import Slot
@@ -37,7 +36,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         first = len(launches) if target.options.reuse_memory else 0
         if isinstance(x, Workspace):
             if x.words is None:
-                return Operand("tallies", 0, 4)
+                return Operand("counters", 0, 4)
             scratch.append(Scratch(4 * x.words, first, 0))
             return Operand("scratch", len(scratch) - 1, 4)
         item_bytes = setting.storage(x).item_bytes
@@ -51,7 +50,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         return Operand("scratch", number, item_bytes)
 
     for group, kernel, iterations in steps:
-        product = next((x.op for x in group.anchors if isinstance(x.op, Contract)), None)
+        product = group.product
         kernels[kernel.name] = kernel.source
         for x in kernel.arguments:
             if x is not None and x not in operands:
@@ -60,7 +59,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 tensor = scratch[operand.number]
                 last = len(launches) if target.options.reuse_memory else len(groups)
                 if group.loop and groups[tensor.first].loop != group.loop:
-                    last = max(last, loop_ends[group.loop.loop])  # the next turn needs it again
+                    last = max(last, loop_ends[group.loop.loop])  # the next iteration needs it again
                 scratch[operand.number] = tensor._replace(last=last)
         launches.append(
             Launch(
@@ -92,15 +91,9 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
 
 
 def _arithmetic(group: Group) -> Precision:
-    ops = (x.op for x in group.anchors)
-    return next(
-        (
-            op.problem.operands if isinstance(op, Contract) else op.operands
-            for op in ops
-            if isinstance(op, Contract | Attend)
-        ),
-        "fp32",
-    )
+    if group.product is not None:
+        return group.product.problem.operands
+    return next((x.op.operands for x in group.anchors if isinstance(x.op, Attend)), "fp32")
 
 
 def _origin(group: Group) -> tuple[int, ...]:

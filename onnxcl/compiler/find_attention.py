@@ -1,4 +1,4 @@
-"""Find attention where an export has spelled it out, so that tensor cores can take it whole."""
+"""Find attention where an export has spelled it out, so that a matrix unit can take it whole."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnxcl.codegen.attention import BLOCK, ITEMS, Attend, Scores, pitch
+from onnxcl.codegen.attention import BLOCK, ITEMS, pitch
 from onnxcl.compiler.products import operands_for
+from onnxcl.graph.contractions import Attend, Scores
 from onnxcl.graph.dims import hint, same
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import coming_from
@@ -34,7 +35,8 @@ def find_attention(graph: Graph, target: Target) -> Graph:
     siblings: dict[Tensor, list[Tensor]] = {}
     for node, match in matches.items():
         layers = [layer for x in (*match.scores.inputs, node.inputs[1]) if (layer := _projection(x, uses))]
-        if len({(_product(layer).inputs[0], layer.op, layer.rank) for layer in layers}) == 1 < len(layers):
+        forms = {(_product(layer).inputs[0], layer.op, layer.rank) for layer in layers}
+        if len(layers) > 1 and len(forms) == 1:
             siblings |= dict.fromkeys(layers, layers)
     built: dict[Tensor, Tensor] = {}
     merged: dict[Tensor, Tensor] = {}
@@ -91,13 +93,10 @@ def _softmax_input(node: Tensor, uses: Counter[Tensor]) -> Tensor | None:
     powers, total = node.inputs
     (shifted,), last = powers.inputs, (node.rank - 1,)
     x, peak = shifted.inputs
-    parts = (total.op, total.inputs, peak.op, peak.inputs) == (
-        Reduce("add", last),
-        (powers,),
-        Reduce("max", last),
-        (x,),
-    )
-    return x if parts and [uses[part] for part in (node, total, powers, shifted, peak)] == [1, 1, 2, 1, 1] else None
+    is_total = total.op == Reduce("add", last) and total.inputs == (powers,)
+    is_peak = peak.op == Reduce("max", last) and peak.inputs == (x,)
+    is_private = uses[powers] == 2 and all(uses[part] == 1 for part in (node, total, shifted, peak))
+    return x if is_total and is_peak and is_private else None
 
 
 def _scores(node: Tensor, uses: Counter[Tensor], steps: int) -> Tensor | None:
@@ -119,12 +118,8 @@ def _projection(x: Tensor, uses: Counter[Tensor]) -> Tensor | None:
         return None
     weights, bias = product.inputs[1], x.inputs[1]
     is_dense = weights.value is not None and same(weights.size, weights.shape[-2] * weights.shape[-1])
-    return (
-        x
-        if is_dense
-        and (x is product or (bias.value is not None and same(bias.shape, (*[1] * (x.rank - 1), x.shape[-1]))))
-        else None
-    )
+    has_plain_bias = bias.value is not None and same(bias.shape, (*[1] * (x.rank - 1), x.shape[-1]))
+    return x if is_dense and (x is product or has_plain_bias) else None
 
 
 def _unscaled(x: Tensor, layer: Tensor, built: Mapping[Tensor, Tensor]) -> tuple[Tensor, float]:

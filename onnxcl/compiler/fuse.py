@@ -11,11 +11,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from onnxcl.codegen.attention import Attend, Scores
-from onnxcl.codegen.contraction import Contract
 from onnxcl.codegen.group import Group, is_literal, read_spread
-from onnxcl.codegen.mixing import Mix
 from onnxcl.compiler.anchors import NODES, join_anchors, tensor_count
+from onnxcl.graph.contractions import Attend, Contract, Mix, Scores
 from onnxcl.graph.dims import hint, proven, same
 from onnxcl.graph.dtypes import is_float
 from onnxcl.graph.functions import FUNCTIONS
@@ -161,7 +159,7 @@ def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_
         return is_spare and repeats <= 1
     few = _FEW if len(use.path) < _FEW else 1  # behind many views, each of several would be computed in many ways
     if (_is_cheap(node) or isinstance(op, Cast)) and not is_float(node.dtype) and proven(few - node.size):
-        return True  # an index, such as a turn's
+        return True  # an index, such as an iteration's
     is_interpolated = is_spare and all(any(isinstance(x.op, Gather) for x in reader.path) for reader in readers)
     if isinstance(op, Cast | Bitcast) or (_is_cheap(node) and len(_large_inputs(node)) <= 1) or is_interpolated:
         return repeats <= _REPEATS
@@ -204,4 +202,5 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
 
 def _extra_tensors(node: Tensor) -> int:
     """How many more arguments a kernel needs when it computes the node rather than reading it."""
-    return max(0, len({x for x in node.inputs if not is_literal(x)}) - 1) + isinstance(node.op, Gather)
+    flags = 1 if isinstance(node.op, Gather) else 0  # for an index that is out of range
+    return max(0, len({x for x in node.inputs if not is_literal(x)}) - 1) + flags

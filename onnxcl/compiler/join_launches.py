@@ -7,15 +7,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from onnxcl.codegen.attention import Attend
-from onnxcl.codegen.contraction import Contract
+from onnxcl.codegen.cost_model import is_brief
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Argument, Rendered, Workspace
 from onnxcl.codegen.relay import render_bundle, render_relay
 from onnxcl.codegen.render import Renderer
-from onnxcl.codegen.tile_rules import RELAY_LOCAL_BYTES, RELAY_SIZES, is_brief
-from onnxcl.codegen.whole_loop import COUNTERS, render_whole_loop
+from onnxcl.codegen.whole_loop import COUNTER_WORDS, render_whole_loop
 from onnxcl.compiler.fuse import TENSORS
+from onnxcl.graph.contractions import Attend, Contract
 from onnxcl.graph.dims import Dim, hint
 from onnxcl.graph.primitives import Reduce, Spec
 from onnxcl.graph.recurrence import Iteration
@@ -23,25 +22,24 @@ from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Broadcast
 from onnxcl.plan.target import Target
 
-_SHORT_TURN = 2**24  # operations; beyond that, launches are a small part of a turn
-_RELAY_ITEMS = 768  # for each core: two rounds of the work-groups that it holds at once
-_RELAY_BYTES = 2**16  # likewise, of traffic
-_SUMMARIES = 3  # times both, for the first step of a long sum, since a tiny second step follows
+_SHORT_ITERATION = 2**24  # operations; beyond that, launches are a small part of an iteration
+_SUMMARIES = 3  # times a relay's limits, for the first step of a long sum, since a tiny second step follows
+_TASK_BYTES = 32  # of local memory, through which a relay's work-group learns its task
 # Each tensor adds to the time that a launch takes the host. So the first relay is short, and gets the device started.
 _RELAY_TENSORS = (16, 32, 48, 64, 96, 128)
 
 
-class Step(NamedTuple):
+class RenderedGroup(NamedTuple):
     group: Group
     kernel: Rendered
     iterations: Dim = 1  # how often its work is done
 
 
-def join_launches(groups: list[Group], setting: Setting) -> Iterator[Step]:
+def join_launches(groups: list[Group], setting: Setting) -> Iterator[RenderedGroup]:
     render, target = Renderer(setting), setting.target
     relays = _Relays(setting)
     for loop, run in groupby(groups, lambda group: group.loop):
-        steps = [Step(group, render(group), loop.iterations if loop else 1) for group in run]
+        steps = [RenderedGroup(group, render(group), loop.iterations if loop else 1) for group in run]
         if loop and target.is_processor and target.backend == "cpu" and target.options.fuse:
             yield from _whole_loop(steps, loop, render, setting)
         elif loop or target.backend != "gpu":
@@ -59,36 +57,33 @@ def traffic(kernel: Rendered, setting: Setting) -> Dim:
     return sum(x.size * setting.storage(x).item_bytes for x in kernel.arguments if isinstance(x, Tensor))
 
 
-def _together(steps: list[Step]) -> Group:
+def _together(steps: list[RenderedGroup]) -> Group:
     return Group(
         nodes={x for step in steps for x in step.group.nodes}, outputs=[x for step in steps for x in step.group.outputs]
     )
 
 
-def _whole_loop(steps: list[Step], loop: Iteration, render: Renderer, setting: Setting) -> list[Step]:
-    if hint(sum(flops(step.group) for step in steps)) > _SHORT_TURN:
+def _whole_loop(steps: list[RenderedGroup], loop: Iteration, render: Renderer, setting: Setting) -> list[RenderedGroup]:
+    if hint(sum(flops(step.group) for step in steps)) > _SHORT_ITERATION:
         return steps
     zero, whole = constant(0, "uint32"), _together(steps)
-    counters = Tensor(Broadcast((COUNTERS,)), (zero,), Spec((COUNTERS,), zero.dtype), ())
+    counters = Tensor(Broadcast((COUNTER_WORDS,)), (zero,), Spec((COUNTER_WORDS,), zero.dtype), ())
     clear = Group(nodes={counters}, outputs=[counters])
     whole.outputs.insert(0, counters)
     kernel = render_whole_loop([step.kernel for step in steps], whole, loop.iterations, counters, setting)
-    return [Step(clear, render(clear)), Step(whole, kernel, loop.iterations)] if kernel else steps
+    return [RenderedGroup(clear, render(clear)), RenderedGroup(whole, kernel, loop.iterations)] if kernel else steps
 
 
-def _bundled(steps: list[Step], setting: Setting) -> Iterator[Step]:
+def _bundled(steps: list[RenderedGroup], setting: Setting) -> Iterator[RenderedGroup]:
     """Each step moves up to the latest launch of its form, if all that it reads is written before that one."""
-    bundles: list[list[Step]] = []
+    bundles: list[list[RenderedGroup]] = []
     latest: dict[Hashable, int] = {}
     written: dict[Argument | None, int] = {}
     for step in steps:
         form, arguments = _form(step, setting.target), step.kernel.arguments
         place = latest.get(form, -1) if form is not None else -1
         is_ready = place > max((written.get(x, -1) for x in arguments), default=-1)
-        if (
-            not is_ready
-            or len({*arguments, *(x for other in bundles[place] for x in other.kernel.arguments)}) > TENSORS
-        ):
+        if not is_ready or len(set(arguments).union(*(other.kernel.arguments for other in bundles[place]))) > TENSORS:
             place = latest[form] = len(bundles)
             bundles.append([])
         bundles[place].append(step)
@@ -100,17 +95,17 @@ def _bundled(steps: list[Step], setting: Setting) -> Iterator[Step]:
             # The longest work-groups start first, and short ones fill the gaps.
             bundle.sort(key=lambda step: -hint(flops(step.group)) / hint(step.kernel.groups))
             groups, kernels, whole = [x.group for x in bundle], [x.kernel for x in bundle], _together(bundle)
-            yield Step(whole, render_bundle(groups, kernels, whole, setting))
+            yield RenderedGroup(whole, render_bundle(groups, kernels, whole, setting))
 
 
-def _form(step: Step, target: Target) -> Hashable | None:
+def _form(step: RenderedGroup, target: Target) -> Hashable | None:
     """Equal for kernels that ask about as much of a core, so that none slows another. None if it must stay alone."""
     if any(isinstance(x, Workspace) for x in step.kernel.arguments):
         return None
-    if "barrier(" in step.kernel.source and not target.bundles_barriers:
+    if step.kernel.has_barrier and not target.bundles_barriers:
         return None
-    if step.group.in_crowd:
-        return step.kernel.group_size, "crowd"
+    if step.group.is_grouped:
+        return step.kernel.group_size, "grouped"
     ops = [x.op for x in step.group.anchors if not isinstance(x.op, Reduce)]
     anchors = tuple((op.tile, op.problem.operands) if isinstance(op, Contract) else type(op).__name__ for op in ops)
     return step.kernel.group_size, anchors
@@ -121,14 +116,17 @@ class _Relays:
 
     def __init__(self, setting: Setting) -> None:
         self._setting, self._launches = setting, 0
-        self._narrower = Renderer(replace(setting, target=replace(setting.target, group_size=min(RELAY_SIZES))))
+        self._limits = setting.target.gpu_costs.relays
+        self._sizes = self._limits.unit_items, self._limits.fma_items
+        self._narrower = Renderer(replace(setting, target=replace(setting.target, group_size=min(self._sizes))))
 
-    def join(self, steps: list[Step]) -> Iterator[Step]:
-        run, tensors, size = list[Step](), set[Argument | None](), None
+    def join(self, steps: list[RenderedGroup]) -> Iterator[RenderedGroup]:
+        run, tensors, size = list[RenderedGroup](), set[Argument | None](), None
         for step in steps:
-            is_short, wanted = self._is_short(step), _fixed_size(step)
+            is_short, wanted = self._is_short(step), self._fixed_size(step)
             room = _RELAY_TENSORS[min(self._launches, len(_RELAY_TENSORS) - 1)]
-            fits = len(tensors.union(step.kernel.arguments)) <= room and (size or wanted) == (wanted or size)
+            is_alike = size is None or wanted in (None, size)
+            fits = is_alike and len(tensors.union(step.kernel.arguments)) <= room
             if run and not (is_short and fits):
                 yield self._relay(run, size)
                 run, tensors, size = [], set(), None
@@ -141,35 +139,33 @@ class _Relays:
         if run:
             yield self._relay(run, size)
 
-    def _is_short(self, step: Step) -> bool:
+    def _is_short(self, step: RenderedGroup) -> bool:
         kernel, target = step.kernel, self._setting.target
-        if kernel.group_size not in RELAY_SIZES or kernel.local_bytes > min(RELAY_LOCAL_BYTES, target.local_bytes - 32):
-            return False
-        if step.group.in_crowd:
+        local_bytes = min(self._limits.local_bytes, target.local_bytes - _TASK_BYTES)
+        if kernel.group_size not in self._sizes or kernel.local_bytes > local_bytes or step.group.is_grouped:
             return False
         cores = target.cores * (_SUMMARIES if _is_summary(step.group) else 1)
-        if hint(kernel.groups) * kernel.group_size > _RELAY_ITEMS * cores:
+        if hint(kernel.groups) * kernel.group_size > self._limits.items_per_core * cores:
             return False
-        if product := next((x.op for x in step.group.anchors if isinstance(x.op, Contract)), None):
+        if product := step.group.product:
             return is_brief(product.tile, product.problem, target)
-        return hint(traffic(kernel, self._setting)) <= _RELAY_BYTES * cores
+        return hint(traffic(kernel, self._setting)) <= self._limits.bytes_per_core * cores
 
-    def _relay(self, run: list[Step], size: int | None) -> Step:
+    def _fixed_size(self, step: RenderedGroup) -> int | None:
+        """None if its work-groups may have any of a relay's sizes."""
+        is_tiled = any(isinstance(x.op, Contract | Attend) for x in step.group.anchors)
+        return step.kernel.group_size if is_tiled or step.kernel.group_size == min(self._sizes) else None
+
+    def _relay(self, run: list[RenderedGroup], size: int | None) -> RenderedGroup:
         self._launches += 1
         if len(run) == 1:
             return run[0]
         size = size or min(step.kernel.group_size for step in run)
         kernels = [step.kernel if step.kernel.group_size == size else self._narrower(step.group) for step in run]
         whole = _together(run)
-        return Step(whole, render_relay([step.group for step in run], kernels, whole, self._setting))
+        return RenderedGroup(whole, render_relay([step.group for step in run], kernels, whole, self._setting))
 
 
 def _is_summary(group: Group) -> bool:
     terms = max((hint(x.inputs[0].size) for x in group.anchors if isinstance(x.op, Reduce)), default=0)
     return all(hint(x.size) * 128 <= terms for x in group.outputs)
-
-
-def _fixed_size(step: Step) -> int | None:
-    """None if its work-groups may have any of a relay's sizes."""
-    is_tiled = any(isinstance(x.op, Contract | Attend) for x in step.group.anchors)
-    return step.kernel.group_size if is_tiled or step.kernel.group_size == min(RELAY_SIZES) else None

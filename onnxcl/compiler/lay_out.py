@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import reduce
 
-from onnxcl.codegen.contraction import Contract
 from onnxcl.compiler.convolutions import convolution, correlation
 from onnxcl.compiler.long_sums import in_steps
 from onnxcl.compiler.products import matmul
+from onnxcl.graph.contractions import Contract
 from onnxcl.graph.dims import hint, product
 from onnxcl.graph.dtypes import FLOAT32, is_integer
 from onnxcl.graph.graph import Graph
@@ -22,7 +22,8 @@ _CONCAT_PARTS = 16  # a kernel's arguments are limited
 
 
 def lay_out(graph: Graph, target: Target) -> Graph:
-    truncated, shares = _truncated(graph), _shares(graph) if target.bundles_barriers else {}
+    truncated = _truncated(graph)
+    fractions = _grouped_fractions(graph) if target.bundles_barriers else {}
 
     def products(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if isinstance(node.op, MatMul):
@@ -30,7 +31,9 @@ def lay_out(graph: Graph, target: Target) -> Graph:
         elif isinstance(node.op, Conv):
             result = convolution(node.op, inputs[0], inputs[1], target, is_exact=node in truncated)
         elif isinstance(node.op, Correlate):
-            result = correlation(node.op, inputs[0], inputs[1], replace(target, share=shares.get(node, 1)))
+            result = correlation(
+                node.op, inputs[0], inputs[1], replace(target, grouped_fraction=fractions.get(node, 1))
+            )
         else:
             return None
         return result.reshape(node.shape).cast(node.dtype)
@@ -38,11 +41,11 @@ def lay_out(graph: Graph, target: Target) -> Graph:
     return _own_outputs(_own_sides(graph.rewrite(products).rewrite(_split)))
 
 
-def _shares(graph: Graph) -> dict[Tensor, float]:
+def _grouped_fractions(graph: Graph) -> dict[Tensor, float]:
     """Each gradient of weights' part of their work. Only the update waits for them, so they can all run at once."""
     loops = loops_of(graph.nodes)
-    crowd = [x for x in graph.nodes if isinstance(x.op, Correlate) and x not in loops]
-    work = {x: hint(x.size * product(x.inputs[1].shape[:-1])) or 1 for x in crowd}
+    grouped = [x for x in graph.nodes if isinstance(x.op, Correlate) and x not in loops]
+    work = {x: hint(x.size * product(x.inputs[1].shape[:-1])) or 1 for x in grouped}
     total = sum(work.values())
     return {x: own / total for x, own in work.items()}
 
@@ -66,7 +69,7 @@ def _is_rounded(node: Tensor) -> bool:
 
 
 def _own_sides(graph: Graph) -> Graph:
-    """What tensor cores read is stored rounded, for all of its readers. They get a copy of what others need exactly:
+    """What a matrix unit reads is stored rounded, for all of its readers. It gets a copy of what others need exactly:
     an output, a number that becomes an integer, or features of which the product takes only some."""
     exact, uses = _truncated(graph) | {x.base for x in graph.outputs.values()}, graph.uses()
 

@@ -43,7 +43,7 @@ def _cut(x: Tensor, axes: Sequence[int]) -> tuple[int, int]:
         if inner * hint(x.shape[axis]) > _PART:
             break
         inner *= hint(x.shape[axis])
-    return axis, 1 << (_PART // inner).bit_length() - 1
+    return axis, 2 ** ((_PART // inner).bit_length() - 1)
 
 
 def _parts(x: Tensor, axis: int, piece: int) -> Tensor:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxcl.codegen.contraction import Contract, Reading, find_run, find_vector, has_overlaps, has_vectors, tile_count
+from onnxcl.codegen.contraction import find_run, find_vector, has_overlaps, has_vectors, tile_count
 from onnxcl.codegen.group import read_spread
-from onnxcl.codegen.tile_rules import choose_parts, choose_tile, in_crowd
+from onnxcl.codegen.tile_rules import choose_parts, choose_tile, is_grouped
+from onnxcl.graph.contractions import Contract, Reading
 from onnxcl.graph.dims import Dim, assume, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
 from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Constant, Copy, Input, broadcast_shapes
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.tiles import SHARED_TILES, Precision, Problem
+from onnxcl.graph.tiles import Precision, Problem
 from onnxcl.graph.views import Pad, View
+from onnxcl.plan.plan import SPLIT_TILES
 from onnxcl.plan.target import Target
 
 _MANY_ROWS = 96
@@ -53,7 +55,9 @@ def _by_strided_runs(a: Tensor, right: Tensor, target: Target) -> Tensor:
     """A transposed left side on a CPU, which takes it one number at a time anyway: a run need only be evenly spaced."""
     a, (count, _, run, columns) = _in_strips(a), right.shape
     rows = product(a.shape[:-1]) if same(count, 1) else a.shape[-2]
-    for length in (length for length in range(_STRIDED_RUN, 0, -1) if multiple_of(run, length)):
+    for length in range(_STRIDED_RUN, 0, -1):
+        if not multiple_of(run, length):
+            continue
         left = a.reshape((count, rows, run // length, length))
         if find_run(left) is not None:
             right = right.reshape((count, run // length, length, columns))
@@ -98,7 +102,7 @@ def _may_narrow(x: Tensor) -> bool:
 
 
 def _in_strips(x: Tensor) -> Tensor:
-    """The same views of a copy that holds any padding, and has the rows of one cache line for each term in turn."""
+    """The same views of a copy that holds any padding, and has the rows of one cache line for each term."""
     views, source = list[View](), x.move_axis(-1, -2)
     while hint(source.size) > hint(x.base.size) and isinstance(source.op, View) and not isinstance(source.op, Pad):
         views.append(source.op)  # overlapping windows stay views
@@ -164,17 +168,18 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
     batch, taps, run, columns = right.shape
     problem = _problem(left, right, operands, reading, target)
     tile = choose_tile(problem, target)
-    if operands != "fp32" and tile.slices > 1:
-        assume(SHARED_TILES - tile_count((batch, left.shape[1], columns), tile))
+    if operands != "fp32" and tile.split_k > 1:
+        assume(SPLIT_TILES - tile_count((batch, left.shape[1], columns), tile))
     if operands != "fp32" and problem.transposed:
-        return Tensor.make(Contract(problem, tile, columns, "across", in_crowd(problem, target)), left, right)
+        return Tensor.make(Contract(problem, tile, columns, "across", is_grouped(problem, target)), left, right)
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
         if target.backend == "gpu" and right.base.value is None and is_shallow(right):
             # It passes through local memory, which can pack it on the way.
             readings: dict[Reading, int] = {"across": 3, "along": 2}
-            for way in (way for way, axis in readings.items() if has_vectors(right, axis)):
-                return Tensor.make(Contract(problem, tile, columns, way), left, right)
+            for way, axis in readings.items():
+                if has_vectors(right, axis):
+                    return Tensor.make(Contract(problem, tile, columns, way), left, right)
     else:
         right = right.reshape((batch, 1, taps * run, columns)).pad_to_multiple(2, tile.depth)
         right = right.reshape((batch, ceil_div(taps * run, tile.depth), tile.depth, columns))

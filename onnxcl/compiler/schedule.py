@@ -12,7 +12,7 @@ from onnxcl.graph.recurrence import Carried, Next, Outcome, Start
 def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
     """Depth first from the outputs, so that a tensor is made shortly before it is read, and dies soon after.
 
-    A crowd comes after all that any of it reads, or it could not be one launch.
+    Grouped products come after all that any of them reads, or they could not be one launch.
     """
     position = {node: number for number, node in enumerate(graph.nodes)}
     writers = {node: group for group in groups for node in group.outputs}
@@ -36,9 +36,9 @@ def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
             return [*needs(whole), whole]
         return in_order(ends[whole], lambda group: needs(group) if unit(group) == whole else [])
 
-    crowd = [group for group in groups if group.in_crowd]
+    grouped = [group for group in groups if group.is_grouped]
     results = (writers[x] for x in graph.outputs.values() if x in writers)
-    roots = map(unit, (*(other for group in crowd for other in needs(group)), *crowd, *results))
+    roots = map(unit, (*(other for group in grouped for other in needs(group)), *grouped, *results))
     units = in_order(roots, lambda whole: map(unit, parts(whole)))
     order = [group for whole in units for group in parts(whole) if unit(group) == whole]
     places = {group: place for place, group in enumerate(order)}

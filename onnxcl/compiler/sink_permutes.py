@@ -59,8 +59,13 @@ def _sink(node: Tensor, inputs: list[Permuted]) -> Permuted:
         axis = order[op.axis]
         result = Tensor.make(replace(op, axis=axis), x, *(index.built() for index in inputs[1:]))
         grown = result.rank - x.rank
-        spans = (range(a, a + grown + 1) if a == axis else [a + grown * (a > axis)] for a in order)
-        return Permuted(result, tuple(a for span in spans for a in span))
+        new_order: list[int] = []
+        for a in order:
+            if a == axis:
+                new_order += range(a, a + grown + 1)
+            else:
+                new_order.append(a + grown if a > axis else a)
+        return Permuted(result, tuple(new_order))
     if isinstance(op, Reshape):
         if (after := _order_after_reshape(node.inputs[0].shape, order, op.shape)) is not None:
             return Permuted(x.reshape(op.shape[axis] for axis in inverse(after)), after)

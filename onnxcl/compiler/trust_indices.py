@@ -35,7 +35,8 @@ def _is_within(x: Tensor, bound: Dim, sign: int, depth: int) -> bool:
         values = op.value.flat if x.value is None else [x.value.min(), x.value.max()]
         return all(proven(sign * (as_dim(value) - bound)) for value in values)
     if ends := _ends(x):
-        return proven(sign * (ends[sign < 0] - bound))
+        least, greatest = ends
+        return proven(least - bound if sign > 0 else bound - greatest)
     if depth and op in (Map("max"), Map("min")):
         found = (_is_within(part, bound, sign, depth - 1) for part in x.inputs)
         return any(found) if (op == Map("max")) == (sign > 0) else all(found)

@@ -9,6 +9,7 @@ factors of the direct sum, with which it mends such tiles.
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from onnxcl.codegen.contraction import has_vectors
-from onnxcl.codegen.mixing import Matrix, Mix
-from onnxcl.codegen.tile_rules import cycles, cycles_to_move
+from onnxcl.codegen.cost_model import cycles_to_move
+from onnxcl.codegen.tile_rules import cycles
 from onnxcl.compiler.products import is_shallow, matmul
+from onnxcl.graph.contractions import Matrix, Mix
 from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.primitives import Conv, Copy
@@ -49,7 +51,7 @@ def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Tar
     def cost(size: int | None) -> float:
         if size is None:
             return _MARGIN * cycles(Problem(1, batch * (height - 2) * (width - 2), features, 9, channels), target)
-        places, squares = (size + 2) ** 2, batch * -((2 - height) // size) * -((2 - width) // size)
+        places, squares = (size + 2) ** 2, batch * math.ceil((height - 2) / size) * math.ceil((width - 2) / size)
         mixed = [squares * channels, squares * features, *([] if is_known else [channels * features])]
         mixing = sum(cycles_to_move(8 * places * count, target) for count in mixed)
         return cycles(Problem(places, squares, features, 1, channels), target) + mixing

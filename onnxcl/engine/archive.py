@@ -21,8 +21,7 @@ from onnxcl.plan.target import Target
 from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.opencl.context import Context
 from onnxcl.runtime.opencl.program import Binary
-from onnxcl.storage import cache as disk
-from onnxcl.storage import origins
+from onnxcl.storage import cache, origins
 from onnxcl.storage.container import Blocks, write_container
 from onnxcl.storage.writing import writing
 
@@ -49,13 +48,14 @@ class Offer(NamedTuple):
     signature: Signature
     key: str
     is_saved: bool  # rather than cached
+    is_pinned: bool = False  # whether it lacks symbols because they would have made its expressions too long
 
 
 class Archive:
     """Entries are keyed by the model, the device and the compiler's own source, so none outlives a change to them."""
 
-    def __init__(self, source: Source, device: Context, target: Target) -> None:
-        self._source, self._device, self._target = source, device, target
+    def __init__(self, source: Source, context: Context, target: Target) -> None:
+        self._source, self._driver, self._target = source, context.driver, target
 
     def offers(self, names: frozenset[str]) -> Iterator[Offer]:
         """For the stage that starts from the values `names`."""
@@ -64,8 +64,8 @@ class Archive:
             for key, entry in saved.contents["plans"].items():
                 if entry["stage"] == stage:
                     yield Offer(decode(entry["signature"]), key, True)
-        for signature, key in self._cached(names):
-            yield Offer(signature, key, False)
+        for signature, key, is_pinned in self._cached(names):
+            yield Offer(signature, key, False, is_pinned)
 
     def load(self, offer: Offer) -> Stored | None:
         if offer.is_saved:
@@ -75,36 +75,37 @@ class Archive:
             plan, details, specs = decode(json.loads(saved.read(offer.key).tobytes()))
             binaries = [Binary(a, tuple(b), saved.read(name).tobytes()) for a, b, name in entry["binaries"]]
             return _stored(plan, details, specs, {spec[0]: saved.read(spec[0]) for spec in specs}, binaries)
-        if not (text := disk.load("plans", offer.key, owner := self._source.owner)):
+        if not (text := cache.load("plans", offer.key, owner := self._source.owner)):
             return None
         (plan, details, specs), packs = decode(json.loads(text))
         blocks: dict[str, Data] = {}
         for digests in packs:
-            if (pack := disk.load_blocks("weights", digest_of(digests), owner)) is None:
+            if (pack := cache.load_blocks("weights", digest_of(digests), owner)) is None:
                 return None
             try:
                 blocks |= {digest: pack.view(digest) for digest in digests}
             except (OSError, ModelError):
-                disk.discard("weights", digest_of(digests), owner)
+                cache.discard("weights", digest_of(digests), owner)
                 return None
         return _stored(plan, details, specs, blocks)
 
     def store(self, compiled: Compiled) -> None:
-        signature, executable, _ = compiled
+        signature, executable, details = compiled
         weights = executable.plan.weights
-        if not (owner := self._source.owner) or not disk.has_room_for(sum(data.nbytes for data in weights)):
+        if not (owner := self._source.owner) or not cache.has_room_for(sum(data.nbytes for data in weights)):
             return
         numbers = {digest: number for number, digest in enumerate(executable.digests)}
         heavy = {digest for digest, number in numbers.items() if weights[number].nbytes >= _HEAVY}
         packs = tuple(tuple(sorted(pack)) for pack in (heavy, numbers.keys() - heavy) if pack)
         for pack in packs:
             blocks = ((digest, executable.read_weight(numbers[digest])) for digest in pack)
-            disk.store_blocks("weights", digest_of(pack), blocks, owner)
+            cache.store_blocks("weights", digest_of(pack), blocks, owner)
         names = frozenset(signature.specs)
         key = digest_of(self._setting, names, signature)
-        disk.store("plans", key, _text((_record(compiled), packs)), owner)
+        cache.store("plans", key, _text((_record(compiled), packs)), owner)
         others = [entry for entry in self._cached(names) if entry[1] != key]
-        disk.store("plans", digest_of(self._setting, names), _text((*others[1 - _PLANS :], (signature, key))), owner)
+        listed = (*others[1 - _PLANS :], (signature, key, details["is_pinned"]))
+        cache.store("plans", digest_of(self._setting, names), _text(listed), owner)
         origins.sweep_again()
 
     def blocks(self, compiled: Compiled, plans: dict[str, Any]) -> Blocks:
@@ -123,8 +124,8 @@ class Archive:
         yield from ((name, binary.code) for name, binary in binaries.items())
         yield from ((digest, executable.read_weight(number)) for number, digest in enumerate(executable.digests))
 
-    def _cached(self, names: frozenset[str]) -> Sequence[tuple[Signature, str]]:
-        text = self._source.owner and disk.load("plans", digest_of(self._setting, names), self._source.owner)
+    def _cached(self, names: frozenset[str]) -> Sequence[tuple[Signature, str, bool]]:
+        text = self._source.owner and cache.load("plans", digest_of(self._setting, names), self._source.owner)
         return decode(json.loads(text)) if text else ()
 
     def _saved_stage(self, names: frozenset[str]) -> str:
@@ -134,11 +135,6 @@ class Archive:
     @cached_property
     def _setting(self) -> str:
         return digest_of(compiler_digest(), self._source.place, self._target, self._driver)
-
-    @cached_property
-    def _driver(self) -> tuple[str, ...]:
-        handle = self._device.handle
-        return handle.platform.name, handle.name, handle.driver_version
 
 
 def save(path: str | os.PathLike[str], source: Source, stages: Iterable[tuple[Archive, Compiled]]) -> None:

@@ -73,7 +73,7 @@ def loop(limit: Any = None, condition: Any = None, *initial: Any, body: Body, te
         rows.append(results[len(states) :])
         states = results[: len(states)]
     stacks = (
-        tensors.stack([row[n] for row in rows], 0) if rows else _no_turns(model, value, 0)
+        tensors.stack([row[n] for row in rows], 0) if rows else _empty_stack(model, value, 0)
         for n, value in enumerate(model.outputs[len(states) + 1 :])
     )
     return [*states, *stacks]
@@ -103,14 +103,14 @@ def scan(
     states, columns = _scan_lines(body, list(inputs[:count]), lines)
     layouts = scan_layouts(len(columns), scan_output_axes, scan_output_directions)
     stacks = (
-        tensors.stack(column[:: -1 if back else 1], axis) if column else _no_turns(body.model, value, axis)
+        tensors.stack(column[:: -1 if back else 1], axis) if column else _empty_stack(body.model, value, axis)
         for column, (axis, back), value in zip(columns, layouts, body.model.outputs[count:], strict=True)
     )
     return [*states, *stacks]
 
 
 def _scan_lines(body: Body, states: list[Any], lines: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
-    """The last states, and each other output's value in each turn."""
+    """The last states, and each other output's value in each iteration."""
     common_length([len(line) for line in lines])
     if len(body.model.outputs) < len(states):
         raise ModelError(f"its body does not give {len(states)} state(s)")
@@ -151,7 +151,7 @@ def _scan_batches(
     return [tensors.stack(column, 0) for column in zip(*rows, strict=True)]
 
 
-def _no_turns(body: Model, output: onnx.ValueInfoProto, axis: int) -> Any:
+def _empty_stack(body: Model, output: onnx.ValueInfoProto, axis: int) -> Any:
     """A stack of no values. As in onnxruntime, sizes that the body does not declare are 0."""
     declared = body.type_of(output.name).tensor_type
     if not declared.elem_type:

@@ -80,7 +80,7 @@ class Region:
         )
 
     def _labels(self) -> str:
-        return ", ".join(map(self._model.label, self._numbers[:3])) + ", …" * (len(self._numbers) > 3)
+        return ", ".join(map(self._model.label, self._numbers[:3])) + (", …" if len(self._numbers) > 3 else "")
 
 
 def _as_value(result: Any) -> Any:

@@ -50,9 +50,8 @@ class Port:
         if self.is_optional or value.type.HasField("sequence_type"):
             inner = value.type.optional_type if self.is_optional else value.type.sequence_type
             self._element = Port(onnx.ValueInfoProto(name=self.name, type=inner.elem_type))
-            if (
-                not self.is_optional
-            ):  # exporters declare one element's shape, and onnxruntime does not hold others to it
+            # Exporters declare one element's shape, and onnxruntime does not hold others to it.
+            if not self.is_optional:
                 self._element.shape = None
         self._fitted: tuple[int, ...] | None = None  # the last shape that was accepted
 
@@ -188,12 +187,8 @@ def random_feed(
     for name, port in ports.items():
         if port.dtype is None or port.dtype.kind == "O" or (port.shape is None and name not in shapes):
             raise InputError(f"A value for the input {name!r} cannot be made up. Pass one.")
-        sizes = list(shapes.get(name, ()))
-        for axis, size in enumerate(port.shape or [] if name not in shapes else []):
-            default = 64 if axis else 1
-            sizes.append(
-                size if isinstance(size, int) else default if size is None else named.setdefault(size, default)
-            )
+        declared = shapes.get(name, port.shape or [])
+        sizes = [_made_up_size(size, axis, named) for axis, size in enumerate(declared)]
         if math.prod(sizes) > _MOST_MADE_UP:
             raise InputError(f"A value of shape {tuple(sizes)} for the input {name!r} is too large to be made up.")
         if port.dtype.kind in "biu":
@@ -201,6 +196,13 @@ def random_feed(
         else:
             feed[name] = np.asarray(generator.standard_normal(sizes, np.float32), port.dtype)
     return feed
+
+
+def _made_up_size(declared: int | str | None, axis: int, named: dict[int | str | None, int]) -> int:
+    default = 1 if axis == 0 else 64
+    if isinstance(declared, str):
+        return named.setdefault(declared, default)
+    return default if declared is None else declared
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -1,14 +1,8 @@
-"""onnxruntime in other processes, since some malformed nodes crash it, and Ctrl-C cannot stop it.
-
-This contains accidents. It is no sandbox: the processes have the caller's rights.
-"""
+"""onnxruntime in other processes, since some malformed nodes crash it, and Ctrl-C cannot stop it."""
 
 from __future__ import annotations
 
-import os
 import pickle
-import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -17,18 +11,19 @@ from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakSet, finalize
 
-from onnxcl.runtime.opencl.helpers import end_with_parent, python_calling
+from onnxcl.child import Child, Crashed
 
 _places = threading.Semaphore(4)  # processes, for as many threads that call at once
 _lock = threading.Lock()
 _idle: list[_Process] = []
 _keys = count()
+_sessions: dict[int, Any] = {}  # in the process that does the work
 
 
 class Recipe(NamedTuple):
     model: bytes | str  # or its path
     weights: Mapping[str, Any] = {}  # inputs that are the same in every call
-    is_judge: bool = False  # then the graph is not rewritten, and ONNX's reference never stands in
+    is_reference: bool = False  # then the graph is not rewritten, and ONNX's own evaluator never stands in
 
 
 class Failure(Exception):
@@ -53,16 +48,15 @@ class Isolated:
                 process = max(_idle, key=self._homes.__contains__, default=None)
                 if process is not None:
                     _idle.remove(process)
-            if process is None or not process.is_alive():
+            if process is None or not process.is_alive:
                 process = _Process()
             try:
                 if process not in self._homes:
                     process.ask(self._key, recipe())
                     self._homes.add(process)
-                results: list[Any] = process.ask(self._key, (list(outputs), dict(feed)))
-                return results
+                return process.ask(self._key, (list(outputs), dict(feed)))
             finally:
-                if process.is_alive():
+                if process.is_alive:
                     _idle.append(process)
 
 
@@ -72,61 +66,39 @@ def _forget(key: int, homes: WeakSet[_Process]) -> None:
 
 
 class _Process:
-    """Where no Python can be started, it does the work itself."""
+    """Where no child can be started, it does the work itself."""
 
     def __init__(self) -> None:
         self.unwanted = deque[int]()  # sessions to drop with the next request
-        self._sessions: dict[int, Any] = {}
-        self._child: subprocess.Popen[bytes] | None = None
-        if launch := python_calling(_serve):
-            with suppress(OSError):
-                # In a session of its own, so that a terminal's Ctrl-C is ours to act on.
-                pipe = subprocess.PIPE
-                self._child = subprocess.Popen(**launch, stdin=pipe, stdout=pipe, start_new_session=True)
-                self._end = finalize(self, _end, self._child, os.getpid())
+        self._child: Child | None = None
+        with suppress(OSError):
+            self._child = Child()
 
+    @property
     def is_alive(self) -> bool:
-        return self._child is None or self._child.poll() is None
+        return self._child is None or self._child.is_alive
 
-    def ask(self, key: int, request: Any) -> Any:
-        unwanted = [self.unwanted.popleft() for _ in range(len(self.unwanted))]
-        if (child := self._child) is None:
-            reply = _answer(self._sessions, unwanted, key, request)
-        else:
-            assert child.stdin is not None and child.stdout is not None
-            try:
-                pickle.dump((unwanted, key, request), child.stdin, 5)
-                child.stdin.flush()
-                reply = pickle.load(child.stdout)
-            except (OSError, EOFError, pickle.UnpicklingError):
-                self._end()
-                reply = f"its process crashed (status {child.returncode})"
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
-                self._end()  # it has been sent half a request
-                reply = f"an input is no array, list or dict ({error})"
-            except BaseException:
-                self._end()
-                raise
+    def ask(self, key: int, request: Any) -> list[Any]:
+        arguments = [self.unwanted.popleft() for _ in range(len(self.unwanted))], key, request
+        try:
+            reply = self._child.call(_answer, *arguments) if self._child else _answer(*arguments)
+        except Crashed as crash:
+            reply = f"its process crashed (status {crash.status})"
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            reply = f"an input is no array, list or dict ({error})"
         if isinstance(reply, str):
             raise Failure(reply, is_open=not isinstance(request, Recipe))
         return reply
 
 
-def _end(child: subprocess.Popen[bytes], owner: int) -> None:
-    if owner == os.getpid():
-        with suppress(OSError), child:
-            child.kill()
-        child.wait()
-
-
-def _answer(sessions: dict[int, Any], unwanted: list[int], key: int, request: Any) -> list[Any] | str:
+def _answer(unwanted: list[int], key: int, request: Any) -> list[Any] | str:
     for old in unwanted:
-        sessions.pop(old, None)
+        _sessions.pop(old, None)
     try:
         if isinstance(request, Recipe):
-            sessions[key] = _open(request), request.weights
+            _sessions[key] = _open(request), request.weights
             return []
-        (session, weights), (outputs, feed) = sessions[key], request
+        (session, weights), (outputs, feed) = _sessions[key], request
         return list(session.run(outputs, {**feed, **weights}))
     except Exception as error:  # neither runtime has a base class for its errors
         return " ".join(str(error).split())[:600] or type(error).__name__
@@ -138,26 +110,16 @@ def _open(recipe: Recipe) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # which leaves the cores to a CPU device
-    if recipe.is_judge:
+    if recipe.is_reference:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # By its full name, because onnxcl can stand in for onnxruntime.InferenceSession.
     session = onnxruntime.capi.onnxruntime_inference_collection.InferenceSession
     try:
         return session(recipe.model, options, providers=["CPUExecutionProvider"])
     except Exception:
-        if not recipe.is_judge:
+        if not recipe.is_reference:
             from onnx.reference import ReferenceEvaluator
 
             with suppress(Exception):
                 return ReferenceEvaluator(recipe.model)
         raise
-
-
-def _serve() -> None:
-    end_with_parent()
-    sessions: dict[int, Any] = {}
-    with os.fdopen(os.dup(1), "wb") as replies, suppress(EOFError):
-        os.dup2(2, 1)  # whatever a library prints is no reply
-        while True:
-            pickle.dump(_answer(sessions, *pickle.load(sys.stdin.buffer)), replies, 5)
-            replies.flush()

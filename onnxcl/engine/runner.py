@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from onnxcl.engine.archive import Archive, Compiled
-from onnxcl.engine.planner import Call, Planner, Variant
+from onnxcl.engine.engine import Engine
+from onnxcl.engine.planner import Call, OnFallback, Planner, Variant
 from onnxcl.engine.source import Fallen, Source
 from onnxcl.engine.values import Tensors, detached, for_reuse, on_host
 from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
-from onnxcl.plan.target import Target
-from onnxcl.runtime.entropy import numbered_keys
-from onnxcl.runtime.opencl.context import Context
-from onnxcl.runtime.weights import Weights
 
 # It imports onnx, which a start from stored plans does without.
 if TYPE_CHECKING:
@@ -26,24 +23,12 @@ if TYPE_CHECKING:
 class Runner:
     """Runs a model, or one of its subgraphs."""
 
-    def __init__(
-        self,
-        model: Model | Source,
-        device: Context,
-        target: Target,
-        threads: int | None,
-        on_fallback: Callable[[Sequence[Fallen]], None],
-        weights: Weights | None = None,
-        draws: Iterator[int] | None = None,
-    ) -> None:
-        self.source = model if isinstance(model, Source) else Source(model)
-        self.context, self._target, self._threads, self._on_fallback = device, target, threads, on_fallback
-        self._wanted = self.source.outputs
-        self._weights = Weights() if weights is None else weights
-        self._draws = draws or numbered_keys()
+    def __init__(self, source: Source, engine: Engine, on_fallback: OnFallback) -> None:
+        self.source, self.context, self._engine, self._on_fallback = source, engine.context, engine, on_fallback
+        self._wanted = source.outputs
         self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
         self._bodies: dict[tuple[int, str], Runner] = {}  # by node and attribute
-        self._planner = Planner(self.source, device, target, threads, on_fallback, self._weights, self._draws)
+        self._planner = Planner(source, engine, on_fallback)
 
     @property
     def model(self) -> Model:
@@ -51,10 +36,11 @@ class Runner:
 
     def unjoined(self) -> Runner:
         """A runner whose every kernel has a launch of its own, and so can be timed."""
-        if not (self._target.has_relays or self._target.has_bundles):
+        target = self._engine.target
+        if not (target.has_relays or target.has_bundles):
             return self
-        target = replace(self._target, options=replace(self._target.options, relays=False, bundles=False))
-        return Runner(self.source, self.context, target, self._threads, self._on_fallback, self._weights)
+        target = replace(target, options=replace(target.options, relays=False, bundles=False))
+        return Runner(self.source, self._engine.for_target(target), self._on_fallback)
 
     def stages(self) -> list[tuple[Archive, Compiled]]:
         """What has been compiled so far, in subgraphs too."""
@@ -150,6 +136,6 @@ class Runner:
 
     def _body(self, number: int, attribute: str) -> Runner:
         if (runner := self._bodies.get((number, attribute))) is None:
-            shared = self.context, self._target, self._threads, self._on_fallback, self._weights, self._draws
-            runner = self._bodies.setdefault((number, attribute), Runner(self.source.body(number, attribute), *shared))
+            runner = Runner(self.source.body(number, attribute), self._engine, self._on_fallback)
+            runner = self._bodies.setdefault((number, attribute), runner)
         return runner

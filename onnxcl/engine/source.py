@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,8 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onnxcl.engine.feeds import Port
 from onnxcl.errors import ModelError
 from onnxcl.plan.encoding import decode, encode
-from onnxcl.storage import cache as disk
-from onnxcl.storage import origins
+from onnxcl.storage import cache, origins
 from onnxcl.storage.container import Container, is_container
 from onnxcl.storage.weight_files import weight_file
 
@@ -34,6 +33,7 @@ _COMPILER = (
     "graph",
     "gradients",
     "plan",
+    "targets",
     "operators",
     "importer",
     "codegen",
@@ -174,10 +174,10 @@ def _from_saved(saved: Container, is_trusted: bool) -> Source:
 
 def _from_bytes(data: bytes) -> Source:
     origins.claim_for_a_week(identity := hashlib.sha256(data).hexdigest())
-    known = disk.load("plans", key := f"facts {compiler_digest()}", identity)
-    source = Source(lambda: _parsed(data), (known and decode(json.loads(known))) or None)
+    known = cache.load("plans", key := f"facts {compiler_digest()}", identity)
+    source = Source(lambda: _parsed(data), decode(json.loads(known)) if known else None)
     if not known:
-        disk.store("plans", key, json.dumps(source.facts()).encode(), identity)
+        cache.store("plans", key, json.dumps(source.facts()).encode(), identity)
     source.identity = identity
     return source
 
@@ -185,13 +185,13 @@ def _from_bytes(data: bytes) -> Source:
 def _from_file(given: str | os.PathLike[str]) -> Source:
     """The cache holds a copy of the model too, so that a session outlives whatever is later done to its file."""
     path = Path(given).absolute()
-    digest = disk.file_digest(path)
-    if listed := disk.load("digests", f"locations {digest}"):
+    digest = cache.file_digest(path)
+    if listed := cache.load("digests", f"locations {digest}"):
         with suppress(ValueError):  # the same model in another folder may lack its weights, which reading it will say
             weights = [weight_file(path, location) for location in json.loads(listed)]
-            identity = digest_of(digest, *map(disk.file_digest, weights))
-            known = disk.load("plans", f"facts {compiler_digest()}", identity)
-            if known and (copy := disk.load_blocks("models", "", identity)) is not None:
+            identity = digest_of(digest, *map(cache.file_digest, weights))
+            known = cache.load("plans", f"facts {compiler_digest()}", identity)
+            if known and (copy := cache.load_blocks("models", "", identity)) is not None:
                 origins.claim_for_files(identity, path, weights)
                 source = Source(partial(_read_later, path, identity, copy), decode(json.loads(known)))
                 source.identity = identity
@@ -202,12 +202,12 @@ def _from_file(given: str | os.PathLike[str]) -> Source:
     if identity:
         source.identity = identity
         origins.claim_for_files(identity, path, files.values())
-        if disk.has_room_for(sum(file.stat().st_size for file in (path, *files.values()))):
+        if cache.has_room_for(sum(file.stat().st_size for file in (path, *files.values()))):
             from onnxcl.importer.protos import model_blocks
 
-            disk.store_blocks("models", "", model_blocks(model.proto), identity)
-            disk.store("plans", f"facts {compiler_digest()}", json.dumps(source.facts()).encode(), identity)
-            disk.store("digests", f"locations {digest}", json.dumps(list(files)).encode())
+            cache.store_blocks("models", "", model_blocks(model.proto), identity)
+            cache.store("plans", f"facts {compiler_digest()}", json.dumps(source.facts()).encode(), identity)
+            cache.store("digests", f"locations {digest}", json.dumps(list(files)).encode())
     return source
 
 
@@ -224,19 +224,19 @@ def _read(given: str | os.PathLike[str], digest: str) -> tuple[Model, str, dict[
     def note(location: str, file: Path) -> None:
         if location not in files:
             files[location] = file
-            digests.append(disk.file_digest(file))
+            digests.append(cache.file_digest(file))
 
     model = Model(read_proto(given, note))
-    is_steady = digests == [disk.file_digest(file) for file in (Path(given), *files.values())]
+    is_steady = digests == [cache.file_digest(file) for file in (Path(given), *files.values())]
     return model, digest_of(*digests) if is_steady else "", files
 
 
 def _read_later(path: Path, identity: str, copy: Container) -> Model:
     with suppress(ModelError):
         return _parsed(copy)
-    disk.discard("models", "", identity)
+    cache.discard("models", "", identity)
     with suppress(OSError, ModelError):
-        model, found, _ = _read(path, disk.file_digest(path))
+        model, found, _ = _read(path, cache.file_digest(path))
         if found == identity:
             return model
     raise ModelError(f"{str(path)!r} has changed since this session opened it. Make a new session.")
@@ -279,7 +279,7 @@ def digest_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(encode(parts)).encode()).hexdigest()
 
 
-@cache
+@lru_cache(1)
 def compiler_digest() -> str:
     """Of the compiler's own text, so that no plan outlives a change to it. None of it is imported for that."""
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from onnxcl.graph.dims import LARGEST, Dim, Expr, Shape, hint, size_symbol
+from onnxcl.graph.dtypes import Data, is_integer
+from onnxcl.graph.node import SMALL
+from onnxcl.graph.primitives import Spec
 from onnxcl.plan.signature import Signature
 
 
-class History:
+class SizeHistory:
     """The first value seen at each place, and the places where another has been seen since."""
 
     def __init__(self) -> None:
@@ -43,14 +48,47 @@ class History:
             first = self._first.setdefault((where, position), size)
             if size != first:
                 self._varied.add((where, position))
-            if (where, position) in self._varied and (1 if first else 0) < size <= LARGEST and not self.is_pinned:
+            least = 1 if first == 0 else 2
+            if (where, position) in self._varied and least <= size <= LARGEST and not self.is_pinned:
                 result.append(symbols.setdefault((first, size), size_symbol(f"s{len(symbols)}", size)))
             else:
                 result.append(size)
         return tuple(result)
 
 
+class Patterns:
+    """A call's shapes, and the contents that decide shapes, as one compilation sees them."""
+
+    def __init__(self, history: SizeHistory, specs: Mapping[str, Spec | None], *, is_exact: bool = False) -> None:
+        """With `is_exact` no size gets a symbol, although `history` sees them all."""
+        self._history, self._is_exact = history, is_exact
+        self._symbols: dict[tuple[int, int], Expr] = {}
+        self.names = list(specs)  # as they were given, whereas `specs` are sorted so that equal calls get equal symbols
+        self.contents: dict[str, Data] = {}
+        self.specs = {
+            name: spec and Spec(self._generalise(name, spec.shape), spec.dtype) for name, spec in sorted(specs.items())
+        }
+
+    @property
+    def symbols(self) -> list[Expr]:
+        return list(self._symbols.values())
+
+    def note_contents(self, name: str, data: Data, as_sizes: bool) -> Data:
+        """The plan will hold only for these contents. Those that are used `as_sizes` may become symbols."""
+        if name not in self.contents:
+            self.contents[name] = data.copy()
+            if as_sizes and is_integer(data.dtype) and data.size <= SMALL:
+                sizes = self._generalise((name, "contents"), data.flat)
+                self.contents[name] = np.array(sizes, object).reshape(data.shape)
+        return self.contents[name]
+
+    def _generalise(self, where: Hashable, sizes: Iterable[Dim]) -> Shape:
+        exact = tuple(map(int, sizes))
+        general = self._history.generalise(where, exact, {} if self._is_exact else self._symbols)
+        return exact if self._is_exact else general
+
+
 def open_axes(declared: Sequence[int | str | None], rank: int) -> list[int]:
     """The axes whose sizes the model leaves open, but for the batch, which most programs keep as it is."""
     is_fixed = [len(declared) == rank and isinstance(size, int) and size > 0 for size in declared]
-    return [axis for axis in range(rank > 1, rank) if axis >= len(is_fixed) or not is_fixed[axis]]
+    return [axis for axis in range(1 if rank > 1 else 0, rank) if axis >= len(is_fixed) or not is_fixed[axis]]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from onnxcl.errors import InputError
 from onnxcl.graph.tiles import Problem, Tile
@@ -15,37 +15,47 @@ from onnxcl.storage.cache import cache_directory
 from onnxcl.storage.writing import write_file
 
 _FORMAT = {"format": "onnxcl tuning", "version": 1}
-_SHIPPED = {"hopper.json": r"NVIDIA G?H[12]00"}
+_STORED_NAMES = {"split_k": "slices"}  # of a tile's fields, where they differ
 
 
 def load_tiles(device: Device) -> dict[Problem, Tile]:
     """A tile that the device cannot run is passed over where tiles are chosen."""
-    shipped = next((name for name, chips in _SHIPPED.items() if re.search(chips, device.name)), None)
-    return (_read(Path(__file__).with_name("tuned") / shipped) if shipped else {}) | _read(_path(device))
+    return read_tiles(device._traits.tuned) | read_tiles(_path(device))
 
 
-def _read(path: Path) -> dict[Problem, Tile]:
+def read_tiles(path: Path | None) -> dict[Problem, Tile]:
     """A damaged file counts as none."""
+    if path is None:
+        return {}
     try:
         file = json.loads(path.read_bytes())
         if any(file[key] != value for key, value in _FORMAT.items()):
             return {}
-        tiles = {Problem(**result["problem"]): Tile(**result["tile"]) for result in file["results"]}
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        tiles = {Problem(**result["problem"]): _tile_from(result["tile"]) for result in file["results"]}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return {}
     return {problem: tile for problem, tile in tiles.items() if _is_well_typed(problem) and _is_well_typed(tile)}
 
 
 def store_tiles(device: Device, tiles: Mapping[Problem, Tile]) -> Path:
     """Add to what is stored for the device."""
-    path, merged = _path(device), _read(_path(device)) | dict(tiles)
-    results = [{"problem": problem._asdict(), "tile": tile._asdict()} for problem, tile in sorted(merged.items())]
+    path, merged = _path(device), read_tiles(_path(device)) | dict(tiles)
+    results = [{"problem": problem._asdict(), "tile": _stored(tile)} for problem, tile in sorted(merged.items())]
     content = json.dumps({**_FORMAT, "device": device.name, "results": results}).encode()
     try:
         write_file(path, content, make_folder=True)
     except InputError as error:
         raise InputError(f"{error} ONNXCL_CACHE_DIR moves the cache.") from None
     return path
+
+
+def _stored(tile: Tile) -> dict[str, Any]:
+    return {_STORED_NAMES.get(name, name): value for name, value in tile._asdict().items()}
+
+
+def _tile_from(stored: Mapping[str, Any]) -> Tile:
+    names = {theirs: ours for ours, theirs in _STORED_NAMES.items()}
+    return Tile(**{names.get(name, name): value for name, value in stored.items()})
 
 
 def _is_well_typed(record: Problem | Tile) -> bool:

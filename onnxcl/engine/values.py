@@ -30,7 +30,7 @@ def on_device(value: Any, device: Device) -> Any:
 
 
 def for_reuse(value: Any, device: Device) -> Any:
-    """Uploaded once for many turns. A small tensor may decide shapes, so it is more use on the host."""
+    """Uploaded once for many iterations. A small tensor may decide shapes, so it is more use on the host."""
     return on_device(value, device) if isinstance(value, np.ndarray) and value.size > SMALL else value
 
 

@@ -65,17 +65,17 @@ class Explanation:
 
 
 def explain(model: Model, device: str, calls: Sequence[Call]) -> Explanation:
-    """A stage that ran in many turns is listed once, with the FLOPs of them all."""
+    """A stage that ran in many iterations is listed once, with the FLOPs of them all."""
     stages: dict[Variant, list[Call]] = {}
     for call in calls:
         stages.setdefault(call.variant, []).append(call)
     launches: list[LaunchReport] = []
     homes: dict[tuple[Model, int], list[int]] = {}
-    for variant, turns in stages.items():
+    for variant, repeats in stages.items():
         for launch in variant.executable.plan.launches:
             for number in launch.origin:
                 homes.setdefault((variant.model, number), []).append(len(launches))
-            launches.append(LaunchReport(launch.kernel, sum(evaluate(launch.flops, call.sizes) for call in turns)))
+            launches.append(LaunchReport(launch.kernel, sum(evaluate(launch.flops, call.sizes) for call in repeats)))
     reasons = {(variant.model, number): why for variant in stages for number, why in variant.fallback.items()}
     driven = {(variant.model, task) for variant in stages for task in variant.tasks if isinstance(task, int)}
     entered = {variant.model for variant in stages}

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from onnxcl.compiler import compile_graph
-from onnxcl.engine.probe import with_tensor_cores
+from onnxcl.engine.probe import with_matrix_units
 from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Input
@@ -26,21 +26,21 @@ _NOTICED = 1e-3  # seconds
 
 
 @cache
-def bytes_per_second(device: Context) -> float:
+def bytes_per_second(context: Context) -> float:
     """Those read and those written."""
-    size, times = min(_COPIED, device.allocation_bytes // 2), 1 if device.device.kind == "cpu" else 10
-    ways = copiers(device.device, size, times).values()
+    size, times = min(_COPIED, context.allocation_bytes // 2), 1 if context.device.kind == "cpu" else 10
+    ways = copiers(context.device, size, times).values()
     return 2 * size * times / min(min(timeit.repeat(way, number=1, repeat=3)) for way in ways)
 
 
 @cache
-def flops_per_second(device: Context, operands: Precision) -> float:
-    target = device.target(Options(operands, relays=False))
-    target = target if operands == "fp32" else with_tensor_cores(device, target)
+def flops_per_second(context: Context, operands: Precision) -> float:
+    target = context.target(Options(operands, relays=False))
+    target = target if operands == "fp32" else with_matrix_units(context, target)
     for side in _SIDES:
         a, b = np.random.default_rng(0).standard_normal((2, side, side), FLOAT32)
         plan = compile_graph(Graph({"y": Tensor.make(Input("x", a.shape, FLOAT32)) @ constant(b)}), target)
-        executable = Executable(plan, device, None, Weights(), str)
+        executable = Executable(plan, context, None, Weights(), str)
         times = executable.time(executable.frame({}), {"x": a}, 5)
         seconds = sum(time for time, launch in zip(times, plan.launches, strict=True) if launch.tiling)
         if seconds > _NOTICED:

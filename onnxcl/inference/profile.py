@@ -52,14 +52,16 @@ class Profile:
             flops, moved = (count / max(k.seconds, 1e-9) for count in (k.flops, k.bytes))
             rates = f"{flops / 1e9:9.1f} {flops / self.product_rates[k.arithmetic]:5.0%} "
             rates += f"{moved / 1e9:8.1f} {moved / self.copy_rate:5.0%}"
-            nodes = shown(k.nodes[-1] if k.nodes else "") + f" and {len(k.nodes) - 1} more" * (len(k.nodes) > 1)
+            nodes = shown(k.nodes[-1] if k.nodes else "") + (
+                f" and {len(k.nodes) - 1} more" if len(k.nodes) > 1 else ""
+            )
             lines.append(f"{number:4} {k.seconds * 1e6:10.1f} {rates}  {k.kernel:30}  {nodes}")
         limits = [f"{rate / 1e9:,.0f} GFLOP/s in a large {kind} product" for kind, rate in self.product_rates.items()]
         lines += ["", f"{self.seconds * 1e3:.3f} ms in {len(self.kernels)} kernels on {self.device}"]
         return "\n".join([*lines, f"Its limits: {'; '.join([*limits, f'{self.copy_rate / 1e9:,.0f} GB/s in a copy'])}"])
 
 
-def profile(device: Context, calls: Sequence[Call]) -> Profile:
+def profile(context: Context, calls: Sequence[Call]) -> Profile:
     kernels = tuple(
         KernelTime(
             launch.kernel,
@@ -72,5 +74,5 @@ def profile(device: Context, calls: Sequence[Call]) -> Profile:
         for call in calls
         for launch, seconds in zip(call.variant.executable.plan.launches, call.seconds, strict=True)
     )
-    rates = {kind: flops_per_second(device, kind) for kind in sorted({x.arithmetic for x in kernels})}
-    return Profile(device.device.name, kernels, bytes_per_second(device), rates)
+    rates = {kind: flops_per_second(context, kind) for kind in sorted({x.arithmetic for x in kernels})}
+    return Profile(context.device.name, kernels, bytes_per_second(context), rates)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,19 +49,19 @@ class Replicas:
                 f"The inputs differ in their rows ({listed}). Give each the whole batch, or pass one device."
             )
         rows = max(counts.values(), default=0)
-        if (shares := min(rows, len(self._runners))) < 2 or not self._can_split(feed, list(counts)):
+        if (used := min(rows, len(self._runners))) < 2 or not self._can_split(feed, list(counts)):
             return self._runners[0].run(feed, to_host=True)
-        spans = list(pairwise(-(-rows * n // shares) for n in range(shares + 1)))
+        spans = list(pairwise(math.ceil(rows * n / used) for n in range(used + 1)))
 
-        def share(number: int) -> tuple[dict[str, Any], list[Call]]:
+        def run_part(number: int) -> tuple[dict[str, Any], list[Call]]:
             start, end = spans[number]
             part = feed | {name: feed[name][start:end] for name in counts}
             results, calls = self._runners[number].run(part, to_host=True)
             return {name: on_host(x) for name, x in results.items()}, calls
 
-        others = [self._workers[number - 1].submit(share, number) for number in range(1, shares)]
+        others = [self._workers[number - 1].submit(run_part, number) for number in range(1, used)]
         try:
-            first = share(0)
+            first = run_part(0)
         finally:
             for other in others:
                 other.exception()  # waits, since the caller may change its arrays once we return

@@ -13,18 +13,18 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, cast, get_args
 
 from onnxcl.engine.archive import save
+from onnxcl.engine.engine import Engine
 from onnxcl.engine.feeds import NodeArg, accept_feed, listed_names, random_feed
 from onnxcl.engine.planner import Call
 from onnxcl.engine.runner import Runner
 from onnxcl.engine.source import Fallen, open_source
-from onnxcl.engine.tuning import load_tiles
 from onnxcl.engine.values import detached, on_device, on_host
 from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
 from onnxcl.graph.tiles import Precision
 from onnxcl.inference.streaming import stream
 from onnxcl.plan.target import Options
 from onnxcl.runtime.entropy import numbered_keys
-from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, open_context
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 
 # These are imported where they are used, since a start from stored plans does without them.
 if TYPE_CHECKING:
@@ -116,11 +116,9 @@ class InferenceSession:
         policy = _policy(fallback)
         policy(source.without_lowering)
         options = replace(_options or Options(), precision=cast(Precision, precision))
-        self._runners: list[Runner] = []
         draws = _draws or numbered_keys()  # shared, or replicas would draw the same numbers
-        for home in map(open_context, chosen):
-            target = replace(home.target(options), tuned=load_tiles(home.device) if options.tuned else {})
-            self._runners.append(Runner(source, home, target, threads and int(threads), policy, draws=draws))
+        threads = None if threads is None else int(threads)
+        self._runners = [Runner(source, Engine(each, options, threads, draws), policy) for each in chosen]
         self._replicas: Replicas | None = None
         if len(chosen) > 1:
             from onnxcl.inference import replicas

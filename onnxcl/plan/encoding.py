@@ -15,24 +15,8 @@ from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
 from onnxcl.plan.signature import Signature
-from onnxcl.plan.target import Options, Target
 
-_RECORDS = (
-    Call,
-    Constant,
-    Guard,
-    Launch,
-    Operand,
-    Options,
-    Plan,
-    Problem,
-    Scratch,
-    Signature,
-    Spec,
-    Symbol,
-    Target,
-    Tile,
-)
+_RECORDS = (Call, Constant, Guard, Launch, Operand, Plan, Problem, Scratch, Signature, Spec, Symbol, Tile)
 
 
 def _dtype(name: str) -> DType:

@@ -10,11 +10,14 @@ from onnxcl.graph.dtypes import Data, DType
 from onnxcl.graph.primitives import Spec
 from onnxcl.graph.tiles import Precision, Problem, Tile
 
+SPLIT_TILES = 8192  # the most in a product whose work-groups split their sums, since each has a counter
+COUNTER_WORDS = SPLIT_TILES + 64  # with a relay's two, in cache lines of their own
+
 
 class Operand(NamedTuple):
     """A pair of kernel arguments: a buffer, and an offset into it in elements."""
 
-    space: Literal["input", "output", "weight", "scratch", "fault", "sizes", "tallies"]
+    space: Literal["input", "output", "weight", "scratch", "fault", "sizes", "counters"]
     number: int  # its place in the plan's field of that name
     item_bytes: int
 
@@ -25,11 +28,11 @@ class Launch:
     operands: tuple[Operand, ...]
     groups: Dim
     group_size: int
-    elastic: bool  # whether the kernel shares its work among however many work-items there are
+    elastic: bool  # whether the kernel divides its work among however many work-items there are
     loop: tuple[int, Dim] | None  # which loop repeats it, along with its neighbours in that loop, and how often
     origin: tuple[int, ...]  # the ONNX nodes that it computes
     flops: Dim
-    arithmetic: Precision  # of those: other than fp32 only on tensor cores
+    arithmetic: Precision  # of those: other than fp32 only on a matrix unit
     traffic: Dim  # bytes, counting each tensor that it touches once
     tiling: tuple[Problem, Tile] | None
 

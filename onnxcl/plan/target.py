@@ -1,14 +1,13 @@
 """What a device can do, and how the compiler is asked to use it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self, TypeAlias
 
-from onnxcl.graph.tiles import Precision, Problem, Tile, Unit
+from onnxcl.graph.tiles import FMA, Precision, Problem, Tile
+from onnxcl.plan.costs import CpuCosts, GpuCosts, RelayedCosts, TileShape, UnitCosts
 
-Backend: TypeAlias = Literal["cpu", "gpu"]
+Backend: TypeAlias = Literal["cpu", "gpu"]  # a family of kernel templates. Any device can run either
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,24 @@ class Options:
     tuned: bool = True
     relays: bool | None = None  # whether short kernels share a launch on a GPU; None where that is known to be safe
     bundles: bool | None = None  # whether independent kernels do; None for those where that is known to be safe
-    backend: Backend | None = None  # the family of kernels; None picks the device's own
-    units: frozenset[Unit] | None = None  # the tensor-core instructions to use; None picks those that the device has
+    backend: Backend | None = None  # None picks the device's own
+    units: frozenset[str] | None = None  # the names of the matrix units to use; None picks those that the device has
+
+
+class MatrixUnit(NamedTuple):
+    """A maker's instruction for products of small matrices, such as that of a tensor core."""
+
+    name: str  # in tiles, and so in tuning results
+    folder: str  # in kernels/, with the templates that use it
+    width: int  # work-items that compute a part of a tile together
+    row_bytes: int  # of each row and column that a step stages in local memory
+    shapes: tuple[TileShape, ...]
+    transposed_shapes: tuple[TileShape, ...]  # none if its operands must lie along the sum
+    costs: UnitCosts
+    relayed_costs: RelayedCosts | None = None
+    alignment: int = 0  # spare bytes of local memory, for aligning its operands
+    local_bytes: int = 0  # that a device which has it allows, if that is more than its driver says
+    is_emulated: bool = False  # in plain C with the same data layout, which lets any device check that layout
 
 
 @dataclass(frozen=True)
@@ -36,25 +51,58 @@ class Target:
     registers: int  # vector registers of a CPU core
     group_size: int  # the most work-items in a work-group
     local_bytes: int
+    cpu_costs: CpuCosts
+    gpu_costs: GpuCosts
     is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their backend
-    has_ordering: bool = False  # whether its instructions that order memory between work-groups were tested
     rounds_correctly: bool = True  # whether the driver promises that of float32 quotients and roots
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
-    units: frozenset[Unit] = frozenset()  # tensor-core instructions
+    counters: str = "gpu"  # the folder in kernels/ whose counters.cl lets work-groups wait for each other
+    suits_relays: bool = False  # whether those counters order memory, which OpenCL 1.2 does not promise
+    allows_barriers_in_branches: bool = False  # OpenCL does, but not every compiler gets them right
+    units: tuple[MatrixUnit, ...] = ()  # the best last
     tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device
-    share: float = 1  # of the work of a crowd: products that will all run in one launch
+    grouped_fraction: float = 1  # one product's part of the work of those that will run as one launch
     options: Options = field(default_factory=Options)
+
+    def with_options(self, options: Options) -> Self:
+        backend = options.backend or self.backend
+        return replace(self, options=options, backend=backend, lanes=self.lanes if backend == "cpu" else 4)
+
+    def with_units(self, units: tuple[MatrixUnit, ...]) -> Self:
+        return replace(self, units=units, local_bytes=max([self.local_bytes, *(unit.local_bytes for unit in units)]))
+
+    @property
+    def has_native_units(self) -> bool:
+        return any(not unit.is_emulated for unit in self.units)
 
     @property
     def has_relays(self) -> bool:
-        wanted = self.has_ordering and self.options.fuse if self.options.relays is None else self.options.relays
+        wanted = self.suits_relays and self.options.fuse if self.options.relays is None else self.options.relays
         return wanted and self.backend == "gpu"
 
     @property
     def has_bundles(self) -> bool:
-        return (self.options.fuse if self.options.bundles is None else self.options.bundles) and self.backend == "gpu"
+        wanted = self.options.fuse if self.options.bundles is None else self.options.bundles
+        return wanted and self.backend == "gpu"
 
     @property
     def bundles_barriers(self) -> bool:
-        """OpenCL allows a barrier in a branch that a whole work-group takes, but PoCL 3.1 can miscompile one."""
-        return self.has_bundles and bool(self.options.bundles or self.has_ordering or "mma" in self.units)
+        is_safe = self.allows_barriers_in_branches or self.has_native_units
+        return self.has_bundles and bool(self.options.bundles or is_safe)
+
+    def unit_of(self, tile: Tile) -> MatrixUnit:
+        return next(unit for unit in self.units if unit.name == tile.unit)
+
+    def work_items(self, tile: Tile) -> int:
+        """The size of the GPU work-group that computes a tile."""
+        parts = tile.rows // tile.part_rows * (tile.columns // tile.part_columns)
+        return parts * (tile.split_k if tile.unit == FMA else self.unit_of(tile).width)
+
+    def staged_bytes(self, tile: Tile) -> int:
+        """The local memory of that work-group."""
+        if tile.unit != FMA:
+            unit = self.unit_of(tile)
+            return tile.stages * (tile.rows + tile.columns) * unit.row_bytes + unit.alignment
+        staged = tile.stages * tile.depth * (tile.rows + 4 + tile.columns + 4)  # a spare vector in each line
+        partial_sums = tile.split_k * tile.rows * tile.columns if tile.split_k > 1 else 0
+        return 4 * max(staged, partial_sums)

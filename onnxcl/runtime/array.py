@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import INT32, Data, DType, element
-from onnxcl.runtime.opencl.context import Context, await_all
-from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, open_context
-from onnxcl.runtime.opencl.driver import Counted, cl, driver_errors
+from onnxcl.runtime.opencl.context import Context, Rows, await_all, open_context
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
+from onnxcl.runtime.opencl.driver import Buffer, Counted, Queue, driver_errors
 from onnxcl.runtime.opencl.ledger import Lease
 
 _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
@@ -23,17 +23,17 @@ _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
 class Faults:
     """The flags that one call's kernels set when an index is out of range, and what each one means."""
 
-    def __init__(self, device: Context, messages: Sequence[str], spare: list[cl.Buffer]) -> None:
+    def __init__(self, context: Context, messages: Sequence[str], spare: list[Buffer]) -> None:
         """A buffer that proves to be all zeros goes back to `spare`, since a new one costs a GPU's driver 50 µs."""
-        self._context, self._messages, self._spare = device, messages, spare
+        self._context, self._messages, self._spare = context, messages, spare
         self._flags = np.zeros(len(messages), INT32)
-        self.buffer = spare.pop() if spare else device.allocate(self._flags.nbytes, self._flags)
+        self.buffer = spare.pop() if spare else context.allocate(self._flags.nbytes, self._flags)
         self._lock, self.is_read = threading.Lock(), False
 
-    def check(self, queue: cl.CommandQueue | None = None) -> None:
+    def check(self, queue: Queue | None = None) -> None:
         with self._lock:
             if not self.is_read:
-                cl.enqueue_copy(queue or self._context.queue, self._flags, self.buffer)
+                self._context.read(self._flags, self.buffer, queue)
                 self.is_read = True
                 if not self._flags.any() and len(self._spare) < _UNREAD_FAULTS:
                     self._spare.append(self.buffer)
@@ -50,20 +50,20 @@ class Array:
 
     def __init__(
         self,
-        device: Context,
-        buffer: cl.Buffer,
+        context: Context,
+        buffer: Buffer,
         shape: tuple[int, ...],
         dtype: DType,
         faults: Sequence[Faults] = (),
         lease: Lease | None = None,
     ) -> None:
         self.shape, self.dtype = shape, dtype
-        self.device: Device = device.device
-        self._context, self._faults = device, faults
-        self._memory: cl.Buffer | None = buffer
+        self.device: Device = context.device
+        self._context, self._faults = context, faults
+        self._memory: Buffer | None = buffer
         size = math.prod(shape) * dtype.itemsize
-        self._lease = None if isinstance(buffer, Counted) else lease or Lease(device.ledger, size)
-        device.enrol(self)
+        self._lease = None if isinstance(buffer, Counted) else lease or Lease(context.ledger, size)
+        context.enrol(self)
 
     def numpy(self) -> Data:
         """A copy on the host, once the array is ready."""
@@ -95,7 +95,7 @@ class Array:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
 
 
-def buffer_of(array: Array) -> cl.Buffer:
+def buffer_of(array: Array) -> Buffer:
     buffer = array._memory
     array._context.check()
     if buffer is None:
@@ -103,7 +103,7 @@ def buffer_of(array: Array) -> cl.Buffer:
     return buffer
 
 
-def download(array: Array, queue: cl.CommandQueue) -> Data:
+def download(array: Array, queue: Queue) -> Data:
     """On any queue but the device's main one, the array must be ready."""
     pending, buffer, result = array._faults, buffer_of(array), np.empty(array.shape, array.dtype)
     with driver_errors("reading a result"):
@@ -155,17 +155,10 @@ def _copy(source: Array, start: int, target: Array, place: int, axis: int, size:
     rows, stride = math.prod(source.shape[:axis]), math.prod(source.shape[axis + 1 :]) * source.dtype.itemsize
     if not rows * size * stride:
         return
+    to = Rows(buffer_of(target), place * stride, target.shape[axis] * stride)
+    origin = Rows(buffer_of(source), start * stride, source.shape[axis] * stride)
     with driver_errors("copying a tensor"):
-        cl.enqueue_copy(
-            source._context.queue,
-            buffer_of(target),
-            buffer_of(source),
-            src_origin=(start * stride, 0),
-            dst_origin=(place * stride, 0),
-            region=(size * stride, rows),
-            src_pitches=(source.shape[axis] * stride,),
-            dst_pitches=(target.shape[axis] * stride,),
-        )
+        source._context.copy_rows(to, origin, rows, size * stride)
 
 
 def plain(array: ArrayLike) -> Data:

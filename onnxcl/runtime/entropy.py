@@ -10,4 +10,5 @@ from itertools import count
 def numbered_keys(new_key: Callable[[], bytes] = lambda: os.urandom(8)) -> Iterator[int]:
     """For each call its number in 32 bits, which operators with a seed use, and above that 64 bits for the others."""
     # Threads share it, which a generator does not allow.
-    return map(lambda number: number % 2**32 + (int.from_bytes(new_key()) << 32), count())  # noqa: C417
+    numbers = count()
+    return iter(lambda: next(numbers) % 2**32 + (int.from_bytes(new_key()) << 32), None)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from weakref import finalize
 
 import numpy as np
@@ -18,31 +16,43 @@ import numpy as np
 from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import ENTROPY
-from onnxcl.graph.tiles import TALLY_WORDS
-from onnxcl.plan.plan import Plan
+from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import PATTERN, Frame, Framer
 from onnxcl.runtime.opencl.context import Context, await_all
-from onnxcl.runtime.opencl.driver import MemoryPool, OutOfMemory, cl, driver_errors
-from onnxcl.runtime.opencl.kernel_objects import new_kernel
+from onnxcl.runtime.opencl.driver import Buffer, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
+from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, set_arguments
 from onnxcl.runtime.opencl.program import Binary, binaries_of, build
 from onnxcl.runtime.opencl.stopwatch import time_launches
 from onnxcl.runtime.plan_memory import plan_memory
 from onnxcl.runtime.weights import Weight, Weights, upload
 from onnxcl.storage.container import aligned_bytes
 
+PER_CALL = ("input", "output", "fault")  # the spaces whose buffers belong to one call
 _GROWTH = 1.5  # headroom once a buffer has proved too small, so that a size that creeps up seldom binds again
 _LEAST_ROOM = 2**16  # bytes, for a tensor whose size varies: small ones would outgrow any headroom every few calls
 _WORTH_WRAPPING = 2**18  # bytes: a smaller array is copied in less time than a buffer takes to make and bind
-_UINT32 = struct.Struct("I").pack
+
+Blame: TypeAlias = Callable[[tuple[int, ...]], str]  # the message for a bad index in these ONNX nodes
 
 
 class GroupTooLarge(Exception):
     """A built kernel allows fewer work-items in a group than its device does."""
 
+    def __init__(self, size: int) -> None:
+        self.size = size
 
-class Lane(NamedTuple):
+
+class Binding(NamedTuple):
+    """What an `Operand` is bound to. Training binds some apart for even and for odd steps."""
+
+    space: str
+    number: int = 0
+    parity: int = 0
+
+
+class FastPath(NamedTuple):
     """The shared memory that a small call's tensors were bound to, so that the next such call only fills it."""
 
     frame: Frame
@@ -54,10 +64,10 @@ class Executable:
     def __init__(
         self,
         plan: Plan,
-        device: Context,
+        context: Context,
         threads: int | None,
         weights: Weights,
-        blame: Callable[[tuple[int, ...]], str],
+        blame: Blame,
         draws: Iterator[int] | None = None,
         digests: Sequence[str] = (),
         binaries: Sequence[Binary] = (),
@@ -66,46 +76,45 @@ class Executable:
 
         A plan that was stored brings its weights' `digests`.
         """
-        self.context, self.kernels_built, self.arena_bytes = device, 0, 0
+        self.context, self.kernels_built, self.arena_bytes = context, 0, 0
         self._messages = [blame(origin) for origin in plan.faults]
-        self._clear_flags: list[cl.Buffer] = []
+        self._clear_flags: list[Buffer] = []
         self._lock = threading.RLock()  # setting a kernel's arguments is not thread-safe
         self._running = driver_errors("running the model", self._shed)
-        self._kernels: list[cl.Kernel] = []
-        self._readers: dict[tuple[str, int], list[tuple[cl.Kernel, int, int]]] = {}
-        self._staging: dict[tuple[str, int], cl.Buffer] = {}
-        self._bound: dict[tuple[str, int], cl.Buffer | None] = {}  # setting an argument does not keep its buffer alive
-        self._shared: dict[tuple[str, int], tuple[Data, cl.Buffer]] = {}  # staging that the host reads and writes
-        self._offsets: dict[tuple[str, int], int] = {}
+        self._kernels: list[Kernel] = []
+        self._readers: dict[Binding, list[Argument]] = {}
+        self._staging: dict[Binding, Buffer] = {}
+        self._bound: dict[Binding, Buffer | None] = {}  # setting an argument does not keep its buffer alive
+        self._shared: dict[Binding, tuple[Data, Buffer]] = {}  # staging that the host reads and writes
+        self._offsets: dict[Binding, int] = {}
         self._capacities: list[int] | None = None  # bytes, for each of the framer's `needs`
         self._frame: Frame | None = None
-        self._lane: Lane | None = None  # until anything is bound again
+        self._fast_path: FastPath | None = None  # until anything is bound again
         self._draws = draws or numbered_keys()
-        self._framer = Framer(plan, device.handle.max_compute_units, threads)
-        self._pool = device.new_pool()  # results that the caller has dropped, for later calls of about their size
+        self._framer = Framer(plan, context.handle.max_compute_units, threads)
+        self._pool = context.new_pool()  # results that the caller has dropped, for later calls of about their size
         self._weights: list[Weight] = []
-        self._retire = finalize(self, _retire, device, self._pool, self._weights, self._shared)
+        self._retire = finalize(self, _retire, context, self._pool, self._weights, self._shared)
         with driver_errors("preparing kernels"):
-            self._programs, self.kernels_built = build(device, plan.prelude, plan.kernels, binaries, threads)
+            self._programs, self.kernels_built = build(context, plan.prelude, plan.kernels, binaries, threads)
             self._create_kernels(plan)
             for number, data in enumerate(plan.weights):
-                self._weights.append(upload(device, data, digests[number] if digests else None, weights))
-                self._bind(("weight", number), self._weights[-1].buffer)
-            self._bind(("sizes", 0), device.allocate(8 * len(plan.sizes) + PATTERN))
-            if ("tallies", 0) in self._readers:
-                self._bind(("tallies", 0), device.allocate(4 * TALLY_WORDS, np.zeros(TALLY_WORDS, np.int32)))
+                self._weights.append(upload(context, data, digests[number] if digests else None, weights))
+                self._bind(Binding("weight", number), self._weights[-1].buffer)
+            self._bind(Binding("sizes"), context.allocate(8 * len(plan.sizes) + PATTERN))
+            if Binding("counters") in self._readers:
+                self._bind(Binding("counters"), context.allocate(4 * COUNTER_WORDS, np.zeros(COUNTER_WORDS, np.int32)))
         self.plan = replace(plan, weights=tuple(weight.outline for weight in self._weights))
         self.digests = tuple(weight.digest for weight in self._weights)
         self._dtypes = [spec.dtype for spec in plan.outputs.values()]
-        device.enrol(self)
+        context.enrol(self)
 
     def read_weight(self, number: int) -> Data:
         """The bytes of one of the plan's weights."""
         with self._lock, driver_errors("reading a weight"):
             self.context.check()
             data = np.empty(self.plan.weights[number].nbytes, np.uint8)
-            if data.size:
-                cl.enqueue_copy(self.context.queue, data, self._weights[number].buffer)
+            self.context.read(data, self._weights[number].buffer)
             return data
 
     def binaries(self) -> list[Binary]:
@@ -128,55 +137,55 @@ class Executable:
             return self._run_by_copies(frame, feed)
         with self._lock, self._running:
             self._enter(frame)
-            wrapped: list[cl.Buffer] = []
+            wrapped: list[Buffer] = []
             try:
-                lane = self._lane
-                if lane and lane.frame is frame and Array not in map(type, feed.values()):
-                    return self._run_in_lane(lane, feed)
+                path = self._fast_path
+                if path and path.frame is frame and Array not in map(type, feed.values()):
+                    return self._run_fast_path(path, feed)
                 return self._run_in_place(frame, feed, wrapped)
             except BaseException:
                 self.context.queue.finish()  # kernels may still be using the memory of `wrapped`
                 raise
 
-    def _run_in_lane(self, lane: Lane, feed: Mapping[str, Any]) -> dict[str, Data]:
-        for name, memory in lane.inputs:
+    def _run_fast_path(self, path: FastPath, feed: Mapping[str, Any]) -> dict[str, Data]:
+        for name, memory in path.inputs:
             memory[...] = feed[name]
-        if (last := lane.frame.launches.enqueue()) is not None:
+        if (last := path.frame.launches.enqueue()) is not None:
             last.wait()
-        return {name: memory.copy() for name, memory in lane.outputs}
+        return {name: memory.copy() for name, memory in path.outputs}
 
-    def _run_in_place(
-        self, frame: Frame, feed: Mapping[str, Data | Array], wrapped: list[cl.Buffer]
-    ) -> dict[str, Data]:
+    def _run_in_place(self, frame: Frame, feed: Mapping[str, Data | Array], wrapped: list[Buffer]) -> dict[str, Data]:
         """On a device that shares the host's memory, only kernels are enqueued, and large tensors are not copied."""
-        device, lane = self.context, Lane(frame, [], [])
+        context, path = self.context, FastPath(frame, [], [])
         for number, name in enumerate(self.plan.inputs):
             if isinstance(x := self._given(feed, name), Array):
-                self._lend(("input", number), buffer_of(x))
-            elif x.nbytes >= _WORTH_WRAPPING and x.flags.c_contiguous and device.can_wrap(x):
-                wrapped.append(device.wrap(x))
-                self._lend(("input", number), wrapped[-1])
+                self._lend(Binding("input", number), buffer_of(x))
+            elif x.nbytes >= _WORTH_WRAPPING and x.flags.c_contiguous and context.can_wrap(x):
+                wrapped.append(context.wrap(x))
+                self._lend(Binding("input", number), wrapped[-1])
             else:
-                lane.inputs.append((name, np.ndarray(x.shape, x.dtype, self._share(("input", number), x.nbytes))))
-                lane.inputs[-1][1][...] = x
+                path.inputs.append(
+                    (name, np.ndarray(x.shape, x.dtype, self._host_buffer(Binding("input", number), x.nbytes)))
+                )
+                path.inputs[-1][1][...] = x
         results = {}
         for number, name in enumerate(self.plan.outputs):
             shape, dtype = frame.shapes[number], self._dtypes[number]
-            if _WORTH_WRAPPING <= (size := math.prod(shape) * dtype.itemsize) <= device.allocation_bytes:
-                wrapped.append(device.wrap(memory := aligned_bytes(size)))
-                self._lend(("output", number), wrapped[-1])
+            if _WORTH_WRAPPING <= (size := math.prod(shape) * dtype.itemsize) <= context.allocation_bytes:
+                wrapped.append(context.wrap(memory := aligned_bytes(size)))
+                self._lend(Binding("output", number), wrapped[-1])
                 results[name] = np.ndarray(shape, dtype, memory)
             else:
-                results[name] = np.ndarray(shape, dtype, self._share(("output", number), size))
-                lane.outputs.append((name, results[name]))
+                results[name] = np.ndarray(shape, dtype, self._host_buffer(Binding("output", number), size))
+                path.outputs.append((name, results[name]))
         faults, last = self._launch(frame, feed)
         if last is not None:
             last.wait()
         for flags in faults:
             flags.check()
-        if not (wrapped or self._messages or ENTROPY in self.plan.inputs) and len(lane.inputs) == len(self.plan.inputs):
-            self._lane = lane
-        return results | {name: memory.copy() for name, memory in lane.outputs}
+        if not (wrapped or self._messages or ENTROPY in self.plan.inputs) and len(path.inputs) == len(self.plan.inputs):
+            self._fast_path = path
+        return results | {name: memory.copy() for name, memory in path.outputs}
 
     def _run_by_copies(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         queue = self.context.queue
@@ -186,10 +195,10 @@ class Executable:
             transfers = []  # dropping a transfer's event would wait for it
             for number, name in enumerate(self.plan.inputs):
                 if isinstance(x := self._given(feed, name), Array):
-                    self._lend(("input", number), buffer_of(x))
+                    self._lend(Binding("input", number), buffer_of(x))
                 else:
-                    transfers.append(self.context.upload(queue, self._stage(("input", number), x.nbytes), x))
-            buffers = [self._stage(("output", number), result.nbytes) for number, result in enumerate(results)]
+                    transfers.append(self.context.upload(queue, self._stage(Binding("input", number), x.nbytes), x))
+            buffers = [self._stage(Binding("output", number), result.nbytes) for number, result in enumerate(results)]
             faults, _ = self._launch(frame, feed)
             transfers += [self.context.download(queue, *pair) for pair in zip(results, buffers, strict=True)]
             await_all(transfers)
@@ -208,14 +217,16 @@ class Executable:
         with self._lock, self._running:
             self._enter(frame)
             outputs = self._allocate_results([math.prod(shape) * dtype.itemsize for shape, dtype in specs])
-            lent = {("output", number): buffer for number, buffer in enumerate(outputs)}
+            lent = {Binding("output", number): buffer for number, buffer in enumerate(outputs)}
             for number, x in enumerate(given):
                 if isinstance(x, Array):
-                    lent["input", number] = buffer_of(x)
+                    lent[Binding("input", number)] = buffer_of(x)
                 elif may_wait and x.nbytes > _LEAST_ROOM:
-                    await_all([self.context.upload(self.context.queue, self._stage(("input", number), x.nbytes), x)])
+                    await_all(
+                        [self.context.upload(self.context.queue, self._stage(Binding("input", number), x.nbytes), x)]
+                    )
                 else:
-                    lent["input", number] = self.context.allocate(x.nbytes, x)
+                    lent[Binding("input", number)] = self.context.allocate(x.nbytes, x)
             for key, buffer in lent.items():
                 self._lend(key, buffer)
             faults, _ = self._launch(frame, feed)
@@ -228,14 +239,14 @@ class Executable:
             return feed[name]
         return np.array(struct.unpack("<3I", next(self._draws).to_bytes(12, "little")), np.uint32)
 
-    def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> tuple[list[Faults], cl.Event | None]:
+    def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> tuple[list[Faults], Event | None]:
         """The flags to check afterwards, and the last launch."""
         faults = inherited_faults(feed.values())
         if self._messages:
             faults.append(Faults(self.context, self._messages, self._clear_flags))
             for number in range(len(self._messages)):
-                if self._bound.get(("fault", number)) is not faults[-1].buffer:
-                    self._bind(("fault", number), faults[-1].buffer, 4 * number)
+                if self._bound.get(Binding("fault", number)) is not faults[-1].buffer:
+                    self._bind(Binding("fault", number), faults[-1].buffer, 4 * number)
         return faults, frame.launches.enqueue()
 
     def _enter(self, frame: Frame) -> None:
@@ -246,10 +257,10 @@ class Executable:
         needs = frame.values[: len(self._framer.needs)]
         if self._capacities is None or any(map(operator.gt, needs, self._capacities)):
             self._make_room(needs)
-        buffer = self._bound["sizes", 0]
+        buffer = self._bound[Binding("sizes")]
         assert buffer is not None
-        for number, row in enumerate(frame.sizes):  # a fill takes its pattern at once, so nothing has to wait for it
-            cl.enqueue_fill_buffer(self.context.queue, buffer, row, number * PATTERN, PATTERN)
+        for number, row in enumerate(frame.sizes):
+            self.context.fill(buffer, number * PATTERN, row)
         self._frame = frame
 
     def _make_room(self, needs: list[int]) -> None:
@@ -261,7 +272,7 @@ class Executable:
         ]
         sizes = [capacities[number] for number in self._framer.scratch]
         places, arenas = plan_memory(self.plan.scratch, sizes, self.context.allocation_bytes)
-        self._bound = {key: buffer for key, buffer in self._bound.items() if key[0] != "scratch"}
+        self._bound = {key: buffer for key, buffer in self._bound.items() if key.space != "scratch"}
         try:
             buffers = self.context.allocate_all(arenas)
         except OutOfMemory:
@@ -269,13 +280,13 @@ class Executable:
                 raise
             return self._make_room(needs)  # without headroom
         for number, place in enumerate(places):
-            self._bind(("scratch", number), buffers[place.arena], place.offset)
+            self._bind(Binding("scratch", number), buffers[place.arena], place.offset)
         self._capacities, self.arena_bytes = capacities, sum(arenas)
 
     def _shed(self) -> None:
         """Give back what calls have grown. A buffer that fails only when it is used would fail the smaller ones too."""
-        self._bound = {key: x for key, x in self._bound.items() if key[0] in ("weight", "sizes", "tallies")}
-        self._staging, self._capacities, self._frame, self._lane, self.arena_bytes = {}, None, None, None, 0
+        self._bound = {key: x for key, x in self._bound.items() if key.space in ("weight", "sizes", "counters")}
+        self._staging, self._capacities, self._frame, self._fast_path, self.arena_bytes = {}, None, None, None, 0
         self._shared.clear()
         self._pool.free_held()
 
@@ -283,17 +294,17 @@ class Executable:
         room = max(int(need * _GROWTH) if have else need, _LEAST_ROOM)
         return max(need, have, min(room, self.context.allocation_bytes))
 
-    def _allocate_results(self, sizes: list[int]) -> list[cl.Buffer]:
-        """Sizes that vary are rounded up by at most a quarter, so that the pool serves them while they creep."""
+    def _allocate_results(self, sizes: list[int]) -> list[Buffer]:
+        """Sizes that vary are rounded up, so that the pool serves them while they creep."""
         pool = self._pool
         if self.plan.sizes:
             if pool.managed_bytes - pool.active_bytes > 4 * sum(sizes) + _LEAST_ROOM:
                 pool.free_held()
             limit = self.context.allocation_bytes
-            sizes = [max(size, min(size | (1 << size.bit_length()) - 1 >> 3, limit)) for size in sizes]
+            sizes = [max(size, min(_round_up_to_bucket(size), limit)) for size in sizes]
         return [self.context.allocate(size, pool=pool) for size in sizes]
 
-    def _stage(self, key: tuple[str, int], size: int) -> cl.Buffer:
+    def _stage(self, key: Binding, size: int) -> Buffer:
         """Our own buffer for a host array, bound."""
         buffer = self._staging.get(key)
         if buffer is None or buffer.size < size:
@@ -302,7 +313,7 @@ class Executable:
             self._bind(key, buffer)
         return buffer
 
-    def _share(self, key: tuple[str, int], size: int) -> Data:
+    def _host_buffer(self, key: Binding, size: int) -> Data:
         """Our own host memory of at least `size` bytes, bound. Whichever call uses it also waits for its kernels."""
         shared = self._shared.get(key)
         if shared is None or shared[0].size < size:
@@ -317,39 +328,44 @@ class Executable:
         with self._lock:
             self._retire()
             self._clear_flags.clear()
-            self._staging, self._bound, self._lane = {}, {}, None
+            self._staging, self._bound, self._fast_path = {}, {}, None
 
-    def _lend(self, key: tuple[str, int], buffer: cl.Buffer) -> None:
+    def _lend(self, key: Binding, buffer: Buffer) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
         self._bind(key, buffer)
         self._bound[key] = None
 
-    def _bind(self, key: tuple[str, int], buffer: cl.Buffer, offset: int = 0) -> None:
-        self._lane = None
+    def _bind(self, key: Binding, buffer: Buffer, offset: int = 0) -> None:
+        self._fast_path = None
         has_moved = self._offsets.pop(key, None) != offset
-        for kernel, position, item_bytes in self._readers.get(key, ()):
-            kernel.set_arg(position, buffer)
-            if has_moved:  # `set_arg` would get here too, but by way of two C++ exceptions, which take 10 µs
-                kernel._set_arg_buf(position + 1, _UINT32(offset // item_bytes))  # type: ignore[attr-defined]
+        set_arguments(self._readers.get(key, ()), buffer, offset if has_moved else None)
         self._bound[key], self._offsets[key] = buffer, offset
 
     def _create_kernels(self, plan: Plan) -> None:
         for launch in plan.launches:
-            kernel = new_kernel(self._programs[launch.kernel], launch.kernel)
-            allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.context.handle)
-            # NVIDIA's driver says 256 of every kernel, but builds each for the size that it requires.
-            if allowed < launch.group_size and not self.context.is_nvidia:
+            kernel = self._new_kernel(launch, 0)
+            is_checked = self.context.traits.reports_group_limits
+            if is_checked and largest_group(kernel, self.context.handle) < launch.group_size:
                 raise GroupTooLarge(launch.group_size)
             self._kernels.append(kernel)
-            for position, (space, number, item_bytes) in enumerate(launch.operands):
-                self._readers.setdefault((space, number), []).append((kernel, 2 * position, item_bytes))
+
+    def _new_kernel(self, launch: Launch, parity: int) -> Kernel:
+        kernel = new_kernel(self._programs[launch.kernel], launch.kernel)
+        for position, (space, number, item_bytes) in enumerate(launch.operands):
+            key = Binding(space, number, parity if space in PER_CALL else 0)
+            self._readers.setdefault(key, []).append(Argument(kernel, 2 * position, item_bytes))
+        return kernel
 
 
-def _retire(device: Context, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
+def _round_up_to_bucket(size: int) -> int:
+    """By at most a quarter: all but its three highest bits are set."""
+    return size | (2 ** max(size.bit_length() - 3, 0) - 1)
+
+
+def _retire(context: Context, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
     """Weights that lie in the host's memory must outlast the kernels that are still queued."""
     pool.stop_holding()
-    if device.process == os.getpid() and any(weight.buffer.hostbuf is not None for weight in weights):
-        with suppress(cl.Error):
-            device.queue.finish()
+    if any(weight.buffer.hostbuf is not None for weight in weights):
+        context.drain()
     weights.clear()
     shared.clear()

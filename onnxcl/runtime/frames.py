@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,12 @@ from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.evaluator import evaluator
 from onnxcl.plan.plan import Plan
-from onnxcl.runtime.opencl.driver import cl
+from onnxcl.runtime.opencl.driver import Kernel, Queue
 from onnxcl.runtime.opencl.launches import Enqueued, Launches
-from onnxcl.runtime.pacing import Pacer
+from onnxcl.runtime.opencl.pacing import Pacer
 
 PATTERN = 128  # bytes: the longest that a fill takes
-_SHARES_PER_CORE = 8  # of an elastic launch, so that a core that falls behind is not waited for
+_WORKERS_PER_CORE = 8  # of an elastic launch, so that a core that falls behind is not waited for
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Framer:
 
     def __init__(self, plan: Plan, cores: int, threads: int | None) -> None:
         """Give each distinct size its place in `Frame.values`, those of the intermediate tensors first."""
-        shares = threads or cores * _SHARES_PER_CORE
+        workers = threads or cores * _WORKERS_PER_CORE
         places: dict[str, int] = {}
         distinct: list[Dim] = []
 
@@ -54,7 +55,7 @@ class Framer:
         self._shapes = [numbered(spec.shape) for spec in plan.outputs.values()]
         ranges: dict[tuple[int, int, int], int] = {}  # the groups, the most of them to launch, and their size
         self._range = [
-            ranges.setdefault((groups, shares if x.elastic else sys.maxsize, x.group_size), len(ranges))
+            ranges.setdefault((groups, workers if x.elastic else sys.maxsize, x.group_size), len(ranges))
             for x, groups in zip(plan.launches, numbered(x.groups for x in plan.launches), strict=True)
         ]
         self._ranges, self._group = list(ranges), [(x.group_size, 1) for x in plan.launches]
@@ -65,20 +66,21 @@ class Framer:
         self._evaluate = evaluator(distinct)
         self._symbols, self._dtype, self._pacer = plan.sizes, plan.size_dtype, Pacer(plan, cores, self._range)
 
-    def frame(self, sizes: Mapping[str, int], kernels: Sequence[cl.Kernel], queue: cl.CommandQueue) -> Frame:
+    def frame(self, sizes: Mapping[str, int], kernels: Sequence[Kernel], queue: Queue) -> Frame:
         values = self._evaluate(sizes)
         ranges = [(min(values[groups], most) * size, 1) for groups, most, size in self._ranges]
         assert (0, 1) not in ranges, "OpenCL 1.2 has no empty launches"
         once: list[Enqueued] = list(zip(kernels, map(ranges.__getitem__, self._range), self._group, repeat(None)))
         launches, places = list[Enqueued](), list[int]()
         for iterations, body in self._loops:
-            turn = once[body.start : body.stop]
-            launches += (
-                turn if iterations is None else [(*x[:3], (0, n)) for n in range(values[iterations]) for x in turn]
-            )
-            places += list(body) * (1 if iterations is None else values[iterations])
+            if iterations is None:
+                launches += once[body.start : body.stop]
+                places += body
+            else:  # a launch's offset counts the iterations
+                launches += [(*once[place][:3], (0, n)) for n in range(values[iterations]) for place in body]
+                places += list(body) * values[iterations]
         row = PATTERN // self._dtype.itemsize
-        symbols = np.zeros((-(-len(self._symbols) // row), row), self._dtype)
+        symbols = np.zeros((math.ceil(len(self._symbols) / row), row), self._dtype)
         symbols.flat[: len(self._symbols)] = [sizes[name] for name in self._symbols]
         shapes = [tuple(map(values.__getitem__, shape)) for shape in self._shapes]
         cuts = self._pacer.cuts([values[groups] for groups, _, _ in self._ranges], places)

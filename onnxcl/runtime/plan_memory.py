@@ -20,7 +20,7 @@ def plan_memory(scratch: Sequence[Scratch], sizes: Sequence[int], limit: int) ->
     limit, leaves = min(limit, _ADDRESSABLE), 1 << max((x.last for x in scratch), default=0).bit_length()
     places, arenas = [Place(0, 0)] * len(scratch), list[_Arena]()
     for number in sorted(range(len(scratch)), key=lambda number: -sizes[number]):
-        size, tensor = -(-sizes[number] // ALIGNMENT) * ALIGNMENT, scratch[number]
+        size, tensor = (sizes[number] + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT, scratch[number]
         birth = [(leaves + tensor.first) >> level for level in range(leaves.bit_length())]
         life = _spanning(leaves + tensor.first, leaves + tensor.last + 1)
         for home, arena in enumerate(arenas):
@@ -58,15 +58,21 @@ class _Arena:
 
     def take(self, birth: list[int], life: list[int], start: int, size: int) -> None:
         self.size = max(self.size, end := start + size)
-        for edges in (*map(self._born.__getitem__, birth), *map(self._living.__getitem__, life)) if size else ():
+        if size == 0:
+            return
+        for edges in (*(self._born[node] for node in birth), *(self._living[node] for node in life)):
             low, high = bisect_left(edges, start), bisect_right(edges, end)
-            edges[low:high] = (start, end)[low % 2 : 2 - high % 2]
+            # An edge at an odd place falls within bytes that are taken already, and so merges with them.
+            edges[low:high] = [edge for edge, place in ((start, low), (end, high)) if place % 2 == 0]
 
 
 def _spanning(start: int, stop: int) -> list[int]:
     """The children of node n are 2n and 2n + 1."""
     nodes: list[int] = []
     while start < stop:
-        nodes += (start, stop - 1)[1 - start % 2 : 1 + stop % 2]
+        if start % 2 == 1:
+            nodes.append(start)
+        if stop % 2 == 1:
+            nodes.append(stop - 1)
         start, stop = (start + 1) // 2, stop // 2
     return nodes

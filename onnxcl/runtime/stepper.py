@@ -16,35 +16,31 @@ from onnxcl.graph.dtypes import INT32, Data
 from onnxcl.graph.views import inverse
 from onnxcl.plan.plan import Plan
 from onnxcl.runtime.array import plain
-from onnxcl.runtime.executable import Executable
+from onnxcl.runtime.executable import PER_CALL, Binding, Blame, Executable
 from onnxcl.runtime.frames import Frame
-from onnxcl.runtime.opencl.context import Context, as_bytes, await_all
-from onnxcl.runtime.opencl.driver import cl, driver_errors
-from onnxcl.runtime.opencl.kernel_objects import new_kernel
+from onnxcl.runtime.opencl.context import Context, await_all
+from onnxcl.runtime.opencl.driver import Buffer, Event, driver_errors
 from onnxcl.runtime.opencl.launches import Launches
 from onnxcl.runtime.weights import Weights
-
-_PER_STEP = ("input", "output", "fault")  # the spaces that even and odd steps have apart
-_ODD = "odd "
 
 
 class Variable:
     """A tensor that stays on the device, stored with its axes in `order`."""
 
-    def __init__(self, device: Context, value: Data, order: tuple[int, ...]) -> None:
+    def __init__(self, context: Context, value: Data, order: tuple[int, ...]) -> None:
         stored = plain(value.transpose(order))
-        self._context, self.order, self.shape, self.dtype = device, order, stored.shape, stored.dtype
-        self.buffers = [device.allocate(stored.nbytes, stored)]  # the current one, then any spare; reversed to trade
-        device.enrol(self)
+        self._context, self.order, self.shape, self.dtype = context, order, stored.shape, stored.dtype
+        self.buffers = [context.allocate(stored.nbytes, stored)]  # the current one, then any spare; reversed to trade
+        context.enrol(self)
 
     @property
-    def current(self) -> cl.Buffer:
+    def current(self) -> Buffer:
         if not (buffers := self.buffers[:1]):
             self._context.check()
         return buffers[0]
 
     @property
-    def spare(self) -> cl.Buffer:
+    def spare(self) -> Buffer:
         if len(buffers := self.buffers[:]) < 2:
             buffers.append(self._context.allocate(self.current.size))
             self.buffers[1:] = buffers[1:]
@@ -57,13 +53,13 @@ class Variable:
         self._context.check()
         stored = np.empty(self.shape, self.dtype)
         with driver_errors("reading a weight"):
-            cl.enqueue_copy(self._context.queue, as_bytes(stored), self.current)
+            self._context.read(stored, self.current)
         return plain(stored.transpose(inverse(self.order)))
 
     def write(self, value: Data) -> None:
         self._context.check()
         with driver_errors("writing a weight"):
-            cl.enqueue_copy(self._context.queue, self.current, as_bytes(plain(value.transpose(self.order))))
+            self._context.write(self.current, plain(value.transpose(self.order)))
 
 
 class Pending:
@@ -89,116 +85,116 @@ class Stepper(Executable):
     def __init__(
         self,
         plan: Plan,
-        device: Context,
+        context: Context,
         weights: Weights,
-        blame: Callable[[tuple[int, ...]], str],
+        blame: Blame,
         variables: Mapping[str, Variable],
         updates: Mapping[str, Variable],
     ) -> None:
         """`variables` stand for some of the plan's inputs, and `updates` for some of its outputs."""
-        super().__init__(plan, device, None, weights, blame)
+        super().__init__(plan, context, None, weights, blame)
         self._variables = [(n, variables[name]) for n, name in enumerate(plan.inputs) if name in variables]
         self._updates = [(n, updates[name]) for n, name in enumerate(plan.outputs) if name in updates]
         self._fed = [(n, name) for n, name in enumerate(plan.inputs) if name not in variables]
         self._fetched = [(n, name) for n, name in enumerate(plan.outputs) if name not in updates]
         self._traded = [variable.buffers for _, variable in self._updates]
         self._pairs = [x.buffers for x in dict.fromkeys(x for _, x in (*self._variables, *self._updates))]
-        self._as_bound: dict[bool, list[list[cl.Buffer]]] = {}  # those as they were when even and odd steps were bound
-        self._is_odd = False
+        self._as_bound: dict[int, list[list[Buffer]]] = {}  # those as they were when even and odd steps were bound
+        self._parity = 0
         self._odd_launches: tuple[Frame, Launches] | None = None
-        self._pending: dict[bool, Pending] = {}
+        self._pending: dict[int, Pending] = {}
         with driver_errors("preparing kernels"):
-            self._flags = [self._new_flags(prefix) for prefix in ("", _ODD)]
+            self._flags = [self._new_flags(parity) for parity in (0, 1)]
 
     def step(self, frame: Frame, feed: Mapping[str, Data]) -> Pending:
         """Upload `feed` while the step before this one runs, and return without waiting for either."""
-        is_odd, queue = self._is_odd, self.context.queue
-        inputs, outputs = _ODD * is_odd + "input", _ODD * is_odd + "output"
+        parity, queue = self._parity, self.context.queue
         self.context.check()  # before the lock too, which a fork may have left taken
         with self._lock, self._running:
             self.context.check()
-            if is_odd in self._pending:
-                self._pending[is_odd].settle()
+            if parity in self._pending:
+                self._pending[parity].settle()
             self._enter(frame)
             uploads = [
-                self.context.upload(self.context.transfers, self._stage((inputs, n), feed[name].nbytes), feed[name])
+                self.context.upload(
+                    self.context.transfers, self._stage(Binding("input", n, parity), feed[name].nbytes), feed[name]
+                )
                 for n, name in self._fed
             ]
-            if self._as_bound.get(is_odd) != self._pairs:  # at first, and after another plan has traded some
-                self._bind_variables(is_odd)
+            if self._as_bound.get(parity) != self._pairs:  # at first, and after another plan has traded some
+                self._bind_variables(parity)
             results = {}
             for n, name in self._fetched:
                 shape, dtype = frame.shapes[n], self.plan.outputs[name].dtype
-                results[name] = np.empty(shape, dtype), self._stage((outputs, n), math.prod(shape) * dtype.itemsize)
+                results[name] = (
+                    np.empty(shape, dtype),
+                    self._stage(Binding("output", n, parity), math.prod(shape) * dtype.itemsize),
+                )
             await_all(uploads)
-            done = (self._odd(frame) if is_odd else frame.launches).enqueue() or cl.enqueue_marker(queue)
+            done = (self._odd(frame) if parity == 1 else frame.launches).enqueue() or self.context.mark()
             queue.flush()
             for pair in self._traded:
                 pair.reverse()
-            self._is_odd = not is_odd
-            device, flags, messages = self.context, self._flags[is_odd], self._messages
-            self._pending[is_odd] = Pending(lambda: _fetch(device, done, results, flags, messages))
-            return self._pending[is_odd]
+            self._parity = 1 - parity
+            context, flags, messages = self.context, self._flags[parity], self._messages
+            self._pending[parity] = Pending(lambda: _fetch(context, done, results, flags, messages))
+            return self._pending[parity]
 
     def settle(self) -> None:
         """Wait for the steps in flight, and report what went wrong in them."""
-        for is_odd in (self._is_odd, not self._is_odd):
-            if is_odd in self._pending:
-                self._pending[is_odd].settle()
+        for parity in (self._parity, 1 - self._parity):
+            if parity in self._pending:
+                self._pending[parity].settle()
 
     def _release(self) -> None:
         with self._lock:
             super()._release()
             self._flags, self._pending, self._as_bound = [], {}, {}
 
-    def _bind_variables(self, is_odd: bool) -> None:
-        self._as_bound.pop(is_odd, None)
-        wanted = [((_ODD * is_odd + "input", n), variable.current) for n, variable in self._variables]
-        wanted += [((_ODD * is_odd + "output", n), variable.spare) for n, variable in self._updates]
+    def _bind_variables(self, parity: int) -> None:
+        self._as_bound.pop(parity, None)
+        wanted = [(Binding("input", n, parity), variable.current) for n, variable in self._variables]
+        wanted += [(Binding("output", n, parity), variable.spare) for n, variable in self._updates]
         for key, buffer in wanted:
             if self._bound.get(key) is not buffer:
                 self._bind(key, buffer)
-        self._as_bound[is_odd] = [pair[:] for pair in self._pairs]
+        self._as_bound[parity] = [pair[:] for pair in self._pairs]
 
     def _odd(self, frame: Frame) -> Launches:
         if self._odd_launches is None or self._odd_launches[0] is not frame:
             pairs = zip(frame.places, frame.launches, strict=True)
-            twins = [(self._twins[place], *launch[1:]) for place, launch in pairs]
-            self._odd_launches = frame, Launches(self.context.queue, twins, frame.launches.cuts)
+            launches = [(self._odd_kernels[place], *launch[1:]) for place, launch in pairs]
+            self._odd_launches = frame, Launches(self.context.queue, launches, frame.launches.cuts)
         return self._odd_launches[1]
 
-    def _new_flags(self, prefix: str) -> cl.Buffer:
+    def _new_flags(self, parity: int) -> Buffer:
         zeros = np.zeros(len(self._messages), INT32)
         flags = self.context.allocate(zeros.nbytes, zeros)
         for number in range(len(zeros)):
-            self._bind((prefix + "fault", number), flags, zeros.itemsize * number)
+            self._bind(Binding("fault", number, parity), flags, zeros.itemsize * number)
         return flags
 
     def _create_kernels(self, plan: Plan) -> None:
         super()._create_kernels(plan)
-        self._twins = list(self._kernels)
-        for place, launch in enumerate(plan.launches):
-            if any(operand.space in _PER_STEP for operand in launch.operands):
-                twin = self._twins[place] = new_kernel(self._programs[launch.kernel], launch.kernel)
-                for position, (space, number, item_bytes) in enumerate(launch.operands):
-                    key = _ODD * (space in _PER_STEP) + space, number
-                    self._readers.setdefault(key, []).append((twin, 2 * position, item_bytes))
+        self._odd_kernels = [
+            self._new_kernel(launch, 1) if any(operand.space in PER_CALL for operand in launch.operands) else kernel
+            for launch, kernel in zip(plan.launches, self._kernels, strict=True)
+        ]
 
 
 def _fetch(
-    device: Context,
-    done: cl.Event,
-    results: Mapping[str, tuple[Data, cl.Buffer]],
-    flags: cl.Buffer,
+    context: Context,
+    done: Event,
+    results: Mapping[str, tuple[Data, Buffer]],
+    flags: Buffer,
     messages: list[str],
 ) -> tuple[dict[str, Data], str | None]:
-    device.check()
-    queue, raised = device.transfers, np.zeros(len(messages), INT32)
+    context.check()
+    queue, raised = context.transfers, np.zeros(len(messages), INT32)
     with driver_errors("reading a result"):
         done.wait()
         for array, buffer in (*results.values(), (raised, flags)):
-            if array.size:
-                cl.enqueue_copy(queue, as_bytes(array), buffer)
+            context.read(array, buffer, queue)
         if raised.any():
-            cl.enqueue_copy(queue, flags, np.zeros_like(raised)).wait()
+            context.write(flags, np.zeros_like(raised), queue)
     return {name: array for name, (array, _) in results.items()}, messages[raised.argmax()] if raised.any() else None

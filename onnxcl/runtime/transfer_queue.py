@@ -5,17 +5,17 @@ from __future__ import annotations
 from onnxcl.graph.dtypes import Data
 from onnxcl.runtime.array import Array, download
 from onnxcl.runtime.opencl.context import Context, await_all
-from onnxcl.runtime.opencl.driver import cl, driver_errors
+from onnxcl.runtime.opencl.driver import Buffer, Event, driver_errors
 
 
 class TransferQueue:
     """The transfers of one call after another."""
 
-    def __init__(self, device: Context) -> None:
-        self._context = device
-        self._spare: list[cl.Buffer] = []  # from the last call that ended
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._spare: list[Buffer] = []  # from the last call that ended
 
-    def upload(self, data: Data, used: list[cl.Buffer]) -> Array:
+    def upload(self, data: Data, used: list[Buffer]) -> Array:
         """A copy of a contiguous array. Its buffer is added to `used`, for `finish`."""
         self._context.check()
         fitting = [n for n, buffer in enumerate(self._spare) if data.nbytes <= buffer.size <= 2 * data.nbytes]
@@ -24,14 +24,14 @@ class TransferQueue:
             await_all([self._context.upload(self._context.transfers, used[-1], data)])
         return Array(self._context, used[-1], data.shape, data.dtype)
 
-    def mark(self) -> cl.Event:
+    def mark(self) -> Event:
         """The end of the work that is queued so far."""
         with driver_errors("running the model"):
-            marker = cl.enqueue_marker(self._context.queue)
+            marker = self._context.mark()
             self._context.queue.flush()
         return marker
 
-    def finish(self, marker: cl.Event, used: list[cl.Buffer]) -> None:
+    def finish(self, marker: Event, used: list[Buffer]) -> None:
         """Wait for one call and not for those behind it. Download its results before the next upload."""
         self._context.check()
         with driver_errors("running the model"):

@@ -10,16 +10,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxcl.codegen.tile_rules import breaks_relay, is_brief, is_relayed, rank_tiles
-from onnxcl.engine.probe import with_tensor_cores
+from onnxcl.codegen.cost_model import breaks_relay, is_brief, is_relayed
+from onnxcl.codegen.tile_rules import rank_tiles
+from onnxcl.engine.engine import Engine
+from onnxcl.engine.probe import with_matrix_units
 from onnxcl.engine.runner import Runner
+from onnxcl.engine.source import Source
 from onnxcl.engine.tuning import load_tiles, store_tiles
 from onnxcl.engine.values import on_host
 from onnxcl.errors import DeviceError
 from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.importer.model import Model
 from onnxcl.plan.target import Target
-from onnxcl.runtime.opencl.context import Context
 from onnxcl.tools.check.comparison import compare
 from onnxcl.tools.check.tolerance import Tolerance, choose_tolerance
 
@@ -47,13 +49,14 @@ class Search:
     def __init__(self, ranked: Sequence[Tile], tile: Tile, seconds: float) -> None:
         self.untried = [other for other in ranked if other != tile]
         self.leader, self.first, self.seconds = tile, seconds, seconds
-        self._forms, self._turn = {_form(tile)}, 0
+        self._forms, self._explores = {_form(tile)}, False
 
     def propose(self) -> Tile:
         new = (tile for tile in self.untried if _form(tile) not in self._forms)
         near = (tile for tile in self.untried if _differences(tile, self.leader) == 1)
-        self._turn += 1
-        tile = next(chain(*((new, near) if self._turn % 2 else (near, new)), self.untried), None)
+        self._explores = not self._explores
+        preferred = chain(new, near) if self._explores else chain(near, new)
+        tile = next(chain(preferred, self.untried), None)
         if tile is None:
             return self.leader
         self.untried.remove(tile)
@@ -84,15 +87,14 @@ def _differences(a: Tile, b: Tile) -> int:
 def tune(
     model: Model,
     feed: Mapping[str, Any],
-    device: Context,
-    target: Target,
+    engine: Engine,
     budget: float,
     progress: Callable[[float], None] = lambda fraction: None,
 ) -> Tuning:
     """Each round gives every product another tile, until there are no more or `budget` seconds have passed."""
-    start = time.monotonic()
-    first = try_tiles(model, feed, device, target, {})
-    equipped = with_tensor_cores(device, target)
+    start, target, device = time.monotonic(), engine.target, engine.context.device
+    first = try_tiles(model, feed, engine, {})
+    equipped = with_matrix_units(engine.context, target)
     searches = {
         problem: Search(_candidates(problem, tile, target if problem.operands == "fp32" else equipped), tile, seconds)
         for problem, (tile, seconds) in first.seconds.items()
@@ -100,13 +102,13 @@ def tune(
     tolerance, rounds, rejected = choose_tolerance(model.proto, target.options.precision), 1, 0
     total = 1 + max((len(search.untried) for search in searches.values()), default=0)
     # What was found before defends its place, however short the time.
-    stored = {problem: tile for problem, tile in load_tiles(device.device).items() if problem in searches}
+    stored = {problem: tile for problem, tile in load_tiles(device).items() if problem in searches}
     while stored or (rounds < total and time.monotonic() - start < budget):
         progress(max(rounds / total, (time.monotonic() - start) / budget))
         rounds += 1
         tiles, stored = stored or {problem: search.propose() for problem, search in searches.items()}, {}
         try:
-            trial = try_tiles(model, feed, device, target, tiles)
+            trial = try_tiles(model, feed, engine, tiles)
         except DeviceError:
             trial = None
         if trial is None or not _agree(trial.outputs, first.outputs, tolerance):
@@ -114,16 +116,15 @@ def tune(
             continue
         for problem in searches.keys() & trial.seconds.keys():
             searches[problem].record(*trial.seconds[problem])
-    path = store_tiles(device.device, {problem: search.leader for problem, search in searches.items()})
+    path = store_tiles(device, {problem: search.leader for problem, search in searches.items()})
     return Tuning(
         rounds, rejected, sum(x.first for x in searches.values()), sum(x.seconds for x in searches.values()), path
     )
 
 
-def try_tiles(
-    model: Model, feed: Mapping[str, Any], device: Context, target: Target, tiles: Mapping[Problem, Tile]
-) -> Trial:
-    runner = Runner(model, device, replace(target, tuned=tiles), None, lambda reasons: None).unjoined()
+def try_tiles(model: Model, feed: Mapping[str, Any], engine: Engine, tiles: Mapping[Problem, Tile]) -> Trial:
+    engine = engine.for_target(replace(engine.target, tuned=tiles))
+    runner = Runner(Source(model), engine, lambda fallen: None).unjoined()
     outputs, calls = runner.run(feed, to_host=True, repeats=_REPEATS)
     totals: dict[Problem, tuple[Tile, float]] = {}
     for call in calls:

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from onnxcl.engine.building import Builder, guard_bucket
-from onnxcl.engine.tuning import load_tiles
+from onnxcl.engine.engine import Engine
+from onnxcl.engine.variants import Variants, guard_bucket
 from onnxcl.errors import UnsupportedError
-from onnxcl.graph.dims import Dim, Expr, Guard, Symbol, assume, evaluate, hint, product, recording, same, size_symbol
-from onnxcl.graph.dtypes import Data, element
+from onnxcl.graph.dims import Dim, Expr, Symbol, assume, evaluate, hint, product, recording, same, size_symbol
+from onnxcl.graph.dtypes import INT64, Data, element
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Conv, MatMul, Spec
 from onnxcl.graph.sharding import Sharding
 from onnxcl.graph.tensor import Tensor
 from onnxcl.importer.model import Model
+from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Options
 from onnxcl.runtime.array import plain
 from onnxcl.runtime.frames import Frame
-from onnxcl.runtime.opencl.device import Device, open_context
+from onnxcl.runtime.opencl.device import Device
 from onnxcl.runtime.stepper import Pending, Stepper, Variable
-from onnxcl.runtime.weights import Weights
 from onnxcl.training import step
 from onnxcl.training.partition import Partition
 from onnxcl.training.source import Values
 
 _PLANS = 12  # that a worker keeps
-_FRAMES = 256
+
+Steps = TypeVar("Steps", bound="Stepper | ParallelStepper")
 
 
 @dataclass(eq=False)
@@ -114,7 +114,7 @@ class ParallelStepper:
             span = slice(rows * number // count, rows * (number + 1) // count)
             feed = {name: values[name][span] for name in batch}
             for name, x in cotangents.items():
-                feed[step.slope_name(name)] = x if partition.is_sum(name) else x[:, span]
+                feed[step.gradient_name(name)] = x if partition.is_sum(name) else x[:, span]
             shards.append(Shard(span.start, span.stop - span.start, sizes, feed))
         results = self._workers.run(program, {name: values[name] for name in reads - batch}, shards)
         joined = {}
@@ -162,50 +162,36 @@ def _multiplications(x: Tensor) -> int:
     return hint(x.size * product(x.inputs[1].shape[:-1])) if isinstance(x.op, Conv) else 0
 
 
-class _Variant(NamedTuple):
-    key: Hashable
-    span: tuple[Dim, Dim]  # the first row and the number of rows
-    guards: Sequence[Guard]
-    stepper: Stepper
-
-    def match(self, shard: Shard) -> Mapping[str, int] | None:
-        sizes = dict(shard.sizes)
-        for pattern, size in zip(self.span, shard[:2], strict=True):
-            if isinstance(pattern, Expr) and size > 0:
-                sizes[pattern.key] = size
-            elif not same(pattern, size):
-                return None
-        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
+def with_frame(stepper: Steps, sizes: dict[str, int]) -> tuple[tuple[Steps, Any], int]:
+    """What `Variants` prepares for a step."""
+    frame = stepper.frame(sizes)
+    return (stepper, frame), len(frame.launches) if isinstance(frame, Frame) else 0
 
 
 class ShardRunner:
     """A worker's side. It keeps nothing but plans between rounds."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._shared = device, Weights()
-        self._variants = deque[_Variant](maxlen=_PLANS)
-        self._frames: dict[Hashable, tuple[Stepper, Frame]] = {}
+        self._device = device
+        self._engines: dict[Options, Engine] = {}
+        self._variants = Variants[Stepper, tuple[Stepper, Frame]](with_frame, _PLANS)
 
     def run(self, key: Hashable, load: Callable[[], Program], common: Values, shard: Shard) -> dict[str, Data]:
         """`key` names a program, of which `load` gives a copy."""
-        exact = key, shard.first, shard.rows, *shard.sizes.items()
-        if exact not in self._frames:
-            if len(self._frames) >= _FRAMES:
-                self._frames.clear()
-            self._frames[exact] = self._select(key, load, shard)
-        stepper, frame = self._frames[exact]
+        # All that decides a plan, in the form that a signature matches.
+        sizes = [size for _, size in sorted(shard.sizes.items())]
+        call: dict[Any, Spec] = {key: Spec((shard.first, shard.rows, *sizes), INT64)}
+        if (found := self._variants.find(call, {})) is None:
+            self._variants.add(*self._compile(key, load(), shard))
+            found = self._variants.find(call, {})
+        assert found is not None, "a plan must fit the shard that it was compiled for"
+        stepper, frame = found
         return stepper.step(frame, {name: plain(x) for name, x in {**common, **shard.feed}.items()}).result()
 
-    def _select(self, key: Hashable, load: Callable[[], Program], shard: Shard) -> tuple[Stepper, Frame]:
-        for variant in self._variants:
-            if variant.key == key and (sizes := variant.match(shard)) is not None:
-                return variant.stepper, variant.stepper.frame(sizes)
-        self._variants.append(self._compile(key, load(), shard))
-        self._frames.clear()  # which would keep alive a plan that has made room
-        return self._select(key, load, shard)
-
-    def _compile(self, key: Hashable, program: Program, shard: Shard) -> _Variant:
-        symbols, span = list(program.symbols), list[Dim](shard[:2])
+    def _compile(self, key: Any, program: Program, shard: Shard) -> tuple[Signature, Stepper]:
+        if program.options not in self._engines:
+            self._engines[program.options] = Engine(self._device, program.options)
+        engine, symbols, span = self._engines[program.options], list(program.symbols), list[Dim](shard[:2])
         for symbol in symbols:  # the driver may have met them with other values
             ((atom,),) = symbol.terms
             assert isinstance(atom, Symbol)
@@ -216,16 +202,10 @@ class ShardRunner:
                     symbols.append(size_symbol(f"s{len(symbols)}", size))
                     span[place] = symbols[-1]
                     assume(symbols[-1] - 2)
-            home, tuned = open_context(self._device), load_tiles(self._device) if program.options.tuned else {}
-            builder = Builder(home, replace(home.target(program.options), tuned=tuned))
-            guard_bucket(builder.target, program.symbols)
+            guard_bucket(engine.target, program.symbols)
             graph = program.partition.shard(span[0], span[1], program.wanted, program.weighed)
-            if lacking := next((x for x in graph.nodes if element(x.dtype).compute in builder.target.lacking), None):
+            if lacking := next((x for x in graph.nodes if element(x.dtype).compute in engine.target.lacking), None):
                 raise UnsupportedError(f"A worker's device, {self._device.name}, has no {lacking.dtype} arithmetic.")
-            blame = partial(step.blame, program.labels.__getitem__)
-            stepper = builder.build(
-                graph,
-                tuple(symbol.key for symbol in symbols),
-                lambda plan: Stepper(plan, home, self._shared, blame, {}, {}),
-            )
-        return _Variant(key, (span[0], span[1]), tuple(guards), stepper)
+            stepper = engine.compile_step(graph, symbols, partial(step.blame, program.labels.__getitem__), {}, {})
+        pattern = Spec((*span, *sorted(program.symbols, key=lambda symbol: symbol.key)), INT64)
+        return Signature({key: pattern}, {}, tuple(guards)), stepper

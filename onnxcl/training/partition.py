@@ -60,12 +60,12 @@ class Partition:
         with building():
             outputs = dict(zip(graph.outputs, with_histories(list(graph.outputs.values())), strict=True))
             weights = {name: graph.inputs.get(name, x) for name, x in self._weights.items()}
-            slopes = {}
+            by_weight = {}
             for (name, x), own in zip(weights.items(), gradients(outputs[step.LOSS], [*weights.values()]), strict=True):
                 parts = [] if own is None else [own]
-                parts += [Tensor.make(Input(step.slope_name(name), *x.spec))] if name in given else []
-                slopes[name] = sum(parts[1:], parts[0])
-            return Graph(outputs | update(weights, slopes))
+                parts += [Tensor.make(Input(step.gradient_name(name), *x.spec))] if name in given else []
+                by_weight[name] = sum(parts[1:], parts[0])
+            return Graph(outputs | update(weights, by_weight))
 
     def shard(self, first: Dim, count: Dim, wanted: Collection[str], weighed: Collection[str]) -> Graph:
         """For a worker: its part of each `wanted` tensor, and the weights' gradients from those that are `weighed`."""
@@ -93,14 +93,14 @@ class Partition:
             if not weighed:
                 return Graph(dict(zip(names, values, strict=True)))
             outputs = dict(zip(names, with_histories(values), strict=True))
-            terms = [(outputs[x] * Tensor.make(Input(step.slope_name(x), *outputs[x].spec))).sum() for x in weighed]
+            terms = [(outputs[x] * Tensor.make(Input(step.gradient_name(x), *outputs[x].spec))).sum() for x in weighed]
             total = sum((term.cast(terms[0].dtype) for term in terms[1:]), terms[0])
             weights = {name: built[self._weights[name], None] for name in self.weights_behind(weighed)}
-            slopes = {
-                step.slope_name(name): g or full(x.shape, 0, x.dtype)
+            by_weight = {
+                step.gradient_name(name): g or full(x.shape, 0, x.dtype)
                 for (name, x), g in zip(weights.items(), gradients(total, list(weights.values())), strict=True)
             }
-        return Graph({name: outputs[name] for name in wanted} | slopes)
+        return Graph({name: outputs[name] for name in wanted} | by_weight)
 
     def weights_behind(self, cut: Iterable[str]) -> list[str]:
         inputs = self.inputs(cut)

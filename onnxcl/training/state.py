@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
@@ -13,26 +13,24 @@ from typing import Any, Literal, SupportsFloat, TypeAlias, cast
 import numpy as np
 import onnx
 
-from onnxcl.engine.building import Builder, guard_bucket
+from onnxcl.engine.engine import Engine
 from onnxcl.engine.feeds import check_names
-from onnxcl.engine.symbols import History
-from onnxcl.engine.tuning import load_tiles
-from onnxcl.errors import InputError, ModelError
-from onnxcl.graph.dims import Expr, TooLong, recording
+from onnxcl.engine.symbols import Patterns
+from onnxcl.engine.variants import Variants, specs_of
+from onnxcl.errors import InputError
+from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import ENTROPY, Spec
 from onnxcl.graph.tiles import Precision
 from onnxcl.graph.views import inverse
 from onnxcl.importer.model import Model
-from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Options
 from onnxcl.runtime.array import plain
-from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, open_context
+from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 from onnxcl.runtime.stepper import Pending, Stepper, Variable
-from onnxcl.runtime.weights import Weights
 from onnxcl.training import step
-from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned
+from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned, with_frame
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 from onnxcl.training.store import Store
@@ -40,8 +38,7 @@ from onnxcl.training.store import Store
 Job: TypeAlias = Mode | Literal["gradients"]
 _Steps: TypeAlias = Stepper | ParallelStepper
 _EXACT_PLANS = 2  # for the first shapes: a full batch and a short last one, whichever comes first
-_PLANS = 6  # for each pass; the oldest symbolic one makes room
-_FRAMES = 256
+_PLANS = 6  # for each pass
 
 
 class Loss:
@@ -67,9 +64,9 @@ class _Plans:
     mode: Pass
     model: Model
     clock: dict[str, Spec]  # the inputs for the step count and the rate, if the pass reads them
-    variants: list[tuple[Signature, _Steps]] = field(default_factory=list)
-    frames: dict[Hashable, tuple[_Steps, Any]] = field(default_factory=dict)
-    history: History = field(default_factory=History)
+    variants: Variants[_Steps, tuple[_Steps, Any]] = field(
+        default_factory=lambda: Variants(with_frame, _PLANS, _EXACT_PLANS)
+    )
 
 
 class TrainingState:
@@ -88,11 +85,9 @@ class TrainingState:
             raise InputError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
         self.source, self.seed = source, secrets.randbits(32) if seed is None else int(seed)
         self.device: Device = choose_device(device)
-        self._context = open_context(self.device)
         options = replace(_options or Options(), precision=cast(Precision, precision))
-        tuned = load_tiles(self.device) if options.tuned else {}
-        self._builder = Builder(self._context, replace(self._context.target(options), tuned=tuned))
-        self._store, self._shared = Store(self._context), Weights()
+        self._engine = Engine(self.device, options)
+        self._store = Store(self._engine.context)
         self._plans: dict[tuple[Job, int], _Plans] = {}
         self._tallies: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
         self._early: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # set before a pass has used them
@@ -134,9 +129,11 @@ class TrainingState:
 
     def gradients(self, batch: Batch) -> dict[str, Data]:
         """Of the loss in training mode, before any clipping. Nothing is changed."""
-        slopes, specs = self._slopes(self._run("gradients", batch, {}).result()), self._store.specs
+        by_weight, specs = self._gradients_in(self._run("gradients", batch, {}).result()), self._store.specs
         return {
-            name: slopes[name] if name in slopes else np.zeros(tuple(map(int, specs[name].shape)), specs[name].dtype)
+            name: by_weight[name]
+            if name in by_weight
+            else np.zeros(tuple(map(int, specs[name].shape)), specs[name].dtype)
             for name in self.source.trainable
         }
 
@@ -204,7 +201,7 @@ class TrainingState:
         rate = self.learning_rate
         return np.array([rate, self._optimizer._step_size(rate, self.steps)], FLOAT32)
 
-    def _slopes(self, results: Values) -> dict[str, Data]:
+    def _gradients_in(self, results: Values) -> dict[str, Data]:
         found = (name for name in self.source.trainable if name in results)
         return {name: plain(results[name].transpose(inverse(self._store.variable(name).order))) for name in found}
 
@@ -224,7 +221,7 @@ class TrainingState:
 
     def _settle(self) -> None:
         for plans in self._plans.values():
-            for _, stepper in plans.variants:
+            for stepper in plans.variants.compiled:
                 stepper.settle()
 
     def _forget_plans(self) -> None:
@@ -233,59 +230,38 @@ class TrainingState:
 
     def _run(self, job: Job, batch: Batch, extra: Mapping[str, Data]) -> Pending:
         feed = {name: plain(x) for name, x in self.source.feed(batch).items()}
+        for name, x in feed.items():
+            if x.shape[:1] == (0,):
+                raise InputError(f"The batch is empty: {name!r} has shape {x.shape}.")
         mode = self.source.pass_for("train" if job == "gradients" else job, batch)
         if (job, id(mode)) not in self._plans:
             self._plans[job, id(mode)] = _Plans(mode, Model(mode.model, is_ours=True), _clock_of(mode))
-        plans, specs = self._plans[job, id(mode)], {name: Spec(x.shape, x.dtype) for name, x in feed.items()}
-        key = tuple(specs.items())
-        if key not in plans.frames:
-            if len(plans.frames) >= _FRAMES:
-                plans.frames.clear()
-            plans.frames[key] = self._select(job, plans, specs)
-        stepper, frame = plans.frames[key]
+        plans = self._plans[job, id(mode)]
+        stepper, frame = plans.variants.find(feed, {}) or self._add_plan(job, plans, feed)
         entropy = np.array([self.steps % 2**32, self.seed % 2**32, (self.seed >> 32 ^ self.steps) % 2**32], np.uint32)
         for name, spec in plans.clock.items():
             feed[name] = np.array(self.steps if name == step.STEPS else self.learning_rate, spec.dtype)
         return stepper.step(frame, {**feed, **extra, ENTROPY: entropy})
 
-    def _select(self, job: Job, plans: _Plans, specs: dict[str, Spec]) -> tuple[_Steps, Any]:
-        if empty := [name for name, spec in specs.items() if 0 in spec.shape[:1]]:
-            raise InputError(f"The batch is empty: {empty[0]!r} has shape {specs[empty[0]].shape}.")
-        for signature, stepper in plans.variants:
-            if signature.specs.keys() == specs.keys() and (sizes := signature.match(specs, {})) is not None:
-                return stepper, stepper.frame(sizes)
-        symbols: dict[tuple[int, int], Expr] = {}
-        patterns = {
-            name: Spec(plans.history.generalise(name, map(int, spec.shape), symbols), spec.dtype)
-            for name, spec in specs.items()
-        }
-        if len(plans.variants) < _EXACT_PLANS:
-            patterns, symbols = specs, {}
-        try:
-            with recording() as guards:
-                guard_bucket(self._builder.target, list(symbols.values()))
-                stepper = self._compile(job, plans, patterns, list(symbols.values()))
-        except TooLong:
-            plans.history.is_pinned = True
-            return self._select(job, plans, specs)
-        except (InputError, ModelError):
-            if symbols:  # fail once more, with this batch's numbers in the message
-                self._compile(job, plans, specs, ())
-            raise
-        if len(plans.variants) >= _PLANS:
-            plans.variants.pop(_EXACT_PLANS)[1].settle()
-            plans.frames.clear()
-        plans.variants.append((Signature({**patterns}, {}, tuple(guards)), stepper))
-        return self._select(job, plans, specs)
+    def _add_plan(self, job: Job, plans: _Plans, feed: Mapping[str, Data]) -> tuple[_Steps, Any]:
+        compiled = plans.variants.compile(specs_of(feed), self._engine.target, partial(self._compile, job, plans))
+        if (evicted := plans.variants.add(*compiled)) is not None:
+            evicted.settle()
+        found = plans.variants.find(feed, {})
+        assert found is not None, "a plan must fit the batch that it was compiled for"
+        return found
 
-    def _compile(self, job: Job, plans: _Plans, feed: dict[str, Spec], symbols: Sequence[Expr]) -> _Steps:
+    def _compile(self, job: Job, plans: _Plans, patterns: Patterns) -> _Steps:
+        # In the pass's own order, since the first input gives the number of rows.
+        feed = {name: spec for name in patterns.names if (spec := patterns.specs[name])}
+        symbols = patterns.symbols
         mode, model, store, trainable = plans.mode, plans.model, self._store, set(self.source.trainable)
         homes = {name: name for name in self._names} | self._tally_homes(job, mode)
         if job in ("train", "gradients"):
             self._fixed = set(self._names) - trainable - set(mode.updates)
         specs = {name: store.specs[home] for name, home in homes.items()} | plans.clock
         specs |= {step.updated_name(name): spec for name, spec in specs.items()}
-        graph = step.lower_pass(model, mode, specs | feed, self._builder.target.lacking)
+        graph = step.lower_pass(model, mode, specs | feed, self._engine.target.lacking)
         natural = step.natural_orders(graph)
         natural = {name.removeprefix(step.UPDATED): order for name, order in natural.items()} | natural
         used = [name for name in homes if (name in natural or name in mode.updates) and name not in self._fixed]
@@ -297,14 +273,14 @@ class TrainingState:
             return build(graph)
         if job == "gradients":
             graph = Graph({step.LOSS: graph.outputs[step.LOSS]})
-            return build(step.differentiate(graph, model, trainable, lambda _, slopes: slopes))
+            return build(step.differentiate(graph, model, trainable, lambda _, by_weight: by_weight))
         update = partial(step.update, self._optimizer, self.source.undecayed)
         whole = step.differentiate(graph, model, trainable, update)
         if self.workers is not None:
             trained = [name for name in graph.inputs if name in trainable and step.next_name(name) in whole.outputs]
             if partition := partitioned(graph, model, feed, trained, self.workers.local_batch_norm):
                 labels = {number: model.label(number) for node in graph.nodes for number in node.origin}
-                program = partial(Program, partition, symbols, labels, self._builder.target.options)
+                program = partial(Program, partition, symbols, labels, self._engine.target.options)
                 return ParallelStepper(partition, update, program, build, variables, self.workers)
         return build(whole)
 
@@ -314,10 +290,7 @@ class TrainingState:
                 variables[held] = self._store.variable(held, variables[name].order)
         graph = step.feed_updates(graph)
         updates = {step.next_name(name): variable for name, variable in variables.items()}
-        sizes, blame = tuple(symbol.key for symbol in symbols), partial(step.blame, model.label)
-        return self._builder.build(
-            graph, sizes, lambda plan: Stepper(plan, self._context, self._shared, blame, variables, updates)
-        )
+        return self._engine.compile_step(graph, symbols, partial(step.blame, model.label), variables, updates)
 
     def _tally_homes(self, job: Job, mode: Pass) -> dict[str, str]:
         """Training and evaluation keep their tallies apart. A restored one may be there before its pass is."""

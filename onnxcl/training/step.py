@@ -38,8 +38,8 @@ def next_name(variable: str) -> str:
     return f"\0next\0{variable}"
 
 
-def slope_name(variable: str) -> str:
-    return f"\0slope\0{variable}"
+def gradient_name(variable: str) -> str:
+    return f"\0gradient\0{variable}"
 
 
 def updated_name(variable: str) -> str:
@@ -120,16 +120,16 @@ def differentiate(graph: Graph, model: Model, trainable: Collection[str], use: U
     with building():
         outputs = dict(zip(graph.outputs, with_histories(list(graph.outputs.values())), strict=True))
         found = dict(zip(weights, gradients(outputs[LOSS], list(weights.values())), strict=True))
-        for name in (name for name, slope in found.items() if slope is None):
+        for name in (name for name, gradient in found.items() if gradient is None):
             if (node := obstacle(outputs[LOSS], weights[name])) is not None and node.origin:
                 raise UnsupportedError(
                     f"{model.label(node.origin[0])} has no gradient, so the weights {name!r} before it cannot be "
                     "trained. Freeze them, or take that node out."
                 )
-        slopes = {name: slope for name, slope in found.items() if slope is not None}
-        if not slopes:
+        by_weight = {name: gradient for name, gradient in found.items() if gradient is not None}
+        if not by_weight:
             raise ModelError("The loss depends on no trainable weight. Unfreeze a layer, or check the loss.")
-        return Graph(outputs | use(weights, slopes))
+        return Graph(outputs | use(weights, by_weight))
 
 
 def feed_updates(graph: Graph) -> Graph:
@@ -149,17 +149,17 @@ def feed_updates(graph: Graph) -> Graph:
 
 
 def update(
-    optimizer: Optimizer, undecayed: Collection[str], weights: dict[str, Tensor], slopes: dict[str, Tensor]
+    optimizer: Optimizer, undecayed: Collection[str], weights: dict[str, Tensor], by_weight: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The next weights and slots. They are elementwise in a gradient, so they run as its kernel stores it."""
+    """The next weights and slots."""
     rates = Tensor.make(Input(RATES, (2,), FLOAT32))
     outputs = {}
-    for name, slope in zip(slopes, optimizer._clipped(list(slopes.values())), strict=True):
+    for name, gradient in zip(by_weight, optimizer._clipped(list(by_weight.values())), strict=True):
         weight = weights[name]
-        with coming_from(slope.origin):
+        with coming_from(gradient.origin):
             rate, size = (rates.slice(0, n, 1).reshape(()).cast(weight.dtype) for n in range(2))
             slots = {slot: Tensor.make(Input(slot_name(slot, name), *weight.spec)) for slot in optimizer._slots}
-            change, after = optimizer._move(slope, slots, size)
+            change, after = optimizer._move(gradient, slots, size)
             if optimizer.weight_decay and name not in undecayed:
                 weight = weight - weight * optimizer.weight_decay * rate
             outputs[next_name(name)] = weight + change

@@ -14,8 +14,8 @@ from onnxcl.runtime.stepper import Variable
 
 
 class Store:
-    def __init__(self, device: Context) -> None:
-        self._context = device
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self.specs: dict[str, Spec] = {}
         self._on_host: dict[str, Data] = {}
         self._on_device: dict[str, Variable] = {}

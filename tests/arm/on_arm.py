@@ -13,7 +13,8 @@ from onnx.helper import make_node
 from onnxcl.compiler import compile_graph
 from onnxcl.models.demo import load_images
 from onnxcl.plan.target import Options
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -34,8 +35,12 @@ def write(tmp_path):
     return write
 
 
+def run_program(program, cell, settings):
+    exec(program)
+
+
 def standing_in(monkeypatch, program):
-    monkeypatch.setattr(cell_module, "_COMMAND", (sys.executable, "-c", program))
+    monkeypatch.setattr(cell_module, "_measure", partial(run_program, program))
 
 
 def wait_for(condition):

@@ -13,7 +13,8 @@ from onnxcl.bench.switches import SWITCHES, options_without
 from onnxcl.bench.workload import Workload
 from onnxcl.compiler import compile_graph
 from onnxcl.graph.dims import recording
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from tests.bench.made_up import tiny_model
 from tests.support import lower_whole, make_model
 

@@ -11,7 +11,7 @@ from onnx.helper import make_node
 
 from onnxcl.bridges.serve.batcher import Batcher
 from onnxcl.engine import drivers
-from onnxcl.engine.building import Builder
+from onnxcl.engine.engine import Engine
 from tests.support import make_model, open_session
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
@@ -38,7 +38,7 @@ def batching(session, rows=1, wait=0):
 @pytest.fixture
 def compiling(monkeypatch):
     """A session with a plan for one row, and events: its next compilation has begun, and may end."""
-    session, has_begun, may_end, build = open_session(NEGATE), threading.Event(), threading.Event(), Builder.build
+    session, has_begun, may_end, build = open_session(NEGATE), threading.Event(), threading.Event(), Engine.compile
     session.run(None, {"x": X[:1]})
 
     def slow_build(*arguments):
@@ -46,7 +46,7 @@ def compiling(monkeypatch):
         may_end.wait()
         return build(*arguments)
 
-    monkeypatch.setattr(Builder, "build", slow_build)
+    monkeypatch.setattr(Engine, "compile", slow_build)
     yield session, has_begun, may_end
     may_end.set()
 

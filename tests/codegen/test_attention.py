@@ -7,8 +7,10 @@ from onnx.helper import make_node
 from onnxcl.models.bert import Sizes, bert, bert_feed
 from tests.support import assert_close, make_model, open_session, run_onnxruntime
 
-TWIN = {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})}
-ON_EACH = pytest.mark.parametrize("options", [TWIN, pytest.param({}, marks=pytest.mark.slow)], ids=["twin", "best"])
+EMULATED = {"device": "pocl", "backend": "gpu", "units": frozenset({"emulated"})}
+ON_EACH = pytest.mark.parametrize(
+    "options", [EMULATED, pytest.param({}, marks=pytest.mark.slow)], ids=["emulated", "best"]
+)
 
 
 def attention(queries, keys, depth=16, width=32):
@@ -34,7 +36,7 @@ def test_attention_agrees_over_blocks_that_its_sizes_do_not_fill(precision, opti
     model, feed = attention(67, 70)
     session = open_session(model, precision=precision, **options)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed), 2e-3)
-    assert options is not TWIN or session.stats().launches == 1
+    assert options is not EMULATED or session.stats().launches == 1
 
 
 @pytest.mark.slow
@@ -85,4 +87,4 @@ def test_the_factors_of_projected_queries_and_keys_reach_the_scores(case, option
     model, feed = projected(*FACTORS[case])
     session = open_session(model, precision="fp16", **options)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed), 3e-3)
-    assert options is not TWIN or "attention" in session.explain(feed).launches[-1].kernel
+    assert options is not EMULATED or "attention" in session.explain(feed).launches[-1].kernel

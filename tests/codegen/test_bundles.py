@@ -9,14 +9,16 @@ from onnx.helper import make_node
 import onnxcl
 from onnxcl.compiler import compile_graph
 from onnxcl.compiler.sink_permutes import sink_permutes
-from onnxcl.engine.probe import with_tensor_cores
+from onnxcl.engine.probe import with_matrix_units
 from onnxcl.gradients import gradients
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import building
 from onnxcl.plan.target import Options
 from onnxcl.runtime.executable import Executable
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.weights import Weights
+from onnxcl.targets import units_named
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 from tests.training.small_models import classifier, points
 
@@ -100,8 +102,8 @@ def test_gradients_of_weights_on_tensor_cores_share_one_launch_in_whichever_orde
     graph, feed = slopes_of_convolutions(order)
     connection = open_context(choose_device(device))
     options = Options("tf32", winograd=False, backend="gpu", relays=False, bundles=True)
-    target = with_tensor_cores(connection, connection.target(options))
-    plan = compile_graph(graph, target if target.units else replace(target, units=frozenset({"twin"})))
+    target = with_matrix_units(connection, connection.target(options))
+    plan = compile_graph(graph, target if target.units else target.with_units(units_named(frozenset({"emulated"}))))
     work = sum(2 * 4 * 8 * 8 * feed[f"w{n}"].size for n in order)
     assert [launch.kernel[:6] for launch in plan.launches if launch.flops >= work] == ["bundle"]
     executable, expected = Executable(plan, connection, None, Weights(), str), graph.evaluate(feed)

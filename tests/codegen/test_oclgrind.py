@@ -16,23 +16,23 @@ DEVICES = {
 }
 # The templates that each function of under_oclgrind.py fails without.
 REACHED = {
-    "tiles": {"cpu/contraction", "gpu/contraction", "gpu/tensor_cores", "gpu/ptx", "common/epilogue"},
-    "shared_tiles": {"gpu/tensor_cores", "gpu/slices"},
-    "transposed_tiles": {"gpu/tensor_across"},
-    "relays": {"gpu/relay", "gpu/tally"},
+    "tiles": {"cpu/contraction", "gpu/contraction", "nvidia/tensor_cores", "nvidia/ptx", "common/epilogue"},
+    "shared_tiles": {"nvidia/tensor_cores", "nvidia/split_k"},
+    "transposed_tiles": {"nvidia/tensor_across"},
+    "relays": {"gpu/relay", "gpu/counters"},
     "bundles": {"gpu/bundle"},
     "teams": {"gpu/loops", "common/row", "common/kernel", "common/prelude", "common/elementary", "common/narrow"},
-    "quotients": {"common/exact"},
+    "quotients": {"common/exact", "common/conversions"},
     "scatters": {"cpu/latest", "gpu/latest"},
     "gradients": {"cpu/mixing", "gpu/mixing", "common/square"},
-    "attention": {"gpu/attention"},
+    "attention": {"nvidia/attention"},
     "loops": {"cpu/whole_loop"},
     "bad_indices": {"gpu/loops"},
     "graphs": {"cpu/loops", "gpu/loops"},
 }
 TEMPLATES = {f"{path.parent.name}/{path.stem}" for path in ROOT.glob("kernels/*/*.cl")}
 # Those that hold macros, and no kernel.
-IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {"gpu/ptx", "gpu/slices", "gpu/tally"}
+IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {"nvidia/ptx", "nvidia/split_k", "gpu/counters"}
 LONG = ("shared_tiles", "transposed_tiles", "relays", "attention")
 SOME = [(part, "some", "modest") for part in REACHED if part not in LONG]
 ALL = [(part, "all", "modest") for part in ("tiles", "gradients", "graphs", *LONG)]

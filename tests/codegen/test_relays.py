@@ -33,7 +33,7 @@ def softmaxes():
 def open_relayed(model, precision="fp32"):
     if onnxcl.InferenceSession(model).device.kind == "gpu":
         return open_session(model, precision=precision)
-    units = frozenset({"twin"} if precision != "fp32" else ())
+    units = frozenset({"emulated"} if precision != "fp32" else ())
     return open_session(model, "pocl", precision, backend="gpu", units=units, relays=True)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from onnx.helper import make_node
 
 from onnxcl.compiler import compile_graph
-from onnxcl.plan.target import Target
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
+from tests.targets.devices import described_target
 
 
 def test_a_long_sum_for_ten_classes_is_shared_although_they_fill_no_vectors():
@@ -13,7 +13,7 @@ def test_a_long_sum_for_ten_classes_is_shared_although_they_fill_no_vectors():
     feed = {"x": random.standard_normal((1, 512), np.float32)}
     weights = {"w": random.standard_normal((512, 10), np.float32)}
     model = make_model([make_node("MatMul", ["x", "w"], ["y"])], feed, constants=weights)
-    plan = compile_graph(lower_whole(model, feed), Target("gpu", 32, 4, 16, 256, 32768))
+    plan = compile_graph(lower_whole(model, feed), described_target("unknown gpu", cores=32, local_bytes=32768))
     (source,) = plan.kernels.values()
     assert "barrier" in source
     assert_close(open_session(model, backend="gpu").run(None, feed), run_onnxruntime(model, feed))

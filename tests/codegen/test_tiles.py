@@ -9,13 +9,14 @@ from onnx.helper import make_node
 
 from onnxcl.codegen.tile_rules import rank_tiles
 from onnxcl.compiler import compile_graph
-from onnxcl.engine.probe import with_tensor_cores
+from onnxcl.engine.probe import with_matrix_units
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Input
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Options
 from onnxcl.runtime.executable import Executable
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.weights import Weights
 from tests.support import lower_whole, make_model, run_onnxruntime
 
@@ -45,7 +46,7 @@ def check_transposed_tiles(device, options, chosen=slice(None), batch=5):
 
 def check_each(graph, feed, expected, device, options, chosen, limits):
     connection = open_context(choose_device(device))
-    target = replace(with_tensor_cores(connection, connection.target(replace(options, relays=False))), **limits)
+    target = replace(with_matrix_units(connection, connection.target(replace(options, relays=False))), **limits)
     (problem,) = [launch.tiling[0] for launch in compile_graph(graph, target).launches if launch.tiling]
     tiles = rank_tiles(problem, target)
     tiles = tiles[chosen] if isinstance(chosen, slice) else chosen(tiles)
@@ -55,7 +56,7 @@ def check_each(graph, feed, expected, device, options, chosen, limits):
         assert (problem, tile) in [launch.tiling for launch in plan.launches]
         executable = Executable(plan, connection, None, Weights(), str)
         np.testing.assert_array_equal(executable.run(executable.frame({}), feed)["y"], expected, str(tile))
-        if tile.slices > 1:  # the first run must have left the tallies at zero
+        if tile.split_k > 1:  # the first run must have left the counters at zero
             flipped = feed | {"x": feed["x"][::-1].copy()}
             executable.run(executable.frame({}), flipped)
             np.testing.assert_array_equal(executable.run(executable.frame({}), feed)["y"], expected, str(tile))
@@ -63,7 +64,7 @@ def check_each(graph, feed, expected, device, options, chosen, limits):
 
 
 def whole_and_shared(tiles):
-    return [next(tile for tile in tiles if tile.slices == 1), next(tile for tile in tiles if tile.slices > 1)]
+    return [next(tile for tile in tiles if tile.split_k == 1), next(tile for tile in tiles if tile.split_k > 1)]
 
 
 @pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"])
@@ -77,22 +78,22 @@ def test_a_sample_of_gpu_tiles_is_exact_on_pocl():
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_the_tensor_core_layout_is_exact_on_pocl(precision):
-    check_tiles("pocl", Options(precision, backend="gpu", units=frozenset({"twin"})), lambda x: x[:: len(x) // 3])
+    check_tiles("pocl", Options(precision, backend="gpu", units=frozenset({"emulated"})), lambda x: x[:: len(x) // 3])
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize("device", ["pocl", pytest.param(None, marks=pytest.mark.slow)])
 def test_steps_that_each_lie_within_one_tap_are_exact(device, precision):
-    options = Options(precision, backend="gpu", units=frozenset({"twin"}) if device else None)
+    options = Options(precision, backend="gpu", units=frozenset({"emulated"}) if device else None)
     check_tiles(device, options, slice(1) if device else slice(None, None, 23), channels=128)
 
 
 def test_work_groups_that_share_a_tile_add_up_exactly_on_pocl():
-    check_tiles("pocl", Options("tf32", backend="gpu", units=frozenset({"twin"})), whole_and_shared, cores=64)
+    check_tiles("pocl", Options("tf32", backend="gpu", units=frozenset({"emulated"})), whole_and_shared, cores=64)
 
 
 def test_tensor_cores_read_transposed_sides_exactly_on_pocl():
-    check_transposed_tiles("pocl", Options("tf32", backend="gpu", units=frozenset({"twin"})), slice(1))
+    check_transposed_tiles("pocl", Options("tf32", backend="gpu", units=frozenset({"emulated"})), slice(1))
 
 
 @pytest.mark.slow
@@ -105,5 +106,5 @@ def test_every_gpu_tile_is_exact_on_the_best_device(precision, part):
 @pytest.mark.slow
 def test_every_transposed_tile_is_exact_on_the_best_device():
     check_transposed_tiles(None, Options(backend="gpu"))
-    units = with_tensor_cores(device := open_context(choose_device()), device.target(Options(backend="gpu"))).units
-    check_transposed_tiles(None, Options("tf32", backend="gpu", units=units or frozenset({"twin"})))
+    units = with_matrix_units(device := open_context(choose_device()), device.target(Options(backend="gpu"))).units
+    check_transposed_tiles(None, Options("tf32", backend="gpu", units=None if units else frozenset({"emulated"})))

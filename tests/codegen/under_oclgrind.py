@@ -13,8 +13,8 @@ import onnxcl
 from onnxcl.compiler import winograd
 from onnxcl.plan.target import Options
 from onnxcl.runtime.opencl import program
-from onnxcl.runtime.opencl.context import Context
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import Context, open_context
+from onnxcl.runtime.opencl.device import choose_device
 from tests.codegen.test_attention import attention as attention_model
 from tests.codegen.test_bundles import branches, feed_of
 from tests.codegen.test_oclgrind import IMPORTED, REACHED
@@ -25,7 +25,7 @@ from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
 DEVICE = "oclgrind"
-TWIN = Options("tf32", backend="gpu", units=frozenset({"twin"}))
+EMULATED = Options("tf32", backend="gpu", units=frozenset({"emulated"}))
 # The simulator has both extensions, so their use is made an error. Halves may still be stored, as on any device.
 WITHOUT_EXTENSIONS = "#undef cl_khr_fp16\n#undef cl_khr_fp64\n#define double no_fp64\n"
 
@@ -34,22 +34,22 @@ def tiles(everything):
     chosen = slice(None, None, 1 if everything else 10)
     check_tiles(DEVICE, Options(backend="gpu"), chosen, channels=9, features=18)
     check_tiles(DEVICE, Options(backend="cpu"), slice(1), channels=9, features=18)
-    check_tiles(DEVICE, TWIN, slice(1), channels=9, features=18)
+    check_tiles(DEVICE, EMULATED, slice(1), channels=9, features=18)
 
 
 def shared_tiles(everything):
     for precision, channels in (("tf32", 40), ("fp16", 72))[: 1 + everything]:
-        options = replace(TWIN, precision=precision)
+        options = replace(EMULATED, precision=precision)
         check_tiles(DEVICE, options, lambda tiles: whole_and_shared(tiles)[1:], channels, features=8, cores=64)
 
 
 def transposed_tiles(everything):
-    check_transposed_tiles(DEVICE, TWIN, slice(1), batch=2)
+    check_transposed_tiles(DEVICE, EMULATED, slice(1), batch=2)
 
 
 def relays(everything):
     model, feed = layers(), {"i": np.arange(20) % 9}
-    for precision, units in (("fp32", ()), ("tf32", ("twin",)))[: 1 + everything]:
+    for precision, units in (("fp32", ()), ("tf32", ("emulated",)))[: 1 + everything]:
         ours = run_onnxcl(model, feed, DEVICE, precision, units=frozenset(units), relays=True)
         assert_close(ours, run_onnxruntime(model, feed), 2e-3)
 
@@ -94,7 +94,7 @@ def scatters(everything):
 def attention(everything):
     model, feed = attention_model(67, 70) if everything else attention_model(19, 21)
     for precision in ("fp16", "tf32")[: 1 + everything]:
-        ours = run_onnxcl(model, feed, DEVICE, precision, units=frozenset({"twin"}))
+        ours = run_onnxcl(model, feed, DEVICE, precision, units=frozenset({"emulated"}))
         assert_close(ours, run_onnxruntime(model, feed), 2e-3)
 
 

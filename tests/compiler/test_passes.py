@@ -13,15 +13,16 @@ from onnxcl.graph.dims import recording
 from onnxcl.graph.primitives import Map
 from onnxcl.graph.views import Permute
 from onnxcl.models import load_network
-from onnxcl.plan.target import Options, Target
+from onnxcl.plan.target import Options
 from onnxcl.runtime.plan_memory import plan_memory
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, lower_whole, make_model, run_onnxcl, run_onnxruntime
+from tests.targets.devices import described_target
 
-AVX512 = Target("cpu", cores=2, lanes=16, registers=32, group_size=1024, local_bytes=32768)
-AVX2 = Target("cpu", cores=8, lanes=8, registers=16, group_size=1024, local_bytes=32768)
-NEON = Target("cpu", cores=64, lanes=4, registers=32, group_size=1024, local_bytes=32768)
-GPU = Target("gpu", cores=132, lanes=4, registers=16, group_size=256, local_bytes=32768)
+AVX512 = described_target("avx512")
+AVX2 = described_target("avx2", cores=8, registers=16)
+NEON = described_target("avx2", cores=64, lanes=4, registers=32)
+GPU = described_target("unknown gpu", cores=132, local_bytes=32768)
 PASSES = {
     "sink_permutes": sink_permutes,
     "fold_scales": lambda graph: fold_scales(sink_permutes(graph)),

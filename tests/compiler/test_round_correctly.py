@@ -9,7 +9,8 @@ from onnx.helper import make_node
 
 import onnxcl
 from onnxcl.graph.functions import FUNCTIONS
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from tests.support import assert_close, make_model, run_onnxcl, run_onnxruntime
 
 QUOTIENT, ROOT = "({0} * (1 / {1}) * 0x1.fffffep-1f)", "(sqrt({0}) * 0x1.fffffcp-1f)"

@@ -4,9 +4,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from onnx.helper import make_node
 
 from onnxcl.compiler import compile_graph, winograd
-from onnxcl.plan.target import Options, Target
+from onnxcl.plan.target import Options
 from tests.gradients.test_operators import check, given, one
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
+from tests.targets.devices import described_target
 
 TRAINING = "ai.onnx.preview.training"
 BACKENDS = [{}, {"device": "pocl", "backend": "gpu"}]
@@ -47,7 +48,7 @@ def test_both_gradients_take_the_same_way(monkeypatch, size, options):
 
 @pytest.mark.parametrize(("side", "allowed", "expected"), [(56, True, True), (2, True, False), (56, False, False)])
 def test_it_is_chosen_where_it_saves_time_and_can_be_switched_off(side, allowed, expected):
-    target = Target("cpu", 2, 8, 16, 1024, 32768, options=Options(winograd=allowed))
+    target = described_target("avx2", Options(winograd=allowed), registers=16)
     plan = compile_graph(lower_whole(*layer(1, side, side)), target)
     assert any(name.startswith("mixing") for name in plan.kernels) == expected
 

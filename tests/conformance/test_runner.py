@@ -21,7 +21,7 @@ def case_of(node, expected):
     return Case("case", "case", None, None, model, [([X], [expected])], "node", 1e-3, 1e-7)
 
 
-def test_a_case_is_judged_by_its_own_tolerances():
+def test_a_case_is_referenced_by_its_own_tolerances():
     case = case_of(make_node("Neg", ["x"], ["y"]), -X * 1.01)
     assert [run_case(c).outcome for c in (case, replace(case, rtol=0.1))] == [FAILED, ON_DEVICE]
 

@@ -57,8 +57,8 @@ def main(folder):
         "save_checkpoint": lambda: trainer.save_checkpoint(folder),
     }
     (plans,) = trainer._sync.training_state._plans.values()
-    owners = [devices, session.device._ledger, session._runners[0]._planner, session._latest[0].variant.executable]
-    locks, turn = [owner._lock for owner in (*owners, plans.variants[0][1])], threading.Barrier(2)
+    owners = [session.device._ledger, session._runners[0]._planner, session._latest[0].variant.executable]
+    locks, turn = [devices.lock, *(owner._lock for owner in (*owners, *plans.variants.compiled))], threading.Barrier(2)
 
     def hold():
         for lock in locks:

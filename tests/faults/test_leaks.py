@@ -7,7 +7,8 @@ import sys
 import numpy as np
 
 import onnxcl.runtime.opencl.program
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.opencl.driver import cl
 from onnxcl.runtime.opencl.program import build
 from tests.faults.endurance import sessions

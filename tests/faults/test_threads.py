@@ -6,7 +6,7 @@ import pytest
 from onnx.helper import make_node
 
 import onnxcl
-from onnxcl.engine.building import Builder
+from onnxcl.engine.engine import Engine
 from onnxcl.runtime.opencl.context import Context
 from tests.support import make_model, open_session
 
@@ -47,14 +47,14 @@ def test_sixteen_threads_get_their_own_results_and_their_own_errors(may_share, c
 def test_a_shape_that_has_a_plan_does_not_wait_while_another_compiles(monkeypatch):
     session, warm, new = open_session(MODEL), np.array([1, 2]), np.array([3, 4, 5])
     session.run(None, {"i": warm})
-    has_begun, may_end, build, builds = threading.Event(), threading.Event(), Builder.build, []
+    has_begun, may_end, build, builds = threading.Event(), threading.Event(), Engine.compile, []
 
     def slow_build(*arguments):
         builds.append(has_begun.set())
         may_end.wait()
         return build(*arguments)
 
-    monkeypatch.setattr(Builder, "build", slow_build)
+    monkeypatch.setattr(Engine, "compile", slow_build)
     with ThreadPoolExecutor(3) as pool:
         try:
             compiling = [pool.submit(session.run, None, {"i": new}) for _ in range(2)]

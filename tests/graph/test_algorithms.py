@@ -12,7 +12,8 @@ from onnxcl.graph.primitives import Input
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.plan.target import Options
 from onnxcl.runtime.executable import Executable
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.weights import Weights
 from tests.support import assert_close
 

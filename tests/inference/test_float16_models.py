@@ -33,7 +33,7 @@ CASES = {
 DEVICES = {
     "cpu": {},
     "gpu": {"device": "pocl", "backend": "gpu"},
-    "tensor cores": {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})},
+    "tensor cores": {"device": "pocl", "backend": "gpu", "units": frozenset({"emulated"})},
 }
 
 

@@ -3,18 +3,20 @@ import pytest
 from onnx.helper import make_node
 
 from onnxcl.codegen.tile_rules import rank_tiles
+from onnxcl.engine.engine import Engine
 from onnxcl.engine.tuning import load_tiles
 from onnxcl.graph.tiles import Problem
 from onnxcl.importer.model import Model
 from onnxcl.plan.target import Options
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.tools import tune as tuning
 from onnxcl.tools.tune import tune
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
 FEED = {"x": RANDOM.standard_normal((5, 12), np.float32)}
-TWIN = {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})}
+EMULATED = {"device": "pocl", "backend": "gpu", "units": frozenset({"emulated"})}
 
 
 def layers(scale=1):
@@ -31,7 +33,9 @@ def layers(scale=1):
 
 
 @pytest.mark.parametrize(
-    ("precision", "options"), [("fp16", {}), ("fp16", {"backend": "gpu"}), ("fp16", TWIN), ("tf32", TWIN)], ids=str
+    ("precision", "options"),
+    [("fp16", {}), ("fp16", {"backend": "gpu"}), ("fp16", EMULATED), ("tf32", EMULATED)],
+    ids=str,
 )
 def test_a_lower_precision_rounds_but_keeps_the_models_types(precision, options):
     model = layers()
@@ -54,7 +58,7 @@ def test_weights_outside_the_range_of_halves_stay_float32(scale):
 def test_tuning_stores_tiles_that_later_sessions_use_and_survives_damage(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
     model, device = layers(), choose_device("cpu")
-    result = tune(Model(model), FEED, open_context(device), open_context(device).target(Options()), budget=2)
+    result = tune(Model(model), FEED, Engine(device, Options()), budget=2)
     assert result.rejected == 0
     assert {(problem.rows, problem.columns, problem.run) for problem in load_tiles(device)} == {(5, 20, 12), (5, 9, 20)}
     assert_close(open_session(model, device).run(None, FEED), run_onnxruntime(model, FEED))
@@ -81,7 +85,7 @@ def test_what_shares_a_tensor_with_a_product_is_not_rounded(precision):
     ]
     constants = {"sizes": [12, 4], "w": np.eye(12, dtype=np.float32) * 2049, "v": np.ones((12, 8), np.float32)}
     model = make_model(nodes, feed, ["negated", "y", "h", "z"], constants)
-    negated, y, h, _ = run_onnxcl(model, feed, precision=precision, **TWIN)
+    negated, y, h, _ = run_onnxcl(model, feed, precision=precision, **EMULATED)
     assert negated.tolist() == [[-2049, -10049, -98049, -3]] * 5
     np.testing.assert_array_equal(h, np.abs(y))
 
@@ -89,7 +93,7 @@ def test_what_shares_a_tensor_with_a_product_is_not_rounded(precision):
 def test_a_weight_on_the_left_that_no_half_can_hold_stays_float32():
     feed, weights = {"x": RANDOM.random((12, 8), np.float32) / 50}, np.eye(12, dtype=np.float32) * 1e5
     model = make_model([make_node("MatMul", ["w", "x"], ["y"])], feed, constants={"w": weights})
-    assert_close(run_onnxcl(model, feed, precision="fp16", **TWIN), [feed["x"] * np.float32(1e5)])
+    assert_close(run_onnxcl(model, feed, precision="fp16", **EMULATED), [feed["x"] * np.float32(1e5)])
 
 
 def test_a_short_tuning_keeps_what_a_longer_one_found(monkeypatch, tmp_path):

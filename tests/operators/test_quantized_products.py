@@ -7,7 +7,7 @@ from tests.operators.narrow_types import assert_same_bits
 from tests.operators.packing import Case, Fixed, assert_agree, assert_serve_other_sizes, floats, integers, normal, pack
 from tests.support import assert_close, lower_whole, run_onnxcl, run_onnxruntime
 
-GPU = {"device": "pocl", "backend": "gpu", "units": frozenset({"twin"})}
+GPU = {"device": "pocl", "backend": "gpu", "units": frozenset({"emulated"})}
 
 
 def large(*shape):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from onnxcl.runtime.opencl.device import choose_device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.opencl.driver import cl
 from onnxcl.runtime.opencl.launches import Launches
 from onnxcl.runtime.opencl.program import build

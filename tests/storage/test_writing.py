@@ -17,7 +17,6 @@ from onnxcl.engine.tuning import store_tiles
 from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.inference import exports
 from onnxcl.models import demo
-from onnxcl.runtime.opencl.helpers import Helper
 from onnxcl.storage.writing import write_file, writing
 from tests.support import open_session
 from tests.training.small_models import classifier, new_trainer
@@ -68,11 +67,6 @@ def test_a_full_disk_keeps_the_earlier_tuning_results(monkeypatch, tmp_path):
     with pytest.raises(onnxcl.InputError, match="ONNXCL_CACHE_DIR"), files_limited_to(len(old)):
         store_tiles(device, {Problem(2, 2, 3, 4, 5): Tile(4, 4)})
     assert path.read_bytes() == old
-
-
-def test_a_full_disk_leaves_a_helpers_share_of_a_build_to_the_caller():
-    with files_limited_to(10), contextlib.ExitStack() as stack:
-        assert Helper(stack, "setting", "prelude", "source").binary() is None
 
 
 def test_a_full_disk_is_a_clear_error_for_a_conversion(monkeypatch, tmp_path):

@@ -13,11 +13,10 @@ from onnxcl.tools.selftest.supervisor import SelfTest
 FAULTY_DRIVER = """
 import os, re, sys, time
 
-if "selftest" in sys.orig_argv[-1]:
+if "onnxcl-test-" in os.environ.get("ONNXCL_CACHE_DIR", ""):
     import onnxcl.runtime.opencl.driver as driver
-    from onnxcl.runtime.opencl import helpers
 
-    helpers.python_calling = lambda function: None  # so that no other process builds a kernel
+    sys.frozen = True  # so that no other process builds a kernel
 
     class Program(driver.cl.Program):
         def __init__(self, context, source, *binaries):

@@ -30,7 +30,9 @@ def run_model(mutant):
     model.ir_version = min(model.ir_version, 10)
     try:
         with time_limit(10):
-            theirs = Isolated().run(lambda: Recipe(model.SerializeToString(), is_judge=True), names, mutant.feeds[-1])
+            theirs = Isolated().run(
+                lambda: Recipe(model.SerializeToString(), is_reference=True), names, mutant.feeds[-1]
+            )
     except (Failure, Late) as failure:
         has_died = isinstance(failure, Late) or "process crashed" in failure.message
         return f"a result, where onnxruntime {'crashes or hangs' if has_died else 'has none'}", ""

@@ -87,7 +87,7 @@ def test_the_fallback_stops():
     model.opset_import.add(domain="ai.onnx.ml", version=3)
     session = onnxcl.InferenceSession(model, fallback="allow")
     session.run(None, {"x": x})
-    (child := isolation._idle[-1]._child).send_signal(signal.SIGSTOP)
+    (child := isolation._idle[-1]._child.process).send_signal(signal.SIGSTOP)
     with interrupted(0.2):
         session.run(None, {"x": x})
     assert child.returncode == -signal.SIGKILL

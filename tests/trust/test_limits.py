@@ -188,7 +188,7 @@ def test_tensors_past_two_to_the_31_elements_work():
         make_model(nodes, feed, ["y", "most", "picked", "turned"], {"one": np.uint8(1), "last": [-1]})
     )
     if (
-        onnxcl.runtime.opencl.device.open_context(session.device).allocation_bytes < x.size
+        onnxcl.runtime.opencl.context.open_context(session.device).allocation_bytes < x.size
         or session.device.memory < 4 * x.size
     ):
         pytest.skip("the device cannot hold such tensors")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import platform
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from onnxcl.errors import DeviceError
 from onnxcl.graph.dtypes import Data
 from onnxcl.plan.target import Options, Target
+from onnxcl.runtime.opencl.device import Device, check_process, lock
 from onnxcl.runtime.opencl.driver import (
     Counted,
     DeferredAllocator,
@@ -28,16 +29,22 @@ from onnxcl.runtime.opencl.ledger import Lease
 from onnxcl.storage.container import ALIGNMENT, aligned_bytes
 
 if TYPE_CHECKING:
-    from onnxcl.runtime.opencl.device import Device
     from onnxcl.runtime.opencl.pinned_staging import PinnedStaging
 
-FORKED = "OpenCL does not survive fork. Start processes with multiprocessing's 'spawn' method."
-_BULKY = 6 * 2**20  # bytes: a driver moves less as fast as a ferry
+_BULKY = 6 * 2**20  # bytes: a driver moves less as fast as pinned staging does
 
 
 class Holder(Protocol):
     def _release(self) -> None:
         """Drop every buffer, because the device was reset."""
+
+
+class Rows(NamedTuple):
+    """Evenly spaced runs of bytes in a buffer."""
+
+    buffer: cl.Buffer
+    start: int
+    pitch: int
 
 
 class Context:
@@ -49,14 +56,14 @@ class Context:
             self.cl_context = cl.Context([self.handle])
             self.queue = cl.CommandQueue(self.cl_context)
         self.allocation_bytes: int = self.handle.max_mem_alloc_size
-        self.is_nvidia = "NVIDIA" in device.platform and "cl_nv_device_attribute_query" in self.handle.extensions
-        self.rounds_correctly = bool(self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+        self.traits = device._traits
+        self.driver: tuple[str, ...] = (self.handle.platform.name, self.handle.name, self.handle.driver_version)
         self.process, self._is_closed = os.getpid(), False
         self._holders, self._lock = WeakSet[Holder](), threading.RLock()
 
     def check(self) -> None:
         if self.process != os.getpid():
-            raise DeviceError(FORKED)
+            check_process()
         if self._is_closed:
             raise DeviceError(
                 f"{self.device.name} was reset, which ended its arrays, sessions and trainers. Make new ones."
@@ -71,6 +78,9 @@ class Context:
         """Buffers are dropped rather than released, so that one which another thread is using stays valid."""
         with self._lock:
             self._is_closed, holders = True, list(self._holders)
+        with lock:
+            if _contexts.get(self.device) is self:
+                del _contexts[self.device]
         for holder in holders:
             holder._release()
 
@@ -106,6 +116,41 @@ class Context:
             self._staging.download(queue, as_bytes(data), buffer)
             return None
         return cl.enqueue_copy(queue, as_bytes(data), buffer, is_blocking=False) if data.size else None
+
+    def read(self, data: Data, buffer: cl.Buffer, queue: cl.CommandQueue | None = None) -> None:
+        """Fill a contiguous array, once the queue's earlier work is done."""
+        if data.size:
+            cl.enqueue_copy(queue or self.queue, as_bytes(data), buffer)
+
+    def write(self, buffer: cl.Buffer, data: Data, queue: cl.CommandQueue | None = None) -> None:
+        if data.size:
+            cl.enqueue_copy(queue or self.queue, buffer, as_bytes(data)).wait()
+
+    def fill(self, buffer: cl.Buffer, offset: int, pattern: Data) -> None:
+        """Write a few bytes. The driver takes them at once, so nothing has to wait for it."""
+        cl.enqueue_fill_buffer(self.queue, buffer, pattern, offset, pattern.nbytes)
+
+    def copy_rows(self, target: Rows, source: Rows, count: int, length: int) -> None:
+        cl.enqueue_copy(
+            self.queue,
+            target.buffer,
+            source.buffer,
+            src_origin=(source.start, 0),
+            dst_origin=(target.start, 0),
+            region=(length, count),
+            src_pitches=(source.pitch,),
+            dst_pitches=(target.pitch,),
+        )
+
+    def mark(self) -> cl.Event:
+        """The end of the work that is queued so far."""
+        return cl.enqueue_marker(self.queue)
+
+    def drain(self) -> None:
+        """Wait for the queued work, whatever has become of the device."""
+        if self.process == os.getpid():
+            with suppress(cl.Error):
+                self.queue.finish()
 
     @cached_property
     def _staging(self) -> PinnedStaging | None:
@@ -160,31 +205,25 @@ class Context:
     def new_pool(self) -> MemoryPool:
         """The queue is in order, so a buffer can be handed out again while earlier work on it is still waiting.
 
-        pyopencl's other allocator migrates each new buffer, which crashes NVIDIA's driver while another thread waits.
+        pyopencl's other allocator migrates each new buffer, which can crash a driver while another thread waits.
         """
         with ignoring(UserWarning):  # that an allocation may fail only at its first use, which any may
             return MemoryPool(DeferredAllocator(self.cl_context))
 
     def target(self, options: Options) -> Target:
-        handle = self.handle
-        backend = options.backend or ("cpu" if self.device.kind == "cpu" else "gpu")
-        # The native width, since Intel's driver prefers 1.
-        lanes = min(max(handle.native_vector_width_float, 4), 16) if backend == "cpu" else 4
-        has_long = handle.profile == "FULL_PROFILE" or "cles_khr_int64" in handle.extensions
-        present = {"double": "cl_khr_fp64" in handle.extensions, "long": has_long, "ulong": has_long}
-        return Target(
-            backend=backend,
-            cores=handle.max_compute_units,
-            lanes=lanes,
-            registers=32 if lanes == 16 or platform.machine().lower() in ("aarch64", "arm64") else 16,
-            group_size=1 << (min(handle.max_work_group_size, handle.max_work_item_sizes[0]).bit_length() - 1),
-            local_bytes=handle.local_mem_size,
-            is_processor=self.device.kind == "cpu",
-            has_ordering=self.is_nvidia and handle.compute_capability_major_nv == 9,
-            rounds_correctly=self.rounds_correctly,
-            lacking=frozenset(name for name, is_present in present.items() if not is_present),
-            options=options,
-        )
+        return self.traits.target.with_options(options)
+
+
+_contexts: dict[Device, Context] = {}
+
+
+def open_context(device: Device) -> Context:
+    check_process()
+    with lock:
+        if device._close is None:
+            _contexts[device] = Context(device)
+            device._close = _contexts[device].close
+        return _contexts[device]
 
 
 def await_all(transfers: Iterable[cl.Event | None]) -> None:

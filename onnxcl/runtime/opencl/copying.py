@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from onnxcl.runtime.opencl.device import Device, open_context
+from onnxcl.runtime.opencl.context import open_context
+from onnxcl.runtime.opencl.device import Device
 from onnxcl.runtime.opencl.driver import cl, driver_errors
 from onnxcl.runtime.opencl.program import build
 
@@ -22,23 +23,25 @@ _KERNELS = {
 
 def copiers(device: Device, size: int, times: int) -> dict[str, Callable[[], None]]:
     """For each way to copy about `size` bytes, a function that does so `times` times, and then waits."""
-    home, size = open_context(device), max(round(size / _GRAIN), 1) * _GRAIN
-    source, target = home.allocate(size), home.allocate(size)
-    programs = build(home, "", _KERNELS).programs
+    context, size = open_context(device), max(round(size / _GRAIN), 1) * _GRAIN
+    source, target = context.allocate(size), context.allocate(size)
+    programs = build(context, "", _KERNELS).programs
 
     def run(enqueue: Callable[[], object]) -> None:
         with driver_errors("copying a buffer"):
             for _ in range(times):
                 enqueue()
-            home.queue.finish()
+            context.queue.finish()
 
-    ways: dict[str, Callable[[], object]] = {"the driver's copy": partial(cl.enqueue_copy, home.queue, target, source)}
+    ways: dict[str, Callable[[], object]] = {
+        "the driver's copy": partial(cl.enqueue_copy, context.queue, target, source)
+    }
     with driver_errors("preparing a copy"):
         # Pages that were never written would all be one page of zeros, which stays in the cache.
-        cl.enqueue_fill_buffer(home.queue, source, np.array([0x3F9E3779], np.uint32), 0, size).wait()
+        cl.enqueue_fill_buffer(context.queue, source, np.array([0x3F9E3779], np.uint32), 0, size).wait()
         for n in _WIDTHS:
             kernel = cl.Kernel(programs[f"copy{n}"], f"copy{n}")
             ways[f"a kernel that copies {4 * n} bytes a work-item"] = partial(
-                kernel, home.queue, (size // (4 * n),), None, source, target
+                kernel, context.queue, (size // (4 * n),), None, source, target
             )
     return {name: partial(run, enqueue) for name, enqueue in ways.items()}

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import TypeAlias, cast
 
 from onnxcl.errors import DeviceError, InputError
-from onnxcl.runtime.opencl.context import FORKED, Context
-from onnxcl.runtime.opencl.driver import (
-    cl,
-    driver_errors,
-    install_advice,
-)
+from onnxcl.runtime.opencl.driver import cl, driver_errors, install_advice
 from onnxcl.runtime.opencl.ledger import Ledger
-from onnxcl.runtime.shared_llvm import bind_drivers_to_their_own_llvm
+from onnxcl.targets import families, traits_of
+from onnxcl.targets.family import Description
 
 DeviceChoice: TypeAlias = "Device | int | str | None"
 _KINDS = ("gpu", "accelerator", "cpu", "emulator")
-# A simulator, and a driver that silently cuts long loops short. They are used only when asked for.
-_EMULATORS = ("oclgrind", "llvmpipe")
+_FORKED = "OpenCL does not survive fork. Start processes with multiprocessing's 'spawn' method."
+
+lock = threading.RLock()  # of the list of devices, their parts and their contexts
 
 
 class Device:
@@ -35,15 +33,9 @@ class Device:
         self.platform: str = handle.platform.name.strip()
         self.memory: int = handle.global_mem_size
         self._ledger = Ledger(self.name, self.memory)
-        self.kind: str = (
-            "emulator"
-            if any(word in self.name.lower() for word in _EMULATORS)
-            else "cpu"
-            if handle.type & cl.device_type.CPU
-            else "gpu"
-            if handle.type & cl.device_type.GPU
-            else "accelerator"
-        )
+        self._traits = traits_of(_describe(handle))
+        self.kind: str = self._traits.kind
+        self._close: Callable[[], None] | None = None  # its context, while it has one
 
     @property
     def live_bytes(self) -> int:
@@ -58,10 +50,10 @@ class Device:
     def reset(self) -> None:
         """Release everything on the device. Arrays, sessions and trainers from before then fail; new ones work."""
         check_process()
-        with _lock:
-            old = _contexts.pop(self, None)
-        if old is not None:
-            old.close()
+        with lock:
+            close, self._close = self._close, None
+        if close is not None:
+            close()
         self._ledger.peak = self._ledger.live
 
     def split(self, count: int) -> list[Device]:
@@ -73,7 +65,7 @@ class Device:
             raise DeviceError(f"{self.name} cannot be split. Use it whole.")
         if not isinstance(count, Integral) or not 1 <= count <= most:
             raise InputError(f"{self.name} splits into 1 to {most} devices, not {count!r}.")
-        with _lock, driver_errors(f"splitting {self.name}"):
+        with lock, driver_errors(f"splitting {self.name}"):
             if (cores := handle.max_compute_units // int(count)) not in self._parts:
                 self._parts[cores] = list(map(Device, handle.create_sub_devices([equally, cores])))
             return self._parts[cores][:count]
@@ -82,32 +74,21 @@ class Device:
         return f"Device({self.name!r}, kind={self.kind!r}, platform={self.platform!r})"
 
 
-_lock = threading.RLock()
-_contexts: dict[Device, Context] = {}
-
-
-def open_context(device: Device) -> Context:
-    check_process()
-    with _lock:
-        if device not in _contexts:
-            _contexts[device] = Context(device)
-        return _contexts[device]
-
-
 def devices() -> list[Device]:
     """Every OpenCL device, the best first."""
-    with _lock if not _discover.cache_info().currsize else nullcontext():  # a fork may have left the lock taken
+    with lock if not _discover.cache_info().currsize else nullcontext():  # a fork may have left the lock taken
         return list(_discover()[1])
 
 
 def check_process() -> None:
     if _discover()[0] != os.getpid():
-        raise DeviceError(FORKED)
+        raise DeviceError(_FORKED)
 
 
 @cache
 def _discover() -> tuple[int, list[Device]]:
-    bind_drivers_to_their_own_llvm()
+    for family in families():
+        family.before_listing()
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -125,12 +106,30 @@ def _discover() -> tuple[int, list[Device]]:
     return os.getpid(), sorted(found.values(), key=_rank)
 
 
+def _describe(handle: cl.Device) -> Description:
+    kinds = {"cpu": cl.device_type.CPU, "gpu": cl.device_type.GPU}
+    extensions = handle.extensions.split()
+    return Description(
+        name=handle.name,
+        platform=handle.platform.name,
+        kind=next((kind for kind, flag in kinds.items() if handle.type & flag), "accelerator"),
+        extensions=extensions,
+        compute_units=handle.max_compute_units,
+        vector_width=handle.native_vector_width_float,  # since some drivers' preferred width is 1
+        group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        local_bytes=handle.local_mem_size,
+        has_long=handle.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
+        rounds_correctly=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        query=partial(getattr, handle),
+    )
+
+
 def _rank(device: Device) -> tuple[int, bool, bool, int]:
-    """By kind; then a card before a chip that shares the host's memory, a maker's driver before PoCL, and by speed."""
+    """By kind; then a card before a chip that shares the host's memory, a maker's own driver first, and by speed."""
     handle = device._handle
-    # PoCL complains on stderr when it is asked for a clock that Linux does not tell it, as on Arm without cpufreq.
+    # A CPU's driver may complain on stderr when it is asked for a clock that Linux does not tell it.
     speed = handle.max_compute_units * (1 if device.kind == "cpu" else handle.max_clock_frequency)
-    return _KINDS.index(device.kind), bool(handle.host_unified_memory), "Portable" in device.platform, -speed
+    return _KINDS.index(device.kind), bool(handle.host_unified_memory), device._traits.is_generic_driver, -speed
 
 
 def choose_device(choice: DeviceChoice = None) -> Device:
@@ -150,12 +149,11 @@ def choose_device(choice: DeviceChoice = None) -> Device:
     elif wanted in _KINDS:
         matches = [device for device in available if device.kind == wanted]
     else:
-        part = wanted.replace("pocl", "portable computing language")
-        matches = [device for device in available if part in f"{device.name} {device.platform}".lower()]
+        matches = [d for d in available if wanted in f"{d.name} {d.platform} {d._traits.alias}".lower()]
     if matches:
         return matches[0]
     listed = "".join(f"\n  {n}: {d.name} ({d.kind}, {d.platform})" for n, d in enumerate(available))
     if not wanted:
         raise DeviceError(f"Only an emulator was found. {install_advice()} Or choose it by its number:{listed}")
-    source = " (from ONNXCL_DEVICE)" * (choice is None)
+    source = " (from ONNXCL_DEVICE)" if choice is None else ""
     raise DeviceError(f"No OpenCL device matches {wanted!r}{source}. Choose one by number, kind or name:{listed}")

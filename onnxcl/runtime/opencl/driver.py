@@ -1,29 +1,20 @@
-"""Loading pyopencl, with the embedded driver made visible and the drivers' own habits tamed."""
+"""Loading pyopencl, and reporting its errors as our own."""
 
 from __future__ import annotations
 
-import ctypes
 import os
 import platform
-import site
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
+from typing import TypeAlias
 from weakref import WeakMethod
 
 from onnxcl.errors import DeviceError
 from onnxcl.runtime.opencl.ledger import Lease, holdings
-from onnxcl.runtime.pocl_folder import give_pocl_room
-
-
-def embedded_driver() -> Path | None:
-    """The CPU driver of the `cpu` extra. Its wheel registers a path that does not exist, so we look for it."""
-    library = "Library/bin/intelocl64.dll" if sys.platform == "win32" else "lib/libintelocl.so"
-    candidates = (Path(prefix, library) for prefix in (sys.prefix, site.getuserbase()))
-    return next((path for path in candidates if path.exists()), None)
+from onnxcl.targets import families
 
 
 def install_advice() -> str:
@@ -31,29 +22,14 @@ def install_advice() -> str:
     if sys.platform == "darwin":
         return "macOS includes OpenCL: check that Python runs natively, outside a virtual machine."
     if platform.machine().lower() in ("x86_64", "amd64"):
-        shell = " (an Administrator's shell does not find it)" * (sys.platform == "win32")
+        shell = " (an Administrator's shell does not find it)" if sys.platform == "win32" else ""
         return f"{vendor} For the CPU, run: pip install intel-opencl-rt intel-cmplr-lib-rt{shell}"
     return f"{vendor} For the CPU, install PoCL; on Debian or Ubuntu: sudo apt install pocl-opencl-icd"
 
 
-def _prepare_environment() -> None:
-    # pyopencl's cache breaks when it is damaged or unwritable, and we keep our own.
-    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
-    # PoCL would otherwise compile each kernel again at its first launch, even one loaded from a binary.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-    give_pocl_room()
-    # Whoever lists drivers explicitly gets just those.
-    if (library := embedded_driver()) is not None:
-        os.environ.setdefault("OCL_ICD_FILENAMES", str(library))
-        if (
-            sys.platform == "win32"
-        ):  # the driver loads its thread pool by name, from a folder that a venv leaves off PATH
-            os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(library.parent)])
-            with suppress(OSError):
-                ctypes.CDLL(str(library.with_name("tbb12.dll")))
-
-
-_prepare_environment()
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # its cache breaks when damaged or unwritable, and we keep our own
+for _family in families():
+    _family.before_loading()
 try:
     import pyopencl as cl
     from pyopencl import invoker
@@ -61,7 +37,12 @@ try:
 except ImportError as error:
     raise DeviceError(f"The OpenCL library cannot be loaded ({error}). {install_advice()}") from None
 
-__all__ = ["DeferredAllocator", "MemoryPool", "cl", "driver_errors", "embedded_driver", "install_advice", "invoker"]
+__all__ = ["DeferredAllocator", "MemoryPool", "cl", "driver_errors", "install_advice", "invoker"]
+Buffer: TypeAlias = cl.Buffer
+Event: TypeAlias = cl.Event
+Kernel: TypeAlias = cl.Kernel
+Queue: TypeAlias = cl.CommandQueue
+
 _SHORTAGES: dict[int, str] = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: "The device ran out of memory",
     cl.status_code.OUT_OF_HOST_MEMORY: "The driver ran out of memory",

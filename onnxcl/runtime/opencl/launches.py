@@ -1,6 +1,6 @@
 """A call's launches, enqueued as cheaply as the driver allows.
 
-pyopencl asks for an event with every launch. On NVIDIA's driver, that more than doubles the pause between two kernels.
+pyopencl asks for an event with every launch. On some drivers, that more than doubles the pause between two kernels.
 So all but the last go straight to the C function, which pyopencl has already loaded.
 """
 

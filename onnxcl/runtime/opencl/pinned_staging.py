@@ -26,36 +26,36 @@ class PinnedStaging:
         access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
         self._buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, THREADS * PIECE)
         self._pinned: Data = cl.enqueue_map_buffer(queue, self._buffer, access, 0, (THREADS, PIECE), np.dtype("u1"))[0]
-        # A thread for each piece, so that callers may share the ferry.
-        self._threads = [ThreadPoolExecutor(1, "onnxcl-ferry") for _ in range(THREADS)]
+        # A thread for each piece, so that callers may share this.
+        self._threads = [ThreadPoolExecutor(1, "onnxcl-staging") for _ in range(THREADS)]
 
     def upload(self, queue: cl.CommandQueue, buffer: cl.Buffer, data: Data) -> None:
         def carry(part: Data, pinned: Data, offset: int) -> None:
             np.copyto(pinned, part)
             cl.enqueue_copy(queue, buffer, pinned, dst_offset=offset, is_blocking=False).wait()
 
-        self._share(data, carry)
+        self._in_pieces(data, carry)
 
     def download(self, queue: cl.CommandQueue, data: Data, buffer: cl.Buffer) -> None:
         def carry(part: Data, pinned: Data, offset: int) -> None:
             cl.enqueue_copy(queue, pinned, buffer, src_offset=offset, is_blocking=False).wait()
             np.copyto(part, pinned)
 
-        self._share(data, carry)
+        self._in_pieces(data, carry)
 
-    def _share(self, data: Data, carry: Callable[[Data, Data, int], None]) -> None:
+    def _in_pieces(self, data: Data, carry: Callable[[Data, Data, int], None]) -> None:
         def work(number: int) -> None:
             for offset in range(number * PIECE, len(data), THREADS * PIECE):
                 part = data[offset : offset + PIECE]
                 carry(part, self._pinned[number, : len(part)], offset)
 
         try:
-            shares = [thread.submit(work, number) for number, thread in enumerate(self._threads)]
+            copies = [thread.submit(work, number) for number, thread in enumerate(self._threads)]
         except RuntimeError:  # Python is exiting, and starts no more work on threads
             for offset in range(0, len(data), PIECE):
                 part = data[offset : offset + PIECE]
                 carry(part, np.empty_like(part), offset)
             return
-        wait(shares)
-        for share in shares:
-            share.result()
+        wait(copies)
+        for copy in copies:
+            copy.result()

@@ -47,7 +47,7 @@ class Reference:
 
     def _recipe(self, narrow: list[str]) -> Recipe:
         if self._path is not None and sum(tensor.ByteSize() for tensor in tensors_in(self._proto)) > _LARGE:
-            return Recipe(str(Path(self._path).absolute()), is_judge=True)
+            return Recipe(str(Path(self._path).absolute()), is_reference=True)
         # Protobuf merges messages that are written end to end, which spares a copy of the weights.
         patch = onnx.ModelProto(ir_version=min(self._proto.ir_version, _OLD_IR))
         for name in narrow:
@@ -55,7 +55,7 @@ class Reference:
             patch.graph.output.add(name=_WIDENED + name)
         try:
             model = with_unsigned_products(self._proto).SerializeToString()
-            return Recipe(model + patch.SerializeToString(), is_judge=True)
+            return Recipe(model + patch.SerializeToString(), is_reference=True)
         except EncodeError:
             raise UnsupportedError(
                 "A model over 2 GB can only be checked from its .onnx file. Pass that path."

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import signal
-import subprocess
 import tempfile
-import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any, Literal, Self
 
+from onnxcl.child import Child, Crashed, Hung
 from onnxcl.errors import DeviceError, UnsupportedError
-from onnxcl.runtime.opencl.helpers import python_calling
+from onnxcl.tools.selftest import worker
 from onnxcl.tools.selftest.cases import CASES
-from onnxcl.tools.selftest.worker import serve
 
-_LOG = 4000  # characters from the end of what the process printed
 _START = 60.0  # seconds that a process is always given to find its device
 
 
@@ -47,7 +39,7 @@ class SelfTest:
     def __init__(self, choice: str | None, timeout: float) -> None:
         self._choice, self._timeout = choice, timeout
         self._folder = tempfile.TemporaryDirectory(prefix="onnxcl-test-", ignore_cleanup_errors=True)
-        self._worker: _Worker | None = None
+        self._worker: Child | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -79,8 +71,7 @@ class SelfTest:
         try:
             if self._worker is None:
                 self._start()
-            assert self._worker is not None
-            return self._worker.ask(name, self._timeout)
+            return self._call(self._timeout, worker.try_case, name, self._choice)
         except _Lost as lost:
             return {"verdict": lost.verdict, "problem": lost.problem}
         except DeviceError as error:  # the device has gone since an earlier case
@@ -88,61 +79,31 @@ class SelfTest:
 
     def _start(self) -> dict[str, Any]:
         self._stop()
-        self._worker = _Worker(Path(self._folder.name))
-        device = self._worker.ask(self._choice, max(self._timeout, _START))
+        try:
+            self._worker = Child({"ONNXCL_CACHE_DIR": self._folder.name, "PYTHONFAULTHANDLER": "1"}, keeps_log=True)
+        except OSError:
+            raise UnsupportedError(
+                "The test starts other processes. Run it as: python -m onnxcl devices --test"
+            ) from None
+        device = self._call(max(self._timeout, _START), worker.describe, self._choice)
         if "refusal" in device:
             raise DeviceError(device["refusal"])
         return device
 
-    def _stop(self) -> str:
-        worker, self._worker = self._worker, None
-        return worker.end() if worker else ""
-
-
-class _Worker:
-    def __init__(self, folder: Path) -> None:
-        if not (launch := python_calling(serve)):
-            raise UnsupportedError("The test starts other processes. Run it as: python -m onnxcl devices --test")
-        launch["env"] |= {"ONNXCL_CACHE_DIR": str(folder / "cache"), "PYTHONFAULTHANDLER": "1"}
-        self._log, self._replies = folder / "log", SimpleQueue[bytes]()
-        with self._log.open("wb") as launch["stderr"]:
-            self._process = subprocess.Popen(**launch, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        # On a thread, since Windows cannot wait on a pipe for a limited time.
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for line in lines:
-                self._replies.put(line)
-        self._replies.put(b"")
-
-    def ask(self, request: str | None, timeout: float) -> dict[str, Any]:
-        assert self._process.stdin is not None
-        with suppress(OSError):  # then it has ended, which the listener reports
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
-            self._process.stdin.flush()
+    def _call(self, timeout: float, function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+        assert self._worker is not None
         try:
-            line = self._replies.get(timeout=timeout)
-            if not line.endswith(b"\n"):
-                raise _Lost("crashed", f"the process ended with {_status(self._process.wait(timeout))}")
-        except (Empty, subprocess.TimeoutExpired):
+            return self._worker.call(function, *arguments, timeout=timeout)
+        except Crashed as crash:
+            status = crash.signal.name if crash.signal else f"status {crash.status}"
+            raise _Lost("crashed", f"the process ended with {status}") from None
+        except Hung:
             raise _Lost("hung", f"no answer in {timeout:g} s; a slow device may need a longer --timeout") from None
-        reply: dict[str, Any] = json.loads(line)
-        return reply
 
-    def end(self) -> str:
-        """The end of what it printed."""
-        assert self._process.stdin is not None
-        self._process.kill()
-        with suppress(OSError):
-            self._process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):  # a process that is stuck inside a GPU's driver cannot be killed
-            self._process.wait(5)
-        return self._log.read_text(errors="replace")[-_LOG:].strip()
-
-
-def _status(code: int) -> str:
-    with suppress(ValueError):
-        return signal.Signals(-code).name
-    return f"status {code}"
+    def _stop(self) -> str:
+        """The end of what the process printed."""
+        child, self._worker = self._worker, None
+        if child is None:
+            return ""
+        child.end()
+        return child.log()

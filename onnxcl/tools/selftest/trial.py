@@ -91,5 +91,7 @@ def _draw(value: onnx.ValueInfoProto, sizes: Mapping[str, int], random: np.rando
 def _weights(value: onnx.ValueInfoProto, random: np.random.Generator) -> Data:
     """Scaled so that a layer's results are about as large as its inputs, and saturate nothing."""
     weights = _draw(value, {}, random)
-    terms = 1 if weights.ndim == 1 else len(weights) if weights.ndim == 2 else weights.size // max(weights.shape[:2])
+    if weights.ndim == 1:
+        return weights
+    terms = len(weights) if weights.ndim == 2 else weights.size // max(weights.shape[:2])
     return weights / np.float32(np.sqrt(terms))

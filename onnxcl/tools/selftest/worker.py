@@ -1,29 +1,15 @@
-"""The process that touches the driver. It answers each line of JSON with one: first a device, then cases by name."""
+"""What the process that touches the driver does. The supervisor imports this too, so it loads no driver itself."""
 
 from __future__ import annotations
 
-import json
-import os
-import sys
 import traceback
 from typing import Any
 
 from onnxcl.errors import Error
-from onnxcl.runtime.opencl.helpers import end_with_parent
 from onnxcl.tools.selftest.cases import CASES
 
 
-def serve() -> None:
-    end_with_parent()
-    with os.fdopen(os.dup(1), "w", buffering=1) as replies:
-        os.dup2(2, 1)  # whatever a driver prints is no reply
-        choice = json.loads(sys.stdin.readline())
-        print(json.dumps(_describe(choice)), file=replies)
-        for line in sys.stdin:
-            print(json.dumps(_try(json.loads(line), choice)), file=replies)
-
-
-def _describe(choice: str | None) -> dict[str, Any]:
+def describe(choice: str | None) -> dict[str, Any]:
     try:
         from onnxcl.runtime.opencl.device import choose_device
 
@@ -45,7 +31,7 @@ def _describe(choice: str | None) -> dict[str, Any]:
     }
 
 
-def _try(name: str, choice: str | None) -> dict[str, Any]:
+def try_case(name: str, choice: str | None) -> dict[str, Any]:
     from onnxcl.runtime.opencl.device import choose_device
     from onnxcl.tools.selftest.trial import run_case
 

@@ -19,6 +19,7 @@ from flatbuffers import flexbuffers
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
+from onnxcl.child import Crashed
 from onnxcl.converters.lite import mediapipe, process
 from tests.converters.sweep.cases import Drawing, Feed
 from tests.converters.sweep.forms import factors
@@ -164,7 +165,7 @@ class LiteDrawing(Drawing):
         request["cleared"] = request["wanted"] if self._row.custom else []
         try:
             reply = process.ask(20, source=content, subgraph=0, run=True, **request)
-        except process.Crash:
+        except Crashed:
             raise ValueError("the interpreter crashes") from None
         if isinstance(reply, str):
             raise ValueError(reply)

@@ -1,4 +1,7 @@
-"""PoCL builds in a folder under the user's home. If it cannot write there it lists no device, or ends the process."""
+"""PoCL, the driver for any CPU.
+
+It builds in a folder under the user's home. If it cannot write there it lists no device, or ends the process.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,30 @@ import atexit
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from onnxcl.errors import DeviceError
+from onnxcl.targets.family import Description, Family, Traits
 
 _ROOM, _LEAST_ROOM = 2**25, 2**22  # bytes
 
 
-def give_pocl_room() -> None:
-    """Lend it a temporary folder when its own is read-only or nearly full. Call this before the drivers load."""
+class Pocl(Family):
+    def before_loading(self) -> None:
+        # It would otherwise compile each kernel again at its first launch, even one loaded from a binary.
+        os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+        _give_room()
+
+    def includes(self, device: Description) -> bool:
+        return "Portable" in device.platform
+
+    def amend(self, traits: Traits, device: Description) -> Traits:
+        return replace(traits, alias="pocl", is_generic_driver=True, check_before_build=_check_room)
+
+
+def _give_room() -> None:
+    """Lend it a temporary folder when its own is read-only or nearly full."""
     if os.name != "posix" or "POCL_CACHE_DIR" in os.environ:
         return
     if _has_room(_own_folder()):
@@ -29,8 +47,8 @@ def give_pocl_room() -> None:
                 return
 
 
-def check_pocl_room() -> None:
-    """Call this before a build. Once PoCL has loaded, it cannot be given another folder."""
+def _check_room() -> None:
+    """Once PoCL has loaded, it cannot be given another folder."""
     folder = Path(os.environ.get("POCL_CACHE_DIR") or _own_folder())
     with suppress(OSError):
         if shutil.disk_usage(folder).free < _LEAST_ROOM:

@@ -23,15 +23,15 @@ class Pacer:
         """`ranges` says for each launch which of a call's numbers of groups is its own."""
         work = [hint(x.flops) + _BYTE * hint(x.traffic) for x in plan.launches]
         groups = [hint(x.groups) * (hint(x.loop[1]) if x.loop else 1) or 1 for x in plan.launches]
-        self._shares = np.array(work, float) / np.array(groups, float) / (cores * _PART)
+        self._fractions = np.array(work, float) / np.array(groups, float) / (cores * _PART)
         self._ranges = np.array(ranges, int)
 
     def cuts(self, groups: Sequence[int], places: Sequence[int]) -> list[int]:
         """The launches that begin a part, other than the first. Most calls are one part."""
-        shares = np.maximum(self._shares * np.array(groups, float)[self._ranges], 1 / _MOST_LAUNCHES)
-        if len(places) == len(shares) and shares.sum() < 1:
+        fractions = np.maximum(self._fractions * np.array(groups, float)[self._ranges], 1 / _MOST_LAUNCHES)
+        if len(places) == len(fractions) and fractions.sum() < 1:
             return []
-        parts = np.floor(np.cumsum(shares[list(places)]))
+        parts = np.floor(np.cumsum(fractions[list(places)]))
         return (np.flatnonzero(np.diff(parts)) + 1).tolist()
 
 

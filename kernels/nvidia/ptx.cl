@@ -1,31 +1,5 @@
 {# NVIDIA's instructions. Its compiler takes inline PTX, and a local pointer cast to uint is a shared address. #}
 
-{% macro half_conversions(n) %}
-HELPER float{{ n }} from_float16_{{ n }}(ushort{{ n }} bits) {
-    float{{ n }} x;
-    {% for i in range(n or 1) %}
-    { float part; asm("cvt.f32.f16 %0, %1;" : "=f"(part) : "h"(bits{{ ".s%d" % i if n }})); x{{ ".s%d" % i if n }} = part; }
-    {% endfor %}
-    return x;
-}
-HELPER ushort{{ n }} to_float16_{{ n }}(float{{ n }} x) {
-    {% if n %}
-    uint{{ n // 2 }} pairs;
-    {% for i in range(n // 2) %}
-    { uint pair; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x.s{{ 2 * i + 1 }}), "f"(x.s{{ 2 * i }})); pairs.s{{ i }} = pair; }
-    {% endfor %}
-    return as_ushort{{ n }}(pairs);
-    {% else %}
-    ushort bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-    return bits;
-    {% endif %}
-}
-{% endmacro %}
-
-{# Only Hopper has an instruction for this. #}
-{% macro to_tfloat32(x) %}{ uint bits; asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"({{ x }})); {{ x }} = as_float(bits); }{% endmacro %}
-
 {% macro registers(first, count) %}{ {% for i in range(first, first + count) %}%{{ i }}{{ ", " if not loop.last }}{% endfor %} }{% endmacro %}
 {% macro sums(i, blocks) %}{% for j in blocks %}{% for k in range(4) %}"+f"(sums[{{ i }}][{{ j }}][{{ k }}]){{ ", " if not loop.last }}{% endfor %}{{ ", " if not loop.last }}{% endfor %}{% endmacro %}
 

@@ -2,7 +2,7 @@
    as blocks of 16 × 8, in which four neighbouring work-items share two rows. The softmax is kept relative to the
    greatest logit so far, and the sums are scaled down whenever that grows. #}
 {% import "common/epilogue.cl" as epilogue with context %}
-{% import "gpu/ptx.cl" as ptx %}
+{% import "nvidia/ptx.cl" as ptx %}
 {% set half = operands == "fp16" %}
 {% set per_word = 2 if half else 1 %}
 {% set slabs = depth // (8 * per_word) %}
@@ -11,7 +11,7 @@
 local uint *keys = (local uint *)key_memory, *values = (local uint *)value_memory;
 const int id = get_local_id(0), member = id % 32, quad = member / 4, own = member % 4, row = id / 32 * 16 + quad;
 const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(bands) }})) * 64;
-{% if twin %}
+{% if emulated %}
 {{ local("float", "weights", 64 * 64) }}
 {{ local("float", "exchange", 128) }}
 {% endif %}
@@ -53,7 +53,7 @@ const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(b
 {% for reach in (1, 2) %}
     {
         float other;
-        {% if twin %}
+        {% if emulated %}
         exchange[id] = {{ x }};
         barrier(CLK_LOCAL_MEM_FENCE);
         other = exchange[id ^ {{ reach }}];
@@ -82,7 +82,7 @@ const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(b
 {% endif %}
 {{ stage(hooks.queries, "own_queries", "keys", key_pitch) }}
 barrier(CLK_LOCAL_MEM_FENCE);
-{% if twin %}
+{% if emulated %}
 float queries[2][{{ depth }}];
 for (int at = 0; at < {{ 2 * depth }}; at++) queries[at % 2][at / 2] = {{ staged("keys", key_pitch, "row + at % 2 * 8", "at / 2") }};
 {% else %}
@@ -110,7 +110,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     }
     {% endif %}
     float scores[8][4] = {0};
-{% if twin %}
+{% if emulated %}
     for (int at = 0; at < 32; at++)
         for (int k = 0; k < {{ depth }}; k++)
             scores[at / 4][at % 4] += queries[at % 4 / 2][k] * {{ staged("keys", key_pitch, "at / 4 * 8 + own * 2 + at % 2", "k") }};
@@ -146,7 +146,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     {% call each(columns // 8) %}
         sums[block][at] *= scale[at / 2];
     {% endcall %}
-{% if twin %}
+{% if emulated %}
     for (int at = 0; at < 32; at++) weights[(row + at % 4 / 2 * 8) * 64 + at / 4 * 8 + own * 2 + at % 2] = scores[at / 4][at % 4];
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int at = 0; at < {{ columns // 2 }}; at++)

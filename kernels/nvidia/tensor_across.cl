@@ -2,10 +2,10 @@
    A step stages 32 lines of each side, a line for each term. The instruction wants its operands in neighbouring
    registers, so a work-item loads just what one block of 16 × 8 sums takes: wider loads would all have to be moved. #}
 {% import "common/epilogue.cl" as epilogue with context %}
-{% import "gpu/ptx.cl" as ptx %}
+{% import "nvidia/ptx.cl" as ptx %}
 {% set down, blocks, across = tile.part_rows // 16, tile.part_columns // 8, tile.columns // tile.part_columns %}
 {% set stage, ahead = (tile.rows + tile.columns) * 8, tile.stages - 1 %}
-{{ local("uint4", "memory", tile.local_bytes // 16) }}
+{{ local("uint4", "memory", local_bytes // 16) }}
 const uint id = get_local_id(0), warp = id / 32, quad = id % 32 / 4, own = id % 4;
 const uint top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }};
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) }};
@@ -22,21 +22,21 @@ const idx item = share, panel = REM(item, panels), band = REM(QUO(item, panels),
         const bool valid = (k < {{ c(run) }}) & {{ inside }};
         const int to = {{ start }} + {{ place(width, "line", "i * 8 + id % 8") }};
         global const uint4 *source = (global const uint4 *)({{ image }} + (valid ? {{ offset }} : 0));
-        {{ "memory[to] = valid ? *source : (uint4)0;" if twin else ptx.copy("(uint)(size_t)memory + to * 16", "source", "valid", again=side == "left" and hooks.has_overlaps) }}
+        {{ "memory[to] = valid ? *source : (uint4)0;" if emulated else ptx.copy("(uint)(size_t)memory + to * 16", "source", "valid", again=side == "left" and hooks.has_overlaps) }}
     }
 {% endmacro %}
 {% macro fetch(step) %}
     if ({{ step }} < steps) {
         const int left = (uint)({{ step }}) % {{ tile.stages }} * {{ stage }}, right = left + {{ tile.rows * 8 }};
         #pragma unroll
-        for (int sweep = 0; sweep < {{ 256 // tile.items }}; sweep++) {
-            const int line = id / 8 + sweep * {{ tile.items // 8 }};
+        for (int sweep = 0; sweep < {{ 256 // items }}; sweep++) {
+            const int line = id / 8 + sweep * {{ items // 8 }};
             const idx k = ({{ step }}) * 32 + line, tap = 0;
             {{ stage_in("left", "m", "left", "band", tile.rows, rows) }}
             {{ stage_in("right", "n", "right", "panel", tile.columns, columns) }}
         }
     }
-    {{ ptx.end_copies() if not twin }}
+    {{ ptx.end_copies() if not emulated }}
 {% endmacro %}
 
 float sums[{{ down }}][{{ blocks }}][4] = {0};
@@ -46,11 +46,11 @@ for (int step = 0; step < {{ ahead }}; step++) {
 }
 #pragma unroll 1
 for (idx step = 0; step < steps; step++) {
-    {{ ptx.await_copies(ahead - 1) if not twin }}
+    {{ ptx.await_copies(ahead - 1) if not emulated }}
     barrier(CLK_LOCAL_MEM_FENCE);
     {{ fetch("step + %d" % ahead) }}
     local const uint *left = (local const uint *)(memory + (uint)step % {{ tile.stages }} * {{ stage }}), *right = left + {{ tile.rows * 32 }};
-{% if twin %}
+{% if emulated %}
     for (int at = 0; at < {{ down * blocks * 4 * 32 }}; at++) {
         const int k = at % 32, sum = at / 32 % 4, j = at / 128 % {{ blocks }}, i = at / {{ 128 * blocks }};
         const uint a = *({{ word("left", tile.rows, "k", "top + i * 16 + quad * 2 + own % 2") }});
@@ -88,7 +88,7 @@ for (int i = 0; i < {{ down }}; i++) {
     for (int j = 0; j < {{ blocks }}; j++) {
         const idx column = panel * {{ tile.columns }} + (int)(edge + j * 8 + own / 2 * 4);
         float4 sum = (float4)(sums[i][j][0], sums[i][j][1], sums[i][j][2], sums[i][j][3]);
-        {% if not twin %}
+        {% if not emulated %}
         // Two neighbours hold two columns each of two rows, and trade so that each has four of one.
         float first, second;
         {{ ptx.swap("first", "own % 2 ? sum.s0 : sum.s2", 1) }}

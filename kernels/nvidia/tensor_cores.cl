@@ -1,19 +1,20 @@
-{# A work-group computes one tile, or a slice of its sum, and each of its warps a part, held as blocks of 16 × 8 sums. A step stages 128 bytes
-   of every row and column in local memory, as eight chunks at `chunk ^ (row & 7)`, a few steps ahead of the products.
+{# A work-group computes one tile, or a slice of its sum, and each of its warps a part, held as blocks of 16 × 8 sums.
+   A step stages 128 bytes of every row and column in local memory, as eight chunks at `chunk ^ (row & 7)`, a few steps
+   ahead of the products. Where the unit is `emulated`, plain C stands for each instruction.
    The columns are staged out of order, so that the sums which one work-item ends up with lie side by side. #}
 {% import "common/epilogue.cl" as epilogue with context %}
-{% import "gpu/slices.cl" as slices with context %}
-{% import "gpu/ptx.cl" as ptx %}
+{% import "nvidia/split_k.cl" as split_k with context %}
+{% import "nvidia/ptx.cl" as ptx %}
 {% set unit = tile.unit %}
 {% set down, blocks = tile.part_rows // 16, tile.part_columns // 8 %}
-{% set sweep = tile.items // 8 %}
+{% set sweep = items // 8 %}
 {% set stage = (tile.rows + tile.columns) * 128 %}
-{% set overlap = unit == "wgmma" and tile.stages > 3 %}
+{% set overlap = 1 if unit == "wgmma" and tile.stages > 3 else 0 %}
 {% set ahead = tile.stages - 1 - overlap %}
 {% set is_even = run is integer and run % tile.depth == 0 %}
 {% set masked = hooks.is_padded and taps is integer and taps < 32 %}
-{{ local("uint4", "memory", tile.local_bytes // 16) }}
-{% if unit == "twin" %}
+{{ local("uint4", "memory", local_bytes // 16) }}
+{% if emulated %}
 const uint start = 0;
 {% else %}
 const uint start = {{ "((uint)(size_t)memory + 1023) & ~1023u" if unit == "wgmma" else "(uint)(size_t)memory" }};
@@ -21,18 +22,18 @@ const uint start = {{ "((uint)(size_t)memory + 1023) & ~1023u" if unit == "wgmma
 const int id = get_local_id(0), warp = id / 32, member = id % 32;
 {% if unit == "wgmma" %}
 int team = 0;  // of four warps
-{{ ptx.agree("team", "warp / 4") if tile.items > 128 }}
+{{ ptx.agree("team", "warp / 4") if items > 128 }}
 const int top = team * {{ 64 * down }} + warp % 4 * 16, edge = 0, spacing = 64;
 {% else %}
 {% set across = tile.columns // tile.part_columns %}
 const int top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }}, spacing = 16;
 {% endif %}
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) }}, chunks = QUO({{ c(run) }}, {{ lanes }});
-const idx item = QUO(share, {{ tile.slices }}), slice = REM(share, {{ tile.slices }});
+const idx item = QUO(share, {{ tile.split_k }}), slice = REM(share, {{ tile.split_k }});
 const idx panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
-const idx begin = QUO(slice * steps, {{ tile.slices }}), end = QUO((slice + 1) * steps, {{ tile.slices }});
+const idx begin = QUO(slice * steps, {{ tile.split_k }}), end = QUO((slice + 1) * steps, {{ tile.split_k }});
 global const {{ hooks.image_type() }} *image = {{ hooks.image() }};
-{{ ptx.opaque("image") if unit != "twin" }}
+{{ ptx.opaque("image") if not emulated }}
 global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} + (g * panels + panel) * steps * {{ tile.columns * 8 }} + id;
 
 {% macro each_row() %}
@@ -45,7 +46,7 @@ global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} +
 {% endmacro %}
 {% macro place(row, chunk) %}({{ row }}) * 128 + (({{ chunk }}) ^ (({{ row }}) & 7)) * 16{% endmacro %}
 {% macro copy(to, source, valid) %}
-{% if unit == "twin" %}
+{% if emulated %}
     memory[({{ to }}) / 16] = {{ valid }} ? *(global const uint4 *)({{ source }}) : (uint4)0;
 {% else %}
     {{ ptx.copy(to, source, valid) }}
@@ -64,7 +65,7 @@ global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} +
         {% endif %}
         const idx further = ({{ hooks.tap_offset() }}) + along;
         {% call each_row() %}
-            const bool valid = {{ "masks[i] & 1u << MIN(tap, 31)" if masked else hooks.inside() ~ " & (tap < %s)" % c(taps) * (not is_even) }};
+            const bool valid = {{ "masks[i] & 1u << MIN(tap, 31)" if masked else hooks.inside() ~ ("" if is_even else " & (tap < %s)" % c(taps)) }};
             {{ copy("to + " ~ place("row", "id % 8"), "image + (offsets[i] + further)", "valid") }}
         {% endcall %}
         {% endif %}
@@ -75,12 +76,12 @@ global const uint4 *weights = (global const uint4 *){{ hooks.weights(lanes) }} +
             const int row = column - own + own % {{ lanes }} / 2 * 8 + own / {{ lanes }} * 2 + own % 2;
             {{ "if (column < %d)" % tile.columns if tile.columns % sweep }}
             {
-                {{ copy("to + %d + %s" % (tile.rows * 128, place("row", "id % 8")), "weights + (%s) * %d + i * %d" % (step, tile.columns * 8, tile.items), "true") }}
+                {{ copy("to + %d + %s" % (tile.rows * 128, place("row", "id % 8")), "weights + (%s) * %d + i * %d" % (step, tile.columns * 8, items), "true") }}
             }
         }
         {% endif %}
     }
-    {{ ptx.end_copies() if left and unit != "twin" }}
+    {{ ptx.end_copies() if left and not emulated }}
 {% endmacro %}
 
 idx offsets[{{ tile.rows // sweep }}];
@@ -112,7 +113,7 @@ for (int step = 0; step < {{ ahead }}; step++) {
 uint used = 0, filled = {{ ahead * stage }};
 #pragma unroll 1
 for (idx step = begin; step < end; step++, {{ advance("used") }}, {{ advance("filled") }}) {
-    {{ ptx.await_copies(ahead - 1) if unit != "twin" }}
+    {{ ptx.await_copies(ahead - 1) if not emulated }}
     {{ ptx.hopper("fence.proxy.async.shared::cta") if unit == "wgmma" }}
     barrier(CLK_LOCAL_MEM_FENCE);
     const uint left = start + used, right = left + {{ tile.rows * 128 }};
@@ -165,7 +166,7 @@ for (idx step = begin; step < end; step++, {{ advance("used") }}, {{ advance("fi
 {{ ptx.hold(i, tile.columns) }}
 {% endfor %}
 {% endif %}
-{{ slices.add_up(down, blocks) if tile.slices > 1 }}
+{{ split_k.add_up(down, blocks) if tile.split_k > 1 }}
 
 #pragma unroll
 for (int i = 0; i < {{ 2 * down }}; i++) {
