@@ -1,7 +1,5 @@
 """ONNX's standard backend interface. As with other backends, the module itself can stand for the class."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The measure of error that checks, exports and benchmarks share. Each has its own idea of how much is too much."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
@@ -18,8 +16,8 @@ class Deviation(NamedTuple):
 
 
 def deviation(actual: NDArray[Any], expected: NDArray[Any]) -> Deviation | None:
-    """Of arrays of one shape. None if they have NaN or infinity in different places."""
-    if actual.dtype == expected.dtype == np.float32 and expected.size:  # which may be hundreds of megabytes
+    """How far two arrays of one shape differ. None if they have NaN or infinity in different places."""
+    if actual.dtype == expected.dtype == np.float32 and expected.size:  # spares wide copies of large arrays
         with np.errstate(all="ignore"):
             gap, largest = (float(np.abs([x.min(), x.max()]).max()) for x in (actual - expected, expected))
         if math.isfinite(gap):
@@ -29,4 +27,5 @@ def deviation(actual: NDArray[Any], expected: NDArray[Any]) -> Deviation | None:
     finite = np.isfinite(ours) & np.isfinite(theirs)
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
         return None
-    return Deviation(*(float(np.abs(x).max(initial=0)) for x in (ours[finite] - theirs[finite], theirs[finite])))
+    ours, theirs = ours[finite], theirs[finite]
+    return Deviation(float(np.abs(ours - theirs).max(initial=0)), float(np.abs(theirs).max(initial=0)))

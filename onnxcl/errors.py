@@ -59,6 +59,7 @@ def listing(names: Iterable[str]) -> str:
 
 
 def harmless(text: str) -> str:
+    """`one_line` for text whose line breaks are to stay."""
     return "\n".join(map(one_line, text.split("\n")))
 
 

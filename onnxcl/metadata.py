@@ -12,5 +12,6 @@ STOP_GRADIENT = "onnxcl.stop_gradient"  # of a node: no gradient passes through 
 
 
 def entries(classes: Sequence[str] | None, preprocess: str | None) -> dict[str, str]:
+    """The metadata that records a model's classes and preprocessing, where they are known."""
     names = None if classes is None else json.dumps(list(map(str, classes)))
     return {key: value for key, value in ((CLASSES, names), (PREPROCESS, preprocess)) if value is not None}

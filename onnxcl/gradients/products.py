@@ -1,7 +1,5 @@
 """The gradients of matrix products and convolutions. Each is again such a product, of views."""
 
-from __future__ import annotations
-
 from onnxcl.graph.dims import Dim, Shape, product, same
 from onnxcl.graph.primitives import Conv
 from onnxcl.graph.tensor import Tensor
@@ -12,9 +10,9 @@ from onnxcl.graph.views import Pad
 def summed_product(a: Tensor, g: Tensor, shape: Shape) -> Tensor:
     """aᵀ g. The leading axes along which `shape` was broadcast join the sum, so that one product does it all."""
     lead = range(g.rank - 2)
-    shared = [axis for axis in lead if same(shape[axis], 1)]
-    order = [*(axis for axis in lead if axis not in shared), *shared, g.rank - 2, g.rank - 1]
-    terms = product(g.shape[axis] for axis in (*shared, -2))
+    summed = [axis for axis in lead if same(shape[axis], 1)]
+    order = [*(axis for axis in lead if axis not in summed), *summed, g.rank - 2, g.rank - 1]
+    terms = product(g.shape[axis] for axis in (*summed, -2))
 
     def stacked(x: Tensor) -> Tensor:
         whole = x.broadcast_to((*g.shape[:-1], x.shape[-1]))

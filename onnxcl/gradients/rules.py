@@ -1,7 +1,5 @@
 """The gradient rule of each primitive: from the cotangent `g` of a result `y`, that of one of its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import singledispatch
 
@@ -10,7 +8,7 @@ from onnxcl.gradients.scalars import DERIVATIVES
 from onnxcl.graph.algorithms import scatter
 from onnxcl.graph.dims import Dim, Shape, hint, product, same
 from onnxcl.graph.dtypes import INT32
-from onnxcl.graph.graph import in_order
+from onnxcl.graph.graph import is_in_loop
 from onnxcl.graph.primitives import (
     Cast,
     Concat,
@@ -26,7 +24,6 @@ from onnxcl.graph.primitives import (
     broadcast_shapes,
     replaced,
 )
-from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.searches import Scatter
 from onnxcl.graph.tensor import Tensor, full, iota, where
 from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, View, Window, inverse
@@ -98,7 +95,7 @@ def _window(op: Window, y: Tensor, g: Tensor, position: int) -> Tensor:
     if op.dilation == 1 and op.size <= op.stride:
         tiled = g.pad(axis + 1, 0, op.stride - op.size).reshape(replaced(shape, axis, count * op.stride))
         return tiled.pad(axis, 0, length - count * op.stride)
-    # A line for each tap. Read back in lines that are one dilation shorter, each starts that much later than the last.
+    # Lay out a line for each tap. Reading them back as lines one dilation shorter shifts each tap into its place.
     longer = length + op.dilation
     lines = g.move_axis(axis + 1, axis).pad(axis + 1, 0, longer - (count - 1) * op.stride - 1, step=op.stride)
     joined = lines.reshape(replaced(shape, axis, op.size * longer)).slice(axis, 0, op.size * length)
@@ -145,7 +142,7 @@ def _other_factors(x: Tensor, nonzero_product: Tensor, zeros: Tensor) -> Tensor:
 @_rule.register
 def _matmul(op: MatMul, y: Tensor, g: Tensor, position: int) -> Tensor:
     a, b = y.inputs
-    return summed_product(a, g, b.shape) if position else unbroadcast(g @ b.move_axis(-1, -2), a.shape)
+    return summed_product(a, g, b.shape) if position == 1 else unbroadcast(g @ b.move_axis(-1, -2), a.shape)
 
 
 @_rule.register
@@ -160,21 +157,17 @@ def _correlate(op: Correlate, y: Tensor, g: Tensor, position: int) -> Tensor:
 
 @_rule.register
 def _gather(op: Gather, y: Tensor, g: Tensor, position: int) -> Tensor:
-    return spread(g, y.inputs[0].shape, op.axis, y.inputs[1:])
+    return gather_gradient(g, y.inputs[0].shape, op.axis, y.inputs[1:])
 
 
-def spread(g: Tensor, shape: Shape, axis: int, indices: Sequence[Tensor]) -> Tensor:
+def gather_gradient(g: Tensor, shape: Shape, axis: int, indices: Sequence[Tensor]) -> Tensor:
     """Zeros of `shape`, with `g` added where a gather from `axis` on would find it."""
     end, picked = axis + len(indices), broadcast_shapes(*(index.shape for index in indices))
-    before, places, after, picks = (
-        product(shape[:axis]),
-        product(shape[axis:end]),
-        product(shape[end:]),
-        product(picked),
-    )
+    before, places, after = product(shape[:axis]), product(shape[axis:end]), product(shape[end:])
+    picks = product(picked)
     rows = iota(places).reshape(shape[axis:end]).gather(0, *indices).reshape([picks])
     g = g.reshape((before, picks, after))
-    if hint(places * g.size) <= _FEW_COMPARISONS or g in loops_of(in_order([g], lambda x: x.inputs)):
+    if hint(places * g.size) <= _FEW_COMPARISONS or is_in_loop(g):
         hit = iota(places).reshape((places, 1, 1)).equal(rows.reshape((picks, 1)))
         return where(hit, g.reshape((before, 1, picks, after)), 0).sum(2).reshape(shape)
     zeros = full((places, before, after), 0, g.widen().dtype)
@@ -189,9 +182,10 @@ def _scatter(op: Scatter, y: Tensor, g: Tensor, position: int) -> Tensor:
         return Tensor.make(Scatter(function), start, rows, values)
 
     def seen(values: Tensor) -> Tensor:
-        return values.gather(0, rows) if position else values
+        """Values of the result's shape, lined up with the input that is being differentiated."""
+        return values.gather(0, rows) if for_updates else values
 
-    own = y.inputs[position]
+    own, for_updates = y.inputs[position], position != 0
     if op.function == "add":
         return seen(g)
     if op.function == "mul":
@@ -201,6 +195,6 @@ def _scatter(op: Scatter, y: Tensor, g: Tensor, position: int) -> Tensor:
     if op.function is None:
         numbers = iota(rows.size, INT32).reshape((rows.size, 1))
         winner = folded(None, full((x.shape[0], 1), -1, INT32), numbers)
-        return where(seen(winner).equal(numbers if position else -1), seen(g), 0)
+        return where(seen(winner).equal(numbers if for_updates else -1), seen(g), 0)
     ties = folded("add", x.equal(y).cast(g.dtype), updates.equal(y.gather(0, rows)).cast(g.dtype))
     return where(own.equal(seen(y)), seen(g / ties), 0)

@@ -1,8 +1,6 @@
 """Compositions whose gradient is cheaper or more exact than that of their parts, however a model spells them."""
 
-from __future__ import annotations
-
-from onnxcl.graph.dims import product, same
+from onnxcl.graph.dims import Dim, product, same
 from onnxcl.graph.primitives import Constant, Map, Reduce
 from onnxcl.graph.tensor import Tensor
 
@@ -12,7 +10,8 @@ def shortcut(y: Tensor, g: Tensor) -> tuple[Tensor, Tensor] | None:
     if (negated := sigmoid_of(y)) is not None:
         return negated, g * y * (y - 1)
     if found := softmax_of(y):
-        return found[0], y * (g - (g * y).sum(found[1], keepdims=True))
+        x, axes = found
+        return x, y * (g - (g * y).sum(axes, keepdims=True))
     return _variance(y, g)
 
 
@@ -30,7 +29,8 @@ def softmax_of(y: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
     if y.op != Map("div"):
         return None
     powers, total = y.inputs
-    if powers.op != Map("exp") or not isinstance(op := total.op, Reduce) or op.function != "add":
+    op = total.op
+    if powers.op != Map("exp") or not isinstance(op, Reduce) or op.function != "add":
         return None
     (x,) = powers.inputs
     if x.op == Map("sub") and x.inputs[1].op == Reduce("max", op.axes) and same(x.inputs[0].shape, x.shape):
@@ -39,11 +39,11 @@ def softmax_of(y: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
 
 
 def _variance(y: Tensor, g: Tensor) -> tuple[Tensor, Tensor] | None:
-    """sum((x - mean(x))²). The deviations add up to nothing, so the mean has no effect."""
+    """The shortcut for sum((x - mean(x))²). The deviations add up to nothing, so the mean has no effect."""
     if not (isinstance(y.op, Reduce) and y.op.function == "add" and y.inputs[0].op == Map("mul")):
         return None
-    centred, twin = y.inputs[0].inputs
-    if centred is not twin or centred.op != Map("sub") or centred.inputs[1].op != Map("div"):
+    centred, other = y.inputs[0].inputs
+    if centred is not other or centred.op != Map("sub") or centred.inputs[1].op != Map("div"):
         return None
     x, (total, count) = centred.inputs[0], centred.inputs[1].inputs
     if total.op == y.op and total.inputs[0] is x and _is(count, product(x.shape[axis] for axis in y.op.axes)):
@@ -51,8 +51,5 @@ def _variance(y: Tensor, g: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def _is(x: Tensor, number: object) -> bool:
-    if not isinstance(x.op, Constant) or x.op.value.size != 1:
-        return False
-    value = x.op.value.item()
-    return str(value) == str(number) if x.value is None or not isinstance(number, int) else bool(value == number)
+def _is(x: Tensor, number: Dim) -> bool:
+    return isinstance(x.op, Constant) and x.op.value.size == 1 and same(x.op.value.item(), number)

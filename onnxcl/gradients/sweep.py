@@ -1,7 +1,5 @@
 """Handing cotangents back from each node to its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from onnxcl.gradients.rules import pull_back
@@ -20,30 +18,33 @@ def is_differentiable(node: Tensor) -> bool:
     return not isinstance(op, Map) or op.function in DERIVATIVES
 
 
-def moved_by(xs: Iterable[Tensor], nodes: Iterable[Tensor]) -> set[Tensor]:
-    """`xs`, and those of `nodes` that a small change of them changes."""
-    moving = set(xs)
+def active_nodes(xs: Iterable[Tensor], nodes: Iterable[Tensor]) -> set[Tensor]:
+    """`xs`, and those of `nodes` that depend on them differentiably."""
+    active = set(xs)
     for node in nodes:
-        if is_differentiable(node) and not moving.isdisjoint(node.inputs):
-            moving.add(node)
-    return moving
+        if is_differentiable(node) and not active.isdisjoint(node.inputs):
+            active.add(node)
+    return active
 
 
 def _sum(a: Tensor, b: Tensor) -> Tensor:
-    """Adding broadcasts by itself, and then can run in the kernel of the reduction that gave the smaller side."""
-    a, b = (b, a) if isinstance(a.op, Broadcast) else (a, b)
-    return a + (b.inputs[0] if isinstance(b.op, Broadcast) and not isinstance(a.op, Broadcast) else b)
+    """`a + b`, with one explicit broadcast left to the addition, which can then fuse with the reduction before it."""
+    if isinstance(a.op, Broadcast):
+        a, b = b, a
+    if isinstance(b.op, Broadcast) and not isinstance(a.op, Broadcast):
+        (b,) = b.inputs
+    return a + b
 
 
 class Cotangents:
-    """For each tensor that is `moving`, the sum of what its readers have handed back so far."""
+    """For each tensor that is `active`, the sum of what its readers have handed back so far."""
 
-    def __init__(self, moving: set[Tensor]) -> None:
-        self.moving = moving
+    def __init__(self, active: set[Tensor]) -> None:
+        self.active = active
         self.sums: dict[Tensor, Tensor] = {}
 
     def add(self, x: Tensor, g: Tensor) -> None:
-        if x in self.moving:
+        if x in self.active:
             g = g.cast(x.dtype).reshape(x.shape)
             self.sums[x] = _sum(self.sums[x], g) if x in self.sums else g
 
@@ -57,7 +58,7 @@ class Cotangents:
             self.add(*found)
             return
         for position, x in enumerate(y.inputs):
-            if x in self.moving:
+            if x in self.active:
                 self.pull(y, g, position)
 
     def pull(self, y: Tensor, g: Tensor, position: int) -> None:

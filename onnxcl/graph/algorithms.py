@@ -1,7 +1,5 @@
 """Loops, running sums, sorting, scattering and random numbers, built from the primitives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import count
 from typing import Any
@@ -18,41 +16,44 @@ from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 
 UINT32 = np.dtype("uint32")
-_FEW_PLACES = 2**20  # that one work-group goes through faster than the whole device sorts them
+_FEW_PLACES = 2**20  # up to here, one work-group scatters faster than the whole device sorts
 _BLOCK = 32  # elements of a running sum that are added up directly
-
+_THREEFRY_ROUNDS, _THREEFRY_PARITY = 13, 0x1BD11BDA
+_THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 
 loop_number = count().__next__  # unique in the process, since a graph may grow in more than one scope
 
 
 class Loop:
-    """A counted loop in the making. Each value that it carries or stacks has a place among its outcomes."""
+    """Builds a counted loop. Each value that it carries or stacks is known by its index in `outcomes()`."""
 
     def __init__(self, iterations: Dim) -> None:
         self.number, self.iterations = loop_number(), iterations
-        self.turn = Tensor.make(Iteration(loop=self.number, iterations=iterations))
+        self.iteration = Tensor.make(Iteration(loop=self.number, iterations=iterations))
         self._slots: list[dict[str, Any]] = []
         self._starts: list[Tensor] = []
         self._nexts: dict[int, Tensor] = {}
 
     def carry(self, initial: Tensor, *, kept: bool = False) -> tuple[int, Tensor]:
-        """The place of a new value, and that value as each turn finds it."""
-        slot: dict[str, Any] = {"loop": self.number, "iterations": self.iterations, "number": len(self._slots), "kept": kept}
+        """Add a loop-carried value. Returns its index, and the value at the start of an iteration."""
+        index = len(self._slots)
+        slot: dict[str, Any] = {"loop": self.number, "iterations": self.iterations, "number": index, "kept": kept}
         self._slots.append(slot)
         self._starts.append(Tensor.make(Start(**slot), initial))
-        return slot["number"], Tensor.make(Carried(**slot), self._starts[-1])
+        return index, Tensor.make(Carried(**slot), self._starts[index])
 
-    def advance(self, place: int, value: Tensor) -> None:
-        self._nexts[place] = Tensor.make(Next(**self._slots[place]), value.reshape(self._starts[place].shape))
+    def advance(self, index: int, value: Tensor) -> None:
+        """Set what a carried value becomes at the end of an iteration."""
+        self._nexts[index] = Tensor.make(Next(**self._slots[index]), value.reshape(self._starts[index].shape))
 
     def stack(self, value: Tensor) -> int:
-        """The place at which every turn's `value` is kept."""
-        place, _ = self.carry(full(value.shape, 0, value.dtype), kept=True)
-        self.advance(place, value)
-        return place
+        """Keep `value` from every iteration. Returns the index of the stack."""
+        index, _ = self.carry(full(value.shape, 0, value.dtype), kept=True)
+        self.advance(index, value)
+        return index
 
     def outcomes(self) -> list[Tensor]:
-        nexts = [self._nexts[place] for place in range(len(self._slots))]
+        nexts = [self._nexts[index] for index in range(len(self._slots))]
         return [Tensor.make(Outcome(**slot), *nexts, *self._starts) for slot in self._slots]
 
 
@@ -62,22 +63,23 @@ def scan(
     iterations: Dim,
     keep: Container[int] = (),
 ) -> list[Tensor]:
-    """Apply `step(turn, values)`, which keeps the values' shapes and types, `turns` times. Loops do not nest.
+    """Apply `step(iteration, values)`, which keeps the values' shapes and types, `iterations` times.
 
-    Returns the last values, but for the places in `keep` the value after each turn, stacked. `turn` is an int32 scalar.
+    Returns the last values, except that those whose index is in `keep` are stacked, with one entry after each
+    iteration. `iteration` is an int32 scalar. Loops do not nest.
     """
     results = [full((iterations, *x.shape), 0, x.dtype) if n in keep else x for n, x in enumerate(initial)]
-    moving = [n for n, x in enumerate(initial) if 0 not in x.shape]
-    if iterations == 0 or not moving:
+    nonempty = [n for n, x in enumerate(initial) if 0 not in x.shape]
+    if iterations == 0 or not nonempty:
         return results
     loop = Loop(iterations)
-    carried = {n: loop.carry(initial[n], kept=n in keep)[1] for n in moving}
-    after = step(loop.turn, [carried.get(n, x) for n, x in enumerate(initial)])
+    carried = {n: loop.carry(initial[n], kept=n in keep)[1] for n in nonempty}
+    after = step(loop.iteration, [carried.get(n, x) for n, x in enumerate(initial)])
     if [x.spec for x in after] != [x.spec for x in initial]:
-        raise ModelError(f"a loop turns {list(initial)} into {list(after)}")
-    for place, n in enumerate(moving):
-        loop.advance(place, after[n])
-    for n, outcome in zip(moving, loop.outcomes(), strict=True):
+        raise ModelError(f"a loop changes {list(initial)} into {list(after)}")
+    for index, n in enumerate(nonempty):
+        loop.advance(index, after[n])
+    for n, outcome in zip(nonempty, loop.outcomes(), strict=True):
         results[n] = outcome
     return results
 
@@ -97,9 +99,8 @@ def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False, 
     else:
         padded = line.pad_to_multiple(-1, _BLOCK, neutral)
         blocks = padded.reshape((*rows, padded.shape[-1] // _BLOCK, _BLOCK))
-        earlier = cumulative(
-            function, blocks.reduce(function, -1, keepdims=True), -2, exclusive=True, levels=levels - 1
-        )
+        totals = blocks.reduce(function, -1, keepdims=True)
+        earlier = cumulative(function, totals, -2, exclusive=True, levels=levels - 1)
         result = earlier.map(function, cumulative(function, blocks, -1, exclusive=exclusive))
         result = result.reshape(padded.shape).slice(-1, 0, length)
     return result.move_axis(-1, axis).cast(x.dtype)
@@ -114,8 +115,8 @@ def sort(x: Tensor, axis: int, *, descending: bool = False) -> tuple[Tensor, Ten
     keys = line.reshape((product(line.shape[:-1]), length))
     row = iota(keys.shape[0], INT32).reshape((keys.shape[0], 1))
 
-    def merge(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
-        source = Tensor.make(Merge(descending), values[0], constant(1, INT32).map("shift_left", turn))
+    def merge(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
+        source = Tensor.make(Merge(descending), values[0], constant(1, INT32).map("shift_left", iteration))
         return [value.gather(0, row, source) for value in values]
 
     if length > 2**30:
@@ -128,7 +129,8 @@ def sort(x: Tensor, axis: int, *, descending: bool = False) -> tuple[Tensor, Ten
 def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str | None = None) -> Tensor:
     """`x[i, j, …] = updates`, or those folded in with "add", "mul", "max" or "min", in the order of the updates.
 
-    The indices broadcast together and stand for the first axes. They count and fail as a gather's do.
+    The indices broadcast together and stand for the first axes. As in a gather, a negative one counts from the
+    end, and one out of range is an InputError.
     """
     if updates.size == 0:
         return x
@@ -138,8 +140,8 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
         raise ModelError(f"updates of shape {updates.shape} do not fit {places.shape} places in shape {x.shape}")
     width = product(x.shape[len(indices) :])
     # The greatest of ascending numbers is the last, which is how an export inverts indices.
-    is_last = function is None or (function == "max" and _ascends(updates))
-    if is_last and hint(table.size + places.size) <= _FEW_PLACES and places.size < 2**31:
+    last_wins = function is None or (function == "max" and _ascends(updates))
+    if last_wins and hint(table.size + places.size) <= _FEW_PLACES and places.size < 2**31:
         source = Tensor.make(Latest(table.size), places.reshape([places.size]))
         old, new = x.reshape((table.size, width)), updates.reshape((places.size, width)).gather(0, source.maximum(0))
         return where(source.reshape((table.size, 1)) < 0, old, old.maximum(new) if function else new).reshape(x.shape)
@@ -163,13 +165,13 @@ def random_bits(shape: Iterable[Dim], seed: float | None = None) -> Tensor:
     entropy = Tensor.make(Input(ENTROPY, (3,), UINT32))
     calls, *fresh = (entropy.slice(0, n, 1).reshape(()) for n in range(3))
     keys = fresh if seed is None else [constant(seed, FLOAT32).bitcast(UINT32), calls]
-    keys.append(keys[0].map("xor", keys[1]).map("xor", 0x1BD11BDA))
+    keys.append(keys[0].map("xor", keys[1]).map("xor", _THREEFRY_PARITY))
     stream = len(current_scope().nodes)  # so that two draws differ
     a, b = iota(product(shape), UINT32) + keys[0], keys[1] + stream
-    for number in range(13):
+    for number in range(_THREEFRY_ROUNDS):
         a = a + b
-        b = b.map("rotate", (13, 15, 26, 6, 17, 29, 16, 24)[number % 8]).map("xor", a)
-        if number % 4 == 3:
+        b = b.map("rotate", _THREEFRY_ROTATIONS[number % 8]).map("xor", a)
+        if number % 4 == 3:  # the keys are injected after every fourth round
             step = number // 4 + 1
             a, b = a + keys[step % 3], b + keys[(step + 1) % 3] + step
     return b.reshape(shape)

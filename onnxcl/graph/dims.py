@@ -13,15 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from numbers import Integral
 from typing import TypeAlias
 
-Dim: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Dim, ...]"
-
 LARGEST = 2**48
-# In factors. Sizes made from sizes can double with each node, whereas sorting a detector's six levels takes 1,400.
+# Limits on `Atom.length`, which can double with each node. Sorting the six levels of a detector needs 1,400.
 _LONGEST_SIZE, _LONGEST_INDEX = 2**13, 2**17
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
@@ -124,12 +121,14 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        return self if type(other) is int and not other else _collect([*self.terms.items(), *terms(other).items()])
+        if type(other) is int and other == 0:
+            return self
+        return _collect([*self.terms.items(), *terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        if type(other) is int and other:
+        if type(other) is int and other != 0:
             return self if other == 1 else Expr({monomial: factor * other for monomial, factor in self.terms.items()})
         ours, theirs = _atoms(self), _atoms(other)
         length = sum(x.length for x in ours) * len(terms(other)) + sum(x.length for x in theirs) * len(self.terms)
@@ -205,6 +204,10 @@ class Expr:
         return hint(self)
 
 
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+
 @dataclass(frozen=True)
 class Guard:
     """Something that a plan assumed: `value` stands in `relation` to zero."""
@@ -216,7 +219,9 @@ class Guard:
         return self.accepts(evaluate(self.value, sizes))
 
     def accepts(self, value: int) -> bool:
-        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
+        if self.relation == ">=":
+            return value >= 0
+        return value == 0 if self.relation == "==" else value != 0
 
 
 _guards: ContextVar[dict[Guard, None]] = ContextVar("guards")
@@ -286,10 +291,7 @@ def multiple_of(value: Dim, factor: int) -> bool:
 
 
 def product(values: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for value in values:
-        result = result * value
-    return result
+    return reduce(operator.mul, values, 1)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -298,16 +300,20 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 def smaller(a: Dim, b: Dim) -> Dim:
     """`min` without a guard."""
-    return a if proven(b - a) else b if proven(a - b) else _call("min", a, b)
+    if proven(b - a):
+        return a
+    return b if proven(a - b) else _call("min", a, b)
 
 
 def larger(a: Dim, b: Dim) -> Dim:
     """`max` without a guard."""
-    return b if proven(b - a) else a if proven(a - b) else _call("max", a, b)
+    if proven(b - a):
+        return b
+    return a if proven(a - b) else _call("max", a, b)
 
 
 def bit_length(a: Dim) -> Dim:
-    """How many powers of two are at most `a`."""
+    """`int.bit_length` without a guard. It is 0 for a negative `a`."""
     low, high = (_OPERATIONS["bits"](end, 0) for end in bounds(a))
     return low if low == high else _call("bits", a, 0)
 
@@ -333,13 +339,16 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
         if _below(fine, step):
             whole, part = divide(coarse, _long_division(b, step)[0])
             return quotient + whole, part * step + fine
-    (monomial, factor), *others = terms(rest).items()
-    inner = monomial[0] if len(monomial) == 1 and factor == 1 and not any(m for m, _ in others) else None
-    if isinstance(inner, Call) and inner.operation == "//":
-        whole = divide(inner.a + terms(rest).get((), 0) * inner.b, inner.b * b)[0]
-    else:
-        whole = _call("//", rest, b)
-    return quotient + whole, _call("%", rest, b)
+    return quotient + _floor_division(rest, b), _call("%", rest, b)
+
+
+def _floor_division(a: Dim, b: Dim) -> Dim:
+    """`a // b` as one call: `(x // m + c) // b` becomes `(x + c * m) // (m * b)`."""
+    offset = terms(a).get((), 0)
+    match [(*monomial, factor) for monomial, factor in terms(a).items() if monomial]:
+        case [(Call(operation="//") as inner, 1)]:
+            return divide(inner.a + offset * inner.b, inner.b * b)[0]
+    return _call("//", a, b)
 
 
 def substitute(value: Dim, replace: Callable[[Atom], Dim | None]) -> Dim:
@@ -356,10 +365,12 @@ def substitute(value: Dim, replace: Callable[[Atom], Dim | None]) -> Dim:
             return bit_length(a)
         if atom.operation in ("min", "max"):
             return smaller(a, b) if atom.operation == "min" else larger(a, b)
-        return divide(a, b)[atom.operation == "%"]
+        quotient, remainder = divide(a, b)
+        return quotient if atom.operation == "//" else remainder
 
     def factor(atom: Atom) -> Dim:
-        return Expr({(atom,): 1}) if (change := changes[atom]) is None else change
+        change = changes[atom]
+        return Expr({(atom,): 1}) if change is None else change
 
     def visit(part: Dim) -> Dim:
         atoms = _atoms(part)
@@ -395,11 +406,14 @@ def hint(value: Dim) -> int:
 
 
 def polynomial_text(value: Dim, name: Callable[[Atom], str]) -> str:
+    """`value` written out, with `name` spelling each atom."""
     text = ""
     for monomial, factor in terms(value).items():
-        factors = [*map(name, monomial), *([str(abs(factor))] if abs(factor) != 1 or not monomial else [])]
+        factors = [name(atom) for atom in monomial]
+        if abs(factor) != 1 or not monomial:
+            factors.append(str(abs(factor)))
         text += (" - " if factor < 0 else " + ") + " * ".join(factors)
-    return text[3:] if text[1] == "+" else "-" + text[3:]
+    return text.removeprefix(" + ") if text.startswith(" + ") else "-" + text.removeprefix(" - ")
 
 
 def _atoms(value: Dim) -> list[Atom]:
@@ -434,7 +448,7 @@ def _collect(items: Iterable[tuple[Monomial, int]]) -> Dim:
     for monomial, factor in items:
         summed[monomial] = summed.get(monomial, 0) + factor
     summed = {monomial: factor for monomial, factor in summed.items() if factor}
-    return Expr(summed) if any(summed) else summed.get((), 0)
+    return summed.get((), 0) if summed.keys() <= {()} else Expr(summed)
 
 
 def _below(value: Dim, limit: Dim) -> bool:
@@ -466,7 +480,7 @@ def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 
 def _ceiling(value: Dim) -> Dim:
-    """An upper bound in which indices have given way to their limits, so that it can cancel against a size."""
+    """An upper bound in which indices are replaced by their limits, so that it can cancel against a size."""
 
     def top(atom: Atom) -> Dim:
         if isinstance(atom, Symbol) and atom.limit is not None:

@@ -1,8 +1,7 @@
 """Element types: how each is stored on a device, and the C type that it is computed in."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -29,12 +28,14 @@ class ByteFloat:
 
     @property
     def sign(self) -> int:
-        return 1 << (self.bits - bool(self.mantissa))
+        """The sign bit. In a type without one, it lies just above the code."""
+        return 1 << (self.bits - 1 if self.mantissa else self.bits)
 
     @property
     def last(self) -> int:
         """The code of the greatest finite value."""
-        return self.sign - 1 - {"infinity": 1 << self.mantissa, "nan": 1}.get(self.special, 0)
+        reserved = {"infinity": 1 << self.mantissa, "nan": 1}.get(self.special, 0)
+        return self.sign - 1 - reserved
 
     @property
     def greatest(self) -> float:
@@ -66,7 +67,7 @@ BYTE_FLOATS = {
 
 @dataclass(frozen=True)
 class Element:
-    """One row of the table. In the C texts `{0}` is the value and `{n}` its number of lanes, empty for one."""
+    """How a type is stored and computed. In the C texts `{0}` is the value, and `{n}` its lanes (empty for one)."""
 
     kind: str  # "float", "signed", "unsigned" or "bool"
     storage: str
@@ -113,18 +114,16 @@ ELEMENTS = {
         for name, form in BYTE_FLOATS.items()
     },
 }
-# The ways to keep a float16 or float32 tensor. Tensor cores cut a tf32 operand short, so it is rounded when stored.
+# The ways to keep a float16 or float32 tensor. Matrix units truncate a tf32 operand, so it is rounded when stored.
 AS_FLOAT16, AS_FLOAT32 = ELEMENTS["float16"], ELEMENTS["float32"]
 AS_TFLOAT32 = Element("float", "float", "float", encode="to_tfloat32_{n}({0})")
-_by_dtype: dict[DType, Element] = {}  # NumPy is slow to spell out a type's name
 
 
+@cache  # NumPy is slow to spell out a type's name
 def element(dtype: DType) -> Element:
-    if dtype not in _by_dtype:
-        if dtype.name not in ELEMENTS:
-            raise UnsupportedError(f"{'string' if dtype.kind in 'OUS' else dtype.name} tensors have no kernels")
-        _by_dtype[dtype] = ELEMENTS[dtype.name]
-    return _by_dtype[dtype]
+    if dtype.name not in ELEMENTS:
+        raise UnsupportedError(f"{'string' if dtype.kind in 'OUS' else dtype.name} tensors have no kernels")
+    return ELEMENTS[dtype.name]
 
 
 def is_float(dtype: DType) -> bool:
@@ -153,7 +152,9 @@ def stored_as(values: Data, row: Element) -> Data:
     """Float32 `values` in one of the narrower forms."""
     if row is AS_FLOAT16:
         return values.astype(FLOAT16, order="C")
-    rounded = ((np.ascontiguousarray(values).view(np.uint32) + 0x1000) & 0xFFFFE000).view(FLOAT32)
+    last_place = 1 << 13  # tf32 has 13 bits of mantissa fewer
+    bits = np.ascontiguousarray(values).view(np.uint32)
+    rounded = ((bits + last_place // 2) & (2**32 - last_place)).view(FLOAT32)
     return np.where(np.isnan(values), values, rounded)
 
 
@@ -163,5 +164,6 @@ def extremes(dtype: DType) -> tuple[float, float]:
         count = 1 << element(dtype).bits
         return (0, count - 1) if element(dtype).kind == "unsigned" else (-count // 2, count // 2 - 1)
     if (form := byte_float(dtype)) and form.special != "infinity":
-        return -form.greatest if form.mantissa else 2.0**-form.bias, form.greatest
+        least = -form.greatest if form.mantissa else 2.0**-form.bias
+        return least, form.greatest
     return (-np.inf, np.inf) if is_float(dtype) else (False, True)

@@ -1,7 +1,5 @@
 """Many sizes as one straight-line Python function, since walking their expressions costs more than a small call."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -19,7 +17,7 @@ _SPELLINGS = {
 
 
 def evaluator(values: Iterable[Dim]) -> Evaluator:
-    """From the symbols' values to those of `values`. Whatever these have in common is computed once.
+    """A function from the symbols' values to those of `values`. Common subexpressions are computed once.
 
     The sizes may come from a file, so none of their text is run: the source holds only our own words and integers.
     """

@@ -5,8 +5,6 @@ The C text must suit scalars and vectors alike. `{0}`, `{1}` and `{2}` are the a
 that holds 0 or 1.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -50,10 +48,6 @@ def _arithmetic(symbol: str) -> dict[str, str]:
     return _floats(f"{{0}} {symbol} {{1}}") | _integers(wrapping)
 
 
-def _test(text: str) -> str:
-    return f"convert_int{{n}}({text}) & 1"
-
-
 def _library(name: str, numpy: Callable[..., Any], arguments: str = "{0}") -> Function:
     return Function(numpy, _floats(f"{name}({arguments})"), cheap=False)
 
@@ -64,7 +58,7 @@ def _own(name: str, numpy: Callable[..., Any]) -> Function:
 
 
 def _comparison(symbol: str, rule: Callable[..., Any]) -> Function:
-    return Function(rule, _any(_test(f"{{0}} {symbol} {{1}}")), rule, predicate=True)
+    return Function(rule, _any(f"convert_int{{n}}({{0}} {symbol} {{1}}) & 1"), rule, predicate=True)
 
 
 def _extreme(symbol: str, numpy: Callable[..., Any], sizes: Callable[..., Any]) -> Function:
@@ -74,13 +68,14 @@ def _extreme(symbol: str, numpy: Callable[..., Any], sizes: Callable[..., Any]) 
 
 
 def _divide(a: Data, b: Data) -> Data:
-    if a.dtype.kind == "f":
-        return np.asarray(a / b)
-    return np.asarray((a - np.fmod(a, b)) // b)
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
 def _divide_sizes(a: Dim, b: Dim) -> Dim:
-    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a >= 0) == (b > 0) else -1)
+    if b == 0:
+        return 0
+    magnitude = abs(a) // abs(b)
+    return magnitude if (a >= 0) == (b > 0) else -magnitude
 
 
 def _through_math(function: Callable[[float], float]) -> Callable[[Data], Data]:

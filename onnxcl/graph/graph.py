@@ -22,7 +22,7 @@ T = TypeVar("T")
 class Graph:
     def __init__(self, outputs: Mapping[str, Tensor]) -> None:
         self.outputs = dict(outputs)
-        self.nodes = in_order(self.outputs.values(), lambda node: node.inputs)
+        self.nodes = ancestors(self.outputs.values())
         self.inputs = {node.op.name: node for node in self.nodes if isinstance(node.op, Input)}
 
     def uses(self) -> Counter[Tensor]:
@@ -30,7 +30,7 @@ class Graph:
         return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs.values()])
 
     def sweep(self, rule: Callable[[Tensor, list[T]], T], finish: Callable[[T], Tensor]) -> Graph:
-        """A new graph. `rule` gets each node in turn, with what it returned for the node's inputs."""
+        """A new graph. `rule` gets each node in order, with what it returned for the node's inputs."""
         results: dict[Tensor, T] = {}
         with building() as scope:
             for node in self.nodes:
@@ -47,21 +47,20 @@ class Graph:
         return self.sweep(lambda node, inputs: rule(node, inputs) or Tensor.make(node.op, *inputs), lambda x: x)
 
     def evaluate(self, feed: Mapping[str, Data], sizes: Mapping[str, int] | None = None) -> dict[str, Data]:
-        """Run the NumPy rules: the oracle that passes and kernels are tested against."""
+        """Run the NumPy rules: the reference that passes and kernels are tested against."""
+        inputs = {ENTROPY: np.arange(3, dtype=np.uint32), **feed}
         values: dict[Tensor, Data] = {}
         loops = loops_of(self.nodes)
         histories: dict[tuple[int, int], list[Data]] = {}
 
-        def run(node: Tensor, turn: int) -> None:
+        def run(node: Tensor, iteration: int) -> None:
             op = _bound(node.op, sizes)
             if isinstance(op, Input):
-                values[node] = np.asarray(
-                    feed[op.name] if op.name != ENTROPY else feed.get(ENTROPY, np.arange(3, dtype=node.dtype))
-                )
+                values[node] = np.asarray(inputs[op.name])
             elif isinstance(op, Iteration):
-                values[node] = np.array(turn, node.dtype)
+                values[node] = np.array(iteration, node.dtype)
             elif isinstance(op, Carried):
-                values[node] = histories[op.loop, op.number][turn]
+                values[node] = histories[op.loop, op.number][iteration]
             elif isinstance(op, Outcome):
                 history = histories[op.loop, op.number]
                 for later in range(len(history) - 1, int(op.iterations)):
@@ -89,7 +88,7 @@ class Graph:
 
 
 def in_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
-    """Everything that `roots` need, each after its own needs. Depth first, and without recursion."""
+    """Everything that `roots` need, in topological order. Depth first, and without recursion."""
     order: list[T] = []
     seen: set[T] = set()
     pending = [iter(roots)]
@@ -103,9 +102,19 @@ def in_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
                 break
         else:
             pending.pop()
-            order += path[-1:]
-            del path[-1:]
+            if path:
+                order.append(path.pop())
     return order
+
+
+def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
+    """`roots` and all the nodes that they are computed from, in topological order."""
+    return in_order(roots, lambda node: node.inputs)
+
+
+def is_in_loop(x: Tensor) -> bool:
+    """Whether `x` is computed anew in each iteration of a loop."""
+    return x in loops_of(ancestors([x]))
 
 
 def _attributes(op: Primitive) -> list[str]:

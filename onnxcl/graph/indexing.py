@@ -1,7 +1,5 @@
 """Moving between a position in a row-major tensor and its offset, on symbolic indices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from onnxcl.graph.dims import Atom, Call, Dim, Expr, Shape, Symbol, divide, hint, product, same, substitute, terms
@@ -40,7 +38,7 @@ def reindex(index: Shape, shape: Shape, new_shape: Shape) -> Shape:
 
 def spread(shape: Shape, new_shape: Shape) -> int:
     """How many times longer `reindex` can make an index: each axis that an offset is divided among spells it out."""
-    return max((len(new) for _, new in axis_groups(shape, new_shape)), default=1) or 1
+    return max([1, *(len(new) for _, new in axis_groups(shape, new_shape))])
 
 
 def axis_groups(a: Shape, b: Shape) -> list[tuple[list[int], list[int]]]:
@@ -64,7 +62,7 @@ def axis_groups(a: Shape, b: Shape) -> list[tuple[list[int], list[int]]]:
 
 
 def reach(value: Dim, size: Callable[[Dim], Dim] = lambda x: x) -> Dim:
-    """A bound without indices on the magnitude of `value`, and of whatever adds up to it. `size` may be `hint`."""
+    """A bound, free of indices, on the magnitude of `value` and its partial sums. `size` is applied to each size."""
 
     def top(atom: Atom) -> Dim:
         if not atom.has_size:
@@ -85,9 +83,9 @@ def reach(value: Dim, size: Callable[[Dim], Dim] = lambda x: x) -> Dim:
 
 
 def _recombine(value: Dim) -> Dim:
-    """Iteration `x // n * n + x % n` back into `x`.
+    """Fold `x // n * n + x % n` back into `x`.
 
-    With other factors that would save a division too, but for numbers that are far larger than the offset.
+    With other factors than `n` that would save a division too, but is not done if the numbers would grow much larger.
     """
     for remainder in [call for call in _calls(value) if call.operation == "%"]:
         spelled = remainder.a - divide(remainder.a, remainder.b)[0] * remainder.b

@@ -1,7 +1,5 @@
 """Nodes, and the one constructor that checks, folds and deduplicates them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,7 +29,7 @@ from onnxcl.graph.views import Broadcast, Window
 SMALL = 64  # elements: constants up to this size are compared by value, and may hold symbolic sizes
 _LARGEST_EXPANSION = 4096  # elements: a larger broadcast or range is cheaper to compute in a kernel than to store
 _LARGEST_GROWTH = 2**27  # elements: no larger constant is made from much smaller ones
-_LARGEST_FOLD = 2**31  # elements: no larger one is made from any that are smaller
+_LARGEST_FOLD = 2**31  # elements: beyond this, folding never makes a constant larger than its largest input
 MOST_AXES = 32  # as far as NumPy goes
 MOST_ELEMENTS = 2**40  # even in a tensor that is never stored, since a kernel may have to go through it
 
@@ -41,7 +39,7 @@ class Scope:
     """The nodes made so far by one pass, and the ONNX nodes that the next ones come from."""
 
     origin: tuple[int, ...] = ()
-    # Gives a constant for a tensor whose contents a lowering asks for; symbolic sizes will do if the flag is true.
+    # `read(tensor, as_sizes)` gives a tensor's contents as a constant, which may be symbolic if `as_sizes`.
     read: Callable[[Any, bool], Any] | None = None
     keep: Callable[[Any], Any] | None = None  # see `Tensor.kept`
     nodes: dict[tuple[Primitive, tuple[Any, ...]], Any] = field(default_factory=dict)
@@ -91,7 +89,7 @@ class Node:
         node: Self | None = scope.nodes.get((op, inputs))
         if node is None:
             spec = op.infer(*(x.spec for x in inputs))
-            element(spec.dtype)
+            element(spec.dtype)  # refuses a type without kernels
             check_shape(spec.shape)
             node = scope.nodes[op, inputs] = cls._folded(op, inputs, spec) or cls(op, inputs, spec, scope.origin)
         return node
@@ -110,6 +108,7 @@ class Node:
 
     @classmethod
     def _folded(cls, op: Primitive, inputs: tuple[Self, ...], spec: Spec) -> Self | None:
+        """The result, if it is known now and worth keeping."""
         if isinstance(op, Constant):
             return None
         # These comparisons guard that a symbolic size is not zero, so no kernel ever meets an empty tensor.
@@ -121,19 +120,19 @@ class Node:
         values = [x.op.value for x in inputs if isinstance(x.op, Constant)]
         if not op.folds or len(values) < len(inputs) or not is_static(vars(op).values()):
             return None
-        size = int(product(spec.shape))
-        if isinstance(op, Broadcast | Iota | Window) and size > _LARGEST_EXPANSION:
+        if _grows_too_much(op, int(product(spec.shape)), [value.size for value in values]):
             return None
-        if size > _LARGEST_GROWTH:
-            given = [value.size for value in values]
-            if size > max(given) and size > min(2 * sum(given), _LARGEST_FOLD):
-                return None
-        if all(value.dtype != object for value in values):
-            if spec.dtype == FLOAT16 and is_arithmetic(op):
-                return cls._as_halves(apply(op, values, FLOAT32))
-            return cls.of(apply(op, values, spec.dtype), spec.dtype)
+        if any(value.dtype == object for value in values):
+            return cls._folded_sizes(op, inputs, values, spec)
+        if spec.dtype == FLOAT16 and is_arithmetic(op):
+            return cls._as_float16(apply(op, values, FLOAT32))
+        return cls.of(apply(op, values, spec.dtype), spec.dtype)
+
+    @classmethod
+    def _folded_sizes(cls, op: Primitive, inputs: tuple[Self, ...], values: list[Data], spec: Spec) -> Self | None:
+        """Folding where some of the inputs' `values` are symbolic sizes."""
         floats = [value for value, x in zip(values, inputs, strict=True) if is_float(x.dtype)]
-        if size > SMALL or (floats and isinstance(op, Map | Reduce)):
+        if product(spec.shape) > SMALL or (floats and isinstance(op, Map | Reduce)):
             return None
         numbers = [value for value in floats if value.dtype != object] + [np.asarray(getattr(op, "fill", 0))]
         if not all(np.isfinite(value).all() and (value % 1 == 0).all() for value in numbers):
@@ -148,13 +147,13 @@ class Node:
         return cls.of(sizes, spec.dtype) if fits else None
 
     @classmethod
-    def _as_halves(cls, value: Data) -> Self:
+    def _as_float16(cls, value: Data) -> Self:
         """A float16 result that is known. It stays a float32 if it is out of a half's range."""
         with np.errstate(over="ignore"):
             halves = value.astype(FLOAT16)
         finite = np.isfinite(value)
-        has_sunk = np.abs(value[finite]).max(initial=0) < np.finfo(FLOAT16).tiny and (halves != value)[finite].any()
-        if not has_sunk and np.isfinite(halves[finite]).all():
+        underflows = np.abs(value[finite]).max(initial=0) < np.finfo(FLOAT16).tiny and (halves != value)[finite].any()
+        if not underflows and np.isfinite(halves[finite]).all():
             return cls.of(halves, FLOAT16)
         unrounded = Cast(FLOAT16, rounds=False)
         return cls(unrounded, (cls.of(value, FLOAT32),), Spec(value.shape, FLOAT16), current_scope().origin)
@@ -180,6 +179,12 @@ class Node:
         return f"{type(self.op).__name__}: {self.dtype}{list(self.shape)}"
 
 
+def _grows_too_much(op: Primitive, size: int, input_sizes: list[int]) -> bool:
+    if isinstance(op, Broadcast | Iota | Window) and size > _LARGEST_EXPANSION:
+        return True
+    return size > _LARGEST_GROWTH and size > max(input_sizes) and size > min(2 * sum(input_sizes), _LARGEST_FOLD)
+
+
 def apply(op: Primitive, values: Iterable[Data], dtype: DType) -> Data:
     """Run a primitive's NumPy rule."""
     with np.errstate(all="ignore"):
@@ -189,7 +194,7 @@ def apply(op: Primitive, values: Iterable[Data], dtype: DType) -> Data:
 
 
 def check_shape(shape: Shape) -> None:
-    """An empty tensor's other sizes count too, since they still make strides and loops."""
+    """Refuse a shape beyond the limits. An empty tensor's other sizes count, as they still make strides and loops."""
     if len(shape) > MOST_AXES:
         raise ModelError(f"it needs a tensor of {len(shape)} axes, and the limit is {MOST_AXES}")
     if math.prod(hint(size) or 1 for size in shape) > MOST_ELEMENTS:

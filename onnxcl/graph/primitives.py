@@ -1,9 +1,7 @@
 """The primitives that compute. Each keeps its shape rule (`infer`) and its NumPy rule (`evaluate`) side by side.
 
-The NumPy rules fold constants and are the oracle in tests. They never stand in for the device on a model's data.
+The NumPy rules fold constants and are the reference in tests. They never stand in for the device on a model's data.
 """
-
-from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -175,7 +173,7 @@ class Copy(Primitive):
 
 @dataclass(frozen=True)
 class Marked(Primitive):
-    """The same values, at which differentiation `stops`, or which it tells apart from equal ones by their `tag`."""
+    """An identity for differentiation: it `stops` the gradient, or its `tag` keeps equal values from being merged."""
 
     folds: ClassVar[bool] = False
     stops: bool = False
@@ -310,8 +308,8 @@ class Conv(Primitive):
         shape = tuple(map(int, self.infer(Spec(x.shape, x.dtype), Spec(w.shape, w.dtype)).shape))
         total = np.zeros((self.groups, int(product(shape[:-1])), shape[-1] // self.groups), widened(x.dtype))
         for tap in np.ndindex(w.shape[:-2]):
-            steps = zip(tap, self.dilations, self.strides, shape[1:-1], strict=True)
-            seen = x[(slice(None), *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps))]
+            axes = zip(np.multiply(tap, self.dilations), self.strides, shape[1:-1], strict=True)
+            seen = x[:, *(slice(start, start + count * stride, stride) for start, stride, count in axes)]
             rows = seen.reshape(-1, self.groups, w.shape[-2]).swapaxes(0, 1)
             total += rows @ w[tap].reshape(w.shape[-2], self.groups, -1).swapaxes(0, 1)
         return total.swapaxes(0, 1).reshape(shape)
@@ -336,7 +334,7 @@ class Correlate(Primitive):
 
 
 def is_arithmetic(op: Primitive) -> bool:
-    """Whether it can make a float that its type does not hold, out of floats that theirs do."""
+    """Whether a float result can need rounding, or overflow, although the inputs fit their types exactly."""
     if isinstance(op, Map | Reduce):
         return op.function not in ("max", "min", "where", "neg", "abs")
     return isinstance(op, MatMul | Conv | Correlate) or (isinstance(op, Cast) and not op.rounds)

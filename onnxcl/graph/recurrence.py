@@ -1,26 +1,22 @@
-"""Loops whose number of turns is known on entry. A loop's body is ordinary nodes, so every pass handles it as it is.
+"""Loops whose trip count is known on entry. A loop's body is ordinary nodes, so every pass handles it as it is.
 
-A node runs in each turn if it depends on an `Iteration` or a `Carried`; all else is hoisted by that alone. Each carried
-value has one buffer of slots: `Start` writes the first, a turn reads one and writes the `Next`, and `Outcome` reads
-the rest.
+A node runs in each iteration if it depends on an `Iteration` or a `Carried`; all others are thereby hoisted. Each
+carried value has one buffer of slots: `Start` writes the first, an iteration reads one and writes the `Next`, and
+`Outcome` reads the last or, if they are kept, all but the first.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from onnxcl.errors import UnsupportedError
 from onnxcl.graph.dims import Dim, divide, index_symbol, product
 from onnxcl.graph.dtypes import INT32
+from onnxcl.graph.node import Node
 from onnxcl.graph.primitives import Copy, Primitive, Spec
 
-if TYPE_CHECKING:
-    from onnxcl.graph.node import Node
-
-ITERATION = "turn"  # the symbol that counts a loop's turns
-N = TypeVar("N", bound="Node")
+ITERATION = "turn"  # the symbol that counts a loop's iterations
+N = TypeVar("N", bound=Node)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +28,7 @@ class InLoop(Primitive):
 
 @dataclass(frozen=True, kw_only=True)
 class Iteration(InLoop):
-    """The number of the current turn."""
+    """The number of the current iteration."""
 
     def infer(self, *inputs: Spec) -> Spec:
         return Spec((), INT32)
@@ -43,7 +39,7 @@ class Slot(InLoop):
     """A tensor that lives in the buffer of the loop's carried value `number`."""
 
     number: int
-    kept: bool  # whether every turn's value stays; otherwise two slots take turns
+    kept: bool  # whether every iteration's value stays; otherwise two slots alternate
 
     def infer(self, *inputs: Spec) -> Spec:
         return inputs[0]
@@ -57,17 +53,18 @@ class Slot(InLoop):
         return 0
 
     def _after(self, iterations: Dim, spec: Spec) -> Dim:
-        return (iterations if self.kept else divide(iterations, 2)[1]) * product(spec.shape)
+        slot = iterations if self.kept else divide(iterations, 2)[1]
+        return slot * product(spec.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Start(Slot, Copy):
-    """The value before the first turn."""
+    """The value before the first iteration."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Carried(Slot):
-    """The value as this turn finds it. Its input is the `Start`."""
+    """The value at the start of an iteration. Its input is the `Start`."""
 
     def offset(self, spec: Spec) -> Dim:
         return self._after(index_symbol(ITERATION, self.iterations), spec)
@@ -75,7 +72,7 @@ class Carried(Slot):
 
 @dataclass(frozen=True, kw_only=True)
 class Next(Slot, Copy):
-    """The value as this turn leaves it."""
+    """The value at the end of an iteration."""
 
     def offset(self, spec: Spec) -> Dim:
         return self._after(index_symbol(ITERATION, self.iterations) + 1, spec)
@@ -83,7 +80,7 @@ class Next(Slot, Copy):
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome(Slot):
-    """The value after the last turn or, if kept, after each turn. Its inputs are each `Next`, then each `Start`."""
+    """The value after the last iteration or, if kept, after each. Its inputs are each `Next`, then each `Start`."""
 
     def infer(self, *inputs: Spec) -> Spec:
         shape, dtype = inputs[self.number]
@@ -94,7 +91,7 @@ class Outcome(Slot):
 
 
 def loops_of(nodes: Iterable[N]) -> dict[N, Iteration]:
-    """For each node that runs in every turn of a loop, that loop. `nodes` come after their inputs."""
+    """For each node that runs in every iteration of a loop, that loop. `nodes` come after their inputs."""
     loops: dict[N, Iteration] = {}
     for node in nodes:
         op, inside = node.op, [loops[x] for x in node.inputs if x in loops]

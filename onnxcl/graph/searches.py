@@ -1,7 +1,5 @@
 """The primitives behind sorting and scattering. Those that search sorted keys fuse, as a gather does."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +13,9 @@ from onnxcl.graph.primitives import Primitive, Spec, common_dtype
 
 @dataclass(frozen=True)
 class Merge(Primitive):
-    """Keys [rows, n] are sorted in runs of a scalar width: where each element comes from when pairs of runs merge.
+    """One step of a merge sort: the source of each element when neighbouring sorted runs merge in pairs.
 
-    Equal keys keep their order. NaN is greater than any number.
+    The inputs are keys [rows, n] and the runs' length. Equal keys keep their order. NaN is greater than any number.
     """
 
     descending: bool
@@ -49,7 +47,7 @@ class Latest(Primitive):
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """x [rows, width], ascending rows [n], and updates [n, width] that are folded into those rows one after another.
+    """Fold updates [n, width], one after another, into x [rows, width] at ascending rows [n].
 
     Without a function the last update wins. Each element looks for its own updates, so there are no atomics.
     """

@@ -5,7 +5,7 @@ Whatever has no rule here needs the whole batch. So a missing rule costs time, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import singledispatch
 from typing import NamedTuple, TypeAlias
 
@@ -35,7 +35,7 @@ from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, Window
 
 
 class Layout(NamedTuple):
-    """Along `axis`, each of the batch's `rows` has `run` elements in turn. That may repeat, as in time-major order."""
+    """Along `axis`, each of the batch's `rows` has `run` adjacent elements. That may repeat, as if time-major."""
 
     rows: Dim
     axis: int
@@ -65,13 +65,13 @@ class Sharding:
     ) -> None:
         """Of the inputs, those in `batch` have `rows` along their first axis, and no shard may read the `withheld`.
 
-        Where a sum over the rows `is_local`, a shard goes on with an estimate from its own rows.
+        For a sum over the rows that `is_local`, a shard uses an estimate from its own rows.
         """
         self.nodes = nodes  # first, so that pickle meets each node after its inputs, and does not recurse
         self.rows, self.batch = rows, frozenset(batch)
         self.in_loops = {*loops_of(nodes), *(x for x in nodes if isinstance(x.op, Start))}
         self.layouts: dict[Tensor, Layout] = {}
-        self.sums: set[Tensor] = set()  # over the rows, of which each shard can give its part
+        self.sums: set[Tensor] = set()  # sums over the rows, to which each shard adds its part
         self.coupled: dict[Tensor, Tensor] = {}  # what needs the whole batch, with the node where that began
         self._slots: dict[tuple[int, int], Layout] = {}  # of the values that loops carry
         known = -1
@@ -87,7 +87,7 @@ class Sharding:
         self.has_local_sums = any(x not in self.coupled for x in self.sums)
 
     def operands(self, node: Tensor, layout: Layout | None) -> Operands | None:
-        """None for a node that is the same for every shard, and can only be computed whole and then sliced."""
+        """The layouts in which `node` reads its inputs. None if it can only be computed whole and then sliced."""
         if layout is not None and node not in self.layouts:
             return None if isinstance(node.op, InLoop) else _operands(node.op, node, layout)
         if layout is None or isinstance(node.op, Input | Outcome):
@@ -97,8 +97,8 @@ class Sharding:
     def _place(self, node: Tensor, is_local: Callable[[Tensor], bool]) -> None:
         op, given = node.op, [self.layouts.get(x) for x in node.inputs]
         first = next(filter(None, given), None)
-        if cause := next((self.coupled[x] for x in node.inputs if x in self.coupled), None):
-            self.coupled[node] = cause
+        if causes := [self.coupled[x] for x in node.inputs if x in self.coupled]:
+            self.coupled[node] = causes[0]
         elif isinstance(op, Outcome):
             if layout := given[op.number]:
                 self.layouts[node] = layout.on(layout.axis + 1) if op.kept else layout
@@ -113,7 +113,7 @@ class Sharding:
             if node in self.in_loops or not is_local(node):
                 self.coupled[node] = node
         elif first and isinstance(op, Reshape):
-            self._choose(node, given, list(_reshaped(first, node.inputs[0].shape, node.shape)))
+            self._choose(node, given, _reshaped(first, node.inputs[0].shape, node.shape))
         elif first:
             self._choose(node, given, [first.on(axis) for axis in range(node.rank)])
 
@@ -156,14 +156,15 @@ def _reshape(op: Reshape, node: Tensor, layout: Layout) -> Operands | None:
     return [*_reshaped(layout, node.shape, node.inputs[0].shape)] or None
 
 
-def _reshaped(layout: Layout, before: Shape, after: Shape) -> Iterator[Layout]:
-    """The layout of the same elements in another shape. There is none if the rows are spread over two axes."""
+def _reshaped(layout: Layout, before: Shape, after: Shape) -> list[Layout]:
+    """The one layout of the same elements in another shape, or none if the rows are spread over two axes."""
     stride = layout.run * product(before[layout.axis + 1 :])
     for axis, size in enumerate(after):
         run, rest = divide(stride, product(after[axis + 1 :]))
-        if same(rest, 0) and (found := Layout(layout.rows, axis, run)).fits(size):
-            yield found
-            return
+        found = Layout(layout.rows, axis, run)
+        if same(rest, 0) and found.fits(size):
+            return [found]
+    return []
 
 
 @_operands.register

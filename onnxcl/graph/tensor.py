@@ -243,9 +243,9 @@ class Tensor(Node):
     def numpy(self) -> Data:
         """The elements as numbers, for which the plan is then specialised."""
         value = self._known(as_sizes=False)
-        return (
-            np.array([int(x) for x in value.flat], self.dtype).reshape(value.shape) if value.dtype == object else value
-        )
+        if value.dtype != object:
+            return value
+        return np.array([int(x) for x in value.flat], self.dtype).reshape(value.shape)
 
     def ints(self) -> list[int]:
         return [int(as_dim(value)) for value in self.numpy().flat]
@@ -257,8 +257,9 @@ class Tensor(Node):
         return op.value
 
     def _axes(self, axes: Axes) -> list[int]:
-        listed = range(self.rank) if axes is None else [axes] if isinstance(axes, int) else axes
-        return sorted({self.axis(axis) for axis in listed})
+        if axes is None:
+            return list(range(self.rank))
+        return [self.axis(axes)] if isinstance(axes, int) else sorted({self.axis(axis) for axis in axes})
 
     def _aligned(self, shape: Shape) -> Tensor:
         """With the rank of `shape`, and a plain 1 wherever a symbolic size is about to be broadcast."""
@@ -304,6 +305,7 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = parts[0].axis(axis)
+    # Empty parts are dropped. One of another rank stays, so that `Concat` reports it.
     kept = [x for x in parts if x.rank != parts[0].rank or x.shape[axis] != 0] or parts[:1]
     return kept[0] if len(kept) == 1 else Tensor.make(Concat(axis), *kept)
 

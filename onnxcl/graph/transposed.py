@@ -1,7 +1,5 @@
 """The transpose of a convolution: its gradient, and ONNX's ConvTranspose."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,19 +18,18 @@ def transposed_in_parts(conv: Conv, x: Tensor, weights: Tensor, margins: Sequenc
         if 0 < whole < weights.shape[axis]:
             first, rest = weights.slice(axis, 0, whole), weights.slice(axis, whole, weights.shape[axis] - whole)
             later = replaced(tuple(margins), axis, margins[axis] - whole)
-            return transposed_in_parts(conv, x, first, margins, sizes) + transposed_in_parts(
-                conv, x, rest, later, sizes
-            )
+            leading = transposed_in_parts(conv, x, first, margins, sizes)
+            return leading + transposed_in_parts(conv, x, rest, later, sizes)
     return transposed(conv, x, weights, margins, sizes)
 
 
 def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], sizes: Sequence[Dim]) -> Tensor:
-    """From the features `x` back to the channels of an image: `sizes` places of it, from `margins` on.
+    """The transpose of `conv` applied to `x`, cropped along each spatial axis to `sizes`, starting at `margins`.
 
     With a stride, each tap only ever meets one phase of the image's places. The phases become further features of one
     convolution without a stride, and are then interleaved, so nothing is multiplied by a gap.
     """
-    *kernel, run, features = weights.shape
+    *kernel, group_channels, features = weights.shape
     space = len(kernel)
     strides = _phased_strides(conv, weights)
     for axis in reversed(range(space)):
@@ -48,16 +45,16 @@ def transposed(conv: Conv, x: Tensor, weights: Tensor, margins: Sequence[Dim], s
     all_taps, all_phases = weights.shape[0:end:2], weights.shape[1:end:2]
     weights = weights.reshape((*weights.shape[:-1], conv.groups, features // conv.groups))
     weights = weights.permute([*range(0, end, 2), end + 2, end + 1, *range(1, end, 2), end])
-    weights = weights.reshape((*all_taps, features // conv.groups, conv.groups * product(all_phases) * run))
+    weights = weights.reshape((*all_taps, features // conv.groups, conv.groups * product(all_phases) * group_channels))
     result = Tensor.make(replace(conv, strides=(1,) * space), x, weights)
-    result = result.reshape((*result.shape[:-1], conv.groups, *all_phases, run))
+    result = result.reshape((*result.shape[:-1], conv.groups, *all_phases, group_channels))
     pairs = (axis for place in range(1, space + 1) for axis in (place, place + space + 1))
     result = result.permute([0, *pairs, space + 1, end + 2])
     for axis, (stride, margin) in enumerate(zip(strides, margins, strict=True), 1):
         result = result.pad(axis + 1, 0, stride - result.shape[axis + 1])
         result = result.reshape((*result.shape[:axis], result.shape[axis] * stride, *result.shape[axis + 2 :]))
         result = result.slice(axis, margin % stride, sizes[axis - 1])
-    return result.reshape((x.shape[0], *sizes, conv.groups * run))
+    return result.reshape((x.shape[0], *sizes, conv.groups * group_channels))
 
 
 def _phased_strides(conv: Conv, weights: Tensor) -> list[int]:

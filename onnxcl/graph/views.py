@@ -1,7 +1,5 @@
 """Views: primitives that read one tensor in another order. They cost index arithmetic, and no memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -125,7 +123,8 @@ class Pad(AxisView):
     def evaluate(self, *inputs: Data) -> Data:
         (x,) = inputs
         result = np.full(self.reshaped(x.shape), self.fill, x.dtype)
-        result[(*[slice(None)] * self.axis, slice(self.before, self.before + self._span(x.shape), self.step))] = x
+        inside = slice(self.before, self.before + self._span(x.shape), self.step)
+        result.swapaxes(0, self.axis)[inside] = x.swapaxes(0, self.axis)
         return result
 
     def source(self, index: Shape, shape: Shape) -> Shape:

@@ -1,9 +1,6 @@
-"""Putting a model's own functions in line."""
-
-from __future__ import annotations
+"""Inlining a model's local functions."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import onnx
 import onnx.inliner
@@ -13,9 +10,10 @@ from onnxcl.errors import ModelError
 from onnxcl.importer.protos import graphs_in, graphs_of, outline, tensors_in
 from onnxcl.importer.validation import MOST_NESTING
 
+_Key = tuple[str, str, str]  # a function's domain, name and overload
 MOST_INLINED = 2**18  # nodes that come from functions, since each level of calls can double them
 _NODE_BYTES = 2**11  # a larger node counts as several
-_LATER = "\0"  # before the operator of a call that waits for the next round
+_LATER = "\0"  # a prefix that hides a nested call from ONNX's inliner until the next round
 
 
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -39,25 +37,33 @@ def _inline(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _inline_by_levels(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's inliner ignores the defaults of attributes. So each level of calls is given them, and then put in line."""
+    """ONNX's inliner ignores the defaults of attributes. So each level of calls is given them, and then inlined."""
     library = onnx.ModelProto(functions=model.functions)
-    functions = {(f.domain, f.name, f.overload): f for f in library.functions}
+    functions = _functions(library)
     for node in _nodes(library):
-        node.op_type = _LATER * ((node.domain, node.op_type, node.overload) in functions) + node.op_type
+        if _callee(node) in functions:
+            node.op_type = _LATER + node.op_type
     for _ in range(MOST_NESTING):
         del model.functions[:]
-        calls = [
-            (node, f) for node in _nodes(model) if (f := functions.get((node.domain, node.op_type, node.overload)))
-        ]
+        calls = [node for node in _nodes(model) if _callee(node) in functions]
         if not calls:
             break
-        for node, function in calls:
+        for node in calls:
             given = {item.name for item in node.attribute}
-            node.attribute.extend(item for item in function.attribute_proto if item.name not in given)
+            node.attribute.extend(item for item in functions[_callee(node)].attribute_proto if item.name not in given)
         model.functions.extend(library.functions)
-        for node in _nodes(model := _inline(model)):
+        model = _inline(model)
+        for node in _nodes(model):
             node.op_type = node.op_type.removeprefix(_LATER)
     return model
+
+
+def _functions(model: onnx.ModelProto) -> dict[_Key, onnx.FunctionProto]:
+    return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+def _callee(node: onnx.NodeProto) -> _Key:
+    return node.domain, node.op_type, node.overload
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -65,25 +71,31 @@ def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _check_size(model: onnx.ModelProto) -> None:
-    """That putting the functions in line will end, and soon."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
+    """Refuse functions that are recursive, nest too deeply or expand to too many nodes."""
+    functions = _functions(model)
+    sizes: dict[_Key, int] = {}
 
-    def size(nodes: Iterable[onnx.NodeProto], path: tuple[Any, ...], depth: int) -> int:
+    def size(nodes: Iterable[onnx.NodeProto], path: tuple[_Key, ...], depth: int) -> int:
         if depth > 2 * MOST_NESTING or len(path) > MOST_NESTING:
             raise ModelError(f"The model nests functions more than {MOST_NESTING} deep. Export it with fewer levels.")
         total = 0
         for node in nodes:
             inner = sum(size(graph.node, path, depth + 1) for graph in graphs_of(node.attribute))
-            if (key := (node.domain, node.op_type, node.overload)) not in functions:
-                total += inner + (1 + node.ByteSize() // _NODE_BYTES if path else bool(depth))
+            key = _callee(node)
+            if key not in functions:
+                total += inner
+                if path:  # inside a function
+                    total += 1 + node.ByteSize() // _NODE_BYTES
+                elif depth > 0:  # inside a subgraph, which a function may copy
+                    total += 1
                 continue
             if key in path:
                 raise ModelError(f"The model is invalid: its function {node.op_type!r} calls itself.")
             if key not in sizes:
-                defaults = graphs_of(functions[key].attribute_proto)
-                body, *given = (size(x.node, (*path, key), depth + 1) for x in (functions[key], *defaults))
-                sizes[key] = min((1 + body) * (1 + sum(given)), MOST_INLINED + 1)
+                function, inside = functions[key], (*path, key)
+                body = size(function.node, inside, depth + 1)
+                defaults = sum(size(graph.node, inside, depth + 1) for graph in graphs_of(function.attribute_proto))
+                sizes[key] = min((1 + body) * (1 + defaults), MOST_INLINED + 1)
             total += sizes[key] * (1 + inner)  # each of its nodes may get a copy of the subgraphs that it is given
         return total
 

@@ -4,27 +4,26 @@ A stage takes every node that can be lowered from the values at hand. It ends wh
 without a lowering, or at one whose shape depends on data. Most models are a single stage.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+
+import onnx
 
 from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
 from onnxcl.graph.dims import hint
 from onnxcl.graph.dtypes import FLOAT16, element
-from onnxcl.graph.graph import Graph, in_order
+from onnxcl.graph.graph import Graph, in_order, is_in_loop
 from onnxcl.graph.node import SMALL, building
 from onnxcl.graph.primitives import ENTROPY, Concat, Constant, Input, Iota, Spec
-from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant
-from onnxcl.importer.halves import WIDE, as_operand, may_overflow
+from onnxcl.importer.float16_range import WIDE, as_operand, may_overflow
 from onnxcl.importer.model import Model
+from onnxcl.importer.operator_sets import is_driven
 from onnxcl.importer.small_inputs import from_settings
 from onnxcl.importer.validation import check_types
 from onnxcl.metadata import STOP_GRADIENT
-from onnxcl.operators.registry import find, is_driven
+from onnxcl.operators.registry import find
 
 _MOST_DERIVATIVES = 4  # gradients of gradients: each multiplies the graph
 NO_LOWERING = "it has no lowering"
@@ -56,124 +55,179 @@ def lower(
     `specs` describes the values at hand; None stands for one that is no tensor. `read(name, sizes)` gives the contents
     of one as a constant, symbolic if `sizes` allows. `lacking` names C types that the device does not have.
     """
-    wanted = [value.name for value in model.outputs]
-    values: dict[str, Tensor] = {}
-    lowered: list[int] = []
-    fallback: dict[int, str] = {}
-    hosted: list[int] = []
-    waiting: list[int] = []
-    on_host: set[str] = set()
-    fixed = set(model.initializers) - set(specs)  # values that depend on no input: a later stage lowers them afresh
-    asked: dict[str, Tensor] = {}  # tensors whose contents a waiting node needs
-    carried: list[str] = []  # and those that it has had already
-    arranged: dict[str, set[str]] = {}  # mere rearrangements of the values at hand, with the names of those
-    supported: set[Tensor] = set()
-    certain: set[Tensor] = set()
+    builder = _StageBuilder(model, specs, read, lacking)
+    with building() as scope:
+        scope.read, scope.keep = builder.contents, builder.keep
+        for number in model.needed(builder.wanted, specs):
+            scope.origin = (number,)
+            builder.add(number)
+    return builder.finish()
 
-    def value(name: str) -> Tensor:
-        if name in values:
-            return values[name]
-        if name not in specs:
-            values[name] = constant(model.initializer(name))
-        elif wide := specs.get(WIDE + name):
-            values[name] = Tensor.make(Input(WIDE + name, *wide)).cast(FLOAT16)
-        elif (spec := specs[name]) is not None:
-            values[name] = Tensor.make(Input(name, *spec))
+
+@dataclass
+class _Requests:
+    """What one node's lowering has asked for, with `Tensor.dims`, `Tensor.kept` and their like.
+
+    A node that must wait is lowered again in a later stage, which knows each tensor by the order of the requests.
+    Every request counts, since what is a constant or a result in one stage may be an input in the next.
+    """
+
+    number: int  # of the node
+    count: int = 0
+    answered: list[str] = field(default_factory=list)  # those that an earlier stage has computed
+    to_keep: dict[str, Tensor] = field(default_factory=dict)  # which the stage outputs if the node must wait
+
+    def next_name(self) -> str:
+        self.count += 1
+        return f"\0{self.number}.{self.count - 1}"
+
+
+class _StageBuilder:
+    """Sorts the nodes, in order, into those that are lowered, those that the host runs and those that wait."""
+
+    def __init__(
+        self,
+        model: Model,
+        specs: Mapping[str, Spec | None],
+        read: Callable[[str, bool], Tensor],
+        lacking: frozenset[str],
+    ) -> None:
+        self.model, self.specs, self.read, self.lacking = model, specs, read, lacking
+        self.wanted = [value.name for value in model.outputs]
+        self.values: dict[str, Tensor] = {}
+        self.lowered: list[int] = []
+        self.hosted: list[int] = []
+        self.waiting: list[int] = []
+        self.fallback: dict[int, str] = {}
+        self.on_host: set[str] = set()  # the results of the hosted nodes
+        self.fixed = set(model.initializers) - set(specs)  # they depend on no input: a later stage lowers them afresh
+        self.views: dict[str, frozenset[str]] = {}  # rearrangements of the values at hand, with the names of those
+        self.requested: dict[str, Tensor] = {}  # tensors that the waiting nodes need from this stage
+        self.answered: list[str] = []  # and those that they have from earlier ones
+        self.supported: set[Tensor] = set()  # known to have types that the device has
+        self.deterministic: set[Tensor] = set()  # known to draw no random numbers
+
+    def add(self, number: int) -> None:
+        self.requests = _Requests(number)
+        missing = {name for name in self.model.reads[number] if not self._is_at_hand(name)}
+        if not missing:
+            try:
+                self._lower(number)
+            except _Waiting:
+                self.waiting.append(number)
+                self.answered += self.requests.answered
+                self.requested |= self.requests.to_keep
+            except UnsupportedError as error:
+                self._host(number, str(error))
+        elif missing <= self.on_host and _is_for_the_host(self.model, number):
+            self._host(number, NO_LOWERING)
+        else:
+            self.waiting.append(number)
+
+    def finish(self) -> Stage:
+        model, specs = self.model, self.specs
+        for_host = [name for number in self.hosted for name in model.reads[number]]
+        later = self._read_later(exported={*self.wanted, *for_host})
+        computed = {name for n in self.lowered for name in model.nodes[n].output if name and name not in specs}
+        outputs = {name: self.values[name] for name in (*self.wanted, *later, *for_host) if name in computed}
+        known = {
+            name: x.op
+            for name, x in outputs.items()
+            if isinstance(x.op, Constant) and x.op.value.size <= SMALL and name not in self.wanted
+        }
+        wide = {WIDE + name: outputs[name].widen() for name in later if name in outputs and may_overflow(outputs[name])}
+        graph = Graph({name: x for name, x in outputs.items() if name not in known} | wide | self.requested)
+        available = {*computed, *self.on_host, *specs, *wide}
+        live = available & {*self.wanted, *later, *(WIDE + name for name in later)}
+        live.update(self.requested)
+        lowered, hosted = tuple(self.lowered), tuple(self.hosted)
+        return Stage(graph, known, lowered, hosted, self.fallback, frozenset(live), is_last=not self.waiting)
+
+    def value(self, name: str) -> Tensor:
+        if name in self.values:
+            return self.values[name]
+        if name not in self.specs:
+            self.values[name] = constant(self.model.initializer(name))
+        elif wide := self.specs.get(WIDE + name):
+            self.values[name] = Tensor.make(Input(WIDE + name, *wide)).cast(FLOAT16)
+        elif (spec := self.specs[name]) is not None:
+            self.values[name] = Tensor.make(Input(name, *spec))
         else:
             raise UnsupportedError(f"its input {name!r} is not a tensor")
-        return values[name]
+        return self.values[name]
 
-    def sources_of(name: str) -> set[str] | None:
-        is_size = name in values and isinstance(values[name].op, Constant) and hint(values[name].size) <= SMALL
-        return {name} if name in specs or is_size else arranged.get(name)
-
-    def at_hand(name: str) -> bool:
-        return name in values or name in specs or name in model.initializers
-
-    def contents(x: Tensor, as_sizes: bool) -> Tensor:
-        """A later stage lowers the waiting node again, and knows the tensor by the order in which it was asked for.
-
-        Every question counts, since what is a constant or a result in one stage may be an input in the next.
-        """
-        name = f"\0{scope.origin[0]}.{next(questions)}"
+    def contents(self, x: Tensor, as_sizes: bool) -> Tensor:
+        """`x` as a constant. Raises `_Waiting` if the device must compute it first."""
+        name = self.requests.next_name()
         if isinstance(x.op, Constant):
             return x
         if isinstance(x.op, Input):
             name = x.op.name
-        elif scope.origin[0] in model.bodies and x in loops_of(in_order([x], lambda x: x.inputs)):
-            raise UnsupportedError("its shapes depend on the turn")
-        if name not in specs and (found := from_settings(x, lambda name: read(name, as_sizes))) is not None:
-            return found
-        if name not in specs:
-            asked[name] = x
-            raise _Waiting
-        answered.append(name)
-        return read(name, as_sizes)
+        elif self.requests.number in self.model.bodies and is_in_loop(x):
+            raise UnsupportedError("its shapes depend on the iteration")
+        if name in self.specs:
+            self.requests.answered.append(name)
+            return self.read(name, as_sizes)
+        if folded := from_settings(x, lambda name: self.read(name, as_sizes)):
+            return folded
+        self.requested[name] = x
+        raise _Waiting
 
-    def keep(x: Tensor) -> Tensor:
-        name = f"\0{scope.origin[0]}.{next(questions)}"
-        if name in specs:
-            answered.append(name)
-            return value(name).reshape(x.shape)
-        if scope.origin[0] not in model.bodies and not isinstance(x.op, Constant | Input):
-            offered[name] = x
+    def keep(self, x: Tensor) -> Tensor:
+        """See `Tensor.kept`."""
+        name = self.requests.next_name()
+        if name in self.specs:
+            self.requests.answered.append(name)
+            return self.value(name).reshape(x.shape)
+        if self.requests.number not in self.model.bodies and not isinstance(x.op, Constant | Input):
+            self.requests.to_keep[name] = x
         return x
 
-    with building() as scope:
-        for number in model.needed(wanted, specs):
-            scope.keep, offered = keep, dict[str, Tensor]()
-            scope.origin, scope.read, questions, answered = (number,), contents, count(), list[str]()
-            node, reads = model.nodes[number], model.reads[number]
-            refusal = None
-            if all(map(at_hand, reads)):
-                try:
-                    results = _lower_node(model, number, value)
-                    if lacking:
-                        _check_types(list(results), supported, lacking)
-                    values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
-                    lowered.append(number)
-                    if not answered and all(name in fixed for name in reads) and not _is_random(results, certain):
-                        fixed.update(node.output)
-                    elif not answered and all(map(_is_arranged, results)):
-                        sources = [sources_of(name) for name in reads if name not in fixed]
-                        if None not in sources:
-                            arranged |= dict.fromkeys(node.output, set[str]().union(*filter(None, sources)))
-                except _Waiting:
-                    waiting.append(number)
-                    carried += answered
-                    asked |= offered
-                except UnsupportedError as error:
-                    refusal = str(error)
-            elif _is_for_the_host(model, number) and all(at_hand(name) or name in on_host for name in reads):
-                refusal = NO_LOWERING
-            else:
-                waiting.append(number)
-            if refusal is not None:
-                hosted.append(number)
-                on_host.update(node.output)
-                if not is_driven(node):
-                    fallback[number] = refusal
+    def _lower(self, number: int) -> None:
+        node = self.model.nodes[number]
+        results = _lower_node(self.model, number, self.value)
+        if self.lacking:
+            _check_device_types(results, self.supported, self.lacking)
+        self.values.update(_named(node, results))
+        self.lowered.append(number)
+        if self.requests.answered:
+            return
+        varying = [name for name in self.model.reads[number] if name not in self.fixed]
+        if not varying and not _is_random(results, self.deterministic):
+            self.fixed.update(node.output)
+        elif all(map(_is_view, results)):
+            sources = [self._sources_of(name) for name in varying]
+            if None not in sources:
+                self.views |= dict.fromkeys(node.output, frozenset[str]().union(*filter(None, sources)))
 
-    exported = {*wanted, *(name for number in hosted for name in model.reads[number])}
-    later = carried
-    for name in (name for number in waiting for name in model.reads[number] if name not in fixed):
-        is_put_off = name in arranged and name not in exported and hint(values[name].size) > SMALL
-        later += sorted(arranged[name]) if is_put_off else [name]
-    computed = {name for number in lowered for name in model.nodes[number].output if name and name not in specs}
-    exports = [*wanted, *later, *(name for number in hosted for name in model.reads[number])]
-    outputs = {name: values[name] for name in exports if name in computed}
-    known = {
-        name: x.op
-        for name, x in outputs.items()
-        if isinstance(x.op, Constant) and x.op.value.size <= SMALL and name not in wanted
-    }
-    unrounded = {
-        WIDE + name: outputs[name].widen() for name in later if name in outputs and may_overflow(outputs[name])
-    }
-    graph = Graph({name: x for name, x in outputs.items() if name not in known} | unrounded | asked)
-    live = frozenset(name for name in [*wanted, *later] if name in computed or name in on_host or name in specs)
-    live |= {WIDE + name for name in later if WIDE + name in unrounded or WIDE + name in specs}
-    return Stage(graph, known, tuple(lowered), tuple(hosted), fallback, live.union(asked), is_last=not waiting)
+    def _host(self, number: int, reason: str) -> None:
+        node = self.model.nodes[number]
+        self.hosted.append(number)
+        self.on_host.update(node.output)
+        if not is_driven(node):
+            self.fallback[number] = reason
+
+    def _is_at_hand(self, name: str) -> bool:
+        return name in self.values or name in self.specs or name in self.model.initializers
+
+    def _sources_of(self, name: str) -> frozenset[str] | None:
+        """The values from which a later stage can have `name` without computing anything, if there are such."""
+        x = self.values.get(name)
+        is_size = x is not None and isinstance(x.op, Constant) and hint(x.size) <= SMALL
+        return frozenset([name]) if name in self.specs or is_size else self.views.get(name)
+
+    def _read_later(self, exported: set[str]) -> list[str]:
+        """What the waiting nodes read. A large view is not stored for them, but made again from its sources."""
+        names = list(self.answered)
+        for number in self.waiting:
+            for name in self.model.reads[number]:
+                if name in self.fixed:
+                    continue
+                if name in self.views and name not in exported and hint(self.values[name].size) > SMALL:
+                    names += sorted(self.views[name])
+                else:
+                    names.append(name)
+        return names
 
 
 def without_lowering(model: Model) -> list[tuple[Model, int]]:
@@ -187,7 +241,11 @@ def without_lowering(model: Model) -> list[tuple[Model, int]]:
     return found
 
 
-def _is_arranged(x: Tensor) -> bool:
+def _named(node: onnx.NodeProto, results: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {name: x for name, x in zip(node.output, results, strict=False) if name}
+
+
+def _is_view(x: Tensor) -> bool:
     """Whether a later stage could read `x` where its elements are now, rather than from a copy."""
     parts = x.base.inputs if isinstance(x.base.op, Concat) else [x]
     return all(isinstance(part.base.op, Input | Constant | Iota) for part in parts)
@@ -201,17 +259,16 @@ def _is_for_the_host(model: Model, number: int) -> bool:
 def _lower_node(
     model: Model, number: int, value: Callable[[str], Tensor], asking: tuple[int, ...] = ()
 ) -> Sequence[Tensor]:
-    """`asking` holds the Gradient nodes that it is being lowered for."""
+    """A node's results. `asking` holds the Gradient nodes that it is being lowered for."""
     node = model.nodes[number]
     if (lowering := find(node, model.opsets)) is None:
         raise UnsupportedError(NO_LOWERING)
     inputs = [as_operand(value(name), node.op_type) if name else None for name in node.input]
     subgraphs = {name: partial(_lower_body, body, value) for name, body in model.bodies.get(number, {}).items()}
+    evaluate = partial(_lower_again, model, (*asking, number))
     try:
         check_types(node, model.opsets, inputs)
-        results = lowering(
-            node, inputs, model.opset, subgraphs, evaluate=partial(_lower_again, model, (*asking, number))
-        )
+        results = lowering(node, inputs, subgraphs, opset=model.opset, evaluate=evaluate)
     except (ModelError, InputError, DeviceError) as error:
         raise model.blame(number, error) from None
     stops = any(entry.key == STOP_GRADIENT for entry in node.metadata_props)
@@ -219,15 +276,18 @@ def _lower_node(
 
 
 def _lower_again(model: Model, asking: tuple[int, ...], wanted: str, given: Mapping[str, Tensor]) -> Tensor:
-    """One of the model's values, in line, from other values in the place of those named in `given`."""
+    """Lower the value `wanted` once more, with the tensors in `given` in the place of the values that they name."""
     values = dict(given)
 
     def value(name: str) -> Tensor:
-        if name not in values and name not in model.initializers:
-            raise ModelError(f"{wanted!r} depends on {name!r}, which it is not given")
-        return values.get(name) or values.setdefault(name, constant(model.initializer(name)))
+        if name not in values:
+            if name not in model.initializers:
+                raise ModelError(f"{wanted!r} depends on {name!r}, which it is not given")
+            values[name] = constant(model.initializer(name))
+        return values[name]
 
-    if not set(asking).isdisjoint(numbers := model.needed([wanted], given)):
+    numbers = model.needed([wanted], given)
+    if not set(asking).isdisjoint(numbers):
         raise ModelError(f"{wanted!r} depends on the node itself")
     if len(asking) > _MOST_DERIVATIVES:
         raise ModelError(f"it nests more than {_MOST_DERIVATIVES} gradients")
@@ -236,12 +296,12 @@ def _lower_again(model: Model, asking: tuple[int, ...], wanted: str, given: Mapp
             results = _lower_node(model, number, value, asking)
         except UnsupportedError as error:
             raise UnsupportedError(f"{model.label(number)} has no gradient: {error}") from None
-        values.update((name, x) for name, x in zip(model.nodes[number].output, results, strict=False) if name)
+        values.update(_named(model.nodes[number], results))
     return value(wanted)
 
 
 def _lower_body(body: Model, outer: Callable[[str], Tensor], *inputs: Tensor) -> list[Tensor]:
-    """A subgraph in line. Its primitives are credited to the outermost node."""
+    """Inline a subgraph. Its primitives are credited to the outermost node."""
     values = body.bind(inputs)
 
     def value(name: str) -> Tensor:
@@ -253,23 +313,23 @@ def _lower_body(body: Model, outer: Callable[[str], Tensor], *inputs: Tensor) ->
     for number in body.needed(wanted):
         node = body.nodes[number]
         results = _lower_node(body, number, value)
-        # A draw depends on no turn, so it would be hoisted out of a loop.
+        # A draw depends on no iteration, so it would be hoisted out of a loop.
         if _is_random(results, {value(name) for name in node.input if name}):
             raise UnsupportedError("it draws random numbers")
-        values.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
+        values.update(_named(node, results))
     return list(map(value, wanted))
 
 
-def _is_random(results: Sequence[Tensor], certain: set[Tensor]) -> bool:
-    """Whether `results` draw random numbers other than through `certain`, to which they are added if not."""
-    fresh = in_order(results, lambda x: [] if x in certain else x.inputs)
+def _is_random(results: Sequence[Tensor], deterministic: set[Tensor]) -> bool:
+    """Whether `results` draw random numbers. The search ends at the `deterministic`, which they join if they do not."""
+    fresh = in_order(results, lambda x: [] if x in deterministic else x.inputs)
     if any(isinstance(x.op, Input) and x.op.name == ENTROPY for x in fresh):
         return True
-    certain.update(fresh)
+    deterministic.update(fresh)
     return False
 
 
-def _check_types(results: list[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:
+def _check_device_types(results: Sequence[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:
     fresh = in_order(results, lambda x: [] if x in supported else x.inputs)
     for x in fresh:
         if element(x.dtype).compute in lacking:

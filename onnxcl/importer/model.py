@@ -14,11 +14,12 @@ from google.protobuf.message import DecodeError
 from onnxcl.errors import Error, ModelError, check_the_path
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
+from onnxcl.importer.canonical import canonicalize
 from onnxcl.importer.inlining import inline_functions
+from onnxcl.importer.operator_sets import is_driven
 from onnxcl.importer.protos import graphs_of, model_from, outline, tensors_in
-from onnxcl.importer.spelling import in_one_spelling
 from onnxcl.importer.validation import check_structure, node_fault
-from onnxcl.operators.registry import array_of, find, is_driven
+from onnxcl.operators.registry import array_of, find
 from onnxcl.storage.container import Container, is_container
 from onnxcl.storage.weight_files import weight_file
 
@@ -39,10 +40,11 @@ class Model:
     """An ONNX model or one of its subgraphs, indexed for lowering. A node is known by its place in `nodes`."""
 
     def __init__(self, source: ModelSource, *, is_ours: bool = False) -> None:
-        """A ModelProto that onnxcl has made may use the names that are kept for that."""
+        """A ModelProto that `is_ours` was made by onnxcl, and may use reserved names: those that hold a NUL."""
         proto = source if is_ours and isinstance(source, onnx.ModelProto) else read_proto(source)
         if proto.functions:
-            check_structure(proto := inline_functions(proto))
+            proto = inline_functions(proto)
+            check_structure(proto)
         self._index(proto, proto.graph, None)
 
     def _index(self, proto: onnx.ModelProto, graph: onnx.GraphProto, place: Place | None) -> None:
@@ -108,14 +110,15 @@ class Model:
 
     def source(self, name: str) -> str:
         """The value that `name` is a copy of, or itself."""
-        while name in self.producers and (node := self.nodes[self.producers[name]]).op_type == "Identity":
-            if not is_driven(node):  # one of another domain
+        while name in self.producers:
+            node = self.nodes[self.producers[name]]
+            if node.op_type != "Identity" or node.domain:
                 break
             name = node.input[0]
         return name
 
     def type_of(self, name: str) -> onnx.TypeProto:
-        """As declared or inferred. It is blank if it is unknown."""
+        """A value's declared or inferred type, which is blank if it is unknown."""
         graph = self._inferred
         for value in (*graph.input, *graph.output, *graph.value_info):
             if value.name == name and value.type.WhichOneof("value"):
@@ -211,7 +214,8 @@ def read_proto(source: ModelSource, on_external: OnExternal | None = None) -> on
             f"{what} keeps the weights {absent[0]!r} in another file, but has no folder to find that in. "
             "Pass the model's path."
         )
-    check_structure(proto := in_one_spelling(proto))
+    proto = canonicalize(proto)
+    check_structure(proto)
     return proto
 
 
@@ -228,7 +232,7 @@ def _load(source: str | os.PathLike[str] | bytes, on_external: OnExternal | None
 
 
 def load_external(tensor: onnx.TensorProto, path: Path, on_external: OnExternal | None = None) -> None:
-    """`path` is the file that holds the tensor."""
+    """Read a tensor's external data into it. `path` is the file that names the tensor."""
     locations = [entry for entry in tensor.external_data if entry.key == "location"]
     try:
         if len(locations) != 1 or not isinstance(locations[0].value, str) or "\0" in locations[0].value:

@@ -1,7 +1,6 @@
 """What a model must satisfy before anything is done with it, so that a lowering can trust its arguments."""
 
-from __future__ import annotations
-
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -11,8 +10,9 @@ import onnx
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import element
 from onnxcl.graph.tensor import Tensor
+from onnxcl.importer.operator_sets import is_driven
 from onnxcl.importer.protos import graphs_in
-from onnxcl.operators.registry import find, is_driven
+from onnxcl.operators.registry import find
 
 MOST_NESTING = 30  # subgraphs in subgraphs, or functions in functions. Protobuf reads little more than that
 # Runtimes read other values than 0 and 1 in different ways.
@@ -35,7 +35,7 @@ class _Form(NamedTuple):
 
 
 def check_structure(model: onnx.ModelProto) -> None:
-    """Names and nesting. This comes first, and does not recurse."""
+    """Check names and the depth of nesting. This comes before any code that recurses into subgraphs."""
     _check_names(entry.domain for owner in (model, *model.functions) for entry in owner.opset_import)
     for function in model.functions:
         _check_names([function.name, function.domain, *function.input, *function.output])
@@ -73,7 +73,7 @@ def node_fault(node: onnx.NodeProto, opsets: Mapping[str, int], context: Any) ->
 
 
 def check_types(node: onnx.NodeProto, opsets: Mapping[str, int], inputs: Sequence[Tensor | None]) -> None:
-    """Only whether each is a float, an integer or a boolean, since any width of those has kernels."""
+    """Check that each input is a float, an integer or a boolean as the schema asks. Any width has kernels."""
     if (form := _form_of(node, opsets)) is not None:
         for place, x in enumerate(inputs):
             formal = min(place, len(form.kinds) - 1)
@@ -91,10 +91,11 @@ def _faults(node: onnx.NodeProto, form: _Form) -> Iterator[str]:
     if twice := _repeated(item.name for item in node.attribute):
         yield f"it has the attribute {twice[0]!r} twice."
     for item in node.attribute:
-        if item.name not in form.attributes:
+        wanted = form.attributes.get(item.name)
+        if wanted is None:
             if not item.name.startswith("__"):
                 yield f"it cannot have an attribute {item.name!r}."
-        elif item.type != (wanted := form.attributes[item.name]) or item.HasField("g") != (wanted == item.GRAPH):
+        elif item.type != wanted or item.HasField("g") != (wanted == item.GRAPH):
             yield f"its attribute {item.name!r} must have the type {item.AttributeType.Name(wanted)}."
         elif item.ref_attr_name:
             yield f"its attribute {item.name!r} refers to one of a function, but it is in none."
@@ -135,5 +136,4 @@ def _check_names(names: Iterable[str | bytes]) -> None:
 
 
 def _repeated(names: Iterable[str]) -> list[str]:
-    seen: dict[str, int] = {}
-    return [name for place, name in enumerate(names) if seen.setdefault(name, place) != place]
+    return [name for name, count in Counter(names).items() if count > 1]

@@ -1,7 +1,5 @@
 """Activation functions. Those with several steps work in float32 on 16-bit floats, and none overflows on the way."""
 
-from __future__ import annotations
-
 import math
 
 from onnxcl.errors import ModelError
@@ -9,7 +7,7 @@ from onnxcl.graph.dims import product
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, is_float
 from onnxcl.graph.primitives import Map, Reduce
 from onnxcl.graph.tensor import Tensor, full, where
-from onnxcl.operators.checks import fitting
+from onnxcl.operators.checks import broadcastable
 from onnxcl.operators.reductions import position_of, positions
 from onnxcl.operators.registry import operator
 
@@ -26,7 +24,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @operator("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return where(x < 0, x * fitting(slope, x.shape, "the slope"), x)
+    return where(x < 0, x * broadcastable(slope, x.shape, "the slope"), x)
 
 
 @operator("ThresholdedRelu")
@@ -95,7 +93,7 @@ def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
 @operator("Softplus")
 def softplus(x: Tensor) -> Tensor:
     wide = x.widen()
-    positive = wide > 0  # one condition for both terms, which gives the right slope at 0
+    positive = wide > 0  # one condition for both terms, which gives the right gradient at 0
     return (where(positive, wide, 0) + where(positive, -wide, wide).map("exp").map("log1p")).cast(x.dtype)
 
 
@@ -129,7 +127,8 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
 
 @operator("Hardmax")
 def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    first, *_, last = 2 * _softmax_axes(x, axis, opset)
+    axes = _softmax_axes(x, axis, opset)
+    first, last = axes[0], axes[-1]
     if x.size == 0:
         return x
     rows = x.reshape((*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))

@@ -1,8 +1,7 @@
 """Elementwise mathematics, comparisons and logic."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT64, element, is_float
 from onnxcl.graph.primitives import common_dtype
-from onnxcl.graph.tensor import Tensor, constant, elementwise, full, where
+from onnxcl.graph.tensor import Tensor, constant, full, where
 from onnxcl.operators.checks import scalar
 from onnxcl.operators.registry import operator
 
@@ -61,22 +60,21 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MOST_FACTORS = 8  # each multiplication rounds, so a longer product is less exact than `pow`
 
 
-def _register_rows() -> None:
-    def unary(name: str, function: str) -> None:
-        operator(name, since=1)(lambda x: elementwise(function, x))
+def _unary(function: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: x.map(function)
 
-    def folded(name: str, function: str) -> None:
+
+def _folded(function: str) -> Callable[..., Tensor]:
+    if function in ("max", "min"):
         # The gradient of a tie goes to the second argument, and TensorFlow gives it to the first input.
-        step = -1 if function in ("max", "min") else 1
-        operator(name)(lambda *inputs: reduce(lambda a, b: elementwise(function, *(a, b)[::step]), inputs))
-
-    for row in _UNARY.items():
-        unary(*row)
-    for row in _FOLDED.items():
-        folded(*row)
+        return lambda *inputs: reduce(lambda a, b: b.map(function, a), inputs)
+    return lambda *inputs: reduce(lambda a, b: a.map(function, b), inputs)
 
 
-_register_rows()
+for _name, _function in _UNARY.items():
+    operator(_name, since=1)(_unary(_function))
+for _name, _function in _FOLDED.items():
+    operator(_name)(_folded(_function))
 
 
 @operator("Greater")
@@ -165,7 +163,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     rest = a.map("rem", b)
     if fmod or element(a.dtype).kind == "unsigned":
         return rest
-    # One comparison that a size never meets: a test for zero would guard each plan on a divisibility.
+    # The sign is tested without comparing with zero, which for a symbolic size would guard on its divisibility.
     rest = where(where(b < 0, -rest, rest) < 0, rest + b, rest)
     return where(b < 0, -abs(rest), abs(rest)) if is_float(a.dtype) else rest  # a zero takes the sign of `b` too
 
@@ -217,7 +215,7 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
     bits = where((y < 0) | (y > 63), (y & 1) + 62, y)
     power, square = constant(1, x.dtype), x
     for bit in range(6):
-        power = where((bits & 1 << bit).equal(0), power, power * square)
+        power = where((bits & 2**bit).equal(0), power, power * square)
         square = square * square
     return where((y < 0) & ~abs(x).equal(1), 0, power)
 

@@ -1,14 +1,12 @@
 """Scaled dot-product attention and rotary position embeddings."""
 
-from __future__ import annotations
-
 import math
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import BOOL, FLOAT64, INT64
 from onnxcl.graph.tensor import Tensor, concat, constant, iota, where
-from onnxcl.operators.checks import dtype_of, fitting
+from onnxcl.operators.checks import broadcastable, dtype_of
 from onnxcl.operators.registry import operator
 
 
@@ -47,14 +45,13 @@ def attention(
 
     wide = queries.widen()
     factor = 1 / constant(queries.shape[3], wide.dtype).map("sqrt") if scale is None else scale
-    products = _shared_product(wide * factor, keys.widen().permute((0, 1, 3, 2)))
+    products = _grouped_query_product(wide * factor, keys.widen().permute((0, 1, 3, 2)))
     capped = softcap * (products / softcap).map("tanh") if softcap > 0 else products
     scores = capped if mask is None else _masked(capped, mask)
     scores = _windowed(scores, past, lengths, left_window_size, 0 if is_causal else right_window_size)
-    weights = _softmax_or_zeros(
-        scores.cast(FLOAT64) if softmax_precision and dtype_of(softmax_precision) == FLOAT64 else scores
-    )
-    y = _shared_product(weights.cast(values.widen().dtype), values.widen()).cast(q.dtype)
+    in_doubles = softmax_precision != 0 and dtype_of(softmax_precision) == FLOAT64
+    weights = _softmax_or_zeros(scores.cast(FLOAT64) if in_doubles else scores)
+    y = _grouped_query_product(weights.cast(values.widen().dtype), values.widen()).cast(q.dtype)
     shown = (products, capped, scores, weights)[qk_matmul_output_mode]
     return [_joined(y) if q.rank == 3 else y, keys, values, shown.cast(q.dtype)]
 
@@ -72,24 +69,24 @@ def rotary_embedding(
 ) -> Tensor:
     heads = _heads(x, num_heads).widen()
     *leading, size = heads.shape
-    turned = rotary_embedding_dim or size
-    if turned % 2:
-        raise ModelError(f"the {turned} rotated elements of a head do not form pairs")
-    half = turned // 2
+    rotated = rotary_embedding_dim or size
+    if rotated % 2:
+        raise ModelError(f"the {rotated} rotated elements of a head do not form pairs")
+    half = rotated // 2
 
     def per_token(cache: Tensor) -> Tensor:
         table = cache if positions is None else cache.gather(0, positions)
         if table.rank != 3 or table.shape[2] != half:
             raise ModelError(f"a cache of shape {cache.shape} does not give {half} angles for each token")
-        return fitting(table.reshape((table.shape[0], 1, *table.shape[1:])), (*leading, half), "a cache").widen()
+        return broadcastable(table.reshape((table.shape[0], 1, *table.shape[1:])), (*leading, half), "a cache").widen()
 
     step, second = (2, 1) if interleaved else (1, half)
     a, b = heads.slice(3, 0, half, step), heads.slice(3, second, half, step)
     cos, sin = per_token(cos), per_token(sin)
     parts = [a * cos - b * sin, a * sin + b * cos]
     if interleaved:
-        parts = [concat([part.reshape((*part.shape, 1)) for part in parts], 4).reshape((*leading, turned))]
-    y = concat([*parts, heads.slice(3, turned, size - turned)], 3).cast(x.dtype)
+        parts = [concat([part.reshape((*part.shape, 1)) for part in parts], 4).reshape((*leading, rotated))]
+    y = concat([*parts, heads.slice(3, rotated, size - rotated)], 3).cast(x.dtype)
     return _joined(y) if x.rank == 3 else y
 
 
@@ -107,8 +104,8 @@ def _joined(x: Tensor) -> Tensor:
     return x.permute((0, 2, 1, 3)).reshape((batch, tokens, heads * size))
 
 
-def _shared_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, where a run of `a`'s heads shares each of `b`'s. Stacking the run's rows saves repeating `b`."""
+def _grouped_query_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, where each head of `b` serves a group of `a`'s. Stacking a group's rows saves repeating `b`."""
     batch, heads, rows, size = a.shape
     stacked = a.reshape((batch, b.shape[1], heads // b.shape[1] * rows, size))
     return (stacked @ b).reshape((batch, heads, rows, b.shape[3]))
@@ -119,7 +116,7 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     mask = mask if mask.dtype == BOOL else mask.cast(scores.dtype)
     if mask.rank and mask.shape[-1] < scores.shape[-1]:
         mask = mask.pad(-1, 0, scores.shape[-1] - mask.shape[-1], False if mask.dtype == BOOL else -math.inf)
-    mask = fitting(mask, scores.shape, "attn_mask")
+    mask = broadcastable(mask, scores.shape, "attn_mask")
     return where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
 
 

@@ -1,13 +1,11 @@
 """Small tools for lowerings that work on one axis at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim
 from onnxcl.graph.primitives import replaced
-from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.tensor import Tensor, iota
 
 
 def distinct_axes(x: Tensor, axes: Sequence[int] | None, *, extra: int = 0) -> list[int]:
@@ -31,6 +29,9 @@ def repeat(x: Tensor, axis: int, count: Dim, *, each: bool) -> Tensor:
     return copies.reshape(replaced(x.shape, axis, size * count))
 
 
-def flip(x: Tensor, axis: int) -> Tensor:
-    length = x.shape[axis]
-    return x if length == 0 else x.slice(axis, length - 1, length, -1)
+def element_indices(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """An index for each axis of `x`, as GatherElements and ScatterElements mean them."""
+    axis = x.axis(axis)
+    if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in range(x.rank) if a != axis):
+        raise ModelError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
+    return [indices if a == axis else along(iota(indices.shape[a]), a, x.rank) for a in range(x.rank)]

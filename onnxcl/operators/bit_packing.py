@@ -1,7 +1,5 @@
 """Small codes packed into words, least significant bit first."""
 
-from __future__ import annotations
-
 from onnx import TensorProto
 
 from onnxcl.errors import InputError, ModelError

@@ -1,9 +1,8 @@
 """DequantizePacked: GGUF's formats, in which each block of bytes holds its own scales beside its codes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from onnx import TensorProto
 
@@ -20,10 +19,17 @@ _NONLINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 _TWICE_FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 # Half of what each scale byte means, to go with the doubled values above.
 _HALF_E8M0 = [2.0 ** (byte - 128) for byte in range(256)]
-_HALF_UE4M3 = [
-    0.0 if byte == 127 else (byte % 8 + 8 * (byte % 128 >= 8)) * 2.0 ** (max(byte % 128 // 8, 1) - 11)
-    for byte in range(256)
-]
+
+
+def _ue4m3(byte: int) -> float:
+    """An unsigned float with 4 bits of exponent and 3 of mantissa. The top bit is unused, and NaN counts as 0."""
+    if byte == 0x7F:
+        return 0.0
+    exponent, mantissa = divmod(byte & 0x7F, 8)
+    return mantissa / 8 * 2.0**-6 if exponent == 0 else (1 + mantissa / 8) * 2.0 ** (exponent - 7)
+
+
+_HALF_UE4M3 = [_ue4m3(byte) / 2 for byte in range(256)]
 
 
 @operator("DequantizePacked", since=29)
@@ -51,7 +57,7 @@ class _Blocks:
         """Each `run` of bytes gives the lowest `bits` of them all, then the next `bits` of them all, and so on."""
         count = self.payload.shape[0]
         runs = self.payload.slice(1, start, end - start).cast(INT32).reshape((count, (end - start) // run, 1, run))
-        planes = runs.map("shift_right", along(iota(8 // bits, INT32) * bits, 2, 4)) & (1 << bits) - 1
+        planes = runs.map("shift_right", along(iota(8 // bits, INT32) * bits, 2, 4)) & ((1 << bits) - 1)
         return planes.reshape((count, (end - start) * 8 // bits))
 
     def signed(self, start: int, end: int) -> Tensor:
@@ -66,17 +72,14 @@ class _Blocks:
         """Each byte is a fraction in base 3."""
         count = self.payload.shape[0]
         powers = along(constant([3**n for n in range(digits)], INT32), 1, 3)
-        shifted = self.codes(start, end).reshape((count, 1, end - start)) * powers & 255
+        shifted = (self.codes(start, end).reshape((count, 1, end - start)) * powers) & 255
         return (shifted * 3 / 256).reshape((count, digits * (end - start)))
 
 
 def _scaled(*factors: Tensor, size: int | None = None) -> Tensor:
-    """The product, from left to right. Each factor's values stand for equal shares of the block."""
+    """The product, from left to right. Each factor's values cover equal parts of the block."""
     size = size or int(factors[-1].shape[1])
-    first, *rest = (repeat(x.cast(FLOAT32), 1, size // x.shape[1], each=True) for x in factors)
-    for factor in rest:
-        first = first * factor
-    return first
+    return reduce(Tensor.__mul__, [repeat(x.cast(FLOAT32), 1, size // x.shape[1], each=True) for x in factors])
 
 
 def _looked_up(table: Sequence[float], codes: Tensor) -> Tensor:

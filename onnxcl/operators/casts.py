@@ -1,9 +1,5 @@
 """Conversions between element types."""
 
-from __future__ import annotations
-
-import numpy as np
-
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import (
     FLOAT32,
@@ -23,6 +19,7 @@ from onnxcl.operators.registry import operator
 
 # The bits of some float32 values. The least power, 2⁻¹²⁷, is a denormal.
 _LEAST_POWER, _LEAST_NORMAL, _GREATEST_POWER, _INFINITY = 0x400000, 0x800000, 0x7F000000, 0x7F800000
+_E8M0_NAN = 255
 _CARRIES = {"down": 0, "nearest": _LEAST_NORMAL // 2, "up": _LEAST_NORMAL - 1}
 
 
@@ -52,7 +49,8 @@ def converted(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str
     """
     if is_integer(dtype) and element(dtype).unused_bits and is_float(x.dtype):
         # ONNX leaves a value out of range undefined. It is 0 in ml_dtypes, and so in ONNX's reference.
-        (least, greatest), x = extremes(dtype), x.widen()
+        least, greatest = extremes(dtype)
+        x = x.widen()
         return where((x > least - 1) & (x < greatest + 1), x, 0).cast(INT32).cast(dtype)
     if x.dtype == FLOAT64 and widened(dtype) != dtype:
         x = _rounded_to_odd(x)
@@ -76,9 +74,10 @@ def _exponents(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
     """The float8e8m0 codes of float32 magnitudes. Integers find them even on a device that flushes denormals."""
     if round_mode not in _CARRIES:
         raise ModelError(f"round_mode must be 'up', 'down' or 'nearest', not {round_mode!r}")
-    size = x.bitcast(INT32) & 0x7FFFFFFF
+    size = x.bitcast(INT32) & 0x7FFFFFFF  # without the sign
     inside = size.clip(_LEAST_POWER, _GREATEST_POWER)
     # The denormals from the least power on are stretched to fill a whole exponent, like the floats above them.
     even = where(inside < _LEAST_NORMAL, (inside - _LEAST_POWER) * 2, inside)
     codes = (even + _CARRIES[round_mode]).map("shift_right", 23)
-    return where(size <= _INFINITY if saturate else size.equal(inside), codes, 255).cast(np.uint8)
+    has_code = size <= _INFINITY if saturate else size.equal(inside)
+    return where(has_code, codes, _E8M0_NAN).cast("uint8")

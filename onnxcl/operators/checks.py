@@ -1,6 +1,4 @@
-"""What the specification demands of attributes and shapes, for the lowerings that share a demand."""
-
-from __future__ import annotations
+"""What the specification demands of attributes and shapes, where several lowerings need the same check."""
 
 import numpy as np
 import onnx
@@ -21,7 +19,7 @@ def dtype_of(code: int) -> DType:
     return dtype
 
 
-def fitting(x: Tensor, shape: Shape, name: str) -> Tensor:
+def broadcastable(x: Tensor, shape: Shape, name: str) -> Tensor:
     """`x`, which must broadcast to `shape` without enlarging it."""
     sizes = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.rank > len(shape) or not all(own == wanted or own == 1 for own, wanted in sizes):
@@ -43,12 +41,17 @@ def shaped(x: Tensor, shape: Shape, name: str) -> Tensor:
     return x.reshape(shape)
 
 
-def below(values: Tensor, limit: Dim) -> Tensor:
+def in_range(values: Tensor, limit: Dim) -> Tensor:
     """Integers as int64. A call in which one is negative or reaches `limit` fails, as with a gather's bad index."""
     return iota(limit).gather(0, where(values < 0, limit, values.cast(INT64)))
 
 
+def unless_empty(x: Tensor | None) -> Tensor | None:
+    """An optional input. Exporters also leave one out by passing an empty tensor."""
+    return None if x is None or x.size == 0 else x
+
+
 def size_in(x: Tensor, name: str) -> Dim:
-    """The one element of `x` as a size. Asked of `x` itself, since a view of an input would have to be computed."""
+    """The one element of `x` as a size. It reads `x` itself, since a reshaped input would have to be computed first."""
     scalar(x, name)
     return x.dims()[0]

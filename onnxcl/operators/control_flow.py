@@ -1,27 +1,27 @@
-"""If, Scan and Loop where no turn needs the host. What is unsupported here is driven by the host instead."""
-
-from __future__ import annotations
+"""If, Scan and Loop where no iteration needs the host. What is unsupported here is driven by the host instead."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.algorithms import scan
 from onnxcl.graph.dims import Dim, smaller
 from onnxcl.graph.dtypes import INT64
-from onnxcl.graph.graph import in_order
+from onnxcl.graph.graph import ancestors
 from onnxcl.graph.primitives import Constant
 from onnxcl.graph.recurrence import loops_of
 from onnxcl.graph.tensor import Tensor, constant, full
 from onnxcl.operators.checks import scalar
-from onnxcl.operators.counters import MOST_TURNS, Counters, settled
 from onnxcl.operators.registry import Subgraph, operator
+from onnxcl.operators.trip_counts import MOST_ITERATIONS, Counters, folded_condition
 
-Step = Callable[[Tensor, list[Tensor]], list[Tensor]]  # from the turn and the states to new states, then outputs
+# From the iteration and the states to the new states, followed by the outputs.
+LoopBody = Callable[[Tensor, list[Tensor]], list[Tensor]]
 
 
 @operator("If")
 def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
-    condition = settled(condition)
+    condition = folded_condition(condition)
     if not isinstance(condition.op, Constant):
         raise UnsupportedError("its condition depends on data")
     return then_branch() if scalar(condition, "the condition").numpy() else else_branch()
@@ -42,8 +42,9 @@ def scan_(
     lines = [_directed(x.move_axis(axis, 0), back) for x, (axis, back) in zip(inputs[count:], layouts, strict=True)]
     iterations = common_length([x.shape[0] for x in lines])
 
-    def step(turn: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return body(*states, *(x.gather(0, turn) if iterations != 0 else full(x.shape[1:], 0, x.dtype) for x in lines))
+    def step(iteration: Tensor, states: list[Tensor]) -> list[Tensor]:
+        slices = [x.gather(0, iteration) if iterations != 0 else full(x.shape[1:], 0, x.dtype) for x in lines]
+        return body(*states, *slices)
 
     states = list(inputs[:count])
     results = _repeat(step, states, *_trace(step, states), iterations)
@@ -58,23 +59,21 @@ def loop(
 ) -> list[Tensor]:
     going = constant(True) if condition is None else full(condition.shape, True, bool)
 
-    def step(turn: Tensor, states: list[Tensor]) -> list[Tensor]:
-        """With the condition last."""
-        again, *results = body(turn.cast(INT64), going, *states)
+    def step(iteration: Tensor, states: list[Tensor]) -> list[Tensor]:
+        """The body's results, with the condition moved to the end."""
+        again, *results = body(iteration.cast(INT64), going, *states)
         return [*results, again]
 
     before, (*after, again) = _trace(step, list(initial))
     bounds = Counters(initial, before, after).bounds(again)
     if limit is not None:
         bounds.append(max(scalar(limit, "the trip count").dims()[0], 0))
-    if condition is not None and not scalar(settled(condition), "the condition").numpy():
+    if condition is not None and not scalar(folded_condition(condition), "the condition").numpy():
         bounds = [0]
-    iterations: Dim = MOST_TURNS + 1
-    for bound in bounds:
-        iterations = smaller(iterations, bound)
-    if iterations > MOST_TURNS:
-        raise UnsupportedError("its number of turns is not known on entry")
-    return _repeat(lambda turn, states: step(turn, states)[:-1], list(initial), before, after, iterations)
+    iterations = reduce(smaller, [MOST_ITERATIONS + 1, *bounds])
+    if iterations > MOST_ITERATIONS:
+        raise UnsupportedError("its number of iterations is not known on entry")
+    return _repeat(lambda iteration, states: step(iteration, states)[:-1], list(initial), before, after, iterations)
 
 
 def count_states(inputs: int, scanned: int) -> int:
@@ -100,12 +99,12 @@ def _directed(x: Tensor, backwards: bool) -> Tensor:
     return x.flip(0) if backwards else x
 
 
-def _trace(step: Step, initial: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """What one turn gets and gives, in a loop that is thrown away."""
+def _trace(step: LoopBody, initial: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The states that one iteration gets, and its results, traced in a loop that is thrown away."""
     traced: list[list[Tensor]] = []
 
-    def record(turn: Tensor, states: list[Tensor]) -> list[Tensor]:
-        traced.extend([states[:-1], step(turn, states[:-1])])
+    def record(iteration: Tensor, states: list[Tensor]) -> list[Tensor]:
+        traced.extend([states[:-1], step(iteration, states[:-1])])
         return states
 
     try:
@@ -119,20 +118,22 @@ def _trace(step: Step, initial: list[Tensor]) -> tuple[list[Tensor], list[Tensor
 
 
 def _repeat(
-    step: Step, initial: list[Tensor], before: list[Tensor], after: list[Tensor], iterations: Dim
+    step: LoopBody, initial: list[Tensor], before: list[Tensor], after: list[Tensor], iterations: Dim
 ) -> list[Tensor]:
-    """A state that no turn changes is not carried: TensorFlow passes weights that way."""
-    moving = [n for n, x in enumerate(before) if after[n] is not x]
-    carried = [*moving, *range(len(initial), len(after))]
+    """The loop itself. A state that never changes is not carried: TensorFlow passes weights that way."""
+    changing = [n for n, x in enumerate(before) if after[n] is not x]
+    carried = [*changing, *range(len(initial), len(after))]
     first = [*initial, *(full(x.shape, 0, x.dtype) for x in after[len(initial) :])]
 
     def placed(values: list[Tensor]) -> list[Tensor]:
-        return list((dict(enumerate(first)) | dict(zip(carried, values, strict=True))).values())
+        """All the states and outputs, given the `values` of the carried ones."""
+        updated = dict(zip(carried, values, strict=True))
+        return [updated.get(n, x) for n, x in enumerate(first)]
 
-    def advance(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
-        results = step(turn, placed(values)[: len(initial)])
+    def advance(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
+        results = step(iteration, placed(values)[: len(initial)])
         return [results[n] for n in carried]
 
-    results = scan(advance, [first[n] for n in carried], iterations, keep=range(len(moving), len(carried)))
-    loops_of(in_order(results, lambda x: x.inputs))  # which refuses a loop inside this one
+    results = scan(advance, [first[n] for n in carried], iterations, keep=range(len(changing), len(carried)))
+    loops_of(ancestors(results))  # which refuses a loop inside this one
     return placed(results)

@@ -1,16 +1,14 @@
 """Convolutions. The primitive is channels-last and unpadded, so each is wrapped in permutes and pads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dims import Dim, Shape, larger
+from onnxcl.graph.dims import Dim, larger
 from onnxcl.graph.primitives import Conv
 from onnxcl.graph.tensor import Tensor, conv
 from onnxcl.graph.transposed import transposed_in_parts
 from onnxcl.operators.registry import operator
-from onnxcl.operators.windows import Ints, halves, per_axis, sweeps
+from onnxcl.operators.windows import Ints, kernel_of, per_axis, split_padding, window_axes
 
 
 @operator("Conv")
@@ -26,10 +24,10 @@ def convolution(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    axes = sweeps(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
+    axes = window_axes(x, kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
     x = x.move_axis(1, -1)
-    for axis, sweep in enumerate(axes, 1):
-        x = x.pad(axis, sweep.before, sweep.after)
+    for axis, geometry in enumerate(axes, 1):
+        x = x.pad(axis, geometry.before, geometry.after)
     taps = w.permute([*range(2, w.rank), 1, 0])
     return _finish(conv(x, taps, (s.stride for s in axes), (s.dilation for s in axes), group), bias)
 
@@ -49,35 +47,31 @@ def transposed_convolution(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    axes = sweeps(x, _kernel(w, kernel_shape), strides, dilations, None if output_shape else pads, auto_pad)
+    axes = window_axes(x, kernel_of(w, kernel_shape), strides, dilations, None if output_shape else pads, auto_pad)
     extras = per_axis("output_padding", output_padding, len(axes), 0)
     if group < 1 or x.shape[1] != w.shape[0] or w.shape[0] % group:
         raise ModelError(f"weights of shape {w.shape} in {group} group(s) do not fit an input of shape {x.shape}")
     wanted: Sequence[Dim] = [s.length * s.stride for s in axes] if auto_pad.startswith("SAME") else []
     if output_shape:
         # Some exporters list the batch and the channels too.
-        wanted = per_axis("output_shape", output_shape[2 * (len(output_shape) == x.rank) :], len(axes), 0)
+        spatial = output_shape[2:] if len(output_shape) == x.rank else output_shape
+        wanted = per_axis("output_shape", spatial, len(axes), 0)
     margins, sizes = list[Dim](), list[Dim]()
-    for axis, (sweep, extra) in enumerate(zip(axes, extras, strict=True)):
-        before, after = sweep.before, sweep.after
+    for axis, (geometry, extra) in enumerate(zip(axes, extras, strict=True)):
+        before, after = geometry.before, geometry.after
+        uncropped = (geometry.length - 1) * geometry.stride + geometry.reach + extra
         if wanted:
             # An output longer than the taps can reach grows at its end, as with output_padding.
-            surplus = (sweep.length - 1) * sweep.stride + sweep.reach + extra - wanted[axis]
-            before = halves(larger(surplus, 0), auto_pad)[0]
+            surplus = uncropped - wanted[axis]
+            before = split_padding(larger(surplus, 0), auto_pad)[0]
             after = surplus - before
         margins.append(before)
-        sizes.append((sweep.length - 1) * sweep.stride + sweep.reach + extra - before - after)
+        sizes.append(uncropped - before - after)
     if not all(size > 0 for size in sizes):
         raise ModelError(f"its pads leave an output of sizes {sizes}")
     forward = Conv(tuple(s.stride for s in axes), tuple(s.dilation for s in axes), group)
     taps = w.permute([*range(2, w.rank), 1, 0])
     return _finish(transposed_in_parts(forward, x.move_axis(1, -1), taps, margins, sizes), bias)
-
-
-def _kernel(w: Tensor, kernel_shape: Ints) -> Shape:
-    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
-        raise ModelError(f"kernel_shape {list(kernel_shape)} does not fit weights of shape {w.shape}")
-    return w.shape[2:]
 
 
 def _finish(y: Tensor, bias: Tensor | None) -> Tensor:

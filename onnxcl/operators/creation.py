@@ -1,7 +1,5 @@
 """Operators that make a tensor from attributes, sizes and positions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -34,7 +32,8 @@ def constant_node(
     if value_string is not None or value_strings is not None or (value is not None and value.dtype == object):
         raise UnsupportedError("string tensors have no kernels")
     given = [] if value is None else [value]
-    given += [] if sparse_value is None else [_dense(sparse_value)]
+    if sparse_value is not None:
+        given.append(_dense(sparse_value))
     given += [np.array(numbers, FLOAT32) for numbers in (value_float, value_floats) if numbers is not None]
     given += [np.array(numbers, INT64) for numbers in (value_int, value_ints) if numbers is not None]
     if len(given) != 1:
@@ -50,7 +49,7 @@ def constant_of_shape(shape: Tensor, *, value: Data | None = None) -> Tensor:
 
 @operator("Range", since=11)
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = onnx.TensorProto.FLOAT) -> Tensor:
-    first, _, step = (x.reshape([]) for x in (start, limit, delta))
+    first, _, step = (x.reshape([]) for x in (start, limit, delta))  # each must have one element
     if is_float(start.dtype) and start.dtype.itemsize == 2:
         if stash_type not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
             raise UnsupportedError("it counts in a type other than float32 or float64")
@@ -92,7 +91,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, o
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Data:
-    """ONNX's checker has held the indices to the shape."""
+    """A sparse tensor as an array. ONNX's checker has made sure that the indices fit the shape."""
     values, indices = array_of(sparse.values), array_of(sparse.indices)
     element(values.dtype)
     check_shape(tuple(sparse.dims))
@@ -117,7 +116,8 @@ def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
         return ceil_div(distance if step > 0 else -distance, abs(int(step)))
     # The difference is rounded to the inputs' precision and the quotient is not, as in ONNX's shape inference.
     first, last = (x.numpy().astype(x.widen().dtype).flat[0] for x in (start, limit))
-    if not math.isfinite(steps := float(last - first) / float(step)):
+    steps = float(last - first) / float(step)
+    if not math.isfinite(steps):
         raise ModelError(f"the range from {first} to {last} by {step} has no finite length")
     return math.ceil(steps)
 

@@ -1,7 +1,5 @@
 """Operators on boxes: suppressing those that overlap, and pooling the image inside each."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from functools import reduce
@@ -13,7 +11,7 @@ from onnxcl.graph.dims import Dim, smaller
 from onnxcl.graph.dtypes import BOOL, INT32, INT64
 from onnxcl.graph.tensor import Tensor, concat, constant, full, iota, where
 from onnxcl.operators.axes import along
-from onnxcl.operators.checks import below, scalar, shaped, size_in
+from onnxcl.operators.checks import in_range, scalar, shaped, size_in, unless_empty
 from onnxcl.operators.registry import operator
 from onnxcl.operators.selection import leading_places, true_places
 from onnxcl.operators.windows import Ints, per_axis
@@ -33,14 +31,12 @@ def non_max_suppression(
         raise ModelError(f"it cannot rank scores of shape {scores.shape} with center_point_box {center_point_box}")
     batch, classes, candidates = scores.shape
     boxes = shaped(boxes, (batch, candidates, 4), "boxes")
-    limit, iou_threshold, score_threshold = (
-        x if x and x.size else None for x in (limit, iou_threshold, score_threshold)
-    )
+    limit, iou_threshold, score_threshold = map(unless_empty, (limit, iou_threshold, score_threshold))
     most = size_in(limit, "max_output_boxes_per_class") if limit else 0
     if most <= 0 or scores.size == 0:
         return full((0, 3), 0, INT64)
     if score_threshold:
-        # Usually few boxes pass. Reading how many keeps the sort and the loop short, and each turn small.
+        # Usually few boxes pass. Reading how many keeps the sort and the loop short and narrow.
         eligible = scores > scalar(score_threshold, "score_threshold")
         passed = eligible.cast(INT64).sum(2, keepdims=True)
         (candidates,) = passed.max().dims()
@@ -63,7 +59,7 @@ def non_max_suppression(
 
 
 def _picks(boxes: Tensor, alive: Tensor, threshold: Tensor, iterations: Dim, centred: bool) -> Tensor:
-    """[batch, classes, turns]: the first box still alive in each turn, or the number of boxes once none is."""
+    """[batch, classes, iterations]: each time the first box still alive, or the number of boxes once none is."""
     batch, classes, count = alive.shape
     position, rows = iota(count, INT32), (along(iota(batch, INT32), 0, 3), along(iota(classes, INT32), 1, 3))
     first, second = boxes.slice(3, 0, 2), boxes.slice(3, 2, 2)
@@ -73,12 +69,14 @@ def _picks(boxes: Tensor, alive: Tensor, threshold: Tensor, iterations: Dim, cen
     def area(top: Tensor, bottom: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return (bottom - top).maximum(0) * (right - left).maximum(0)
 
-    def step(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
-        pick = where(values[0], position, count).min(2, keepdims=True)
+    def step(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
+        remaining, _ = values
+        pick = where(remaining, position, count).min(2, keepdims=True)
         chosen = [side.gather(0, *rows, pick.minimum(count - 1)) for side in sides]
-        shared = area(*map(Tensor.map, sides, ["max", "min"] * 2, chosen))
-        suppressed = (shared > 0) & (shared / (area(*sides) + area(*chosen) - shared) > threshold)
-        return [values[0] & (position > pick) & ~suppressed, pick]
+        top, bottom, left, right = chosen
+        overlap = area(sides[0].maximum(top), sides[1].minimum(bottom), sides[2].maximum(left), sides[3].minimum(right))
+        suppressed = (overlap > 0) & (overlap / (area(*sides) + area(*chosen) - overlap) > threshold)
+        return [remaining & (position > pick) & ~suppressed, pick]
 
     picks = scan(step, [alive, full((batch, classes, 1), 0, INT32)], iterations, keep=[1])[1]
     return picks.reshape((iterations, batch, classes)).move_axis(0, 2)
@@ -110,7 +108,7 @@ def roi_align(
         raise ModelError(f"there is no mode {mode!r} with {shift!r} and a sampling_ratio of {sampling_ratio}")
     bins = per_axis("the output's height and width", [output_height, output_width], 2, 1)
     regions = _regions(x, rois, 4)
-    image = along(below(shaped(images, (regions,), "batch_indices"), x.shape[0]), 0, 5)
+    image = along(in_range(shaped(images, (regions,), "batch_indices"), x.shape[0]), 0, 5)
     if regions == 0:
         return full((0, x.shape[1], *bins), 0, x.dtype)
     corners = _corners(rois.widen() * spatial_scale - (0.5 if shift == "half_pixel" else 0))
@@ -154,7 +152,7 @@ def max_roi_pool(x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: 
         starts.append(start)
         sizes.append(end - start)
     down, across = (along(iota(most, INT32), 3 + axis, 5) for axis, most in enumerate(_greatest(sizes)))
-    image = along(below(rois.slice(1, 0, 1).cast(INT64), x.shape[0]), 0, 5)
+    image = along(in_range(rois.slice(1, 0, 1).cast(INT64), x.shape[0]), 0, 5)
     rows, columns = (starts[0] + down).minimum(x.shape[2] - 1), (starts[1] + across).minimum(x.shape[3] - 1)
     pixels = x.move_axis(1, -1).gather(0, image, rows, columns)
     peak = where(_per_channel((down < sizes[0]) & (across < sizes[1])), pixels, -math.inf).max((3, 4), keepdims=True)
@@ -175,16 +173,16 @@ def _corners(boxes: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def _greatest(counts: list[Tensor]) -> list[Dim]:
-    """Every bin gets room for as many samples as the largest needs. One read serves both axes."""
+    """For each axis, the most samples that any bin needs. Both are read from the device at once."""
     return concat([count.max().maximum(1).cast(INT64).reshape([1]) for count in counts], 0).dims()
 
 
 def _neighbours(position: Tensor, length: Dim) -> list[_Samples]:
-    """Up to one element beyond the image a sample takes the edge's value, and further out it is zero."""
+    """A sample's two neighbours. Up to one element beyond the image it takes the edge's value, and then zero."""
     inside = (position >= -1) & (position <= length)
     position = where(inside, position, 0).clip(0, length - 1)
-    low, share = position.cast(INT32), position - position.map("floor")
-    return [_Samples(low, where(inside, 1 - share, 0)), _Samples((low + 1).minimum(length - 1), share)]
+    low, fraction = position.cast(INT32), position - position.map("floor")
+    return [_Samples(low, where(inside, 1 - fraction, 0)), _Samples((low + 1).minimum(length - 1), fraction)]
 
 
 def _per_channel(x: Tensor) -> Tensor:

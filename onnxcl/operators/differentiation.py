@@ -1,7 +1,5 @@
 """The operator that differentiates a part of its own model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxcl.errors import ModelError
@@ -28,6 +26,6 @@ def gradient(
         raise ModelError(f"{wrong[0]!r} is no float, so it belongs in zs")
     watched = [Tensor.make(Marked(tag=(current_scope().origin, name)), x) for name, x in zip(xs, inputs, strict=False)]
     result = evaluate(y, dict(zip([*xs, *zs], [*watched, *inputs[len(xs) :]], strict=True)))
-    found = gradients(result, [x for x in watched if 0 not in x.shape])
-    slopes = (None if 0 in x.shape else found.pop(0) for x in watched)
-    return [slope or full(x.shape, 0, x.dtype) for x, slope in zip(watched, slopes, strict=True)]
+    nonempty = [x for x in watched if 0 not in x.shape]
+    found = dict(zip(nonempty, gradients(result, nonempty), strict=True))
+    return [found.get(x) or full(x.shape, 0, x.dtype) for x in watched]

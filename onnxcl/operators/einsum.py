@@ -47,7 +47,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
             (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
     result, *rest = (_without_broadcast_axes(term, sizes) for term in terms)
     while rest:
-        # An operand that shares no label would make an outer product, so it waits.
+        # An operand with no label in common would make an outer product, so it waits.
         partner = next((term for term in rest if set(term.labels) & set(result.labels)), rest[0])
         rest.remove(partner)
         result = _contract(result, partner, {*output, *(label for term in rest for label in term.labels)}, sizes)
@@ -74,7 +74,8 @@ def _parse(equation: str, inputs: Sequence[Tensor]) -> tuple[list[list[str]], li
 
 def _labels(text: str, hidden: int) -> list[str]:
     before, ellipsis, after = text.partition("...")
-    return [*before, *(map(str, range(-hidden, 0)) if ellipsis else ()), *after]
+    numbered = [str(axis) for axis in range(-hidden, 0)] if ellipsis else []
+    return [*before, *numbered, *after]
 
 
 def _diagonal(term: Term) -> Term:

@@ -2,11 +2,10 @@
 
 float32 holds every integer up to 2²⁴, so a sum of whole products is exact, in any order, while their magnitudes add up
 to no more than that. A longer sum is cut into parts, which are added as int32. The factors have at most 8 bits, so
-tensor cores, which keep 11, take them unchanged.
+matrix units, which keep 11, take them unchanged.
 """
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -85,17 +84,18 @@ def _part_length(length: Dim, taps: int, left: int, right: int, weights: Data | 
     parts = 1
     # Trained weights are mostly far below their bound, so that even a long sum seldom needs cutting.
     while weights is not None and weights.size and parts <= length:
-        if (size := _whole_vectors(int(ceil_div(length, parts)))) <= safe:
+        size = _whole_vectors(int(ceil_div(length, parts)))
+        if size <= safe:
             return size
         worst = int(np.add.reduceat(weights, range(0, int(length), size), -1, np.float64).max()) * left
         if worst <= _EXACT and size <= longest:
             return None if parts == 1 else size
         parts = max(parts + 1, parts * worst // _EXACT)
-    return safe - safe % _VECTOR or safe
+    return safe if safe < _VECTOR else safe // _VECTOR * _VECTOR
 
 
 def _whole_vectors(length: int) -> int:
-    return length + -length % _VECTOR if length > _VECTOR else length
+    return math.ceil(length / _VECTOR) * _VECTOR if length > _VECTOR else length
 
 
 def _cut(x: Tensor, axis: int, length: int) -> Tensor:

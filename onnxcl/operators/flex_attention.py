@@ -1,7 +1,5 @@
 """Attention whose scores and probabilities pass through subgraphs."""
 
-from __future__ import annotations
-
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import widened
 from onnxcl.graph.tensor import Tensor, constant
@@ -31,8 +29,8 @@ def flex_attention(
     key, value = (repeat(x.widen(), 1, heads // key.shape[1], each=True) for x in (key, value))
     scores = query.widen() @ key.move_axis(2, 3)
     scores = scores / constant(depth, scores.dtype).map("sqrt") if scale is None else scores * scale
-    chances = _modified(softmax_over(_modified(scores.cast(precision), score_mod), [3]), prob_mod)
-    return (chances.cast(value.dtype) @ value).cast(query.dtype)
+    weights = _modified(softmax_over(_modified(scores.cast(precision), score_mod), [3]), prob_mod)
+    return (weights.cast(value.dtype) @ value).cast(query.dtype)
 
 
 def _modified(x: Tensor, modifier: Subgraph | None) -> Tensor:

@@ -62,8 +62,8 @@ def _in_two_steps(x: Complex, factor: int) -> Complex:
     *rows, length = x.real.shape
     rest = length // factor
     columns = transform(x.each(lambda part: part.reshape((*rows, factor, rest)).move_axis(-1, -2)), factor)
-    turned = columns.times(root_of_unity(along(iota(rest), 0, 2) * iota(factor), length, x.real.dtype))
-    result = transform(turned.each(lambda part: part.move_axis(-1, -2)), rest)
+    twiddled = columns.times(root_of_unity(along(iota(rest), 0, 2) * iota(factor), length, x.real.dtype))
+    result = transform(twiddled.each(lambda part: part.move_axis(-1, -2)), rest)
     return result.each(lambda part: part.move_axis(-1, -2).reshape(x.real.shape))
 
 

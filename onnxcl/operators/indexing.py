@@ -1,7 +1,5 @@
 """Operators that pick elements by position: slices, padding and gathers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import InputError, ModelError
@@ -9,7 +7,7 @@ from onnxcl.graph.dims import Dim, ceil_div, same
 from onnxcl.graph.dtypes import BOOL, is_integer
 from onnxcl.graph.primitives import Constant, replaced
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
-from onnxcl.operators.axes import along, distinct_axes
+from onnxcl.operators.axes import along, distinct_axes, element_indices
 from onnxcl.operators.registry import operator
 
 
@@ -64,10 +62,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherElements", since=11)
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = x.axis(axis)
-    if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in range(x.rank) if a != axis):
-        raise ModelError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
-    return x.gather(0, *(indices if a == axis else along(iota(indices.shape[a]), a, x.rank) for a in range(x.rank)))
+    return x.gather(0, *element_indices(x, indices, axis))
 
 
 @operator("GatherND", since=11)

@@ -1,7 +1,5 @@
 """The filters that resizing and grid sampling weigh an element's neighbours with."""
 
-from __future__ import annotations
-
 from onnxcl.graph.tensor import Tensor, where
 
 RADIUS = {"linear": 1, "cubic": 2}  # the distance from which a filter's weight is zero

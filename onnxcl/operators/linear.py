@@ -1,13 +1,11 @@
 """Matrix products."""
 
-from __future__ import annotations
-
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Shape
 from onnxcl.graph.dtypes import FLOAT64, is_float
 from onnxcl.graph.primitives import broadcast_shapes
 from onnxcl.graph.tensor import Tensor
-from onnxcl.operators.checks import fitting
+from onnxcl.operators.checks import broadcastable
 from onnxcl.operators.registry import operator
 
 
@@ -39,20 +37,24 @@ def gemm(
         y = y.cast(FLOAT64)
     y = _scaled(y, alpha)
     if c is not None and beta != 0:
-        bias = _scaled(fitting(c, y.shape, "C").cast(y.dtype), beta)
+        bias = _scaled(broadcastable(c, y.shape, "C").cast(y.dtype), beta)
         y = y.cast(bias.dtype) + bias
     return y.cast(dtype)
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """A vector counts as a row on the left, and as a column on the right."""
-    return a.reshape((1, *a.shape)) if a.rank == 1 else a, b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    rows = a.reshape((1, *a.shape)) if a.rank == 1 else a
+    return rows, b.reshape((*b.shape, 1)) if b.rank == 1 else b
 
 
 def product_shape(a: Tensor, b: Tensor) -> Shape:
     """The shape of `a @ b`, without the axes that `as_matrices` adds."""
-    return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    return (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x.widen() * (factor if is_float(x.dtype) else int(factor))
+    if factor == 1:
+        return x
+    return x.widen() * (factor if is_float(x.dtype) else int(factor))

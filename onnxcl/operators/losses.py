@@ -1,7 +1,5 @@
 """The classification losses."""
 
-from __future__ import annotations
-
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import INT64
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where

@@ -1,7 +1,5 @@
 """Linear algebra beyond plain products."""
 
-from __future__ import annotations
-
 import math
 
 from onnxcl.errors import ModelError
@@ -10,7 +8,7 @@ from onnxcl.graph.dims import product
 from onnxcl.graph.dtypes import BOOL, INT32
 from onnxcl.graph.tensor import Tensor, full, iota, where
 from onnxcl.operators.axes import along
-from onnxcl.operators.checks import below, shaped
+from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
 
 _WASTE = 8  # how many times the needed work a matrix product may do, and still beat picking weights row by row
@@ -24,9 +22,9 @@ def determinant(x: Tensor) -> Tensor:
     count, size = product(x.shape[:-2]), x.shape[-1]
     matrix, row = along(iota(count, INT32), 0, 2), iota(size, INT32)
 
-    def eliminate(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
+    def eliminate(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
         rest, unused, result = values
-        column = rest.gather(2, turn)
+        column = rest.gather(2, iteration)
         # A NaN counts as the strongest, so that it reaches the result.
         strength = where(unused, where(column.equal(column), abs(column), math.inf), -1)
         chosen = where(strength < strength.max(1, keepdims=True), size - 1, row).min(1, keepdims=True)
@@ -49,7 +47,7 @@ def grouped_matmul(x: Tensor, w: Tensor, indices: Tensor, bias: Tensor | None = 
     (tokens, picks), (groups, depth, features) = indices.shape, w.shape
     if indices.size == 0:
         return full((tokens, picks, features), 0, x.dtype)
-    indices = below(indices, groups)
+    indices = in_range(indices, groups)
     if groups <= _WASTE * picks and tokens * picks > groups:
         y = (x.widen() @ w.widen()).gather(0, indices, along(iota(tokens), 0, 2))
     else:

@@ -1,7 +1,5 @@
 """Counting runs of integer tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,7 +41,7 @@ def tf_idf_vectorizer(
         raise ModelError(f"it has {len(weights)} weights for {len(ngram_indexes)} n-grams")
     if mode == "IDF" and len(set(ngram_indexes)) < len(ngram_indexes):
         raise UnsupportedError("several n-grams set one output")
-    rows = x.cast(INT64).reshape((1, *x.shape)[-2:])
+    rows = x.cast(INT64).reshape(x.shape if x.rank == 2 else (1, *x.shape))
     counts = []
     for length, pool in enumerate(pools, 1):
         strides = max_skip_count + 1 if length > 1 else 1

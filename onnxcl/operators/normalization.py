@@ -1,7 +1,5 @@
 """Normalization layers. Statistics are computed in float32 at least, and a variance from centred values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from onnxcl.errors import ModelError
@@ -9,7 +7,7 @@ from onnxcl.graph.dims import Shape
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, DType
 from onnxcl.graph.tensor import Tensor, constant, where
 from onnxcl.operators.arithmetic import pow_
-from onnxcl.operators.checks import dtype_of, fitting
+from onnxcl.operators.checks import broadcastable, dtype_of
 from onnxcl.operators.registry import operator
 
 
@@ -37,7 +35,8 @@ def batch_normalization(
         _per_feature(values, features, wide, name)
         for name, values in {"scale": scale, "B": bias, "the mean": mean, "the variance": variance}.items()
     )
-    if not (training_mode if opset >= 14 else outputs > 1):
+    is_training = bool(training_mode) if opset >= 14 else outputs > 1
+    if not is_training:
         gain = gain / (old_variance + epsilon).map("sqrt")
         return [(wide * gain + (offset - old_mean * gain)).cast(x.dtype).reshape(x.shape)]
     centred, new_mean, new_variance = _moments(wide, [0, *range(1 + len(features), wide.rank)])
@@ -87,9 +86,9 @@ def layer_normalization(
     dtype = _statistics_type(x, stash_type)
     centred, mean, variance = _moments(x.cast(dtype), range(x.axis(axis), x.rank))
     inverse = _inverse_root(variance + epsilon)
-    y = centred * inverse * fitting(scale, x.shape, "Scale").cast(dtype)
+    y = centred * inverse * broadcastable(scale, x.shape, "Scale").cast(dtype)
     if bias is not None:
-        y = y + fitting(bias, x.shape, "B").cast(dtype)
+        y = y + broadcastable(bias, x.shape, "B").cast(dtype)
     return [y.cast(x.dtype), mean.cast(dtype_of(stash_type)), inverse.cast(dtype_of(stash_type))]
 
 
@@ -99,7 +98,7 @@ def rms_normalization(
 ) -> Tensor:
     wide = x.cast(_statistics_type(x, stash_type))
     y = wide * _inverse_root((wide * wide).mean(range(x.axis(axis), x.rank), keepdims=True) + epsilon)
-    gain = fitting(scale, x.shape, "scale").widen()
+    gain = broadcastable(scale, x.shape, "scale").widen()
     return (y.cast(gain.dtype) * gain).cast(scale.dtype)
 
 

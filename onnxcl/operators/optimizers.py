@@ -1,7 +1,5 @@
 """The optimizers of the preview training domain. Each updates any number of tensors at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from onnxcl.errors import ModelError

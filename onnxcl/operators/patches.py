@@ -1,19 +1,16 @@
 """Operators that move patches of an image to places that an ordinary window does not describe."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.algorithms import scatter
-from onnxcl.graph.dims import Dim, product
-from onnxcl.graph.primitives import window_count
+from onnxcl.graph.dims import product
 from onnxcl.graph.tensor import Tensor, full, iota, where
 from onnxcl.operators.axes import along
-from onnxcl.operators.checks import below, shaped
+from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
 from onnxcl.operators.sampling import linear_samples
-from onnxcl.operators.windows import Ints, Sweep, sweeps
+from onnxcl.operators.windows import Ints, kernel_of, window_axes
 
 
 @operator("MaxUnpool", since=9)
@@ -26,12 +23,12 @@ def max_unpool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    axes = sweeps(x, kernel_shape, strides, None, pads, "NOTSET")
+    axes = window_axes(x, kernel_shape, strides, None, pads, "NOTSET")
     shape = [*x.shape[:2], *((s.length - 1) * s.stride + s.size - s.before - s.after for s in axes)]
     shape = output_shape.dims() if output_shape else shape
     if len(shape) != x.rank or any(size < 0 for size in shape):
         raise InputError(f"shape {x.shape} cannot be unpooled to {shape}")
-    places = below(shaped(indices, x.shape, "the index"), product(shape))
+    places = in_range(shaped(indices, x.shape, "the index"), product(shape))
     return scatter(full([product(shape)], 0, x.dtype), [places], x).reshape(shape)
 
 
@@ -50,21 +47,20 @@ def columns_to_image(
     if any(size < 1 for size in (*image, *block)) or x.rank != 3 or x.shape[1] % product(block):
         raise ModelError(f"shape {x.shape} does not hold blocks of shape {block} for an image of shape {image}")
     batch, channels = x.shape[0], x.shape[1] // product(block)
-    axes = sweeps(full((batch, channels, *image), 0, x.dtype), block, strides, dilations, pads, "NOTSET")
-    counts = [_count(sweep) for sweep in axes]
+    axes = window_axes(full((batch, channels, *image), 0, x.dtype), block, strides, dilations, pads, "NOTSET")
+    counts = [geometry.count for geometry in axes]
     if x.shape[2] != product(counts):
         raise ModelError(f"the image holds {product(counts)} blocks, not {x.shape[2]}")
     y = x.widen().reshape((batch, channels, *block, *counts))
-    for done, (sweep, count) in enumerate(zip(axes, counts, strict=True)):
+    for done, (geometry, count) in enumerate(zip(axes, counts, strict=True)):
         # The taps of the axes done are gone, so this axis's windows are always as far from the front.
-        place, tap = 1 + len(axes), along(iota(sweep.size), 0, 2)
-        start = iota(sweep.length) + sweep.before - tap * sweep.dilation
-        window = start / sweep.stride
-        hit = (start >= 0) & (window < count) & (window * sweep.stride).equal(start)
+        place, tap = 1 + len(axes), along(iota(geometry.size), 0, 2)
+        start = iota(geometry.length) + geometry.before - tap * geometry.dilation
+        window = start / geometry.stride
+        hit = (start >= 0) & (window < count) & (window * geometry.stride).equal(start)
         taps = y.move_axis(2, place).gather(place, tap, window.clip(0, count - 1))
-        y = where(hit.reshape((*hit.shape, *[1] * (len(axes) - 1 - done))), taps, 0).reduce(
-            "max" if x.dtype == bool else "add", place
-        )
+        hit = hit.reshape((*hit.shape, *[1] * (len(axes) - 1 - done)))
+        y = where(hit, taps, 0).reduce("max" if x.dtype == bool else "add", place)
     return y.cast(x.dtype)
 
 
@@ -84,20 +80,18 @@ def deformable_convolution(
     strides: Ints = None,
 ) -> Tensor:
     """Sample every tap of every window, and multiply those by the weights as a matrix."""
-    kernel = w.shape[2:]
-    axes = sweeps(x, kernel, strides, dilations, pads, "NOTSET")
-    if kernel_shape and tuple(kernel_shape) != kernel:
-        raise ModelError(f"kernel_shape {list(kernel_shape)} does not fit weights of shape {w.shape}")
+    kernel = kernel_of(w, kernel_shape)
+    axes = window_axes(x, kernel, strides, dilations, pads, "NOTSET")
     (batch, channels), features, rank = x.shape[:2], w.shape[0], len(axes)
     if min(group, offset_group) < 1 or w.shape[1] * group != channels or features % group or channels % offset_group:
         raise ModelError(f"weights of shape {w.shape} and their groups do not fit an input of shape {x.shape}")
-    counts, taps, images = [_count(sweep) for sweep in axes], product(kernel), batch * offset_group
+    counts, taps, images = [geometry.count for geometry in axes], product(kernel), batch * offset_group
     offset = shaped(offset, (batch, offset_group * taps * rank, *counts), "offset").widen()
     offset = offset.reshape((images, *kernel, rank, *counts))
     positions = []
-    for axis, sweep in enumerate(axes):
-        tap = along(iota(sweep.size) * sweep.dilation, 1 + axis, 1 + 2 * rank)
-        start = along(iota(counts[axis]) * sweep.stride - sweep.before, 1 + rank + axis, 1 + 2 * rank)
+    for axis, geometry in enumerate(axes):
+        tap = along(iota(geometry.size) * geometry.dilation, 1 + axis, 1 + 2 * rank)
+        start = along(iota(counts[axis]) * geometry.stride - geometry.before, 1 + rank + axis, 1 + 2 * rank)
         shift = offset.slice(1 + rank, axis, 1).reshape((images, *kernel, *counts))
         positions.append((start + tap).cast(shift.dtype) + shift)
     samples = linear_samples(x.widen().reshape((images, channels // offset_group, *x.shape[2:])), positions)
@@ -108,7 +102,3 @@ def deformable_convolution(
     y = w.widen().reshape((group, features // group, depth)) @ samples.reshape((batch, group, depth, product(counts)))
     y = y.reshape((batch, features, *counts))
     return (y + along(shaped(bias, (features,), "the bias").widen(), 1, x.rank) if bias else y).cast(x.dtype)
-
-
-def _count(sweep: Sweep) -> Dim:
-    return window_count(sweep.before + sweep.length + sweep.after, sweep.size, sweep.stride, sweep.dilation)

@@ -1,7 +1,5 @@
 """Pooling: pad each spatial axis, view it as windows, and reduce over the positions in them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
@@ -10,7 +8,7 @@ from onnxcl.graph.dtypes import INT64, extremes, is_float
 from onnxcl.graph.tensor import Tensor, constant, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.registry import operator
-from onnxcl.operators.windows import Ints, Sweep, spatial_rank, sweeps
+from onnxcl.operators.windows import Ints, WindowAxis, spatial_rank, window_axes
 
 
 @operator("MaxPool")
@@ -31,7 +29,9 @@ def max_pool(
     if outputs == 1:
         return [windows.max(pool.taps)]
     best = windows.max(pool.taps, keepdims=True)
-    hit = windows.equal(best) | ~windows.equal(windows) if is_float(x.dtype) else windows.equal(best)
+    hit = windows.equal(best)
+    if is_float(x.dtype):  # a NaN is the maximum, but does not equal it
+        hit = hit | ~windows.equal(windows)
     # The least offset is the first of equal values. Padding gets one that loses to any real element.
     nowhere = extremes(INT64)[1]
     offset = where(hit, pool.windows(iota(x.size).reshape(x.shape), nowhere), nowhere).min(pool.taps)
@@ -54,13 +54,13 @@ def average_pool(
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     total = pool.windows(x.widen(), 0).sum(pool.taps)
     divisor = constant(1, total.dtype)
-    for axis, sweep in enumerate(pool.sweeps, 2):
+    for axis, geometry in enumerate(pool.window_axes, 2):
         # What ceil_mode adds beyond the padding never counts.
-        low, high = (-sweep.before, sweep.length + sweep.after) if count_include_pad else (0, sweep.length)
-        if same((low, high), (-sweep.before, sweep.length + pool.after(sweep))):
-            divisor = divisor * sweep.size
+        low, high = (-geometry.before, geometry.length + geometry.after) if count_include_pad else (0, geometry.length)
+        if same((low, high), (-geometry.before, geometry.length + pool.after(geometry))):
+            divisor = divisor * geometry.size
         else:
-            taps = _taps_below(sweep, total.shape[axis], high) - _taps_below(sweep, total.shape[axis], low)
+            taps = _taps_below(geometry, total.shape[axis], high) - _taps_below(geometry, total.shape[axis], low)
             divisor = divisor * along(taps.maximum(1).cast(total.dtype), axis, x.rank)
     return (total / divisor).cast(x.dtype)
 
@@ -100,32 +100,34 @@ class _Pool:
     def __init__(
         self, x: Tensor, kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str, ceil: int
     ) -> None:
-        self.sweeps = sweeps(x, kernel, strides, dilations, pads, auto_pad)
+        self.window_axes = window_axes(x, kernel, strides, dilations, pads, auto_pad)
         # With auto_pad, the specification's two formulas for the number of windows come to the same.
         self.ceil = ceil and auto_pad in ("", "NOTSET")
         self.taps = range(3, 2 + 2 * spatial_rank(x), 2)  # the axes of `windows` that run inside one window
 
-    def after(self, sweep: Sweep) -> Dim:
+    def after(self, geometry: WindowAxis) -> Dim:
         """The padding after an axis. With ceil_mode it completes the last window, but none may start in it."""
         if not self.ceil:
-            return sweep.after
-        end = sweep.before + sweep.length
-        last = smaller(ceil_div(end + sweep.after - sweep.reach, sweep.stride), (end - 1) // sweep.stride)
-        return larger(last * sweep.stride + sweep.reach - end, 0)
+            return geometry.after
+        end = geometry.before + geometry.length
+        last = smaller(ceil_div(end + geometry.after - geometry.reach, geometry.stride), (end - 1) // geometry.stride)
+        return larger(last * geometry.stride + geometry.reach - end, 0)
 
     def windows(self, x: Tensor, fill: float) -> Tensor:
         """[N, C, windows, taps, windows, taps, …]"""
-        for axis, sweep in enumerate(self.sweeps, 2):
-            x = x.pad(axis, sweep.before, self.after(sweep), fill)
-        for taps, sweep in zip(self.taps, self.sweeps, strict=True):
-            x = x.window(taps - 1, sweep.size, sweep.stride, sweep.dilation)
+        for axis, geometry in enumerate(self.window_axes, 2):
+            x = x.pad(axis, geometry.before, self.after(geometry), fill)
+        for taps, geometry in zip(self.taps, self.window_axes, strict=True):
+            x = x.window(taps - 1, geometry.size, geometry.stride, geometry.dilation)
         return x
 
 
-def _taps_below(sweep: Sweep, windows: Dim, limit: Dim) -> Tensor:
+def _taps_below(geometry: WindowAxis, windows: Dim, limit: Dim) -> Tensor:
     """For each window, how many of its taps lie before position `limit` of the unpadded axis."""
-    room = (limit + sweep.before) - iota(windows) * sweep.stride
-    return (room if sweep.dilation == 1 else (room + (sweep.dilation - 1)) / sweep.dilation).clip(0, sweep.size)
+    room = (limit + geometry.before) - iota(windows) * geometry.stride
+    return (room if geometry.dilation == 1 else (room + (geometry.dilation - 1)) / geometry.dilation).clip(
+        0, geometry.size
+    )
 
 
 def _column_major(offset: Tensor, space: Sequence[Dim]) -> Tensor:
@@ -140,6 +142,8 @@ def _norm(x: Tensor, p: int, axes: range, *, keepdims: bool) -> Tensor:
     if p < 1:
         raise ModelError(f"p must be positive, not {p}")
     wide = x.widen()
-    powers = abs(wide) if p == 1 else wide * wide if p == 2 else abs(wide).map("pow", p)
-    total = powers.sum(axes, keepdims=keepdims)
-    return (total if p == 1 else total.map("sqrt") if p == 2 else total.map("pow", 1 / p)).cast(x.dtype)
+    if p == 1:
+        return abs(wide).sum(axes, keepdims=keepdims).cast(x.dtype)
+    if p == 2:
+        return (wide * wide).sum(axes, keepdims=keepdims).map("sqrt").cast(x.dtype)
+    return abs(wide).map("pow", p).sum(axes, keepdims=keepdims).map("pow", 1 / p).cast(x.dtype)

@@ -1,7 +1,5 @@
 """Linear quantization, to and from narrow integers and floats."""
 
-from __future__ import annotations
-
 import onnx
 
 from onnxcl.errors import ModelError
@@ -28,7 +26,7 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Tensor:
     """`saturate` concerns the 8-bit floats alone. Every other type always saturates."""
-    dtype = dtype_of(output_dtype) if output_dtype else zero.dtype if zero else dtype_of(onnx.TensorProto.UINT8)
+    dtype = zero.dtype if zero and not output_dtype else dtype_of(output_dtype or onnx.TensorProto.UINT8)
     if zero and zero.dtype != dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
     exact = dtype_of(precision) if precision else _division_type(scale.dtype)
@@ -61,7 +59,7 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
 
 
 def quantized(steps: Tensor, zero: Tensor, *, saturate: bool = True) -> Tensor:
-    """Count `steps` from `zero`, in its type. Halves go to the even neighbour, for integers before they are counted."""
+    """`steps + zero`, rounded and saturated to the type of `zero`. For an integer type, ties go to even `steps`."""
     steps = steps.widen()
     if is_float(zero.dtype):
         return converted(steps + zero.cast(steps.dtype), zero.dtype, saturate=saturate)
@@ -70,7 +68,9 @@ def quantized(steps: Tensor, zero: Tensor, *, saturate: bool = True) -> Tensor:
 
 def _division_type(scale: DType) -> DType:
     """The scale's own type, if that can hold a quotient."""
-    return FLOAT32 if byte_float(scale) else scale if is_float(scale) else FLOAT64
+    if not is_float(scale):
+        return FLOAT64
+    return FLOAT32 if byte_float(scale) else scale
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:

@@ -1,12 +1,10 @@
 """Matrix products and convolutions of quantized values."""
 
-from __future__ import annotations
-
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import FLOAT32, element, is_float, is_integer
 from onnxcl.graph.tensor import Tensor
 from onnxcl.operators.axes import along
-from onnxcl.operators.checks import fitting, scalar
+from onnxcl.operators.checks import broadcastable, scalar
 from onnxcl.operators.convolution import convolution
 from onnxcl.operators.exact_sums import Factor, centred, exact_convolution, exact_matmul
 from onnxcl.operators.linear import as_matrices, product_shape
@@ -18,8 +16,8 @@ from onnxcl.operators.windows import Ints
 @operator("MatMulInteger", since=10)
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     rows, columns = as_matrices(a, b)
-    left = _factor(rows, a_zero and _per_row(a_zero, rows, "a_zero_point"))
-    right = _factor(columns, b_zero and fitting(b_zero, columns.shape, "b_zero_point"))
+    left = _factor(rows, _per_row(a_zero, rows, "a_zero_point") if a_zero else None)
+    right = _factor(columns, broadcastable(b_zero, columns.shape, "b_zero_point") if b_zero else None)
     return exact_matmul(left, right).reshape(product_shape(a, b))
 
 
@@ -38,10 +36,10 @@ def qlinear_matmul(
     rows, columns = as_matrices(a, b)
     if is_float(a.dtype) or is_float(b.dtype):
         left = rows.cast(FLOAT32) - _per_row(a_zero, rows, "a_zero_point").cast(FLOAT32)
-        total = left @ (columns.cast(FLOAT32) - fitting(b_zero, columns.shape, "b_zero_point").cast(FLOAT32))
+        total = left @ (columns.cast(FLOAT32) - broadcastable(b_zero, columns.shape, "b_zero_point").cast(FLOAT32))
     else:
         total = matmul_integer(rows, columns, a_zero, b_zero)
-    scale = _per_row(a_scale, rows, "a_scale").widen() * fitting(b_scale, columns.shape, "b_scale").widen()
+    scale = _per_row(a_scale, rows, "a_scale").widen() * broadcastable(b_scale, columns.shape, "b_scale").widen()
     return _requantized(total, scale, y_scale, y_zero).reshape(product_shape(a, b))
 
 
@@ -67,8 +65,8 @@ def integer_convolution(
     if w.rank < 3:
         raise ModelError(f"weights of shape {w.shape} have no spatial axis")
     # Padding comes after the shift, and so stands for the zero point.
-    image = _factor(x, x_zero and scalar(x_zero, "x_zero_point"))
-    filters = _factor(w, w_zero and _per_feature(w_zero, w, 0, "w_zero_point"))
+    image = _factor(x, scalar(x_zero, "x_zero_point") if x_zero else None)
+    filters = _factor(w, _per_feature(w_zero, w, 0, "w_zero_point") if w_zero else None)
     return exact_convolution(image, filters, group, convolve)
 
 
@@ -115,8 +113,8 @@ def _requantized(total: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) 
 
 def _per_row(values: Tensor, matrix: Tensor, name: str) -> Tensor:
     """A left operand's scale or zero point, shaped to broadcast: a vector has one value for each row."""
-    return fitting(values.reshape((*values.shape, 1)) if values.rank == 1 else values, matrix.shape, name)
+    return broadcastable(values.reshape((*values.shape, 1)) if values.rank == 1 else values, matrix.shape, name)
 
 
 def _per_feature(values: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
-    return fitting(along(values, axis, x.rank), x.shape, name)
+    return broadcastable(along(values, axis, x.rank), x.shape, name)

@@ -1,11 +1,8 @@
 """Operators that draw random numbers, afresh in every call."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from onnx import TensorProto
 
 from onnxcl.errors import ModelError
@@ -61,9 +58,9 @@ def random_normal_like(
 
 
 @operator("Bernoulli", since=15)
-def bernoulli(chances: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    drawn = _uniform(chances.shape, chances.dtype, seed) < chances.widen()
-    return drawn.cast(chances.dtype if dtype is None else dtype_of(dtype))
+def bernoulli(probabilities: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
+    drawn = _uniform(probabilities.shape, probabilities.dtype, seed) < probabilities.widen()
+    return drawn.cast(probabilities.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Multinomial")
@@ -76,7 +73,7 @@ def multinomial(
     batch, classes = logits.shape
     wide = logits.widen().reshape((batch, 1, classes))
     weights = (wide - wide.max(-1, keepdims=True)).map("exp")
-    # Rounding must not give an impossible class a share.
+    # Rounding must not give an impossible class any probability.
     bounds = where(weights > 0, cumulative("add", weights, -1), 0)
     drawn = (1 - _uniform((batch, sample_size, 1), wide.dtype, seed)) * bounds.max(-1, keepdims=True)
     return where(bounds >= drawn, iota(classes, result), classes - 1).min(-1)
@@ -89,15 +86,16 @@ def dropout(
     if training is None or not training.numpy().any():
         return [x, full(x.shape, True, bool)]
     wide = x.widen()
-    share = (scalar(ratio, "ratio") if ratio else constant(0.5, FLOAT32)).cast(wide.dtype)
-    kept = _uniform(x.shape, x.dtype, seed) >= share
-    return [(wide * kept.cast(wide.dtype) / (1 - share)).cast(x.dtype), kept]
+    rate = (scalar(ratio, "ratio") if ratio else constant(0.5, FLOAT32)).cast(wide.dtype)
+    kept = _uniform(x.shape, x.dtype, seed) >= rate
+    return [(wide * kept.cast(wide.dtype) / (1 - rate)).cast(x.dtype), kept]
 
 
 def _uniform(shape: Sequence[Dim], dtype: DType, seed: float | None) -> Tensor:
     """From 0 up to but never 1, in the type that `dtype` is computed in."""
     if 0 in shape:
         return full(shape, 0, widened(dtype))
+    # As many random bits as the mantissa holds: 24, and for a double 29 more.
     leading = random_bits(shape, seed).map("shift_right", 8).cast(widened(dtype)) * 2.0**-24
     if dtype != FLOAT64:
         return leading
@@ -111,7 +109,7 @@ def _blank(shape: Sequence[int]) -> Tensor:
 
 
 def _float_type(x: Tensor, code: int | None) -> DType:
-    dtype = np.dtype(x.dtype if code is None else dtype_of(code))
+    dtype = x.dtype if code is None else dtype_of(code)
     if not is_float(dtype):
         raise ModelError(f"it draws floats, not {dtype} values")
     return dtype

@@ -13,7 +13,7 @@ from onnxcl.graph.dtypes import INT32
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 from onnxcl.operators import activations as standard
 from onnxcl.operators.axes import along
-from onnxcl.operators.checks import below, shaped
+from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
 
 Activation = Callable[[Tensor], Tensor]
@@ -118,7 +118,8 @@ def lstm(
     layer = _Layer.checked(4, x, w, r, bias, direction, hidden_size, layout)
     choose = partial(layer.activations, activations, ["Sigmoid", "Tanh", "Tanh"], activation_alpha, activation_beta)
     # The threshold bounds the gates' inputs. As in onnxruntime, the cell's own state passes unclipped.
-    (f, g, _), (_, _, squash) = choose(clip), choose(None)
+    f, g, _ = choose(clip)
+    _, _, squash = choose(None)
     if peepholes:
         shaped(peepholes, (layer.directions, 3 * layer.hidden), "P")
         peepholes = peepholes.widen().reshape((layer.directions, 1, 3 * layer.hidden))
@@ -126,20 +127,22 @@ def lstm(
     def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
         gates = projected + h @ layer.r
 
-        def opening(number: int, state: Tensor) -> Tensor:
+        def activated(number: int, state: Tensor) -> Tensor:
             total = layer.gate(gates, number)
             return f(total + layer.gate(peepholes, number) * state if peepholes else total)
 
-        admit = opening(0, c)
-        c = (1 - admit if input_forget else opening(2, c)) * c + admit * g(layer.gate(gates, 3))
-        return [opening(1, c) * squash(c), c]
+        # ONNX orders the gates as input, output, forget and cell.
+        input_gate = activated(0, c)
+        forget_gate = 1 - input_gate if input_forget else activated(2, c)
+        c = forget_gate * c + input_gate * g(layer.gate(gates, 3))
+        return [activated(1, c) * squash(c), c]
 
     return layer.run(cell, layer.w_bias + layer.r_bias, lengths, initial_h, initial_c)
 
 
 @dataclass(frozen=True)
 class _Layer:
-    """What the three operators share. Inside the loop, tensors are [directions, batch, features]."""
+    """What RNN, GRU and LSTM have in common. Inside the loop, tensors are [directions, batch, features]."""
 
     x: Tensor  # [time, batch, inputs]
     w: Tensor  # [directions, gates * hidden, inputs]
@@ -165,7 +168,8 @@ class _Layer:
             raise ModelError(f"there is no direction {direction!r} with layout {layout}")
         if x.rank != 3 or r.rank != 3:
             raise ModelError(f"X and R must have three axes, not shapes {x.shape} and {r.shape}")
-        directions, hidden = len(_BACKWARDS[direction]), r.shape[2] if hidden_size is None else hidden_size
+        directions = len(_BACKWARDS[direction])
+        hidden = r.shape[2] if hidden_size is None else hidden_size
         width = gates * hidden
         w, r = shaped(w, (directions, width, x.shape[2]), "W"), shaped(r, (directions, width, hidden), "R")
         bias = shaped(bias, (directions, 2 * width), "B") if bias else full((directions, 2 * width), 0, x.dtype)
@@ -200,29 +204,26 @@ class _Layer:
         def apply(number: int, x: Tensor) -> Tensor:
             x = x if clip is None else x.clip(-clip, clip)
             results = [function(x) for function in functions[number :: len(defaults)]]
-            return (
-                results[0]
-                if results[0] is results[-1]
-                else where(along(constant(self.backwards), 0, 3), *results[::-1])
-            )
+            forward, backward = results[0], results[-1]
+            return forward if forward is backward else where(along(constant(self.backwards), 0, 3), backward, forward)
 
         return [partial(apply, number) for number in range(len(defaults))]
 
     def run(
         self, cell: Callable[..., list[Tensor]], bias: Tensor, lengths: Tensor | None, *initial: Tensor | None
     ) -> list[Tensor]:
-        """Every hidden state, then the last of each state. `cell` takes a turn's projected input and the states."""
+        """Every hidden state, then the last of each state. `cell` takes one projected input and the states."""
         steps, batch, inputs = self.x.shape
         directions, width = self.directions, self.w.shape[1]
         weights = self.w.reshape((directions * width, inputs)).move_axis(0, 1)
         projected = self.x.widen().reshape((steps * batch, inputs)) @ weights + bias.reshape([bias.size])
         projected = projected.reshape((steps, batch, directions, width)).move_axis(2, 1)
-        ends = (
-            along(below(shaped(lengths, (batch,), "sequence_lens"), steps + 1).cast(INT32), 1, 3) if lengths else None
-        )
+        ends = None
+        if lengths:
+            ends = along(in_range(shaped(lengths, (batch,), "sequence_lens"), steps + 1).cast(INT32), 1, 3)
 
-        def step(turn: Tensor, states: list[Tensor]) -> list[Tensor]:
-            time = self._time(turn)
+        def step(iteration: Tensor, states: list[Tensor]) -> list[Tensor]:
+            time = self._time(iteration)
             after = cell(projected.gather(0, time, iota(directions, INT32)), *states)
             if ends is None:
                 return after
@@ -238,9 +239,9 @@ class _Layer:
             last = [where(ends > 0, state, 0) for state in last]  # as in onnxruntime; the specification is silent
         return [(y.move_axis(-2, 0) if self.batch_first else y).cast(self.x.dtype) for y in (history, *last)]
 
-    def _time(self, turn: Tensor) -> Tensor:
+    def _time(self, iteration: Tensor) -> Tensor:
         """The position in the sequence that each direction has reached, along a last axis."""
-        return where(constant(self.backwards), constant(self.x.shape[0] - 1, INT32) - turn, turn)
+        return where(constant(self.backwards), constant(self.x.shape[0] - 1, INT32) - iteration, iteration)
 
     def _state(self, given: Tensor | None) -> Tensor:
         directions, batch = self.directions, self.x.shape[1]

@@ -1,7 +1,5 @@
 """The Reduce operators, ArgMax and ArgMin."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

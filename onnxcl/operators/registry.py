@@ -1,7 +1,5 @@
 """The table of lowerings, and the call that hands one an ONNX node's inputs and attributes."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +12,6 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.graph.tensor import Tensor
 
 OLDEST_OPSET = 7
-# The host runs these between stages, on values that stay on the device, wherever they have no lowering that fits.
-DRIVEN = frozenset(
-    {"If", "Loop", "Scan", "Identity", "Optional", "OptionalGetElement", "OptionalHasElement"}
-    | {"SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength"}
-    | {"SequenceMap", "SplitToSequence", "ConcatFromSequence"}
-)
 Subgraph: TypeAlias = Callable[..., list[Tensor]]
 Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
@@ -31,14 +23,9 @@ class Lowering:
     signature: inspect.Signature
 
     def __call__(
-        self,
-        node: onnx.NodeProto,
-        inputs: Sequence[Tensor | None],
-        opset: int,
-        subgraphs: Mapping[str, Subgraph] | None = None,
-        **context: Any,
+        self, node: onnx.NodeProto, inputs: Sequence[Tensor | None], subgraphs: Mapping[str, Subgraph], **context: Any
     ) -> Sequence[Tensor]:
-        result = call_with(self.function, self.signature, node, inputs, subgraphs or {}, opset=opset, **context)
+        result = call_with(self.function, self.signature, node, inputs, subgraphs, **context)
         results = [result] if isinstance(result, Tensor) else result
         if any(node.output[len(results) :]):
             raise UnsupportedError(f"only its first {len(results)} output(s) have a lowering")
@@ -59,7 +46,6 @@ def operator(name: str, *, since: int | None = None) -> Callable[[Function], Fun
 
     Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
     """
-
     first = since or (1 if "." in name else OLDEST_OPSET)
 
     def register(function: Function) -> Function:
@@ -71,14 +57,10 @@ def operator(name: str, *, since: int | None = None) -> Callable[[Function], Fun
 
 
 def find(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Lowering | None:
-    is_own = not node.domain
-    name = node.op_type if is_own else f"{node.domain}.{node.op_type}"
-    opset = opsets.get("", 0) if is_own else opsets.get(node.domain, 1)
+    """The lowering that holds for a node in a model with these opsets."""
+    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    opset = opsets.get(node.domain, 1 if node.domain else 0)
     return next((lowering for lowering in LOWERINGS.get(name, []) if lowering.since <= opset), None)
-
-
-def is_driven(node: onnx.NodeProto) -> bool:
-    return node.op_type in DRIVEN and not node.domain
 
 
 def call_with(
@@ -112,7 +94,7 @@ def _attribute_value(attribute: onnx.AttributeProto) -> Any:
 
 
 def array_of(tensor: onnx.TensorProto) -> Data:
-    """Raises ModelError, with a part of a sentence, if what the tensor says of itself does not fit its contents."""
+    """A tensor's elements. If they do not fit its header, the ModelError holds a clause for the caller's sentence."""
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"shape {list(tensor.dims)} has a negative size")
     if not tensor.data_type or tensor.data_type not in onnx.TensorProto.DataType.values():

@@ -4,8 +4,6 @@ Every coordinate mode puts output element `i` at `(slope * i + offset) / unit` f
 position that is halfway between two elements is exactly so on every device, and sizes can stay symbolic.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ from onnxcl.graph.dtypes import FLOAT32, FLOAT64, DType, element, extremes, is_f
 from onnxcl.graph.node import MOST_ELEMENTS
 from onnxcl.graph.tensor import Tensor, constant, iota, where
 from onnxcl.operators.axes import along, distinct_axes, repeat
+from onnxcl.operators.checks import unless_empty
 from onnxcl.operators.interpolation import RADIUS, filter_weight
 from onnxcl.operators.registry import operator
 
@@ -69,8 +68,9 @@ def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
         raise ModelError(f"there is no mode {mode!r}")
     y = x if mode == "nearest" else x.cast(_working_type(x.dtype))
     for stretch in _by_scales(x, range(x.rank), scales):
-        if not _keeps(stretch):
-            line, rounding = _line("asymmetric", stretch), "floor" if stretch.up > stretch.down else "ceil"
+        if stretch.up != stretch.down:
+            line = _line("asymmetric", stretch)
+            rounding = "floor" if stretch.up > stretch.down else "ceil"
             y = _nearest(y, stretch, line, rounding) if mode == "nearest" else _filtered(y, stretch, line, Filter(mode))
     return _narrowed(y, x.dtype)
 
@@ -95,7 +95,7 @@ def resize(
     if mode != "nearest" and mode not in RADIUS:
         raise ModelError(f"there is no mode {mode!r}")
     chosen = distinct_axes(x, axes)
-    scales, sizes = (given if given and given.size != 0 else None for given in (scales, sizes))
+    scales, sizes = unless_empty(scales), unless_empty(sizes)
     if sizes and not scales:
         stretches = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
     elif scales and not sizes:
@@ -109,7 +109,7 @@ def resize(
     y = x if mode == "nearest" else x.cast(_working_type(x.dtype))
     outside = []
     for stretch, region in zip(stretches, regions, strict=True):
-        if _keeps(stretch) and region == _WHOLE:
+        if stretch.up == stretch.down and region == _WHOLE:
             continue
         line = _crop_line(stretch, *region) if crops else _line(coordinate_transformation_mode, stretch)
         y = _nearest(y, stretch, line, nearest_mode) if mode == "nearest" else _filtered(y, stretch, line, weights)
@@ -130,7 +130,7 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Tensor) -> list[Stretch]:
     for axis, value in zip(axes, values, strict=True):
         if value > MOST_ELEMENTS:
             raise ModelError(f"a scale of {value:g} is beyond the limit of 2⁴⁰ elements")
-        length, (scale,) = x.shape[axis], _fractions(float(value))
+        length, scale = x.shape[axis], _fractions(float(value))[0]
         stretches.append(Stretch(axis, length, _scaled(length, value, scale), scale.numerator, scale.denominator))
     return stretches
 
@@ -152,9 +152,8 @@ def _scaled(length: Dim, value: np.float32, scale: Fraction) -> Dim:
 
 def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> list[Stretch]:
     wanted = sizes.dims()
-    if len(wanted) != len(axes) or any(
-        size < 0 or (x.shape[axis] == 0 and size != 0) for axis, size in zip(axes, wanted, strict=True)
-    ):
+    pairs = zip(axes, wanted, strict=False)
+    if len(wanted) != len(axes) or any(size < 0 or (x.shape[axis] == 0 and size != 0) for axis, size in pairs):
         raise ModelError(f"axes {list(axes)} of shape {x.shape} cannot get the sizes {wanted}")
     stretches = [Stretch(a, x.shape[a], size, *_ratio(size, x.shape[a])) for a, size in zip(axes, wanted, strict=True)]
     if policy == "stretch":
@@ -163,7 +162,8 @@ def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Tensor, policy: str) -> lis
         raise ModelError(f"there is no keep_aspect_ratio_policy {policy!r}")
     up, down = stretches[0].up, stretches[0].down
     for other in stretches[1:]:
-        if (other.up * down < up * other.down) == (policy == "not_larger"):
+        is_smaller = other.up * down < up * other.down
+        if (policy == "not_larger" and is_smaller) or (policy == "not_smaller" and not is_smaller):
             up, down = other.up, other.down
     return [Stretch(s.axis, s.length, (2 * s.length * up + down) // (2 * down), up, down) for s in stretches]
 
@@ -174,10 +174,6 @@ def _ratio(size: Dim, length: Dim) -> tuple[Dim, Dim]:
         return 1, 1
     factor, rest = divide(size, length)
     return (factor, 1) if isinstance(factor, int) and same(rest, 0) else (size, length)
-
-
-def _keeps(stretch: Stretch) -> bool:
-    return stretch.up == stretch.down
 
 
 def _fractions(*values: float) -> list[Fraction]:

@@ -1,7 +1,5 @@
 """Sampling an image at positions that are themselves data."""
 
-from __future__ import annotations
-
 import itertools
 from functools import reduce
 from typing import NamedTuple
@@ -98,7 +96,7 @@ def _reflected(index: Tensor, length: Dim, align_corners: bool) -> Tensor:
 
 
 def _term(image: Tensor, batch: Tensor, taps: tuple[Tap, ...]) -> Tensor:
-    """One neighbour's share of each sample, with the channels last as in `image`."""
+    """One neighbour's contribution to each sample, with the channels last as in `image`."""
     value = image.gather(0, batch, *(tap.source for tap in taps))
     shape = (*value.shape[:-1], 1)
     if masks := [tap.inside for tap in taps if tap.inside]:

@@ -1,7 +1,5 @@
 """Operators that write updates into a copy of a tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
@@ -9,8 +7,8 @@ from onnxcl.graph.algorithms import scatter
 from onnxcl.graph.dtypes import BOOL, INT32, INT64, is_float
 from onnxcl.graph.primitives import replaced
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
-from onnxcl.operators.axes import along
-from onnxcl.operators.checks import below, shaped
+from onnxcl.operators.axes import along, element_indices
+from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
 
 
@@ -28,11 +26,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 @operator("Scatter", since=9)
 @operator("ScatterElements", since=11)
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
-    axis = x.axis(axis)
-    if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in range(x.rank) if a != axis):
-        raise ModelError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
-    places = [indices if a == axis else along(iota(indices.shape[a]), a, x.rank) for a in range(x.rank)]
-    return _reduced(x, places, shaped(updates, indices.shape, "updates"), reduction)
+    return _reduced(x, element_indices(x, indices, axis), shaped(updates, indices.shape, "updates"), reduction)
 
 
 @operator("TensorScatter", since=24)
@@ -52,13 +46,12 @@ def tensor_scatter(
     if update.size == 0:
         return cache
     starts = shaped(starts, (batch,), "write_indices") if starts else constant([0], INT64)
-    starts = below(starts, capacity - length + 1) if mode == "linear" else starts.map("rem", capacity)
+    starts = in_range(starts, capacity - length + 1) if mode == "linear" else starts.map("rem", capacity)
     source = iota(capacity) - along(starts, 0, 2)
     if mode == "circular":
         source = (source + capacity).map("rem", capacity)
-    written = ((source >= 0) & (source < length)).reshape(
-        replaced((source.shape[0], *[1] * (cache.rank - 1)), axis, capacity)
-    )
+    written = (source >= 0) & (source < length)
+    written = written.reshape(replaced((source.shape[0], *[1] * (cache.rank - 1)), axis, capacity))
     fresh = update.move_axis(axis, 1).gather(0, along(iota(batch), 0, 2), source.clip(0, length - 1))
     return where(written, fresh.move_axis(1, axis), cache)
 

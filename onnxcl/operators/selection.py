@@ -1,7 +1,5 @@
 """Operators that select elements by their values, so that the data may decide how many there are."""
 
-from __future__ import annotations
-
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.algorithms import cumulative, scan, scatter, sort
 from onnxcl.graph.dims import Dim, product, proven, same
@@ -12,7 +10,9 @@ from onnxcl.operators.checks import size_in
 from onnxcl.operators.registry import operator
 
 _MOST_PICKS = 128  # each takes a pass over the axis, and a sort takes about log² of its length
-_SPARSE = 4  # times as many elements as picks, or sorting is as quick
+_SPARSE = 4  # with fewer elements than this for each pick, sorting is as quick
+_MOST_RANKED = 2**30  # elements of an axis, whose position is the low part of a key
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # as bits of a float32
 
 
 @operator("NonZero", since=9)
@@ -28,7 +28,9 @@ def non_zero(x: Tensor) -> Tensor:
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if condition.rank != 1 or condition.dtype != BOOL:
         raise ModelError(f"the condition must be a list of bools, not {condition.dtype} of shape {condition.shape}")
-    return (x.reshape([x.size]) if axis is None else x).gather(axis or 0, true_places(condition))
+    if axis is None:
+        x, axis = x.reshape([x.size]), 0
+    return x.gather(axis, true_places(condition))
 
 
 @operator("TopK")
@@ -48,13 +50,13 @@ def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int
 
 
 def _picked(x: Tensor, axis: int, count: Dim, largest: bool) -> list[Tensor]:
-    """TopK without sorting. A value and its place make one distinct key, and each turn finds the next key down."""
+    """TopK without sorting. A value and its position make a distinct key, and each iteration finds the next one."""
     line = x.move_axis(axis, -1)
     rows, length = product(line.shape[:-1]), line.shape[-1]
-    if length > 2**30:
+    if length > _MOST_RANKED:
         raise UnsupportedError("it ranks more than 2³⁰ values")
     values = line.reshape((rows, length))
-    keys = _ranks(values) * (2**30 if largest else -(2**30)) + (length - 1 - iota(length))
+    keys = _ranks(values) * (_MOST_RANKED if largest else -_MOST_RANKED) + (length - 1 - iota(length))
     if same(count, 1):
         best = keys.max(1, keepdims=True)
     else:
@@ -65,7 +67,7 @@ def _picked(x: Tensor, axis: int, count: Dim, largest: bool) -> list[Tensor]:
             keep=[0],
         )
         best = best.reshape((count, rows)).move_axis(0, 1)
-    places = length - 1 - (best & 2**30 - 1)
+    places = length - 1 - (best & (_MOST_RANKED - 1))
     results = values.gather(0, iota(rows).reshape((rows, 1)), places), places
     return [part.reshape((*line.shape[:-1], count)).move_axis(-1, axis) for part in results]
 
@@ -75,8 +77,8 @@ def _ranks(x: Tensor) -> Tensor:
     if not is_float(x.dtype):
         return x.cast(INT64)
     bits = x.cast(FLOAT32).bitcast(INT32)
-    size = bits & 2**31 - 1
-    return where(size > 0x7F800000, 2**31 - 1, where(bits < 0, -size, size)).cast(INT64)
+    size = bits & _MAGNITUDE
+    return where(size > _INFINITY, _MAGNITUDE, where(bits < 0, -size, size)).cast(INT64)
 
 
 @operator("Unique", since=11)

@@ -1,7 +1,5 @@
 """Operators that give a tensor another shape, or join and split tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import ModelError

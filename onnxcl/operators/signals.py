@@ -1,7 +1,5 @@
 """Spectra, and the windows and filter banks that go with them."""
 
-from __future__ import annotations
-
 import numpy as np
 from onnx import TensorProto
 
@@ -29,7 +27,8 @@ def dft(
     if chosen == x.rank - 1:
         raise ModelError("the last axis holds real and imaginary parts, and cannot be transformed")
     signal, given = _complex(x.move_axis(chosen, -2)), x.shape[chosen]
-    size = size_in(length, "dft_length") if length else 2 * (given - 1) if inverse and onesided else given
+    default = 2 * (given - 1) if inverse and onesided else given
+    size = size_in(length, "dft_length") if length else default
     if size < 1:
         raise InputError(f"a transform cannot have length {size}")
     bins = size // 2 + 1 if onesided else size
@@ -53,7 +52,8 @@ def stft(
     x = x.reshape((*x.shape, 1)) if x.rank == 2 else x  # PyTorch exports real signals without the last axis
     if x.rank != 3:
         raise ModelError(f"shape {x.shape} is not a batch of signals")
-    size = size_in(length, "frame_length") if length else window.size if window else x.shape[1]
+    default = window.size if window else x.shape[1]
+    size = size_in(length, "frame_length") if length else default
     stride = int(size_in(step, "frame_step"))
     if size < 1 or stride < 1:
         raise InputError(f"frames cannot have length {size} and step {stride}")
@@ -102,21 +102,23 @@ def mel_weight_matrix(
     edges, bins = np.array([edge.numpy().item() for edge in (low, high)], FLOAT64), size // 2 + 1
     if not 0 <= edges[0] <= edges[1] < bins * hertz / (size + 1):
         raise InputError(f"{edges[0]} to {edges[1]} Hz is outside the spectrum at a sample rate of {hertz}")
+    # The mel scale is proportional to log(1 + f / 700 Hz).
     mels = np.linspace(np.log1p(edges[0] / 700), np.log1p(edges[1] / 700), count + 2, endpoint=False)
     corners = ((size + 1) * 700 * np.expm1(mels)) // hertz
     result = dtype_of(output_datatype)
     dtype = FLOAT64 if result == FLOAT64 else FLOAT32
     left, centre, right = (constant(corners[n : n + count], dtype) for n in range(3))
     position = along(iota(bins, dtype), 0, 2)
-    slope = where(position < centre, (position - left) / (centre - left), (right - position) / (right - centre))
-    return where(position.equal(centre), 1, slope.maximum(0)).cast(result)
+    triangle = where(position < centre, (position - left) / (centre - left), (right - position) / (right - centre))
+    return where(position.equal(centre), 1, triangle.maximum(0)).cast(result)
 
 
 def _cosine_window(size: Tensor, coefficients: list[float], output_datatype: int, periodic: int) -> Tensor:
     length, result = size_in(size, "size"), dtype_of(output_datatype)
     if length < 0:
         raise InputError(f"a window cannot have length {length}")
-    dtype, period = FLOAT64 if result == FLOAT64 else FLOAT32, length if periodic else length - 1
+    dtype = FLOAT64 if result == FLOAT64 else FLOAT32
+    period = length if periodic else length - 1
     total = constant(coefficients[0], dtype)
     for harmonic, coefficient in enumerate(coefficients[1:], 1):
         total = total + coefficient * root_of_unity(harmonic * iota(length), period, dtype).real

@@ -1,7 +1,5 @@
 """The layers of a decoder that hand a fixed-size state from one call to the next."""
 
-from __future__ import annotations
-
 from onnxcl.errors import ModelError
 from onnxcl.graph.algorithms import scan
 from onnxcl.graph.dtypes import FLOAT32
@@ -76,16 +74,16 @@ def linear_attention(
     if (retained and retained.shape[3] not in (1, depth)) or (rates and rates.shape[3] not in (1, heads)):
         raise ModelError(f"decay or beta does not fit {heads} heads with keys of size {depth}")
 
-    def step(turn: Tensor, values: list[Tensor]) -> list[Tensor]:
-        state, written = values[0], v.gather(1, turn).reshape((batch, heads, 1, width))
-        address = k.gather(1, turn).reshape((batch, heads, depth, 1))
+    def step(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
+        state, written = values[0], v.gather(1, iteration).reshape((batch, heads, 1, width))
+        address = k.gather(1, iteration).reshape((batch, heads, depth, 1))
         if retained:
-            state = state * retained.gather(1, turn).reshape((batch, heads, retained.shape[3], 1))
+            state = state * retained.gather(1, iteration).reshape((batch, heads, retained.shape[3], 1))
         if rates:
-            rate = rates.gather(1, turn).reshape((batch, rates.shape[3], 1, 1))
+            rate = rates.gather(1, iteration).reshape((batch, rates.shape[3], 1, 1))
             written = rate * (written - (state * address).sum(2, keepdims=True))
         state = state + address * written
-        return [state, (q.gather(1, turn) * state.reshape((batch, heads, 1, depth, width))).sum(3)]
+        return [state, (q.gather(1, iteration) * state.reshape((batch, heads, 1, depth, width))).sum(3)]
 
     shape, dtype = (batch, heads, depth, width), (past or query).dtype
     first = shaped(past, shape, "past_state").cast(FLOAT32) if past else full(shape, 0, FLOAT32)

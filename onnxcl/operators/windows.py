@@ -1,19 +1,18 @@
 """The geometry that convolutions and pooling share: kernel sizes, strides, dilations and padding, axis by axis."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dims import Dim, larger
+from onnxcl.graph.dims import Dim, Shape, larger
+from onnxcl.graph.primitives import window_count
 from onnxcl.graph.tensor import Tensor
 
 Ints = Sequence[int] | None
 
 
 @dataclass(frozen=True)
-class Sweep:
+class WindowAxis:
     """How a window moves along one spatial axis of `length` elements, with padding `before` and `after` it."""
 
     length: Dim
@@ -27,9 +26,16 @@ class Sweep:
     def reach(self) -> Dim:
         return (self.size - 1) * self.dilation + 1
 
+    @property
+    def count(self) -> Dim:
+        """The number of whole windows."""
+        return window_count(self.before + self.length + self.after, self.size, self.stride, self.dilation)
 
-def sweeps(x: Tensor, kernel: Sequence[Dim], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str) -> list[Sweep]:
-    """One for each axis of `x` after the batch and the channels."""
+
+def window_axes(
+    x: Tensor, kernel: Sequence[Dim], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+) -> list[WindowAxis]:
+    """The window's geometry along each axis of `x` after the batch and the channels."""
     rank = spatial_rank(x)
     if len(kernel) != rank:
         raise ModelError(f"a kernel of shape {tuple(kernel)} does not fit an input of shape {x.shape}")
@@ -42,9 +48,15 @@ def sweeps(x: Tensor, kernel: Sequence[Dim], strides: Ints, dilations: Ints, pad
         padding: tuple[Dim, Dim] = pads[axis], pads[rank + axis]
         if auto_pad.startswith("SAME"):
             # The last window starts (length - 1) % stride before the last element.
-            padding = halves(larger((size - 1) * dilations[axis] - (length - 1) % strides[axis], 0), auto_pad)
-        result.append(Sweep(length, size, strides[axis], dilations[axis], *padding))
+            padding = split_padding(larger((size - 1) * dilations[axis] - (length - 1) % strides[axis], 0), auto_pad)
+        result.append(WindowAxis(length, size, strides[axis], dilations[axis], *padding))
     return result
+
+
+def kernel_of(w: Tensor, kernel_shape: Ints) -> Shape:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ModelError(f"kernel_shape {list(kernel_shape)} does not fit weights of shape {w.shape}")
+    return w.shape[2:]
 
 
 def spatial_rank(x: Tensor) -> int:
@@ -60,7 +72,7 @@ def per_axis(name: str, values: Ints, count: int, least: int) -> Sequence[int]:
     return values or [least] * count
 
 
-def halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
+def split_padding(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
     """The padding before and after. An odd element goes after for SAME_UPPER, and otherwise before."""
     less, more = total // 2, total - total // 2
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from onnxcl.gradients import gradients, with_histories
-from onnxcl.gradients.sweep import moved_by
+from onnxcl.gradients.sweep import active_nodes
 from onnxcl.graph.algorithms import loop_number
 from onnxcl.graph.dims import Dim, Shape, divide, product
 from onnxcl.graph.graph import Graph, in_order
@@ -48,7 +48,7 @@ class Partition:
 
     def cotangents(self) -> Graph:
         """For the driver: the loss's gradient for each tensor of the cut that the weights move, under its name."""
-        graph, moving = self._after_cut(), moved_by(self._weights.values(), self._graph.nodes)
+        graph, moving = self._after_cut(), active_nodes(self._weights.values(), self._graph.nodes)
         names = [name for name, x in self.cut.items() if x in moving]
         with building():
             found = gradients(graph.outputs[step.LOSS], [graph.inputs[name] for name in names])

@@ -6,7 +6,7 @@ from onnx.helper import make_node, make_optional_type_proto, make_sequence_type_
 
 import onnxcl
 from onnxcl.engine.drivers import DRIVERS
-from onnxcl.operators.registry import DRIVEN
+from onnxcl.importer.operator_sets import DRIVEN
 from onnxcl.runtime.array import Array
 from tests.support import assert_close, make_model, open_session, run_onnxruntime
 

@@ -36,13 +36,13 @@ def check(nodes, feed, constants=None, session=None, **options):
     cotangent = rng.standard_normal(forward.outputs["y"].shape).astype(np.float32)
     model, xs = differentiated(nodes, feed | {"cotangent": cotangent}, constants)
     session = session or open_session(model, **options)
-    for name, slope in zip(xs, session.run(None, feed | {"cotangent": cotangent}), strict=True):
-        assert slope.shape == feed[name].shape
+    for name, gradient in zip(xs, session.run(None, feed | {"cotangent": cotangent}), strict=True):
+        assert gradient.shape == feed[name].shape
         for _ in range(3):
-            step = 1e-6 * rng.standard_normal(slope.shape)
+            step = 1e-6 * rng.standard_normal(gradient.shape)
             above, below = (forward.evaluate(precise | {name: precise[name] + s})["y"] for s in (step, -step))
             expected = ((above - below) * cotangent).sum() / 2
-            assert abs((slope * step).sum() - expected) <= 1e-4 * np.linalg.norm(slope * step) + 1e-12, name
+            assert abs((gradient * step).sum() - expected) <= 1e-4 * np.linalg.norm(gradient * step) + 1e-12, name
     return session
 
 
@@ -189,7 +189,7 @@ def test_a_loop_hands_gradients_to_its_first_values_and_to_what_its_body_reads()
     check(nodes, given((3,), (6, 3), (3,)), {"order": [2, 2, 0]})
 
 
-def slopes_at(nodes, x, cotangent=None):
+def gradients_at(nodes, x, cotangent=None):
     feed = {"x": np.float32(x), "cotangent": np.float32(np.ones_like(x) if cotangent is None else cotangent)}
     return run_onnxcl(differentiated(nodes, feed)[0], feed)
 
@@ -198,21 +198,21 @@ def slopes_at(nodes, x, cotangent=None):
     ("op", "expected"),
     [("Relu", [0, 0, 1]), ("Softplus", [0, 0.5, 1]), ("Sigmoid", [0, 0.25, 0]), ("LeakyRelu", [0.01, 0.01, 1])],
 )
-def test_slopes_at_zero_and_far_out_are_tensorflows(op, expected):
-    assert_close(slopes_at([make_node(op, ["x"], ["y"])], [-200, 0, 200]), [np.float32(expected)])
+def test_gradients_at_zero_and_far_out_are_tensorflows(op, expected):
+    assert_close(gradients_at([make_node(op, ["x"], ["y"])], [-200, 0, 200]), [np.float32(expected)])
 
 
 def test_pooling_hands_a_tie_to_the_first_value():
     pool = make_node("MaxPool", ["x"], ["y"], kernel_shape=[3], strides=[3])
-    assert_close(slopes_at([pool], [[[1, 5, 5, 2, 2, 2]]], [[[3, 4]]]), [np.float32([[[0, 3, 0, 4, 0, 0]]])])
+    assert_close(gradients_at([pool], [[[1, 5, 5, 2, 2, 2]]], [[[3, 4]]]), [np.float32([[[0, 3, 0, 4, 0, 0]]])])
 
 
 def test_a_marked_node_stops_the_gradient():
     stop = make_node("Identity", ["x"], ["fixed"])
     helper.set_metadata_props(stop, {"onnxcl.stop_gradient": "1"})
-    assert_close(slopes_at([stop, make_node("Mul", ["x", "fixed"], ["y"])], [2, 3]), [np.float32([2, 3])])
+    assert_close(gradients_at([stop, make_node("Mul", ["x", "fixed"], ["y"])], [2, 3]), [np.float32([2, 3])])
 
 
 def test_a_node_without_a_lowering_is_named():
     with pytest.raises(onnxcl.UnsupportedError, match="Mystery node 'odd' has no gradient"):
-        slopes_at([make_node("Mystery", ["x"], ["y"], name="odd", domain=TRAINING)], [1, 2])
+        gradients_at([make_node("Mystery", ["x"], ["y"], name="odd", domain=TRAINING)], [1, 2])

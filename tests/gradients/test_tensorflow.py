@@ -83,12 +83,12 @@ IMAGES = {
 }
 
 
-def slopes(function, xs):
+def gradients(function, xs):
     rng = np.random.default_rng(1)
     with tf.GradientTape() as tape:
         tape.watch(xs)
         total = sum(tf.reduce_sum(y * rng.standard_normal(y.shape)) for y in function(xs))
-    return [tf.convert_to_tensor(slope).numpy() for slope in tape.gradient(total, xs)]
+    return [tf.convert_to_tensor(gradient).numpy() for gradient in tape.gradient(total, xs)]
 
 
 @pytest.mark.parametrize(
@@ -110,5 +110,5 @@ def test_gradients_are_tensorflows(cases):
     def family(xs):
         return [case(x) for case, x in zip(cases.values(), xs, strict=True)]
 
-    pairs = zip(cases, slopes(onnxcl.tf_function(family, fallback="error"), xs), slopes(family, xs), strict=True)
+    pairs = zip(cases, gradients(onnxcl.tf_function(family, fallback="error"), xs), gradients(family, xs), strict=True)
     assert [name for name, a, b in pairs if not np.abs(a - b).max() <= 1e-4 * np.abs(b).max()] == []

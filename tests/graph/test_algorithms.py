@@ -42,8 +42,12 @@ def test_a_scan_carries_values_and_keeps_those_asked_for(backend):
     def function(x):
         inputs = x @ constant(w)
 
-        def step(turn, values):
-            return [(values[0] @ constant(w) + inputs.gather(0, turn)).map("tanh"), values[2], values[1] + values[0]]
+        def step(iteration, values):
+            return [
+                (values[0] @ constant(w) + inputs.gather(0, iteration)).map("tanh"),
+                values[2],
+                values[1] + values[0],
+            ]
 
         first = x.gather(0, constant(0))
         return scan(step, [first, first, first * 2], x.shape[0], keep=[0])

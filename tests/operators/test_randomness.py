@@ -18,7 +18,7 @@ def draws():
         "double": Case("RandomUniformLike", ones, dtype=TensorProto.DOUBLE),
         "normal": Case("RandomNormal", shape=[COUNT], mean=3.0, scale=2.0),
         "like": Case("RandomNormalLike", ones),
-        "twin": Case("RandomNormalLike", ones),
+        "second": Case("RandomNormalLike", ones),
         "bernoulli": Case("Bernoulli", np.tile(floats(0, 0.3, 1), (COUNT, 1))),
         "classes": Case("Multinomial", floats(-np.inf, 100, 100 + np.log(3), -np.inf)[None], sample_size=COUNT),
         "dropout": Case("Dropout", ones, np.array(0.75, np.float32), Fixed(True), outputs=2),
@@ -40,8 +40,8 @@ def test_normal_values_have_the_right_moments(draws):
 
 def test_outcomes_come_as_often_as_their_chances(draws):
     np.testing.assert_allclose(draws[0]["bernoulli"].mean(0), [0, 0.3, 1], rtol=2 * ERROR)
-    shares = np.bincount(draws[0]["classes"][0], minlength=4) / COUNT
-    np.testing.assert_allclose(shares, [0, 0.25, 0.75, 0], rtol=2 * ERROR)
+    frequencies = np.bincount(draws[0]["classes"][0], minlength=4) / COUNT
+    np.testing.assert_allclose(frequencies, [0, 0.25, 0.75, 0], rtol=2 * ERROR)
 
 
 def test_dropout_scales_what_its_mask_keeps(draws):
@@ -50,7 +50,7 @@ def test_dropout_scales_what_its_mask_keeps(draws):
 
 
 def test_nodes_and_calls_draw_independently(draws):
-    series = [draws[0]["like"], draws[0]["twin"], draws[1]["like"], np.roll(draws[0]["like"], 1)]
+    series = [draws[0]["like"], draws[0]["second"], draws[1]["like"], np.roll(draws[0]["like"], 1)]
     np.testing.assert_allclose(np.corrcoef(series), np.eye(4), atol=ERROR)
 
 

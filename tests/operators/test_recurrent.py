@@ -113,7 +113,7 @@ def test_halves_are_rounded_only_at_the_end():
 
 @pytest.mark.parametrize("device", ["cpu", "pocl"])
 @pytest.mark.parametrize("threads", [1, None])
-def test_a_cpu_runs_all_turns_of_a_short_loop_in_one_launch(device, threads):
+def test_a_cpu_runs_all_iterations_of_a_short_loop_in_one_launch(device, threads):
     rng = np.random.default_rng(0)
     weights = {name: rng.standard_normal((1, 384, size), np.float32) / 10 for name, size in (("w", 8), ("r", 96))}
     feeds = [{"x": rng.standard_normal((steps, 2, 8), np.float32)} for steps in (300, 7, 500)]

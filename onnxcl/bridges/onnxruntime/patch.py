@@ -25,6 +25,7 @@ from onnxcl.bridges.onnxruntime.binding import (
 from onnxcl.engine.feeds import NodeArg
 from onnxcl.engine.source import Fallen
 from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
+from onnxcl.importer.operator_sets import RANDOM
 from onnxcl.inference.ort_api import SESSION, Treatment
 from onnxcl.inference.session import FallbackPolicy, InferenceSession, check_options
 from onnxcl.runtime.entropy import numbered_keys
@@ -85,7 +86,7 @@ def _notice_custom_operators() -> None:
 class _SeededPolicy(FallbackPolicy):
     def __call__(self, fallen: Sequence[Fallen]) -> None:
         for node in fallen:
-            if node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout")):
+            if node.op_type in (*RANDOM, "Dropout"):
                 raise UnsupportedError(f"The device cannot run {node.label}, and set_seed cannot reach the fallback.")
         super().__call__(fallen)
 

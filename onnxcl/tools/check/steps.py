@@ -11,6 +11,7 @@ import onnx
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import Model
+from onnxcl.importer.operator_sets import RANDOM
 
 _RESULT = "onnxcl result "  # before a step's outputs, which other steps take as inputs under their own names
 _OLDEST_IR = 4  # in which an initializer need not be an input
@@ -47,7 +48,7 @@ def steps_of(model: Model, outputs: Sequence[str], given: Iterable[str]) -> list
 
 
 def is_random(node: onnx.NodeProto) -> bool:
-    return bool(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")))
+    return node.op_type in RANDOM
 
 
 def as_model(model: Model, steps: Sequence[Step], values: Mapping[str, Any]) -> onnx.ModelProto:

@@ -13,12 +13,12 @@ from onnx import helper, numpy_helper
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import Model
+from onnxcl.importer.operator_sets import RANDOM
 from onnxcl.importer.protos import graphs_of
 
 Item = TypeVar("Item")
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-RANDOM = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial")
 VIEWS = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand", "Tile")
 _SIZES = ("Shape", "Size", "EyeLike", "RandomUniformLike", "RandomNormalLike")  # they read no values
 

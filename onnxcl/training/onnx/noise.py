@@ -7,8 +7,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcl.errors import ModelError
+from onnxcl.importer.operator_sets import RANDOM
 from onnxcl.importer.protos import graphs_in
-from onnxcl.training.onnx.flow import RANDOM, Flow, attribute, prune, remove
+from onnxcl.training.onnx.flow import Flow, attribute, prune, remove
 from onnxcl.training.onnx.modes import FOR_INFERENCE, Exported
 from onnxcl.training.onnx.roles import Role, Survey
 

@@ -1,7 +1,5 @@
 """Ways to write a model that ONNX's checker refuses, although onnxruntime takes them and their meaning is clear."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +10,7 @@ from onnxcl.importer.protos import graphs_in
 from onnxcl.operators.registry import array_of
 
 
-def in_one_spelling(model: onnx.ModelProto) -> onnx.ModelProto:
+def canonicalize(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model, or a copy in which the default domain has no name and no initializer is given twice."""
     if not any(_named_defaults(model)) and not any(_repeats(graph) for graph, _ in graphs_in(model)):
         return model
@@ -47,7 +45,7 @@ def _repeats(graph: onnx.GraphProto | onnx.FunctionProto) -> list[int]:
 
 
 def _are_equal(one: onnx.TensorProto, other: onnx.TensorProto) -> bool:
-    """Whichever fields hold their elements."""
+    """Whether two tensors have the same elements, whichever fields hold them."""
     try:
         return bool(onnx.numpy_helper.from_array(array_of(one)) == onnx.numpy_helper.from_array(array_of(other)))
     except ModelError:

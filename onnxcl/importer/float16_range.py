@@ -1,12 +1,10 @@
 """Where a float16 value keeps the range of a float32 between nodes, as it does in onnxruntime on a CPU."""
 
-from __future__ import annotations
-
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32
 from onnxcl.graph.primitives import Cast, Constant, Input
 from onnxcl.graph.tensor import Tensor
 
-WIDE = "\0wide "  # before the name of a float16 value that also goes to a later stage as a float32
+WIDE = "\0wide "  # a prefix for the name of a float16 value that also goes to a later stage as a float32
 _ARITHMETIC = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Sum", "Mean", "Sqrt", "Reciprocal", "Log", "Softmax", "LogSoftmax", "Clip"}
     | {"MatMul", "Gemm", "Conv", "Einsum", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceL2"}
@@ -22,5 +20,5 @@ def as_operand(x: Tensor, op_type: str) -> Tensor:
 
 
 def may_overflow(x: Tensor) -> bool:
-    """Whether storing it as its own type might lose its value."""
+    """Whether `x` is a float16 that was computed as a float32, and so may not fit when it is stored."""
     return x.dtype == FLOAT16 and not isinstance(x.base.op, Input | Constant)

@@ -3,30 +3,28 @@
 tf2onnx compares integers as floats, which constant folding leaves alone when they are symbolic.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.errors import UnsupportedError
 from onnxcl.graph.dims import Dim, ceil_div
 from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
-from onnxcl.graph.graph import in_order
+from onnxcl.graph.graph import is_in_loop
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Cast, Constant, Map
-from onnxcl.graph.recurrence import Iteration, loops_of
+from onnxcl.graph.recurrence import Iteration
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Reshape
 from onnxcl.operators.checks import scalar
 
-MOST_TURNS = 2**20  # of a loop in line, since a call keeps a list of every turn's launches
+MOST_ITERATIONS = 2**20  # of an inlined loop, since a call keeps a list of the launches of every iteration
 _EXACT = 2**24  # float32 holds every integer up to this
 _DATA = "its condition depends on data"
 
 
-def settled(condition: Tensor) -> Tensor:
+def folded_condition(condition: Tensor) -> Tensor:
     """A constant if `condition` only compares sizes; otherwise itself."""
     if condition.size == 1 and condition.op == Map("and"):
-        a, b = map(settled, condition.inputs)
+        a, b = map(folded_condition, condition.inputs)
         return a & b if isinstance(a.op, Constant) and isinstance(b.op, Constant) else condition
     if condition.size == 1 and condition.op == Map("less"):
         low, high = map(_whole, condition.inputs)
@@ -36,14 +34,14 @@ def settled(condition: Tensor) -> Tensor:
 
 
 class Counters:
-    """The states of a Loop, as one turn gets and gives them."""
+    """Finds a Loop's trip count, from its states `before` and `after` one iteration."""
 
     def __init__(self, initial: Sequence[Tensor], before: list[Tensor], after: list[Tensor]) -> None:
         self._states = dict(zip(before, zip(initial, after, strict=False), strict=True))
 
     def bounds(self, again: Tensor) -> list[Dim]:
-        """Numbers of turns. The condition `again` ends the loop after the least of them."""
-        if not _varies(again):
+        """Trip counts, after the least of which the condition `again` ends the loop."""
+        if not is_in_loop(again):
             return [] if scalar(again, "the condition").numpy() else [1]
         if isinstance(again.op, Reshape):
             return self.bounds(again.inputs[0])
@@ -52,8 +50,9 @@ class Counters:
         if again.op in (Map("less"), Map("less_equal")):
             (first, step), (end, drift) = map(self._compared, again.inputs)
             # Within this range a counter neither wraps nor rounds.
-            if step > 0 and drift == 0 and -_EXACT < first < _EXACT - step * MOST_TURNS:
-                return [ceil_div(max(end - first + int(again.op != Map("less")), 0), step) + 1]
+            if step > 0 and drift == 0 and -_EXACT < first < _EXACT - step * MOST_ITERATIONS:
+                stop = end if again.op == Map("less") else end + 1
+                return [ceil_div(max(stop - first, 0), step) + 1]
         raise UnsupportedError(_DATA)
 
     def _compared(self, x: Tensor) -> tuple[Dim, int]:
@@ -64,9 +63,9 @@ class Counters:
         return self._progression(x)
 
     def _progression(self, x: Tensor) -> tuple[Dim, int]:
-        """The value in the first turn, and what each turn adds."""
+        """The value in the first iteration, and what each iteration adds."""
         if x.dtype in (INT32, INT64) and x.size == 1:
-            if not _varies(x):
+            if not is_in_loop(x):
                 return x.dims()[0], 0
             if isinstance(x.op, Iteration):
                 return 0, 1
@@ -80,7 +79,8 @@ class Counters:
                 if following is x:
                     return first.dims()[0], 0
                 if following.op == Map("add") and x in following.inputs:
-                    step = following.inputs[following.inputs[0] is x].value
+                    left, right = following.inputs
+                    step = right.value if left is x else left.value
                     if step is not None:
                         return first.dims()[0], int(step.item())
         raise UnsupportedError(_DATA)
@@ -88,10 +88,6 @@ class Counters:
 
 def _whole(x: Tensor) -> Dim | None:
     """The one element of a float32 constant, if it is a size or a whole number."""
-    if x.dtype != FLOAT32 or not isinstance(x.op, Constant) or not (x.value is None or x.value.item().is_integer()):
+    if x.dtype != FLOAT32 or not isinstance(x.op, Constant):
         return None
-    return as_dim(x.op.value.item())
-
-
-def _varies(x: Tensor) -> bool:
-    return x in loops_of(in_order([x], lambda x: x.inputs))
+    return as_dim(x.op.value.item()) if x.value is None or x.value.item().is_integer() else None

@@ -1,13 +1,11 @@
 """Running sums and products along an axis."""
 
-from __future__ import annotations
-
 import math
 
 from onnxcl.graph.algorithms import cumulative
 from onnxcl.graph.dtypes import INT32
 from onnxcl.graph.tensor import Tensor, iota, where
-from onnxcl.operators.axes import along, flip
+from onnxcl.operators.axes import along
 from onnxcl.operators.checks import size_in
 from onnxcl.operators.registry import operator
 
@@ -33,8 +31,8 @@ def _running(function: str, x: Tensor, axis: Tensor, exclusive: bool, reverse: b
     chosen = x.axis(int(size_in(axis, "axis")))
     if x.size == 0:
         return x
-    result = cumulative(function, flip(x, chosen) if reverse else x, chosen, exclusive=exclusive)
-    return flip(result, chosen) if reverse else result
+    result = cumulative(function, x.flip(chosen) if reverse else x, chosen, exclusive=exclusive)
+    return result.flip(chosen) if reverse else result
 
 
 def _running_log_sum(x: Tensor) -> Tensor:
