@@ -125,9 +125,8 @@ class _Pool:
 def _taps_below(geometry: WindowAxis, windows: Dim, limit: Dim) -> Tensor:
     """For each window, how many of its taps lie before position `limit` of the unpadded axis."""
     room = (limit + geometry.before) - iota(windows) * geometry.stride
-    return (room if geometry.dilation == 1 else (room + (geometry.dilation - 1)) / geometry.dilation).clip(
-        0, geometry.size
-    )
+    taps = room if geometry.dilation == 1 else (room + (geometry.dilation - 1)) / geometry.dilation
+    return taps.clip(0, geometry.size)
 
 
 def _column_major(offset: Tensor, space: Sequence[Dim]) -> Tensor:
