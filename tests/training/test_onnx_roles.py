@@ -88,8 +88,8 @@ def test_a_layer_that_predicts_a_mask_is_trained_whatever_it_is_called():
 def test_a_masked_kernel_takes_its_step_and_the_model_stays_causal():
     trainer = trainer_of("k = Mul(v, c) y = MatMul(k, h)", {"v": V, "c": CAUSAL}, frozen="w")
     trainer.step(X, X)
-    slope = CAUSAL * np.einsum("nik,njk->ij", (V * CAUSAL) @ X @ W - X, X @ W) * 2 / X.size
-    expected = ((V - 0.1 * slope) * CAUSAL) @ X @ W
+    gradient = CAUSAL * np.einsum("nik,njk->ij", (V * CAUSAL) @ X @ W - X, X @ W) * 2 / X.size
+    expected = ((V - 0.1 * gradient) * CAUSAL) @ X @ W
     assert_close(run_onnxruntime(trainer.export(), {"x": X}), [expected.astype(np.float32)], 1e-4)
 
 

@@ -62,8 +62,8 @@ def test_a_kernel_is_trained_through_what_is_computed_from_it():
         make_node("Gemm", ["x", "unit", "b"], ["y"]),
     ]
     unit = W / np.linalg.norm(W)
-    slope = X.T @ (X @ unit + B - X) * 2 / X.size
-    expected = (slope - unit * (slope * unit).sum()) / np.linalg.norm(W)
+    gradient = X.T @ (X @ unit + B - X) * 2 / X.size
+    expected = (gradient - unit * (gradient * unit).sum()) / np.linalg.norm(W)
     assert_close([trainer_of(nodes, w=W, b=B).gradients(X, X)["w"]], [expected], 1e-4)
 
 

@@ -1,6 +1,6 @@
 """Taking out of an ONNX model the random draws that only training makes."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -8,131 +8,155 @@ from onnx import helper, numpy_helper
 
 from onnxcl.errors import ModelError
 from onnxcl.importer.protos import graphs_in
-from onnxcl.training.onnx.flow import RANDOM, Flow, attribute, prune, remove
-from onnxcl.training.onnx.modes import FOR_INFERENCE, Exported
+from onnxcl.training.onnx.dataflow import RANDOM, Dataflow, prune
+from onnxcl.training.onnx.editing import attribute, remove
+from onnxcl.training.onnx.modes import FOR_INFERENCE, ExportedMode
 from onnxcl.training.onnx.roles import Role, Survey
 
 _BELOW, _ABOVE = ("Less", "LessOrEqual"), ("Greater", "GreaterOrEqual")
 _CASTS = ("Cast", "CastLike", "Identity")
+_NORMAL, _UNIFORM = ("RandomNormal", "RandomNormalLike"), ("RandomUniform", "RandomUniformLike")
 
 
-def remove_noise(proto: onnx.ModelProto, exported: Exported, found: Survey) -> None:
-    """Dropout that is spelled out, and noise in a file that was exported for training, give way to their means.
+class _Mask(NamedTuple):
+    node: onnx.NodeProto  # which turns a draw into 0 or 1
+    threshold: str  # the value that it compares the draw with
+
+
+def remove_noise(proto: onnx.ModelProto, exported: ExportedMode, found: Survey) -> None:
+    """Replace with its mean each draw of a spelled-out dropout, and of noise in a file exported for training.
 
     Other normal draws stay, as an autoencoder's must. The rest stay unless the file was exported for training.
     """
-    flow, replaced = Flow(proto), []
-    learnt = {name for name, role in found.roles.items() if role in (Role.WEIGHT, Role.OPEN)}
+    flow, replaced = Dataflow(proto), []
+    learnt = set(found.having(Role.WEIGHT, Role.OPEN))
     for draw in [node for node in flow.nodes if node.op_type in RANDOM]:
-        is_normal, is_uniform = (draw.op_type.startswith(kind) for kind in ("RandomNormal", "RandomUniform"))
-        mean = attribute(draw, "mean") if is_normal else (attribute(draw, "low") + attribute(draw, "high", 1)) / 2
-        is_slope = is_uniform and [x.op_type for x in flow.readers[draw.output[0]]] == ["PRelu"]  # of a randomised ReLU
-        is_noise = (is_normal or is_uniform) and _is_noise(flow, draw.output[0], learnt, is_centred=not mean)
+        name, mean = draw.output[0], _mean(draw)
+        is_noise = mean is not None and _is_noise(flow, name, learnt, is_centred=mean == 0)
         if is_noise and not exported.is_training:
             raise ModelError(
-                f"The model adds the noise {draw.output[0]!r}, and does not show whether inference does too. If it is "
+                f"The model adds the noise {name!r}, and does not show whether inference does too. If it is "
                 "for training alone, export the model without it, as module.eval() does, and add it to the data. Or "
                 "make it an input of the model."
             )
-        if is_slope or is_noise:
+        is_random_relu = draw.op_type in _UNIFORM and [x.op_type for x in flow.readers[name]] == ["PRelu"]
+        if is_noise or is_random_relu:
             value = np.array(mean, helper.tensor_dtype_to_np_dtype(attribute(draw, "dtype", onnx.TensorProto.FLOAT)))
             draw.CopyFrom(helper.make_node("Constant", [], draw.output, value=numpy_helper.from_array(value)))
-            replaced.append(draw.output[0])
-            continue
-        coin, chance = _coin(flow, draw)
-        if coin is None and (is_normal or not exported.is_training):
-            continue
-        if coin is not None:
-            _multiply_instead_of_selecting(flow, coin.output[0])
-        if coin is None or not _is_rescaled(flow, coin.output[0]):
-            raise ModelError(
-                f"The model draws random numbers for {draw.output[0]!r}, and does not show what inference does "
-                f"instead. {FOR_INFERENCE}"
-            )
-        result = coin.output[0]
-        if coin.op_type in _ABOVE:
-            proto.graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), f"{result} one"))
-            coin.CopyFrom(helper.make_node("Sub", [f"{result} one", chance], [result]))
-        else:
-            coin.CopyFrom(helper.make_node("Identity", [chance], [result]))
-        if draw.op_type in RANDOM:  # a CastLike may still ask for its type
-            like = {"to": attribute(draw, "dtype")} if attribute(draw, "dtype") else {}
-            draw.CopyFrom(helper.make_node("Cast" if like else "Identity", draw.input or [chance], draw.output, **like))
-        replaced += [draw.output[0], result]
-    stale = flow.downstream(replaced)  # their types and shapes followed from the coin's
+            replaced.append(name)
+        elif mask := _mask_of(flow, draw):
+            _replace_mask(flow, draw, mask)
+            replaced += [name, mask.node.output[0]]
+        elif exported.is_training and draw.op_type not in _NORMAL:
+            raise _unknown_draw(name)
+    stale = flow.downstream(replaced)  # their types and shapes followed from those of the draws
     for graph, _ in graphs_in(proto):
         remove(graph.value_info, lambda value: value.name in stale)
     prune(proto)
 
 
-def _is_noise(flow: Flow, value: str, learnt: set[str], is_centred: bool, scale: str = "") -> bool:
-    """Whether it only jitters the data, by a fixed amount or share. An autoencoder computes its deviation."""
-
-    def jitters(step: onnx.NodeProto) -> bool:
-        is_sum = step.op_type in ("Add", "Sub")
-        if not (is_sum or step.op_type in ("Mul", "Div")) or learnt & flow.sources_of(step.input):
-            return False
-        data = [name for name in step.input if name in flow.varying and flow.unviewed(name) != flow.unviewed(value)]
-        if not data:
-            is_shifted = is_sum and not any(_is_zero(flow, name) for name in step.input)
-            return _is_noise(flow, step.output[0], learnt, is_centred and not is_shifted, scale)
-        if is_sum or not is_centred:
-            return scale in ("", data[0])
-        return _is_noise(flow, step.output[0], learnt, is_centred, data[0])
-
-    steps = _past_casts(flow, value)
-    return bool(steps) and all(map(jitters, steps))
-
-
-def _coin(flow: Flow, draw: onnx.NodeProto) -> tuple[onnx.NodeProto | None, str]:
-    """The node that turns a draw into 0 or 1 with a fixed chance, and the value that it compares with."""
-    if draw.op_type == "Bernoulli":
-        return (None if draw.input[0] in flow.varying else draw), draw.input[0]
-    is_unit = (attribute(draw, "low"), attribute(draw, "high", 1)) == (0, 1)
-    steps = _past_casts(flow, draw.output[0])
-    if draw.op_type.startswith("RandomUniform") and is_unit and len(steps) == 1:
-        step = steps[0]
-        fixed = [name for name in step.input if name not in flow.varying]
-        if step.op_type in (*_BELOW, *_ABOVE) and fixed == step.input[1:]:
-            return step, fixed[0]
-        if step.op_type == "Add" and fixed and [x.op_type for x in flow.readers[step.output[0]]] == ["Floor"]:
-            return flow.readers[step.output[0]][0], fixed[0]
-    return None, ""
-
-
-def _multiply_instead_of_selecting(flow: Flow, mask: str) -> None:
-    """TensorFlow's dropout is where(mask, x, 0), which tf2onnx may write as mask * x + (not mask) * 0."""
-    for step in _past_casts(flow, mask):
-        if step.op_type == "Where" and _is_zero(flow, step.input[2]):
-            step.CopyFrom(helper.make_node("Mul", step.input[:2], step.output))
-        elif step.op_type == "Not" and all(_gives_zero(flow, x) for x in _past_casts(flow, step.output[0])):
-            step.op_type = "Identity"
-
-
-def _gives_zero(flow: Flow, node: onnx.NodeProto) -> bool:
-    return node.op_type == "Mul" and any(_is_zero(flow, name) for name in node.input)
-
-
-def _is_rescaled(flow: Flow, mask: str) -> bool:
-    """Whether it only multiplies, next to a constant factor that makes up for what it drops."""
-    steps = [step for step in _past_casts(flow, mask) if not _gives_zero(flow, step)]
-    beside = [flow.producers[name] for step in steps for name in step.input if name in flow.producers]
-    after = [node for step in steps for node in flow.readers[step.output[0]]]
-    return all(step.op_type in ("Mul", "Div") for step in steps) and any(
-        node.op_type in ("Mul", "Div") and not flow.varying.issuperset(node.input) for node in (*steps, *beside, *after)
+def _unknown_draw(name: str) -> ModelError:
+    return ModelError(
+        f"The model draws random numbers for {name!r}, and does not show what inference does instead. {FOR_INFERENCE}"
     )
 
 
-def _past_casts(flow: Flow, value: str) -> list[onnx.NodeProto]:
-    """The nodes that compute with a value."""
-    steps = []
+def _mean(draw: onnx.NodeProto) -> float | None:
+    if draw.op_type in _UNIFORM:
+        return float(attribute(draw, "low") + attribute(draw, "high", 1)) / 2
+    return attribute(draw, "mean") if draw.op_type in _NORMAL else None
+
+
+def _is_noise(flow: Dataflow, value: str, learnt: set[str], is_centred: bool, scale: str = "") -> bool:
+    """Whether a random value only jitters the data, by a fixed amount or fraction, unlike an autoencoder's draw.
+
+    `is_centred` says that its mean is zero, and `scale` names the data that it has been multiplied by so far.
+    """
+
+    def jitters(node: onnx.NodeProto) -> bool:
+        is_sum = node.op_type in ("Add", "Sub")
+        if not (is_sum or node.op_type in ("Mul", "Div")) or learnt & flow.sources_of(node.input):
+            return False
+        data = [name for name in node.input if name in flow.varying and flow.unviewed(name) != flow.unviewed(value)]
+        if not data:
+            is_shifted = is_sum and not any(_is_zero(flow, name) for name in node.input)
+            return _is_noise(flow, node.output[0], learnt, is_centred and not is_shifted, scale)
+        if is_sum or not is_centred:
+            return scale in ("", data[0])
+        return _is_noise(flow, node.output[0], learnt, is_centred, data[0])
+
+    users = _users(flow, value)
+    return bool(users) and all(map(jitters, users))
+
+
+def _mask_of(flow: Dataflow, draw: onnx.NodeProto) -> _Mask | None:
+    """The mask that a draw becomes, if it has a fixed probability."""
+    if draw.op_type == "Bernoulli":
+        return None if draw.input[0] in flow.varying else _Mask(draw, draw.input[0])
+    is_unit_interval = (attribute(draw, "low"), attribute(draw, "high", 1)) == (0, 1)
+    users = _users(flow, draw.output[0])
+    if draw.op_type in _UNIFORM and is_unit_interval and len(users) == 1:
+        (user,) = users
+        fixed = [name for name in user.input if name not in flow.varying]
+        if user.op_type in (*_BELOW, *_ABOVE) and fixed == user.input[1:]:
+            return _Mask(user, fixed[0])
+        if user.op_type == "Add" and fixed and [x.op_type for x in flow.readers[user.output[0]]] == ["Floor"]:
+            return _Mask(flow.readers[user.output[0]][0], fixed[0])
+    return None
+
+
+def _replace_mask(flow: Dataflow, draw: onnx.NodeProto, mask: _Mask) -> None:
+    """Put the probability of a 1 in the place of a dropout's mask."""
+    result = mask.node.output[0]
+    _multiply_instead_of_selecting(flow, result)
+    if not _is_rescaled(flow, result):
+        raise _unknown_draw(draw.output[0])
+    if mask.node.op_type in _ABOVE:
+        flow.model.graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), f"{result} one"))
+        mask.node.CopyFrom(helper.make_node("Sub", [f"{result} one", mask.threshold], [result]))
+    else:
+        mask.node.CopyFrom(helper.make_node("Identity", [mask.threshold], [result]))
+    if draw is not mask.node:  # a CastLike may still ask for the draw's type, so some value must keep its name
+        inputs = draw.input or [mask.threshold]
+        if element := attribute(draw, "dtype"):
+            draw.CopyFrom(helper.make_node("Cast", inputs, draw.output, to=element))
+        else:
+            draw.CopyFrom(helper.make_node("Identity", inputs, draw.output))
+
+
+def _multiply_instead_of_selecting(flow: Dataflow, mask: str) -> None:
+    """TensorFlow's dropout is where(mask, x, 0), which tf2onnx may write as mask * x + (not mask) * 0."""
+    for user in _users(flow, mask):
+        if user.op_type == "Where" and _is_zero(flow, user.input[2]):
+            user.CopyFrom(helper.make_node("Mul", user.input[:2], user.output))
+        elif user.op_type == "Not" and all(_gives_zero(flow, x) for x in _users(flow, user.output[0])):
+            user.op_type = "Identity"
+
+
+def _gives_zero(flow: Dataflow, node: onnx.NodeProto) -> bool:
+    return node.op_type == "Mul" and any(_is_zero(flow, name) for name in node.input)
+
+
+def _is_rescaled(flow: Dataflow, mask: str) -> bool:
+    """Whether it only multiplies, next to a constant factor that makes up for what it drops."""
+    users = [user for user in _users(flow, mask) if not _gives_zero(flow, user)]
+    beside = [flow.producers[name] for user in users for name in user.input if name in flow.producers]
+    after = [node for user in users for node in flow.readers[user.output[0]]]
+    return all(user.op_type in ("Mul", "Div") for user in users) and any(
+        node.op_type in ("Mul", "Div") and not flow.varying.issuperset(node.input) for node in (*users, *beside, *after)
+    )
+
+
+def _users(flow: Dataflow, value: str) -> list[onnx.NodeProto]:
+    """The nodes that compute with a value, looking past casts and copies."""
+    users = []
     for node in flow.readers[value]:
         if node.op_type not in _CASTS:
-            steps.append(node)
+            users.append(node)
         elif node.input[0] == value:
-            steps += _past_casts(flow, node.output[0])
-    return steps
+            users += _users(flow, node.output[0])
+    return users
 
 
-def _is_zero(flow: Flow, value: str) -> bool:
+def _is_zero(flow: Dataflow, value: str) -> bool:
     return (values := flow.stored(flow.unviewed(value))) is not None and not values.any()

@@ -1,9 +1,7 @@
 """Telling an ONNX model's weights from its other tensors, by where they are used and what they hold."""
 
-from __future__ import annotations
-
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,7 +11,8 @@ import numpy as np
 import onnx
 
 from onnxcl.graph.dtypes import Data
-from onnxcl.training.onnx.flow import VIEWS, Flow, operands
+from onnxcl.training.onnx.dataflow import VIEWS, Dataflow, operands
+from onnxcl.training.onnx.editing import attribute
 
 # The inputs of each operator that are learnt.
 LEARNT = {
@@ -27,10 +26,10 @@ LEARNT = {
 _PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
 # Operators that may hold a weight as well as a constant. The constants of all others are settings.
-_EITHER = (*_ARITHMETIC, "Concat", "Where", "Max", "Min", "Pow", "RNN", "GRU", "LSTM")
+_AMBIGUOUS = (*_ARITHMETIC, "Concat", "Where", "Max", "Min", "Pow", "RNN", "GRU", "LSTM")
 _NORMS = ("Sqrt", "ReduceL2", "InstanceNormalization", "LpNormalization", "MeanVarianceNormalization")
 _GELU = (math.sqrt(0.5), 0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi), 1.702)
-# The factors of activations that are spelled out, by an operator that they have.
+# The constant factors in activations that are spelled out, by an operator that the activation contains.
 _FACTORS = {
     **dict.fromkeys(("Erf", "Tanh"), (0.5,)),
     **dict.fromkeys(("Max", "Where"), (0.01, 0.1, 0.2)),
@@ -38,15 +37,16 @@ _FACTORS = {
 }
 _SQUASHING = ("Exp", "Sigmoid", "Tanh", "Softplus", "Abs", "Clip")  # what keeps a temperature or a gate in its range
 _DAMPING = -5  # added to a score, this leaves less than a hundredth of it after a softmax
-_SILENCING = -100  # and this nothing
-_UNLEARNABLE = -1e9
+_SILENCING = -100  # and this leaves nothing
+_UNLEARNABLE = -1e9  # no training reaches such a value
+_EPSILON = 1e-3  # the largest that formulas have
 
 # What a value is on the way through a layer: a product that awaits its bias, a whole layer's result, or normalised.
 _Stage: TypeAlias = Literal["product", "layer", "normalised"] | None
 
 
 class Role(IntEnum):
-    """Of a tensor with several uses, the highest counts."""
+    """What a tensor is to the model. If it has several uses, the highest role counts."""
 
     LITERAL = 0  # a number in a formula
     OPEN = 1  # the file does not say
@@ -67,46 +67,56 @@ class Survey:
     """What a file says of its float initializers."""
 
     roles: dict[str, Role]
-    patterned: set[str]  # masks and position codes, and what looks like them
-    on_input: set[str]  # those that meet the data before any layer does
+    patterned: set[str] = field(default_factory=set)  # masks and position codes, and what looks like them
+    on_input: set[str] = field(default_factory=set)  # those that meet the data before any layer does
     aliases: dict[str, list[str]] = field(default_factory=dict)  # what the user knows a renamed tensor as
     vanished: list[str] = field(default_factory=list)  # parameters that have no tensor any more
     damage: list[Damage] = field(default_factory=list)
 
+    def having(self, *roles: Role) -> list[str]:
+        return [name for name, role in self.roles.items() if role in roles]
 
-def survey(flow: Flow) -> Survey:
+
+def survey(flow: Dataflow) -> Survey:
+    """Give each float initializer a role: first by the nodes that use it, then by its values."""
     values = {name: flow.model.initializer(name) for name in flow.floats}
-    found, uses = Survey(dict.fromkeys(values, Role.LITERAL), set(), set()), defaultdict[str, set[str]](set)
-    layers = [node for node in flow.nodes if flow.sources_of(_learnt(node))]
-    past_a_layer, stages = flow.downstream(node.output[0] for node in layers), _stages(flow)
+    found = Survey(dict.fromkeys(values, Role.LITERAL))
+    uses = defaultdict[str, set[str]](set)  # the operators that each tensor reaches
+    past_a_layer = flow.downstream(node.output[0] for node in flow.nodes if flow.sources_of(_learnt_inputs(node)))
+    stages = _stages(flow)
     for node in flow.nodes:
         data = [name for name in operands(node) if name in flow.varying]
         for position, value in enumerate(node.input):
-            for name in flow.sources[value] if value in operands(node) else ():
+            if value not in operands(node):
+                continue
+            for name in flow.sources[value]:
                 uses[name].add(node.op_type)
+                role = Role.LITERAL
                 if position in LEARNT.get(node.op_type, ()):
-                    role = _in_a_layer(node, position, values[name], len(flow.sources[value]) == 1)
+                    role = _role_in_layer(node, position, values[name], is_alone=len(flow.sources[value]) == 1)
                 elif node.op_type in ("Loop", "Scan"):  # what its body does with a tensor may count for more
                     role = Role.LITERAL if is_uniform(values[name]) else Role.OPEN
-                elif data and node.op_type in _EITHER:
+                elif data and node.op_type in _AMBIGUOUS:
                     stage, is_input = stages.get(data[0]), past_a_layer.isdisjoint(data)
-                    role = _beside_data(flow, node, value, values[name], stage, is_input)
+                    role = _role_beside_data(flow, node, value, values[name], stage, is_input)
                     if is_input and stage is None:
                         found.on_input.add(name)
-                else:
-                    continue
                 found.roles[name] = max(found.roles[name], role)
-    for name, x in values.items():
-        if (patterned := _by_pattern(name, x, found.roles[name], uses[name])) is not None:
+    for name, array in values.items():
+        if (patterned := _role_by_pattern(name, array, found.roles[name], uses[name])) is not None:
             found.roles[name] = patterned
             found.patterned.add(name)
-    # Of a gain and a variance that are multiplied into one factor, say, only one is learnt.
+    _leave_combined_weights_open(flow, found)
+    return found
+
+
+def _leave_combined_weights_open(flow: Dataflow, found: Survey) -> None:
+    """Of a gain and a variance that are multiplied into one factor, say, only one is learnt."""
     for node in flow.nodes:
         if node.op_type in _ARITHMETIC and node.output[0] not in flow.varying:
             parts = [{name for name in flow.sources[x] if found.roles[name] == Role.WEIGHT} for x in node.input]
             if all(parts) and parts[0] != parts[-1]:
                 found.roles.update(dict.fromkeys(parts[0] | parts[-1], Role.OPEN))
-    return found
 
 
 def is_uniform(values: Data) -> bool:
@@ -121,11 +131,12 @@ def is_sparse(values: Data) -> bool:
     return 0 < int(np.count_nonzero(values)) < 0.75 * values.size
 
 
-def _learnt(node: onnx.NodeProto) -> list[str]:
+def _learnt_inputs(node: onnx.NodeProto) -> list[str]:
     return [name for position, name in enumerate(node.input) if position in LEARNT.get(node.op_type, ())]
 
 
-def _in_a_layer(node: onnx.NodeProto, position: int, values: Data, is_alone: bool) -> Role:
+def _role_in_layer(node: onnx.NodeProto, position: int, values: Data, is_alone: bool) -> Role:
+    """The role of a tensor in one of a node's learnt inputs. `is_alone` says that no other tensor goes into it."""
     if values.size == 1 and not (values.ndim and is_alone):
         return Role.LITERAL if _is_round(values.item()) else Role.OPEN
     is_lookup = node.op_type == "Gather" and values.ndim == 1
@@ -133,8 +144,10 @@ def _in_a_layer(node: onnx.NodeProto, position: int, values: Data, is_alone: boo
     return Role.OPEN if is_lookup or is_adjacency else Role.WEIGHT
 
 
-def _beside_data(flow: Flow, node: onnx.NodeProto, value: str, values: Data, stage: _Stage, is_input: bool) -> Role:
-    """`value` is the node's input that is computed from the tensor."""
+def _role_beside_data(
+    flow: Dataflow, node: onnx.NodeProto, value: str, values: Data, stage: _Stage, is_input: bool
+) -> Role:
+    """The role of a tensor that meets the data outside a layer, through the node's input `value`."""
     op = node.op_type
     if op not in _ARITHMETIC:  # such as a class token, but not the zeros that an LSTM starts from
         is_start = op != "Concat" and is_uniform(values)
@@ -149,15 +162,16 @@ def _beside_data(flow: Flow, node: onnx.NodeProto, value: str, values: Data, sta
     return Role.LITERAL if is_input or _is_of_a_formula(flow, node, value, values.item()) else Role.OPEN
 
 
-def _is_of_a_formula(flow: Flow, node: onnx.NodeProto, value: str, number: float) -> bool:
-    """Being round is not enough, since a temperature starts at 1 or 10, and a gate at 0."""
-    step = flow.producers.get(value)
-    if step is not None and step.op_type != "Expand":  # as the zeros that a recurrent layer starts from are
-        step = flow.producers.get(flow.unviewed(value))
-    if step is not None and step.op_type in _SQUASHING:
-        return False
-    if step is not None or node.op_type not in ("Mul", "Div") or (node.op_type, node.input[0]) == ("Div", value):
-        return _is_round(number) and (number != 0 or step is not None)
+def _is_of_a_formula(flow: Dataflow, node: onnx.NodeProto, value: str, number: float) -> bool:
+    """Whether a number is a formula's constant. Being round is not enough: a temperature starts at 1, a gate at 0."""
+    producer = flow.producers.get(value)
+    if producer is not None and producer.op_type != "Expand":  # Expand makes a recurrent layer's first state
+        producer = flow.producers.get(flow.unviewed(value))
+    if producer is not None:
+        return producer.op_type not in _SQUASHING and _is_round(number)
+    is_factor = node.op_type == "Mul" or (node.op_type == "Div" and node.input[0] != value)
+    if not is_factor:
+        return number != 0 and _is_round(number)
     factor = 1 / number if node.op_type == "Div" and number else number
     near = _formula_around(flow, node)
     known = (-1, *_GELU, *(x for other in near for x in _FACTORS.get(other.op_type, ())))
@@ -168,40 +182,45 @@ def _is_of_a_formula(flow: Flow, node: onnx.NodeProto, value: str, number: float
         return "Gather" in before and _is_round(factor)  # the root of an embedding's width
     is_attention = any(x.op_type in ("MatMul", "Einsum") and flow.varying.issuperset(x.input) for x in near)
     # Queries and keys may each take the root of the scale.
-    return 1e-3 < factor < 1 and (is_attention or "ReduceSum" in before) and _is_round(factor**2)
+    return _EPSILON < factor < 1 and (is_attention or "ReduceSum" in before) and _is_round(factor**2)
 
 
-def _formula_around(flow: Flow, node: onnx.NodeProto, reach: int = 3) -> list[onnx.NodeProto]:
-    """The nodes that a few steps of arithmetic join it to. Rearranging is no step."""
-    near, edge = {id(node): node}, [(node, reach)]
-    for step, left in edge:
-        if left and step.op_type in (*_ARITHMETIC, *VIEWS):
-            before = [flow.producers[x] for x in operands(step) if x in flow.varying and x in flow.producers]
-            new = {id(x): x for x in (*before, *flow.readers[step.output[0]]) if id(x) not in near}
-            near |= new
-            edge += [(x, left if x.op_type in VIEWS else left - 1) for x in new.values()]
+def _formula_around(flow: Dataflow, node: onnx.NodeProto, reach: int = 3) -> list[onnx.NodeProto]:
+    """The nodes within `reach` arithmetic operations of this one. Views do not count towards the distance."""
+    near = {id(node): node}
+    queue = deque([(node, 0)])
+    while queue:
+        current, distance = queue.popleft()
+        if distance == reach or current.op_type not in (*_ARITHMETIC, *VIEWS):
+            continue
+        producers = [flow.producers[x] for x in operands(current) if x in flow.varying and x in flow.producers]
+        for other in (*producers, *flow.readers[current.output[0]]):
+            if id(other) not in near:
+                near[id(other)] = other
+                queue.append((other, distance if other.op_type in VIEWS else distance + 1))
     return list(near.values())
 
 
-def _has_one_feature(flow: Flow, value: str) -> bool:
+def _has_one_feature(flow: Dataflow, value: str) -> bool:
     """Whether a single number that is added to it is its bias, rather than the 3 of a hard swish."""
     node = flow.producers.get(value)
     if node is None or node.op_type not in ("MatMul", "Gemm", "Conv") or node.input[1] not in flow.model.initializers:
         return False
-    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     sizes = flow.model.initializers[node.input[1]].dims
-    return bool(len(sizes) == 1 or sizes[0 if node.op_type == "Conv" or is_transposed else -1] == 1)
+    output_axis = 0 if node.op_type == "Conv" or attribute(node, "transB") else -1
+    return bool(len(sizes) < 2 or sizes[output_axis] == 1)
 
 
 def _is_round(number: float) -> bool:
     """Whether formulas have such numbers: an epsilon, a whole number, its root, or their reciprocals."""
-    if not 1e-3 * 1.001 < (size := abs(number)) < math.inf:
+    size = abs(number)
+    if not _EPSILON * 1.001 < size < math.inf:  # with room for the rounding to float32
         return True
     square = max(size, 1 / size) ** 2
     return math.isclose(square, round(square), rel_tol=1e-5)
 
 
-def _stages(flow: Flow) -> dict[str, _Stage]:
+def _stages(flow: Dataflow) -> dict[str, _Stage]:
     stages: dict[str, _Stage] = {}
     for node in flow.nodes:
         op, result = node.op_type, node.output[0]
@@ -219,34 +238,36 @@ def _stages(flow: Flow) -> dict[str, _Stage]:
     return stages
 
 
-def _by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> Role | None:
+def _role_by_pattern(name: str, values: Data, role: Role, uses: Collection[str]) -> Role | None:
     """The role of a tensor whose values were not drawn or learnt. None for all others."""
     is_named_so = role != Role.WEIGHT and name.lower().endswith("mask")
     if not np.isfinite(values).all() or is_named_so or ("Trilu" in uses and is_uniform(values)):
         return Role.BUFFER
-    levels, is_multiplied = values[values != 0], "Mul" in uses or "Where" in uses
-    has_two_levels = 0 < levels.size < values.size and is_uniform(levels)
+    nonzero = values[values != 0]
+    is_two_valued = 0 < nonzero.size < values.size and is_uniform(nonzero)  # zero, and one other value
+    is_multiplied = "Mul" in uses or "Where" in uses
     if is_vector(values):  # a fresh LSTM's bias has zeros and ones too, but is added
-        if not has_two_levels or not (is_multiplied or levels[0] <= _DAMPING):
+        if not is_two_valued or not (is_multiplied or nonzero[0] <= _DAMPING):
             return None
-        return Role.BUFFER if levels[0] == 1 or levels[0] <= _SILENCING or role == Role.LITERAL else Role.OPEN
+        return Role.BUFFER if nonzero[0] == 1 or nonzero[0] <= _SILENCING or role == Role.LITERAL else Role.OPEN
     is_kernel = role == Role.WEIGHT and any(op in uses for op in _PRODUCTS)
     is_position_code = (not is_kernel and _is_sinusoid(values)) or (role != Role.WEIGHT and _is_ramp(values))
     if values.min() <= _UNLEARNABLE or is_position_code:
         return Role.BUFFER
-    if has_two_levels and (is_multiplied or role == Role.LITERAL or levels[0] <= _SILENCING or "Add" in uses):
+    if is_two_valued and (is_multiplied or role == Role.LITERAL or nonzero[0] <= _SILENCING or "Add" in uses):
         return Role.BUFFER
     table = values.squeeze()
-    if "LSTM" in uses or (is_kernel and table.ndim == 2 and np.array_equal(table != 0, np.eye(*table.shape))):
+    is_diagonal_kernel = is_kernel and table.ndim == 2 and np.array_equal(table != 0, np.eye(*table.shape))
+    if "LSTM" in uses or is_diagonal_kernel:
         return None
-    is_triangular = levels.size > 0 and not (np.triu(table, 1).any() and np.tril(table, -1).any())
-    return Role.OPEN if has_two_levels or (is_triangular and role != Role.LITERAL) else None
+    is_triangular = nonzero.size > 0 and not (np.triu(table, 1).any() and np.tril(table, -1).any())
+    return Role.OPEN if is_two_valued or (is_triangular and role != Role.LITERAL) else None
 
 
 def _is_ramp(values: Data) -> bool:
     """Whether most of each row rises or falls evenly, as ALiBi's distances do."""
-    slopes = np.diff(values.squeeze())
-    is_even = np.isclose(slopes[..., 1:], slopes[..., :-1], rtol=1e-3, atol=0) & (slopes[..., 1:] != 0)
+    differences = np.diff(values.squeeze())
+    is_even = np.isclose(differences[..., 1:], differences[..., :-1], rtol=1e-3, atol=0) & (differences[..., 1:] != 0)
     return bool(is_even.sum() > max(is_even.size / 2, 3))
 
 

@@ -1,7 +1,5 @@
 """An ONNX model as something to train."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,18 +18,18 @@ from onnxcl.importer.model import Model, ModelSource
 from onnxcl.runtime.array import plain
 from onnxcl.training import fingerprints
 from onnxcl.training.losses import LOSSES, accuracy
-from onnxcl.training.onnx.exporters import Exporter, Tf2onnx
-from onnxcl.training.onnx.flow import Flow, prune
+from onnxcl.training.onnx.dataflow import Dataflow, prune
+from onnxcl.training.onnx.editing import remove
+from onnxcl.training.onnx.exporters import exporter_of
+from onnxcl.training.onnx.initializers import hoist
 from onnxcl.training.onnx.modes import enter_training, leave_training, stuck_norms
 from onnxcl.training.onnx.noise import remove_noise
 from onnxcl.training.onnx.roles import Role, survey
-from onnxcl.training.onnx.weights import choose, hoist
+from onnxcl.training.onnx.selection import choose_trainable
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
-from onnxcl.training.torch.dynamo import Dynamo, is_labelled
-from onnxcl.training.torch.script import TorchScript
 
-_WEIGHT, _COUNT = "\0sample weight", "\0count"
+_WEIGHT, _COUNT, _BATCH_LOSS = "\0sample weight", "\0count", "\0batch loss"
 
 
 class OnnxSource(Source):
@@ -50,13 +48,15 @@ class OnnxSource(Source):
         self._proto, self.optimizer = copy.deepcopy(Model(model).proto), optimizer
         self.fingerprint = fingerprints.of_onnx(self._proto, loss)
         hoist(self._proto.graph)
-        exporter = _exporter_of(self._proto)
+        exporter = exporter_of(self._proto)
         exporter.restore()
         exported, self.owners = leave_training(self._proto), exporter.renamed
         prune(self._proto)
-        found = survey(flow := Flow(self._proto))
+        flow = Dataflow(self._proto)
+        found = survey(flow)
         exporter.amend(flow, found)
         found.damage += stuck_norms(flow, found)
+        # From here on, `_proto` is the model for inference, and `_training` the one for a step.
         self._training = copy.deepcopy(self._proto)
         remove_noise(self._proto, exported, found)
         self._model = Model(self._proto)
@@ -65,10 +65,10 @@ class OnnxSource(Source):
         self._predictions = [name for name in outputs if name != self._own_loss]
         self._losses = {} if self._own_loss else _losses_by_output(loss, outputs)
         self._metrics = self._chosen_metrics(metrics)
-        self.trainable = choose(found, trainable, frozen)
+        self.trainable = choose_trainable(found, trainable, frozen)
         exporter.hold_gradients(self._training)
         self._statistics = enter_training(self._training, exported, found, set(self.trainable))
-        listed = {*self.trainable, *(name for name, role in found.roles.items() if role in (Role.WEIGHT, Role.OPEN))}
+        listed = {*self.trainable, *found.having(Role.WEIGHT, Role.OPEN)}
         self._names = [*(name for name in found.roles if name in listed), *self._statistics]
         self._ports = [Port(value) for value in self._model.inputs]
         self._passes: dict[tuple[Mode, bool], Pass] = {}
@@ -100,9 +100,9 @@ class OnnxSource(Source):
             self._passes[key] = self._new_pass(*key)
         return self._passes[key]
 
-    def results(self, tallies: Values) -> dict[str, float]:
-        count = max(float(np.sum(tallies.get(_COUNT, 0))), 1)  # a resumed run may have other metrics than before
-        return {name: float(np.sum(tallies.get(f"\0{name}", np.nan))) / count for name in ("loss", *self._metrics)}
+    def results(self, metric_state: Values) -> dict[str, float]:
+        count = max(float(np.sum(metric_state.get(_COUNT, 0))), 1)  # a resumed run may have other metrics than before
+        return {name: float(np.sum(metric_state.get(f"\0{name}", np.nan))) / count for name in ("loss", *self._metrics)}
 
     def structured(self, predictions: Sequence[Data]) -> Any:
         return predictions[0] if len(predictions) == 1 else list(predictions)
@@ -116,7 +116,8 @@ class OnnxSource(Source):
 
     def _check_inputs(self, mode: Mode, batch: Batch) -> None:
         wanted = self._predictions if mode == "predict" else [value.name for value in self._model.outputs]
-        read, feed = {name for n in self._model.needed(wanted) for name in self._model.reads[n]}, self.feed(batch)
+        read = {name for n in self._model.needed(wanted) for name in self._model.reads[n]}
+        feed = self.feed(batch)
         needed = [port.name for port in self._ports if port.name in read]
         needed += [_target(name) for name in self._losses if mode != "predict"]
         if missing := [name for name in needed if name not in feed]:
@@ -127,13 +128,12 @@ class OnnxSource(Source):
             if not self._predictions:
                 raise ModelError("The model's only output is its loss, so it has nothing to predict.")
             model = copy.deepcopy(self._proto) if self._own_loss else self._proto
-            for value in [value for value in model.graph.output if value.name == self._own_loss]:
-                model.graph.output.remove(value)
+            remove(model.graph.output, lambda value: value.name == self._own_loss)
             return Pass(model, predictions=self._predictions)
-        tallies = {name: np.zeros((), FLOAT32) for name in (_COUNT, "\0loss", *(f"\0{x}" for x in self._metrics))}
-        updates = {name: f"{name} next" for name in tallies} | (self._statistics if mode == "train" else {})
+        sums = {name: np.zeros((), FLOAT32) for name in (_COUNT, "\0loss", *(f"\0{x}" for x in self._metrics))}
+        updates = {name: f"{name} next" for name in sums} | (self._statistics if mode == "train" else {})
         model = self._training if mode == "train" else self._proto
-        return Pass(model, "\0batch loss", (), updates, tallies, partial(self._measure, is_weighted))
+        return Pass(model, _BATCH_LOSS, updates=updates, tallies=sums, finish=partial(self._measure, is_weighted))
 
     def _measure(
         self, is_weighted: bool, outputs: Mapping[str, Tensor], given: Callable[[str], Tensor]
@@ -159,12 +159,11 @@ class OnnxSource(Source):
             with coming_from(outputs[name].origin):
                 measures[label] = measure(outputs[name], given(_target(name))).mean()
         loss = sum(losses[1:], losses[0])
-        rows = given(self._ports[0].name).shape[:1] or (1,)
-        count = constant(rows[0], FLOAT32)
-        sums = {_COUNT: count} | {
-            f"\0{name}": x.cast(FLOAT32) * count for name, x in {"loss": loss, **measures}.items()
-        }
-        return {"\0batch loss": loss} | {f"{name} next": given(name) + x for name, x in sums.items()}
+        shape = given(self._ports[0].name).shape
+        count = constant(shape[0] if shape else 1, FLOAT32)
+        means = {"loss": loss, **measures}
+        sums = {_COUNT: count} | {f"\0{name}": x.cast(FLOAT32) * count for name, x in means.items()}
+        return {_BATCH_LOSS: loss} | {f"{name} next": given(name) + x for name, x in sums.items()}
 
     def _chosen_metrics(self, metrics: Sequence[str] | None) -> dict[str, tuple[str, str]]:
         """The output and the kind of each, by the name that it is reported under."""
@@ -173,11 +172,12 @@ class OnnxSource(Source):
             raise InputError(f"There is no metric {unknown[0]!r}. Choose from: accuracy, {', '.join(LOSSES)}.")
         if kinds and self._own_loss:
             raise InputError("A graph that computes its own loss has no targets for metrics. Leave metrics out.")
-        return {
-            f"{name}_{kind}" if len(self._losses) > 1 else kind: (name, kind)
-            for name, loss in self._losses.items()
-            for kind in (["accuracy"] * ("entropy" in loss) if kinds is None else kinds)
-        }
+        chosen = {}
+        for name, loss in self._losses.items():
+            default = ["accuracy"] if "entropy" in loss else []
+            for kind in default if kinds is None else kinds:
+                chosen[f"{name}_{kind}" if len(self._losses) > 1 else kind] = (name, kind)
+        return chosen
 
 
 def _target(output: str) -> str:
@@ -196,12 +196,6 @@ def _losses_by_output(loss: str | Mapping[str, str] | None, outputs: Sequence[st
     if unknown := [kind for kind in losses.values() if not isinstance(kind, str) or kind not in LOSSES]:
         raise InputError(f"There is no loss {unknown[0]!r}. Choose from {', '.join(LOSSES)}, or name an output.")
     return losses
-
-
-def _exporter_of(proto: onnx.ModelProto) -> Exporter:
-    if is_labelled(proto):
-        return Dynamo(proto)
-    return {"pytorch": TorchScript, "tf2onnx": Tf2onnx}.get(proto.producer_name, Exporter)(proto)
 
 
 def _named(values: Any, names: Sequence[str], kind: str) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Files from `torch.onnx.export(dynamo=False)`."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np
@@ -9,10 +7,12 @@ import onnx
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import weights_of
-from onnxcl.training.onnx.exporters import MATRIX_PRODUCTS, TORCH_EXPORT, Torch, by_scope, scope_of
-from onnxcl.training.onnx.flow import Flow, attribute
+from onnxcl.training.onnx.dataflow import Dataflow
+from onnxcl.training.onnx.editing import attribute
+from onnxcl.training.onnx.exporters.base import MATRIX_PRODUCTS, by_scope, scope_of
+from onnxcl.training.onnx.exporters.pytorch import TORCH_EXPORT, Torch
 from onnxcl.training.onnx.roles import Damage, Role, Survey, is_sparse, is_uniform, is_vector
-from onnxcl.training.onnx.weights import some
+from onnxcl.training.onnx.selection import abridged
 from onnxcl.training.source import Owner
 
 
@@ -41,11 +41,12 @@ class TorchScript(Torch):
             return Owner(written)
         if written in self._stored:
             return self._tied_to(written, self._named)
-        if (first := node.input[position]) in self._stored and not is_uniform(weights_of(self._stored[first])):
+        first = node.input[position]  # of the equal tensors
+        if first in self._stored and not is_uniform(weights_of(self._stored[first])):
             self._merged.append(first)
         return None
 
-    def amend(self, flow: Flow, found: Survey) -> None:
+    def amend(self, flow: Dataflow, found: Survey) -> None:
         folded, scopes = [], by_scope(flow)
         for name, role in found.roles.items():
             values, readers = flow.model.initializer(name), flow.readers[name]
@@ -63,43 +64,43 @@ class TorchScript(Torch):
                 elif role == Role.WEIGHT and all(_is_outside_linear(flow, node, scopes) for node in readers):
                     found.roles[name] = Role.OPEN
         if folded:
-            found.damage.append(Damage(f"batch norm has been folded into {some(folded)}", self._REMEDY, folded))
+            found.damage.append(Damage(f"batch norm has been folded into {abridged(folded)}", self._REMEDY, folded))
         if merged := [name for name in dict.fromkeys(self._merged) if found.roles.get(name) == Role.WEIGHT]:
-            what = f"{some(merged)} may stand for one layer that is used twice, or for two that are equal"
+            what = f"{abridged(merged)} may stand for one layer that is used twice, or for two that are equal"
             found.damage.append(Damage(what, self._REMEDY, merged))
 
-    def _role_of_named(self, flow: Flow, name: str, values: Data, role: Role) -> Role:
+    def _role_of_named(self, flow: Dataflow, name: str, values: Data, role: Role) -> Role:
         module, _, leaf = name.rpartition(".")
         if role == Role.BUFFER or leaf.startswith("running_") or not _is_computed_with(flow, name):
             return Role.BUFFER
-        # A batch norm that is spelled out is a frozen one as a rule, whose weight and bias are buffers.
+        # A batch norm that is spelled out is usually a frozen one, whose weight and bias are buffers.
         is_spelled_out = any(x.op_type != "BatchNormalization" for x in flow.readers[f"{module}.running_var"])
         if self._OF_A_LAYER.fullmatch(name) and not is_spelled_out and (role == Role.WEIGHT or is_vector(values)):
             return Role.WEIGHT
         return role if role == Role.WEIGHT and self._OF_A_NORM.fullmatch(name) else Role.OPEN
 
-    def _padding_row(self, flow: Flow, lookup: onnx.NodeProto) -> int | None:
+    def _padding_row(self, flow: Dataflow, lookup: onnx.NodeProto) -> int | None:
         """All that is left of `padding_idx` is the one row of zeros that nn.Embedding gives it."""
-        if attribute(lookup, "axis"):
-            return None
         table = flow.model.initializer(lookup.input[0])
-        blank = np.flatnonzero(~table.any(1)) if table.ndim == 2 and table.shape[1] > 1 else np.empty(0)
-        return int(blank[0]) if len(blank) == 1 < len(table) else None
+        if attribute(lookup, "axis") or table.ndim != 2 or min(table.shape) < 2:
+            return None
+        zero_rows = np.flatnonzero(~table.any(axis=1))
+        return int(zero_rows[0]) if len(zero_rows) == 1 else None
 
 
-def _is_outside_linear(flow: Flow, node: onnx.NodeProto, scopes: dict[str, list[onnx.NodeProto]]) -> bool:
+def _is_outside_linear(flow: Dataflow, node: onnx.NodeProto, scopes: dict[str, list[onnx.NodeProto]]) -> bool:
     """Whether it is a product in a module that is neither an nn.Linear nor an nn.MultiheadAttention."""
     if node.op_type not in MATRIX_PRODUCTS or not node.name.startswith("/"):  # old versions name no modules
         return False
-    if any(name.endswith("bias") for step in (node, *flow.readers[node.output[0]]) for name in step.input):
+    if any(name.endswith("bias") for other in (node, *flow.readers[node.output[0]]) for name in other.input):
         return False
     scope = scope_of(node)
-    others = {step.op_type for step in scopes.get(scope, ()) if step is not node} - {"Cast", "Add"}
+    others = {other.op_type for other in scopes.get(scope, ()) if other is not node} - {"Cast", "Add"}
     has_children = any(other.startswith(f"{scope}/") for other in scopes)
     return has_children or bool(others and "Softmax" not in others)
 
 
-def _is_computed_with(flow: Flow, name: str) -> bool:
+def _is_computed_with(flow: Dataflow, name: str) -> bool:
     """Whether a gradient could reach it: not if it is only compared, or asked for its size."""
     return any(node.op_type not in ("Shape", "Equal", "Less", "Greater") for node in flow.readers[name])
 

@@ -1,30 +1,24 @@
 """Which values of an ONNX model come from its data, and which from its stored tensors alone."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
-from itertools import count
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import Model
 from onnxcl.importer.protos import graphs_of
-
-Item = TypeVar("Item")
+from onnxcl.training.onnx.editing import constant_value, nested, remove
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 RANDOM = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial")
 VIEWS = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand", "Tile")
-_SIZES = ("Shape", "Size", "EyeLike", "RandomUniformLike", "RandomNormalLike")  # they read no values
+_READ_ONLY_SHAPES = ("Shape", "Size", "EyeLike", "RandomUniformLike", "RandomNormalLike")
 
 
-class Flow:
-    """Over the nodes that the outputs need, those of subgraphs included."""
+class Dataflow:
+    """Covers the nodes that the outputs need, those of subgraphs included."""
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.model = model = Model(proto, is_ours=True)
@@ -32,7 +26,7 @@ class Flow:
         self.nodes = list(nested(needed))
         self.producers = {name: node for node in self.nodes for name in node.output if name}
         self.readers = defaultdict[str, list[onnx.NodeProto]](list)
-        self.varying = {value.name for value in model.inputs}
+        self.varying = {value.name for value in model.inputs}  # computed from the data, or from a random draw
         self.floats = [name for name, x in model.initializers.items() if x.data_type in FLOATS and all(x.dims)]
         # For each value that does not vary, the float initializers that it is computed from.
         self.sources = defaultdict[str, set[str]](set, {name: {name} for name in self.floats})
@@ -74,72 +68,30 @@ class Flow:
         """The values of an initializer or a Constant node."""
         if value in self.model.initializers:
             return self.model.initializer(value)
-        node = self.producers.get(value)
-        if node is None or node.op_type != "Constant" or node.attribute[0].name != "value":
-            return None
-        return numpy_helper.to_array(node.attribute[0].t)
-
-
-class Steps:
-    """Nodes to add to a graph. No file may have names that start with NUL, so those serve for a training graph."""
-
-    def __init__(self, prefix: str) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self._names = (f"{prefix} {n}" for n in count())
-
-    def name(self) -> str:
-        return next(self._names)
-
-    def add(self, op: str, *inputs: str, result: str = "", **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op, inputs, [result or self.name()], **attributes))
-        return str(self.nodes[-1].output[0])
-
-    def constant(self, value: np.generic | Data) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
+        tensor = constant_value(self.producers[value]) if value in self.producers else None
+        return None if tensor is None else numpy_helper.to_array(tensor)
 
 
 def operands(node: onnx.NodeProto) -> Sequence[str]:
     """The inputs whose values reach the result. The others only give it a size or a type."""
-    last = 0 if node.op_type in _SIZES else 1 if node.op_type in (*VIEWS, "Slice", "Split") else len(node.input)
-    return [name for name in node.input[:last] if name]
+    if node.op_type in _READ_ONLY_SHAPES:
+        return []
+    inputs = node.input[:1] if node.op_type in (*VIEWS, "Slice", "Split") else node.input
+    return [name for name in inputs if name]
 
 
 def _invariants(node: onnx.NodeProto, body: onnx.GraphProto) -> Iterator[tuple[str, str]]:
-    """What a loop hands from turn to turn unchanged, by its names inside and outside. tf2onnx passes weights so."""
-    copies = {step.output[0]: step.input[0] for step in body.node if step.op_type == "Identity"}
+    """The inner and outer names of what a loop carries through its iterations unchanged, as tf2onnx's weights are."""
+    copies = {x.output[0]: x.input[0] for x in body.node if x.op_type == "Identity"}
     if node.op_type == "Loop":
         for outer, inner, after in zip(node.input[2:], body.input[2:], body.output[1:], strict=False):
             if copies.get(after.name, after.name) == inner.name:
                 yield inner.name, outer
 
 
-def attribute(node: onnx.NodeProto, name: str, default: Any = 0) -> Any:
-    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
-
-
-def set_attribute(node: onnx.NodeProto, name: str, value: int) -> None:
-    remove(node.attribute, lambda item: item.name == name)
-    node.attribute.append(helper.make_attribute(name, value))
-
-
-def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Each node comes after those of its subgraphs."""
-    for node in nodes:
-        for body in graphs_of(node.attribute):
-            yield from nested(body.node)
-        yield node
-
-
-def remove(items: MutableSequence[Item], is_unwanted: Callable[[Item], object]) -> None:
-    """From a repeated field of a proto, without copying what stays."""
-    for number in reversed(range(len(items))):
-        if is_unwanted(items[number]):
-            del items[number]
-
-
 def prune(proto: onnx.ModelProto) -> None:
     """Remove the nodes and the initializers that no output needs."""
-    graph, flow = proto.graph, Flow(proto)
+    graph, flow = proto.graph, Dataflow(proto)
     used = {*flow.readers, *flow.producers, *(value.name for value in graph.output)}
     used.update(x.name for node in flow.nodes for body in graphs_of(node.attribute) for x in body.output)
     unused = flow.model.initializers.keys() - used

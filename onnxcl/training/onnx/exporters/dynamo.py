@@ -1,7 +1,5 @@
 """Files from PyTorch's default exporter, which labels each tensor's kind, and each node with the call it came from."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -13,16 +11,17 @@ from onnx import helper, numpy_helper
 
 from onnxcl.importer.model import weights_of
 from onnxcl.metadata import STOP_GRADIENT
-from onnxcl.training.onnx.exporters import TORCH_EXPORT, Torch, transposed
-from onnxcl.training.onnx.flow import Flow, Steps, attribute, set_attribute
+from onnxcl.training.onnx.dataflow import Dataflow
+from onnxcl.training.onnx.editing import NodeBuilder, attribute, set_attribute
+from onnxcl.training.onnx.exporters.pytorch import TORCH_EXPORT, Torch, transposed
 from onnxcl.training.onnx.roles import Damage, Role, Survey, is_uniform, is_vector
-from onnxcl.training.onnx.weights import some
+from onnxcl.training.onnx.selection import abridged
 from onnxcl.training.source import Owner
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
-_STORED = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
+_SIGNATURE_ENTRY = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
 _CALL = re.compile(r"(%\w+) .*?target=torch\.ops\.aten\.(\w+)[\w.]*\]\(args = \((.*)\), kwargs", re.DOTALL)
 _REMEDY = f"Export it with {TORCH_EXPORT}."
 _ALTERED = ".folded"  # ends the name of a parameter whose values are no longer the module's
@@ -57,17 +56,19 @@ _MOVES |= {"arange", "zeros", *_SPLITS, *_REPEATS}
 
 
 class _Call(NamedTuple):
+    """The call of PyTorch's that a node came from."""
+
     result: str = ""
     function: str = ""  # such as "linear"
     arguments: tuple[str, ...] = ()  # as text. A tensor is "%NAME"
     tensors: tuple[str, ...] = ()  # also those in lists
 
-    def argument(self, position: int | None) -> str:
-        return self.arguments[position] if position is not None and position < len(self.arguments) else ""
+    def argument(self, position: int) -> str:
+        return self.arguments[position] if position < len(self.arguments) else ""
 
 
 def is_labelled(proto: onnx.ModelProto) -> bool:
-    return bool(_STORED.search(_noted(proto.graph.metadata_props, _SIGNATURE)))
+    return bool(_SIGNATURE_ENTRY.search(_metadata(proto.graph.metadata_props, _SIGNATURE)))
 
 
 class Dynamo(Torch):
@@ -76,14 +77,15 @@ class Dynamo(Torch):
     def __init__(self, proto: onnx.ModelProto) -> None:
         super().__init__(proto)
         graph = proto.graph
-        signature = _STORED.findall(_noted(graph.metadata_props, _SIGNATURE))
-        self._names = {f"%{argument}": name for argument, _, name in signature}
+        signature = _SIGNATURE_ENTRY.findall(_metadata(graph.metadata_props, _SIGNATURE))
+        self._names = {f"%{argument}": name for argument, _, name in signature}  # the module's, for a call's
         self._kinds = {name: kind for _, kind, name in signature}
         notes = {value.name: value.metadata_props for value in (*graph.input, *graph.value_info)}
-        self._intact = {name for name in self._stored if name in self._kinds and _noted(notes.get(name, ()), _KIND)}
+        # The tensors that the file holds just as the module did.
+        self._intact = {name for name in self._stored if name in self._kinds and _metadata(notes.get(name, ()), _KIND)}
         self._folded_from = defaultdict[str, list[str]](list)
         for name in self._stored:
-            self._folded_from[name] = re.findall(r"'([^']*)'", _noted(notes.get(name, ()), _FOLDED_FROM))
+            self._folded_from[name] = re.findall(r"'([^']*)'", _metadata(notes.get(name, ()), _FOLDED_FROM))
 
     def restore(self) -> None:
         super().restore()
@@ -102,7 +104,8 @@ class Dynamo(Torch):
 
     def _owner(self, node: onnx.NodeProto, position: int, written: str) -> Owner | None:
         call = _call_of(node)
-        name = self._names.get(call.argument(_ARGUMENTS.get((call.function, node.op_type), {}).get(position)))
+        arguments = _ARGUMENTS.get((call.function, node.op_type), {})
+        name = self._names.get(call.argument(arguments[position])) if position in arguments else None
         if name is not None and (name in self._intact or name not in self._stored):
             if written in self._intact:
                 return Owner(name)
@@ -122,6 +125,7 @@ class Dynamo(Torch):
         return self._tied_to(written, origins) if origins else None
 
     def _restore_zero_bias(self, node: onnx.NodeProto) -> None:
+        """The optimiser drops a bias that is still zero."""
         call, graph = _call_of(node), self.proto.graph
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or not call.function.startswith(("conv", "linear")):
             return
@@ -134,7 +138,7 @@ class Dynamo(Torch):
                 graph.initializer.append(numpy_helper.from_array(np.zeros(size, values.dtype), bias))
             node.input.append(bias)
 
-    def amend(self, flow: Flow, found: Survey) -> None:
+    def amend(self, flow: Dataflow, found: Survey) -> None:
         found.vanished = [x for x, kind in self._kinds.items() if kind == "PARAMETER" and x not in self._intact]
         carriers = self._carriers(flow, found)
         carrying = {name for tensors in carriers.values() for name in tensors}
@@ -146,20 +150,27 @@ class Dynamo(Torch):
                 found.roles[name] = Role.OPEN if name in found.patterned else Role.WEIGHT
             else:
                 found.roles[name] = Role.LITERAL
-        lost = {x: held for x, held in carriers.items() if x in self._intact or not self._is_moved(flow, x, held)}
-        what = f"the export has folded or merged {some(lost)} into other tensors"
+        lost = {
+            parameter: tensors
+            for parameter, tensors in carriers.items()
+            if parameter in self._intact or not self._is_only_rearranged(flow, parameter, tensors)
+        }
+        what = f"the export has folded or merged {abridged(lost)} into other tensors"
         if any(f"{name.removesuffix('.weight')}.running_var" in self._kinds for name in lost):
-            what = f"the export has folded batch norm away, and with it changed or dropped {some(lost)}"
+            what = f"the export has folded batch norm away, and with it changed or dropped {abridged(lost)}"
         found.damage += [Damage(what, _REMEDY, tensors) for tensors in lost.values()]
         found.damage += self._dropped(flow, found, [name for name in found.vanished if name not in carriers])
 
-    def _carriers(self, flow: Flow, found: Survey) -> dict[str, set[str]]:
+    def _carriers(self, flow: Dataflow, found: Survey) -> dict[str, set[str]]:
         """For each parameter that the model uses but does not hold as it was, the tensors that it has gone into."""
         carriers = {name: {name} for name in self._merged if self._kinds[name] == "PARAMETER"}
-        for name in (name for name in found.roles if name not in self._intact):
+        for name in found.roles:
+            if name in self._intact:
+                continue
             origins = [name.removesuffix(_ALTERED), *self._folded_from[name]]
             # Zeros or ones may only have taken their size from a parameter.
-            is_filler = is_uniform(values := flow.model.initializer(name)) and values.size > 1
+            values = flow.model.initializer(name)
+            is_filler = is_uniform(values) and values.size > 1
             found.aliases[name] = [
                 x for x in origins if x in found.vanished or (self._kinds.get(x) == "PARAMETER" and not is_filler)
             ]
@@ -172,18 +183,23 @@ class Dynamo(Torch):
                 carriers.setdefault(name, set()).update(x for x in made if found.roles[x] != Role.LITERAL)
         return carriers
 
-    def _is_moved(self, flow: Flow, parameter: str, carriers: Collection[str]) -> bool:
-        """Whether they hold its numbers unchanged and once each, so that training them is training it."""
+    def _is_only_rearranged(self, flow: Dataflow, parameter: str, carriers: Collection[str]) -> bool:
+        """Whether the carriers hold the parameter's numbers unchanged and once each, so that they train as it would."""
         if not carriers or not all(parameter in self._folded_from[name] for name in carriers):
             return False
         values = (x for name in carriers for x in (name, *self._folded_from[name]) if x not in self._kinds)
-        steps = {re.sub(r"_\d+$", "", name) for name in values}
+        functions = {re.sub(r"_\d+$", "", name) for name in values}
+        if not functions <= _MOVES:
+            return False
         arrays = [flow.model.initializer(name) for name in carriers]
-        may_repeat = (steps & _REPEATS and not is_vector(arrays[0])) or (len(arrays) > 1 and not steps & _SPLITS)
+        may_repeat = functions & _REPEATS and not is_vector(arrays[0])
+        may_overlap = len(arrays) > 1 and not functions & _SPLITS
+        if not (may_repeat or may_overlap):
+            return True
         numbers = np.concatenate(arrays, axis=None)
-        return steps <= _MOVES and (not may_repeat or np.unique(numbers).size > 0.9 * numbers.size)
+        return np.unique(numbers).size > 0.9 * numbers.size  # a few random numbers are equal by chance
 
-    def _dropped(self, flow: Flow, found: Survey, untraced: list[str]) -> Iterable[Damage]:
+    def _dropped(self, flow: Dataflow, found: Survey, untraced: list[str]) -> Iterable[Damage]:
         """What the module did in training, and the file does not."""
         calls = [(node, _call_of(node)) for node in flow.nodes]
         for node, call in calls:
@@ -199,7 +215,7 @@ class Dynamo(Torch):
         skipped = named - {call.result for _, call in calls} - {f"%{name}" for name in self._stored}
         bare = [name for name in untraced if not name.endswith((".weight", ".bias"))]
         if bare and any(re.fullmatch(r"%(add|sub|mul|div)(_\d+)?", name) for name in skipped):
-            yield Damage(f"the export has dropped {some(bare)}", _REMEDY)
+            yield Damage(f"the export has dropped {abridged(bare)}", _REMEDY)
 
     def hold_gradients(self, training: onnx.ModelProto) -> None:
         super().hold_gradients(training)
@@ -207,7 +223,7 @@ class Dynamo(Torch):
             if _call_of(node).function == "detach":
                 node.metadata_props.add(key=STOP_GRADIENT, value="1")
 
-    def _padding_row(self, flow: Flow, lookup: onnx.NodeProto) -> int | None:
+    def _padding_row(self, flow: Dataflow, lookup: onnx.NodeProto) -> int | None:
         call = _call_of(lookup)
         return int(call.argument(2)) if call.function == "embedding" and call.argument(2).isdecimal() else None
 
@@ -216,34 +232,41 @@ def _slice_splits(graph: onnx.GraphProto) -> None:
     """Without the optimiser a split gives a sequence, which a training step cannot hold. Slice each part out."""
     splits = {node.output[0]: node for node in graph.node if node.op_type == "SplitToSequence"}
     for number, node in reversed(list(enumerate(graph.node))):
-        if node.op_type != "SequenceAt" or (split := splits.get(node.input[0])) is None:
-            continue
-        steps, axis = Steps(node.output[0]), attribute(split, "axis")
-        if (function := _call_of(split).function) == "unbind":
-            steps.add("Gather", split.input[0], node.input[1], axis=axis, result=node.output[0])
-        else:
-            zero, one = (steps.constant(np.array([n])) for n in (0, 1))
-            place = steps.add("Reshape", node.input[1], one)
-            if function in ("split", "unsafe_split"):  # into parts of one size
-                size, end = split.input[1], steps.add("Mul", steps.add("Add", place, one), split.input[1])
-            else:
-                ends = steps.add("CumSum", split.input[1], steps.add("Squeeze", zero))
-                size, end = steps.add("Gather", split.input[1], place), steps.add("Gather", ends, place)
-            bounds = steps.add("Sub", end, size), end, steps.constant(np.array([axis]))
-            steps.add("Slice", split.input[0], *bounds, result=node.output[0])
-        del graph.node[number]
-        for step in reversed(steps.nodes):
-            graph.node.insert(number, step)
+        if node.op_type == "SequenceAt" and node.input[0] in splits:
+            replacements = _part_of(splits[node.input[0]], index=node.input[1], result=node.output[0])
+            del graph.node[number]
+            for replacement in reversed(replacements):
+                graph.node.insert(number, replacement)
+
+
+def _part_of(split: onnx.NodeProto, index: str, result: str) -> list[onnx.NodeProto]:
+    builder, axis, function = NodeBuilder(result), attribute(split, "axis"), _call_of(split).function
+    if function == "unbind":
+        builder.add("Gather", split.input[0], index, axis=axis, result=result)
+        return builder.nodes
+    whole, sizes = split.input[0], split.input[1]
+    zero, one = builder.constant(np.array([0])), builder.constant(np.array([1]))
+    place = builder.add("Reshape", index, one)
+    if function in ("split", "unsafe_split"):  # into parts of one size
+        size, end = sizes, builder.add("Mul", builder.add("Add", place, one), sizes)
+    else:
+        ends = builder.add("CumSum", sizes, builder.add("Squeeze", zero))
+        size, end = builder.add("Gather", sizes, place), builder.add("Gather", ends, place)
+    start = builder.add("Sub", end, size)
+    builder.add("Slice", whole, start, end, builder.constant(np.array([axis])), result=result)
+    return builder.nodes
 
 
 def _call_of(node: onnx.NodeProto) -> _Call:
-    """Blank if the node has no note."""
-    text = _noted(node.metadata_props, "pkg.torch.onnx.fx_node")
+    """Parsed from the node's metadata. Blank if it has none."""
+    text = _metadata(node.metadata_props, "pkg.torch.onnx.fx_node")
     if (found := _CALL.match(text)) is None:
         return _Call()
-    arguments, tensors = re.findall(r"\[[^]]*\]|[^, ]+", found[3]), re.findall(r"%\w+", text[found.start(3) :])
-    return _Call(found[1], found[2], tuple(arguments), tuple(tensors))
+    result, function, listed = found.groups()
+    arguments = re.findall(r"\[[^]]*\]|[^, ]+", listed)  # a list in brackets is one argument
+    tensors = re.findall(r"%\w+", text[found.start(3) :])
+    return _Call(result, function, tuple(arguments), tuple(tensors))
 
 
-def _noted(metadata: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+def _metadata(metadata: Iterable[onnx.StringStringEntryProto], key: str) -> str:
     return next((entry.value for entry in metadata if entry.key == key), "")

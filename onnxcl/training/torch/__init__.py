@@ -1,1 +1,0 @@
-"""What PyTorch's exporters leave in an ONNX file."""
