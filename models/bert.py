@@ -13,10 +13,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxcl.models.seeding import Recipe
+from onnxcl.models.seeding import BIAS, EMBEDDING, SCALE, Recipe, add_weight
 
 BERT = "bert-base"
-_BIAS, _SCALE, _EMBEDDING = Recipe(0, 0.1), Recipe(1, 0.1), Recipe(0, 1)
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ def bert(seed: int = 0, sizes: Sizes = BASE) -> onnx.ModelProto:
 def bert_feed(batch: int, tokens: int = 128, sizes: Sizes = BASE) -> dict[str, NDArray[np.int64]]:
     """Seeded sentences. Each ends in some padding, so that a runtime which ignores the mask is caught."""
     rng = np.random.default_rng(0)
-    mask = (np.arange(tokens) <= rng.integers(tokens // 2, max(tokens - 1, tokens // 2 + 1), (batch, 1))).astype(
-        np.int64
-    )
+    last_tokens = rng.integers(tokens // 2, max(tokens - 1, tokens // 2 + 1), (batch, 1))
+    mask = (np.arange(tokens) <= last_tokens).astype(np.int64)
     return {"input_ids": rng.integers(1, sizes.vocabulary, (batch, tokens)) * mask, "attention_mask": mask}
 
 
@@ -76,7 +74,7 @@ class _Builder:
         )
         token_types = self._node("Expand", zeros, self._node("Concat", batch, length, axis=0))
         words, types, places = (
-            self._node("Gather", self._weight(_EMBEDDING, rows, sizes.width), indices)
+            self._node("Gather", self._weight(EMBEDDING, rows, sizes.width), indices)
             for rows, indices in ((sizes.vocabulary, ids), (2, token_types), (sizes.positions, positions))
         )
         return self._normalize(self._node("Add", words, types), places)
@@ -102,10 +100,10 @@ class _Builder:
 
     def _dense(self, x: str, inputs: int, outputs: int, gain: float = 1) -> str:
         product = self._node("MatMul", x, self._weight(Recipe(0, gain / math.sqrt(inputs)), inputs, outputs))
-        return self._node("Add", self._weight(_BIAS, outputs), product)
+        return self._node("Add", self._weight(BIAS, outputs), product)
 
     def _normalize(self, x: str, residual: str) -> str:
-        scale, bias = (self._weight(recipe, self._sizes.width) for recipe in (_SCALE, _BIAS))
+        scale, bias = (self._weight(recipe, self._sizes.width) for recipe in (SCALE, BIAS))
         return self._node("LayerNormalization", self._node("Add", x, residual), scale, bias, axis=-1, epsilon=1e-12)
 
     def _reshape(self, x: str, *trailing: int) -> str:
@@ -129,6 +127,5 @@ class _Builder:
 
     def _weight(self, recipe: Recipe, *shape: int) -> str:
         name = f"weight_{next(self._numbers)}"
-        tensor = self._graph.initializer.add(name=name, dims=shape, data_type=TensorProto.FLOAT)
-        tensor.raw_data = numpy_helper.tobytes_little_endian(recipe.draw(self._rng, shape))
+        add_weight(self._graph, name, recipe.draw(self._rng, shape))
         return name

@@ -3,8 +3,6 @@
 `python -m onnxcl.models.core_operators` rebuilds the graphs. Loading them needs no TensorFlow.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -13,27 +13,29 @@ import keras
 import onnx
 from onnx import helper
 
-from onnxcl.models.untrained import STARTS_KEY, TRAINABLE, Start, graph_path, keras_model
+from onnxcl.models.untrained import STARTS_KEY, TRAINABLE, Initializer, graph_path, keras_model
 
 
 def make_graph(model: Any) -> onnx.ModelProto:
     """Every weight is an input, in the order of `model.weights`."""
     nodes = [helper.make_node("Transpose", ["image"], ["planes"], "planes", perm=[0, 3, 1, 2])]
     inputs = [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["batch", *model.input_shape[1:]])]
-    starts = {}
+    initializers = {}
     for layer in model.layers[1:]:
         sources = [x._keras_history.operation.name for x in keras.tree.flatten(layer.input)]
         weights = {f"{layer.name}/{weight.name}": weight for weight in layer.weights}
         nodes += _nodes(layer, [*("planes" if name == "image" else name for name in sources), *weights])
         for name, weight in weights.items():
-            *taps, fan_in, fan_out = map(int, [1, *weight.shape])
-            shape = (fan_out, fan_in, *taps[1:]) if len(weight.shape) == 4 else weight.shape
+            shape = tuple(map(int, weight.shape))
+            initializers[name] = _initializer(layer, weight.name, math.prod(shape[:-1]), shape[-1])
+            if len(shape) == 4:
+                height, width, channels, filters = shape
+                shape = (filters, channels, height, width)
             inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-            starts[name] = _start(layer, weight.name, math.prod(taps) * fan_in, fan_out)
     logits = helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["batch", model.output_shape[-1]])
     graph = helper.make_graph(nodes, model.name, inputs, [logits])
     result = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
-    helper.set_model_props(result, {STARTS_KEY: json.dumps(starts)})
+    helper.set_model_props(result, {STARTS_KEY: json.dumps(initializers)})
     onnx.checker.check_model(result, full_check=True)
     return result
 
@@ -59,14 +61,14 @@ def _nodes(layer: Any, inputs: list[str]) -> Iterator[onnx.NodeProto]:
             yield node({"ReLU": "Relu", "Add": "Add", "Flatten": "Flatten", "Dense": "Gemm"}[kind])
 
 
-def _start(layer: Any, weight: str, fan_in: int, fan_out: int) -> Start:
+def _initializer(layer: Any, weight: str, fan_in: int, fan_out: int) -> Initializer:
     match type(getattr(layer, f"{weight}_initializer")).__name__:
         case "HeNormal":
-            return Start("truncated normal", math.sqrt(2 / fan_in))
+            return Initializer("truncated normal", math.sqrt(2 / fan_in))
         case "GlorotUniform":
-            return Start("uniform", math.sqrt(2 / (fan_in + fan_out)))
+            return Initializer("uniform", math.sqrt(2 / (fan_in + fan_out)))
         case kind:
-            return Start("constant", {"Zeros": 0, "Ones": 1}[kind])
+            return Initializer("constant", {"Zeros": 0, "Ones": 1}[kind])
 
 
 if __name__ == "__main__":

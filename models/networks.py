@@ -4,15 +4,17 @@ In a stored graph every learnt weight is an input, and the metadata holds a `Rec
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from onnxcl.errors import ModelError
+from onnxcl.graph.dtypes import Data
 from onnxcl.models.bert import BERT, bert
-from onnxcl.models.seeding import Recipe
+from onnxcl.models.seeding import Recipe, add_weight
 
 KERAS_NETWORKS = ("resnet50", "vgg16", "mobilenetv2", "efficientnetb0", "convnexttiny", "vgg16-32", "resnet18-32")
 NETWORKS = (*KERAS_NETWORKS, BERT)
@@ -30,15 +32,17 @@ def load_network(name: str, seed: int = 0) -> onnx.ModelProto:
     check_name(name)
     if name == BERT:
         return bert(seed)
-    model = onnx.load(GRAPHS / f"{name}.onnx")
-    recipes = json.loads(next(entry.value for entry in model.metadata_props if entry.key == RECIPES_KEY))
-    rng = np.random.default_rng(seed)
+    return load_seeded(GRAPHS / f"{name}.onnx", RECIPES_KEY, lambda fields: Recipe(**fields).draw, seed)
+
+
+def load_seeded(path: Path, key: str, sampler: Callable[[Any], Callable[..., Data]], seed: int) -> onnx.ModelProto:
+    """A stored graph with its weights drawn. `sampler` makes a `draw` of a weight's entry in the metadata `key`."""
+    model, rng = onnx.load(path), np.random.default_rng(seed)
+    entries = json.loads(next(entry.value for entry in model.metadata_props if entry.key == key))
     for weight in model.graph.input[1:]:
         shape = [dimension.dim_value for dimension in weight.type.tensor_type.shape.dim]
-        values = Recipe(**recipes[weight.name]).draw(rng, shape)
-        # Filled in place, since appending a finished tensor would copy it again.
-        tensor = model.graph.initializer.add(name=weight.name, dims=shape, data_type=onnx.TensorProto.FLOAT)
-        tensor.raw_data = numpy_helper.tobytes_little_endian(values)
+        draw = sampler(entries[weight.name])
+        add_weight(model.graph, weight.name, draw(rng, shape))
     del model.graph.input[1:]
     del model.metadata_props[:]
     return model

@@ -1,7 +1,5 @@
 """The reference recipes on Fashion-MNIST: `python -m onnxcl.models.recipes vgg16`, or `resnet18`."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import sys
@@ -16,6 +14,7 @@ from onnxcl.data.idx import find_idx, read_pair
 from onnxcl.data.preprocessing import Framing, Preprocessing, Scaling
 from onnxcl.errors import Error, InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.models.demo import CLASS_NAMES
 from onnxcl.models.untrained import untrained_network
 from onnxcl.storage.writing import check_destination
 from onnxcl.training.fit.callbacks import Callback, Logs
@@ -37,7 +36,6 @@ RECIPES = {
     "vgg16": TrainingRecipe("vgg16-32", SGD(0.01, momentum=0.9), batch=64, epochs=10),
     "resnet18": TrainingRecipe("resnet18-32", Adam(0.0001), batch=32, epochs=20),
 }
-CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 MEAN, DEVIATION = 0.2860, 0.3530  # of the training images, whose pixels run from 0 to 1
 _PREPROCESSING = Preprocessing(Scaling(255, (MEAN,), (DEVIATION,)), Framing((28, 28), crop=(32, 32)))
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -85,7 +83,7 @@ def train(recipe: TrainingRecipe, data: Path, out: Path, device: str | None, pre
     )
     history.save(record)
     history.plot(stem.with_suffix(".png"), f"{recipe.network} on Fashion-MNIST")
-    trainer.export(stem.with_suffix(".onnx"), classes=CLASSES, preprocess=_PREPROCESSING.text)
+    trainer.export(stem.with_suffix(".onnx"), classes=CLASS_NAMES, preprocess=_PREPROCESSING.text)
     return history
 
 

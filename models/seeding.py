@@ -1,10 +1,11 @@
-"""Random weights that keep a deep network alive."""
+"""Random weights under which the signal of a deep network neither vanishes nor explodes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 
@@ -32,3 +33,12 @@ class Recipe:
         if self.mean:
             values += self.mean
         return values
+
+
+BIAS, SCALE, EMBEDDING = Recipe(0, 0.1), Recipe(1, 0.1), Recipe(0, 1)  # of the language models
+
+
+def add_weight(graph: onnx.GraphProto, name: str, values: NDArray[np.float32]) -> None:
+    # Filled in place, since appending a finished tensor would copy it again.
+    tensor = graph.initializer.add(name=name, dims=values.shape, data_type=onnx.TensorProto.FLOAT)
+    tensor.raw_data = onnx.numpy_helper.tobytes_little_endian(values)

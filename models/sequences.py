@@ -5,15 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper, parser
+from onnx import parser
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.models.bert import Sizes
-from onnxcl.models.seeding import Recipe
+from onnxcl.models.seeding import BIAS, EMBEDDING, SCALE, Recipe, add_weight
 
 Weights = dict[str, tuple[Recipe, tuple[int, ...]]]
 DISTILGPT2 = Sizes(layers=6, width=768, heads=12, vocabulary=50257, positions=1024)
-_BIAS, _SCALE, _EMBEDDING = Recipe(0, 0.1), Recipe(1, 0.1), Recipe(0, 1)
 _STEPS, _FEATURES = 128, 256
 
 # A # stands for the layer's number.
@@ -51,16 +50,16 @@ def decoder_step(sizes: Sizes = DISTILGPT2) -> onnx.ModelProto:
     """GPT-2 on one new token of each text, with the keys and values of those before it."""
     width, depth, layers = sizes.width, sizes.width // sizes.heads, range(sizes.layers)
     weights: Weights = {
-        "words": (_EMBEDDING, (sizes.vocabulary, width)),
-        "places": (_EMBEDDING, (sizes.positions, width)),
+        "words": (EMBEDDING, (sizes.vocabulary, width)),
+        "places": (EMBEDDING, (sizes.positions, width)),
         "head": (Recipe(0, 1 / math.sqrt(width)), (width, sizes.vocabulary)),
     }
     for norm in ("last", *(f"{name}{n}" for n in layers for name in ("first", "second"))):
-        weights |= {f"{norm}_scale": (_SCALE, (width,)), f"{norm}_shift": (_BIAS, (width,))}
+        weights |= {f"{norm}_scale": (SCALE, (width,)), f"{norm}_shift": (BIAS, (width,))}
     for n in layers:
         for name, reads, writes in (("mixed", 1, 3), ("attended", 1, 1), ("wide", 1, 4), ("narrow", 4, 1)):
             weights[f"{name}{n}_weight"] = Recipe(0, 1 / math.sqrt(reads * width)), (reads * width, writes * width)
-            weights[f"{name}{n}_bias"] = _BIAS, (writes * width,)
+            weights[f"{name}{n}_bias"] = BIAS, (writes * width,)
     cache = [f"{part}{n}" for n in layers for part in ("keys", "values")]
     past = ", ".join(f"float[batch, {sizes.heads}, past, {depth}] past_{name}" for name in cache)
     present = ", ".join(f"float[batch, {sizes.heads}, total, {depth}] {name}" for name in cache)
@@ -99,7 +98,7 @@ def lstm() -> onnx.ModelProto:
     """Two layers of 256 cells, over 128 steps."""
     matrix = Recipe(0, 1 / math.sqrt(_FEATURES)), (1, 4 * _FEATURES, _FEATURES)
     weights: Weights = dict.fromkeys(("w1", "r1", "w2", "r2"), matrix)
-    weights |= dict.fromkeys(("b1", "b2"), (_BIAS, (1, 8 * _FEATURES)))
+    weights |= dict.fromkeys(("b1", "b2"), (BIAS, (1, 8 * _FEATURES)))
     text = f"""lstm (float[batch, {_STEPS}, {_FEATURES}] x) => (float[batch, {_STEPS}, {_FEATURES}] y)
         <int64[1] direction = {{1}}>
     {{
@@ -121,6 +120,5 @@ def one_node() -> onnx.ModelProto:
 def _model(graph: str, weights: Mapping[str, tuple[Recipe, tuple[int, ...]]]) -> onnx.ModelProto:
     model, rng = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), np.random.default_rng(0)
     for name, (recipe, shape) in weights.items():
-        tensor = model.graph.initializer.add(name=name, dims=shape, data_type=TensorProto.FLOAT)
-        tensor.raw_data = numpy_helper.tobytes_little_endian(recipe.draw(rng, shape))
+        add_weight(model.graph, name, recipe.draw(rng, shape))
     return model

@@ -4,27 +4,19 @@ Debian's package dataset-fashion-mnist has them.
 """
 
 import argparse
-import gzip
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
-from numpy.typing import NDArray
 
+from onnxcl.data.idx import read_pair
 from onnxcl.models import demo
 
 _EPOCHS = 5
 _BATCH = 128
 _BUNDLED_IMAGES = 32
-
-
-def read_split(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    def read(name: str, header: int) -> NDArray[np.uint8]:
-        return np.frombuffer(gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())[header:], np.uint8)
-
-    return read("images-idx3", 16).reshape(-1, 28, 28, 1), read("labels-idx1", 8)
 
 
 def build() -> Any:
@@ -42,8 +34,9 @@ def build() -> Any:
 
 def main(folder: Path) -> None:
     keras.utils.set_random_seed(0)
-    images, labels = read_split(folder, "train")
-    test_images, test_labels = read_split(folder, "t10k")
+    images, labels = read_pair(folder / "train-images-idx3-ubyte.gz")
+    test_images, test_labels = read_pair(folder / "t10k-images-idx3-ubyte.gz")
+    images, test_images = images[..., None], test_images[..., None]
 
     model = build()
     rate = keras.optimizers.schedules.CosineDecay(3e-3, _EPOCHS * len(images) // _BATCH)

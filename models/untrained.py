@@ -1,6 +1,5 @@
 """The networks of the training recipes, for grey 32 × 32 images, as Keras would start them but without Keras."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +10,14 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from onnxcl.models.networks import GRAPHS, check_name
+from onnxcl.models.networks import GRAPHS, check_name, load_seeded
 
 TRAINABLE = ("vgg16-32", "resnet18-32")
 STARTS_KEY = "onnxcl.starts"
 _TRUNCATED_DEVIATION = 0.8796256610342398  # of a standard normal that is cut off at ±2
 
 
-class Start(NamedTuple):
+class Initializer(NamedTuple):
     """A constant `size`, or random values with that standard deviation."""
 
     kind: str
@@ -42,14 +41,7 @@ def graph_path(name: str) -> Path:
 
 def untrained_network(name: str, seed: int = 0) -> onnx.ModelProto:
     """From "image" (batch, 32, 32, 1) to "logits", with its batch norms as nodes of their own."""
-    model, rng = onnx.load(graph_path(name)), np.random.default_rng(seed)
-    starts = json.loads(next(entry.value for entry in model.metadata_props if entry.key == STARTS_KEY))
-    for weight in model.graph.input[1:]:
-        values = Start(*starts[weight.name]).draw(rng, [size.dim_value for size in weight.type.tensor_type.shape.dim])
-        model.graph.initializer.append(numpy_helper.from_array(values, weight.name))
-    del model.graph.input[1:]
-    del model.metadata_props[:]
-    return model
+    return load_seeded(graph_path(name), STARTS_KEY, lambda fields: Initializer(*fields).draw, seed)
 
 
 def keras_model(name: str, weights_of: onnx.ModelProto | None = None) -> Any:

@@ -16,7 +16,8 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import read_proto
 from onnxcl.inference.exports import cached_export
 from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
-from onnxcl.models.recipes import CLASSES, RECIPES
+from onnxcl.models.demo import CLASS_NAMES
+from onnxcl.models.recipes import RECIPES
 from onnxcl.models.untrained import untrained_network
 from onnxcl.tools.check.tolerance import choose_tolerance
 from onnxcl.training.optimizers import SGD, Adam
@@ -64,7 +65,7 @@ def tolerance_for(workload: Workload, precision: str) -> float:
 def _step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     recipe, rng = next(recipe for recipe in RECIPES.values() if recipe.network == name), np.random.default_rng(0)
     batch = batch or recipe.batch
-    feed = {**_random_feed(model, batch), "labels": rng.integers(len(CLASSES), size=batch, dtype=np.int32)}
+    feed = {**_random_feed(model, batch), "labels": rng.integers(len(CLASS_NAMES), size=batch, dtype=np.int32)}
     return Workload(model, feed, name, "training", batch, recipe.optimizer)
 
 
