@@ -1,7 +1,5 @@
 """Whatever `fit` is given, as batches that can be taken up again at any place."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os
@@ -10,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +24,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREADS = min(os.cpu_count() or 1, 8)
+_INFINITE_CARDINALITY = -1  # as in tf.data
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Lazy:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, chosen: slice | Data) -> Lazy:
-        return Lazy(self.make, self.keys[chosen])
+    def __getitem__(self, chosen: slice | Data) -> Self:
+        return replace(self, keys=self.keys[chosen])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Data:
         return np.asarray(self.make(self.keys), dtype)
@@ -49,13 +49,14 @@ class Batches(ABC):
 
     length: int | None = None  # batches in a lap
     samples: int | None = None
+    is_endless = False
 
     @abstractmethod
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
         """A lap from batch `start` on. `order` seeds a shuffle, where the data allows one."""
 
     def fingerprint(self) -> int | None:
-        """Of a few samples, where they can be read without disturbing the data."""
+        """A checksum of a few samples, where they can be read without disturbing the data."""
         return None
 
     def skip(self, laps: int) -> None:  # noqa: B027
@@ -74,7 +75,7 @@ def batches_of(x: Any, y: Any = None, sample_weight: Any = None, batch_size: int
 
 def validation_batches(data: Any, batch_size: int | None) -> Batches:
     if isinstance(data, tuple) or (isinstance(data, list) and not _is_batched(data, None)):
-        return batches_of(*_three(data, "validation_data"), batch_size)
+        return batches_of(*_named_parts(data, "validation_data"), batch_size)
     return batches_of(data, batch_size=batch_size)
 
 
@@ -105,7 +106,7 @@ class Arrays(Batches):
         if not any(distinct):
             raise InputError("There are no samples. Pass arrays with one sample in each row.")
         self._whole, self._size, self.samples = whole, batch_size, distinct.pop()
-        self.length = -(-self.samples // batch_size)
+        self.length = math.ceil(self.samples / batch_size)
 
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
         rows = None if order is None else shuffled(self.samples, order)
@@ -113,27 +114,28 @@ class Arrays(Batches):
         def load(n: int) -> Batch:
             span = slice(n * self._size, (n + 1) * self._size)
             chosen = span if rows is None else rows[span]
-            return Batch(*(map_nest(lambda leaf: np.asarray(leaf[chosen]), part) for part in self._whole))
+            return map_batch(lambda leaf: np.asarray(leaf[chosen]), self._whole)
 
         lazy = any(isinstance(leaf, Lazy) for leaf in leaves(self._whole))
-        return ahead(load, range(start, self.length), THREADS if lazy else 0)
+        return prefetched(load, range(start, self.length), THREADS if lazy else 0)
 
     def fingerprint(self) -> int:
         rows = np.linspace(0, self.samples - 1, 3, dtype=int)
         return zlib.crc32(b"".join(np.asarray(leaf[rows]).tobytes() for leaf in leaves(self._whole)))
 
-    def split(self, fraction: float, batch_size: int | None) -> tuple[Arrays, Arrays]:
+    def split(self, fraction: float, batch_size: int | None) -> tuple["Arrays", "Arrays"]:
         """As in Keras, the last samples are the ones that are set aside."""
         at = split_point(self.samples, fraction)
-        first = Batch(*(map_nest(lambda leaf: leaf[:at], part) for part in self._whole))
-        last = Batch(*(map_nest(lambda leaf: leaf[at:], part) for part in self._whole))
+        first = map_batch(lambda leaf: leaf[:at], self._whole)
+        last = map_batch(lambda leaf: leaf[at:], self._whole)
         return Arrays(first, self._size), Arrays(last, batch_size or self._size)
 
 
 def split_point(samples: int, fraction: float) -> int:
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise InputError(f"validation_split must be a fraction between 0 and 1, not {fraction!r}.")
-    if not 0 < (at := math.floor(samples * (1.0 - fraction))) < samples:
+    at = math.floor(samples * (1.0 - fraction))
+    if not 0 < at < samples:
         raise InputError(f"validation_split={fraction} of {samples} samples leaves one side empty. Give more data.")
     return at
 
@@ -144,6 +146,7 @@ class _Indexed(Batches):
     def __init__(self, data: Any) -> None:
         self._data = data
         self.length = data.num_batches if hasattr(data, "num_batches") else len(data)
+        self.is_endless = self.length is None
 
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
         self._begin()
@@ -152,7 +155,7 @@ class _Indexed(Batches):
             numbers = range(start, self.length) if order is None else shuffled(self.length, order)[start:].tolist()
         # Data that asks for processes has not promised to be safe in threads.
         workers = 1 if getattr(self._data, "use_multiprocessing", False) else getattr(self._data, "workers", 1)
-        yield from ahead(lambda n: _unpacked(self._data[n]), numbers, workers if workers > 1 else 0)
+        yield from prefetched(lambda n: _unpacked(self._data[n]), numbers, workers if workers > 1 else 0)
         self._data.on_epoch_end()
 
     def skip(self, laps: int) -> None:
@@ -161,7 +164,8 @@ class _Indexed(Batches):
             self._data.on_epoch_end()
 
     def _begin(self) -> None:
-        getattr(self._data, "on_epoch_begin", lambda: None)()
+        if hasattr(self._data, "on_epoch_begin"):
+            self._data.on_epoch_begin()
 
 
 class _Iterated(Batches):
@@ -169,11 +173,9 @@ class _Iterated(Batches):
 
     def __init__(self, data: Any) -> None:
         self._data = data
-        try:
-            self.length = len(self._data)
-        except TypeError:
-            self.length = None
-        self.is_endless = hasattr(data, "cardinality") and int(self._data.cardinality()) == -1
+        with suppress(TypeError):
+            self.length = len(data)
+        self.is_endless = hasattr(data, "cardinality") and int(data.cardinality()) == _INFINITE_CARDINALITY
 
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
         for item in itertools.islice(self._data, start, None):
@@ -187,19 +189,17 @@ class _Iterated(Batches):
 def check_ends(batches: Batches, steps: int | None, name: str) -> None:
     if steps is not None:
         check_count(name, steps)
-    elif batches.is_endless if isinstance(batches, _Iterated) else batches.length is None:
+    elif batches.is_endless:
         raise InputError(f"The data never ends. Pass {name} to say how many batches to take.")
 
 
 def once(batches: Batches, steps: int | None) -> Stream:
     """One lap in order, or its first `steps` batches."""
-    lap, empty = batches.lap(), True
-    try:
+    empty = True
+    with closing(batches.lap()) as lap:
         for batch in itertools.islice(lap, steps):
             empty = False
             yield batch
-    finally:
-        lap.close()
     if empty:
         raise ran_dry()
 
@@ -231,7 +231,7 @@ def class_weigher(class_weight: Any) -> Callable[[Batch], Batch]:
     return weigh
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
+def prefetched(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
     """`map`, in order, with threads that keep a few results ready."""
     if not threads:
         yield from map(work, items)
@@ -249,11 +249,16 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -
         pool.shutdown(cancel_futures=True)
 
 
+def map_batch(change: Callable[[Any], Any], batch: Batch) -> Batch:
+    return Batch(*map_nest(change, batch))
+
+
 def map_nest(change: Callable[[Any], Any], nest: Any) -> Any:
     if isinstance(nest, dict):
         return {key: map_nest(change, item) for key, item in nest.items()}
     if isinstance(nest, list | tuple):
-        return (list if isinstance(nest, list) else tuple)(map_nest(change, item) for item in nest)
+        items = [map_nest(change, item) for item in nest]
+        return items if isinstance(nest, list) else tuple(items)
     return None if nest is None else change(nest)
 
 
@@ -280,15 +285,14 @@ def _is_batched(x: Any, y: Any) -> bool:
     return isinstance(x, Iterable) or hasattr(x, "on_epoch_end")
 
 
-def _three(parts: Sequence[Any], what: str) -> tuple[Any, Any, Any]:
+def _named_parts(parts: Sequence[Any], what: str) -> Batch:
     if not 1 <= len(parts) <= 3:
         raise InputError(f"{what} must be (x, y) or (x, y, sample_weight), but it has {len(parts)} parts.")
-    x, y, sample_weight, *_ = *parts, None, None
-    return x, y, sample_weight
+    return Batch(*parts)
 
 
 def _unpacked(item: Any) -> Batch:
-    return as_batch(*_three(item, "A batch")) if isinstance(item, list | tuple) else as_batch(item)
+    return as_batch(*_named_parts(item, "A batch")) if isinstance(item, list | tuple) else as_batch(item)
 
 
 def _arrays(nest: Any) -> Any:
@@ -298,7 +302,8 @@ def _arrays(nest: Any) -> Any:
     if isinstance(nest, Mapping):
         return {key: _arrays(item) for key, item in nest.items()}
     if isinstance(nest, list | tuple) and _holds_arrays(nest):
-        return (list if isinstance(nest, list) else tuple)(map(_arrays, nest))
+        items = [_arrays(item) for item in nest]
+        return items if isinstance(nest, list) else tuple(items)
     try:
         return np.asarray(nest)
     except (ValueError, TypeError) as error:

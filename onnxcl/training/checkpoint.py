@@ -1,15 +1,13 @@
 """Checkpoints: one safetensors file, whose metadata holds as JSON whatever is not an array."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -19,12 +17,13 @@ import safetensors.numpy
 from onnxcl.errors import InputError, TrainingError, listing
 from onnxcl.graph.dtypes import Data
 from onnxcl.storage.writing import write_file
-from onnxcl.training.forms import STATE, fits
+from onnxcl.training.checkpoint_schema import STATE, fits
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Owner, Progress
 from onnxcl.training.state import TrainingState
 
 _FORMAT, _VERSION = "onnxcl.checkpoint", 2
+_USER_DEFINED = 2  # NumPy's `isbuiltin` for a type that another library has added
 ELSEWHERE = "Choose another place for this run's checkpoint, or delete that one to start again."
 
 
@@ -39,67 +38,58 @@ class Checkpoint:
     models: Sequence[str] = ()  # the fingerprints of those that its run began or went on from. Version 1 has none
 
     @classmethod
-    def of(cls, training_state: TrainingState, models: Sequence[str], run: dict[str, Any] | None = None) -> Checkpoint:
-        source, progress = training_state.source, training_state.progress()
-        check_finite(progress, training_state)
-        settings = _settings(source.optimizer)
-        return cls(
-            progress, training_state.seed, fixed_rate(training_state), settings, [*source.trainable], run, models
-        )
+    def of(cls, state: TrainingState, models: Sequence[str], run: dict[str, Any] | None = None) -> Self:
+        progress = state.progress()
+        check_finite(progress, state)
+        settings = _settings(state.source.optimizer)
+        return cls(progress, state.seed, fixed_rate(state), settings, [*state.source.trainable], run, models)
 
-    def restore(self, training_state: TrainingState) -> None:
-        training_state.restore(self.progress)
-        training_state.seed = self.seed
-        if self.learning_rate is not None and fixed_rate(training_state) is not None:
-            training_state.learning_rate = self.learning_rate
+    def restore(self, state: TrainingState) -> None:
+        state.restore(self.progress)
+        state.seed = self.seed
+        if self.learning_rate is not None and fixed_rate(state) is not None:
+            state.learning_rate = self.learning_rate
 
-    def fitted(self, training_state: TrainingState, path: Path, advice: str) -> Checkpoint:
-        """With the learner's names for the variables. Raises InputError if it is not of that model and optimizer."""
-        own, variables = self, training_state.weights()
+    def fitted(self, state: TrainingState, path: Path, advice: str) -> Self:
+        """A copy with the state's names for the variables. Raises InputError for another model or optimizer."""
+        own, variables = self, state.weights()
         # Keras numbers the layers of a process as they are made, so a model that is built again has other names.
-        plain = [[re.sub(r"_\d+", "", name) for name in names] for names in (self.progress.variables, variables)]
-        if training_state.source.keras_model is not None and plain[0] == plain[1]:
+        if state.source.keras_model is not None and _unnumbered(self.progress.variables) == _unnumbered(variables):
             pairs = zip(self.progress.variables, variables, strict=True)
             own = self._renamed({old: [Owner(new)] for old, new in pairs})
-        elif training_state.source.keras_model is None and not self.models:
-            own = self._upgraded(training_state)
-            if unwanted := [name for name in own.trainable if name not in training_state.source.trainable]:
+        elif state.source.keras_model is None and not self.models:
+            own = self._upgraded(state)
+            if unwanted := [name for name in own.trainable if name not in state.source.trainable]:
                 raise InputError(
                     f"The checkpoint '{path}' is of a run with other weights frozen: {unwanted[0]} is trained there, "
                     f"but frozen here. To go on with it, name {listing(unwanted)} in trainable=. {advice}"
                 )
-        stored, wanted = (
-            {name: f"{x.dtype}{list(x.shape)}" for name, x in values.items()}
-            for values in (own.progress.variables, variables)
-        )
-        trained, to_train = (
-            dict.fromkeys(names, "trained") for names in (own.trainable, training_state.source.trainable)
-        )
+        trained, to_train = dict.fromkeys(own.trainable, "trained"), dict.fromkeys(state.source.trainable, "trained")
         for what, found in (
-            ("another model", difference(stored, wanted)),
+            ("another model", difference(_types(own.progress.variables), _types(variables))),
             ("a run with other weights frozen", difference(trained, to_train, "frozen")),
-            ("another optimizer", difference(self.optimizer, _settings(training_state.source.optimizer))),
+            ("another optimizer", difference(self.optimizer, _settings(state.source.optimizer))),
         ):
             if found:
                 raise InputError(f"The checkpoint '{path}' is of {what}: {found}. {advice}")
         return own
 
-    def may_resume(self, training_state: TrainingState, model: str) -> bool:
-        """Whether it is of the model with this fingerprint, or its weights are those that the learner has already."""
+    def may_resume(self, state: TrainingState, model: str) -> bool:
+        """Whether it is of the model with this fingerprint, or has the weights that the state has already."""
         if not self.models or model in self.models:
             return True
-        return all(np.array_equal(x, self.progress.variables[name]) for name, x in training_state.weights().items())
+        return all(np.array_equal(x, self.progress.variables[name]) for name, x in state.weights().items())
 
-    def _upgraded(self, training_state: TrainingState) -> Checkpoint:
+    def _upgraded(self, state: TrainingState) -> Self:
         """Version 1 has an ONNX file's own names and layouts, and lacks the weights that were not taken for such."""
-        variables, owners = training_state.weights(), training_state.source.owners
+        variables, owners = state.weights(), state.source.owners
         own = self._renamed({old: {*new, Owner(old)} if old in variables else new for old, new in owners.items()})
         stored = own.progress.variables
         kept = {name: x for name, x in stored.items() if name in variables}
-        trained = [*own.trainable, *(name for name in training_state.source.trainable if name not in stored)]
+        trained = [*own.trainable, *(name for name in state.source.trainable if name not in stored)]
         return replace(own, progress=replace(own.progress, variables=variables | kept), trainable=trained)
 
-    def _renamed(self, owners: Mapping[str, Collection[Owner]]) -> Checkpoint:
+    def _renamed(self, owners: Mapping[str, Collection[Owner]]) -> Self:
         def of(name: str) -> Collection[Owner]:
             return owners.get(name, [Owner(name)])
 
@@ -129,7 +119,7 @@ class Checkpoint:
         write_file(path, safetensors.numpy.save(arrays, header), make_folder=True)
 
     @classmethod
-    def read(cls, path: Path, advice: str) -> Checkpoint:
+    def read(cls, path: Path, advice: str) -> Self:
         damaged = InputError(f"'{path}' is not a checkpoint, or is damaged or cut short. {advice}")
         try:
             with safetensors.safe_open(path, "np") as file:
@@ -167,13 +157,13 @@ def locate(place: str | os.PathLike[str]) -> Path:
     return path / "checkpoint.safetensors" if is_folder else path
 
 
-def fixed_rate(training_state: TrainingState) -> float | None:
-    optimizer = training_state.source.optimizer
-    return None if optimizer is None or callable(optimizer.learning_rate) else float(training_state.learning_rate)
+def fixed_rate(state: TrainingState) -> float | None:
+    optimizer = state.source.optimizer
+    return None if optimizer is None or callable(optimizer.learning_rate) else float(state.learning_rate)
 
 
-def check_finite(progress: Progress, training_state: TrainingState) -> None:
-    trainable = set(training_state.source.trainable)
+def check_finite(progress: Progress, state: TrainingState) -> None:
+    trainable = set(state.source.trainable)
     for name, value in (*progress.variables.items(), *((name, x) for (_, name), x in progress.slots.items())):
         # A frozen mask may well hold infinities.
         if not np.isfinite(value).all() and (name in trainable or np.isnan(value).any()):
@@ -190,8 +180,16 @@ def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any], absent: str
     return None
 
 
+def _unnumbered(names: Iterable[str]) -> list[str]:
+    return [re.sub(r"_\d+", "", name) for name in names]
+
+
+def _types(arrays: Mapping[str, Data]) -> dict[str, str]:
+    return {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}
+
+
 def _settings(optimizer: Optimizer | None) -> dict[str, Any]:
-    """All but the learning rate, which may change in the course of a run."""
+    """The optimizer's settings except the learning rate, which may change in the course of a run."""
     if optimizer is None:
         return {}
     values = {item.name: getattr(optimizer, item.name) for item in fields(optimizer) if item.name != "learning_rate"}
@@ -201,12 +199,13 @@ def _settings(optimizer: Optimizer | None) -> dict[str, Any]:
 
 
 def _encode(value: Any, where: str, arrays: dict[str, Data]) -> Any:
-    """For JSON. Each array moves to `arrays`, under its path in the tree, such as "variables/dense/kernel"."""
+    """A tree as JSON can hold it. Each array moves to `arrays`, under its path, such as "variables/dense/kernel"."""
     if isinstance(value, np.ndarray):
         while where in arrays:
             where += "'"
         # Safetensors cannot give NumPy the types that it lacks, such as bfloat16.
-        arrays[where] = np.asarray(value.view(f"u{value.itemsize}") if value.dtype.isbuiltin == 2 else value, order="C")
+        is_extension = value.dtype.isbuiltin == _USER_DEFINED
+        arrays[where] = np.asarray(value.view(f"u{value.itemsize}") if is_extension else value, order="C")
         return {"$array": where, "dtype": value.dtype.name}
     prefix = f"{where}/" if where else ""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -228,11 +227,9 @@ def _encode(value: Any, where: str, arrays: dict[str, Data]) -> Any:
 def _decode(value: Any, arrays: Mapping[str, Data]) -> Any:
     if isinstance(value, dict):
         if "$array" in value:
-            stored = arrays[value["$array"]]
+            stored, dtype = arrays[value["$array"]], value["dtype"]
             # Only the types that `_encode` has disguised. NumPy would parse a whole record out of other text.
-            return (
-                stored if value["dtype"] == stored.dtype.name else stored.view(getattr(ml_dtypes, value["dtype"], ""))
-            )
+            return stored if dtype == stored.dtype.name else stored.view(getattr(ml_dtypes, dtype, ""))
         return {key: _decode(item, arrays) for key, item in value.items()}
     return [_decode(item, arrays) for item in value] if isinstance(value, list) else value
 

@@ -3,8 +3,6 @@
 Checkpoints keep these fingerprints, so a change to how they are made needs a new version of that format.
 """
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import json
@@ -24,17 +22,17 @@ _INCIDENTAL = ("name", "seed", "trainable", "shared_object_id")  # of a Keras co
 
 
 def of_onnx(proto: onnx.ModelProto, loss: Any) -> str:
-    """Of what the outputs are computed from. Names, notes and the order of nodes may change with each export."""
+    """Covers what the outputs are computed from, but not names, metadata or node order, which vary by export."""
     known = {tensor.name: _of_array(weights_of(tensor)) for tensor in proto.graph.initializer}
     for node in proto.graph.node:
         settings = sorted(zlib.crc32(attribute.SerializeToString()) for attribute in node.attribute)
-        step = _digest(node.op_type, settings, [known.get(name, name) for name in node.input])
-        known |= {name: f"{step} {number}" for number, name in enumerate(node.output) if name}
+        digest = _digest(node.op_type, settings, [known.get(name, name) for name in node.input])
+        known |= {name: f"{digest} {number}" for number, name in enumerate(node.output) if name}
     return _digest([known.get(value.name) for value in proto.graph.output], loss)
 
 
 def of_keras_weights(model: Any, is_from_file: bool) -> str:
-    """Of those that were loaded. A program draws the others anew in each run."""
+    """Covers only the weights that were loaded, since a program draws the others anew in each run."""
     layers = [] if is_from_file else model._flatten_layers()
     own = ((layer, x) for layer in layers for x in (*layer._trainable_variables, *layer._non_trainable_variables))
     drawn = {id(weight) for layer, weight in own if _may_be_drawn(layer, weight)}
@@ -49,7 +47,7 @@ def with_keras_layers(fingerprint: str, model: Any) -> str:
 
 
 def with_changes(fingerprint: str, before: Mapping[str, Data], after: Mapping[str, Data]) -> str:
-    """With the weights that the user has set since. Whole numbers are the states of generators."""
+    """Adds the weights that the user has set since. Integer ones are left out: they are the states of generators."""
     changed = [x for name, x in after.items() if x.dtype.kind == "f" and not np.array_equal(x, before[name])]
     return _digest(fingerprint, sorted(map(_of_array, changed))) if changed else fingerprint
 
@@ -99,7 +97,7 @@ def _described(x: Any) -> Any:
 
 
 def _wiring(model: Any) -> Iterator[Any]:
-    """Each step of a functional model, with numbers for the tensors that it reads."""
+    """Each call in a functional model, with numbers for the tensors that it reads."""
     import keras
 
     nodes = [node for _, level in sorted(model._nodes_by_depth.items(), reverse=True) for node in level]

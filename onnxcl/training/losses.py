@@ -1,7 +1,5 @@
 """Losses and metrics by name. Each gives one value for each sample, or for each place in a sample."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 
@@ -29,31 +27,31 @@ def _cross_entropy(output: Tensor, target: Tensor, *, of_probabilities: bool = F
     else:
         logarithms = log_softmax_over(output.widen(), [axis])
     if target.shape == output.shape:
-        shares = target.cast(logarithms.dtype)
-        return -where(shares.equal(0), 0, shares * logarithms).sum(axis)
+        probabilities = target.cast(logarithms.dtype)
+        return -where(probabilities.equal(0), 0, probabilities * logarithms).sum(axis)
     return -where(positions(output, axis).equal(_labels(output, target, axis)), logarithms, 0).sum(axis)
 
 
 def _binary_cross_entropy(output: Tensor, target: Tensor, *, of_probabilities: bool = False) -> Tensor:
-    target = _alike(output, target)
+    target = _shaped_like(output, target)
     source, rearranged = _unviewed(output)
     if (negated := sigmoid_of(source)) is not None:
         logits = rearranged(-negated.widen())
     elif of_probabilities:
-        chance = _clipped(output)
-        return _per_sample(-(target * chance.map("log") + (1 - target) * (1 - chance).map("log")))
+        probability = _clipped(output)
+        return _per_sample(-(target * probability.map("log") + (1 - target) * (1 - probability).map("log")))
     else:
         logits = output.widen()
     return _per_sample(target * softplus(-logits) + (1 - target) * softplus(logits))
 
 
 def _squared_error(output: Tensor, target: Tensor) -> Tensor:
-    error = output.widen() - _alike(output, target)
+    error = output.widen() - _shaped_like(output, target)
     return _per_sample(error * error)
 
 
 def _absolute_error(output: Tensor, target: Tensor) -> Tensor:
-    return _per_sample(abs(output.widen() - _alike(output, target)))
+    return _per_sample(abs(output.widen() - _shaped_like(output, target)))
 
 
 LOSSES: dict[str, Measure] = {
@@ -67,10 +65,10 @@ LOSSES: dict[str, Measure] = {
 
 
 def accuracy(loss: str, output: Tensor, target: Tensor) -> Tensor:
-    """Of the kind that suits `loss`."""
+    """Binary or categorical accuracy, whichever suits `loss`."""
     if loss.startswith("binary"):
-        is_chance = loss.endswith("probabilities") or sigmoid_of(_unviewed(output)[0]) is not None
-        right = (output > 0.5 * is_chance).equal(_alike(output, target) > 0.5)
+        is_probability = loss.endswith("probabilities") or sigmoid_of(_unviewed(output)[0]) is not None
+        right = (output > (0.5 if is_probability else 0.0)).equal(_shaped_like(output, target) > 0.5)
         return _per_sample(right.cast(output.widen().dtype))
     axis = _class_axis(output, target)
     wanted = position_of("max", target, axis) if target.shape == output.shape else _labels(output, target, axis)
@@ -78,13 +76,14 @@ def accuracy(loss: str, output: Tensor, target: Tensor) -> Tensor:
 
 
 def _class_axis(output: Tensor, target: Tensor) -> int:
-    """That of the softmax; else the last or the second, whichever fits the targets."""
+    """The softmax's axis if there is one; else the last or the second, whichever fits the targets."""
     if output.rank < 2 or same(output.shape[1:], (1,)):
         raise InputError(
             f"Cross-entropy needs a score for each class, but the output has shape {output.shape}. With one score for "
             'each sample, use loss="binary_cross_entropy".'
         )
-    likely = [output.rank - 1, 1] if (known := _softmax_axis(output)) is None else [known]
+    known = _softmax_axis(output)
+    likely = [output.rank - 1, 1] if known is None else [known]
     shapes = {axis: (output.shape, replaced(output.shape, axis), replaced(output.shape, axis, 1)) for axis in likely}
     fitting = [axis for axis in shapes if target.shape in shapes[axis]]
     if not fitting:
@@ -109,14 +108,14 @@ def _softmax_axis(output: Tensor) -> int | None:
 
 
 def _labels(output: Tensor, target: Tensor, axis: int) -> Tensor:
-    """As class numbers, through a gather, which reports one that is out of range."""
+    """The targets as class numbers. They pass through a gather, which reports one that is out of range."""
     classes = output.shape[axis]
     is_wrong = ~(target >= 0) | ~target.map("floor").equal(target) if is_float(target.dtype) else target < 0
     numbers = where(is_wrong, classes, target.cast("int64")).reshape(replaced(output.shape, axis, 1))
     return positions(output, axis).reshape([classes]).gather(0, numbers)
 
 
-def _alike(output: Tensor, target: Tensor) -> Tensor:
+def _shaped_like(output: Tensor, target: Tensor) -> Tensor:
     if target.shape not in (output.shape, (*output.shape, 1)) and (*target.shape, 1) != output.shape:
         raise InputError(f"Targets of shape {target.shape} do not fit an output of shape {output.shape}.")
     return target.cast(output.widen().dtype).reshape(output.shape)
@@ -134,7 +133,8 @@ def _unviewed(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """What `x` is a rearrangement of, and a function that rearranges another tensor likewise."""
     views = []
     while isinstance(x.op, Reshape | Permute | Cast):
-        views += [] if isinstance(x.op, Cast) else [x.op]
+        if not isinstance(x.op, Cast):
+            views.append(x.op)
         (x,) = x.inputs
 
     def rearranged(other: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """The optimizers. Their arguments, defaults and formulas are those of Keras."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -14,8 +12,11 @@ from onnxcl.graph.tensor import Tensor
 Schedule: TypeAlias = Callable[[int], float]  # from the number of steps taken so far
 Slots: TypeAlias = Mapping[str, Tensor]
 
-_FRACTIONS = ("momentum", "beta_1", "beta_2", "rho")
 _LIMITS = ("clipnorm", "clipvalue", "global_clipnorm")
+_RANGES = {
+    **dict.fromkeys(("momentum", "beta_1", "beta_2", "rho"), (0.0, 1.0, "from 0 up to below 1")),
+    **dict.fromkeys(_LIMITS, (math.ulp(0), math.inf, "above 0")),
+}
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,15 @@ class Optimizer:
     global_clipnorm: float | None = None
 
     def __post_init__(self) -> None:
-        for name, value in ((item.name, getattr(self, item.name)) for item in fields(self)):
-            if value is None and (name in _LIMITS or name == "weight_decay"):
-                continue
-            if name == "learning_rate" and callable(value):
-                continue
-            low, high = (math.ulp(0) if name in _LIMITS else 0), (1 if name in _FRACTIONS else math.inf)
-            if not isinstance(value, Real) or not low <= float(value) < high:
-                wanted = "from 0 up to below 1" if high == 1 else "above 0" if low else "of at least 0"
+        for item in fields(self):
+            name, value = item.name, getattr(self, item.name)
+            is_unset = value is None and name in (*_LIMITS, "weight_decay")
+            is_schedule = name == "learning_rate" and callable(value)
+            low, high, wanted = _RANGES.get(name, (0, math.inf, "of at least 0"))
+            if not (is_unset or is_schedule or (isinstance(value, Real) and low <= float(value) < high)):
                 raise InputError(f"{type(self).__name__}'s {name} must be a number {wanted}, not {value!r}.")
-        if len(given := [name for name in _LIMITS if getattr(self, name) is not None]) > 1:
+        given = [name for name in _LIMITS if getattr(self, name) is not None]
+        if len(given) > 1:
             raise InputError(f"Choose one way to clip gradients, not {' and '.join(given)}.")
 
     @property
@@ -122,15 +122,16 @@ class RMSprop(Optimizer):
 
     @property
     def _slots(self) -> tuple[str, ...]:
-        return ("velocity", *["momentum"] * bool(self.momentum), *["average"] * bool(self.centered))
+        is_kept = {"velocity": True, "momentum": self.momentum != 0, "average": self.centered}
+        return tuple(slot for slot in is_kept if is_kept[slot])
 
     def _move(self, gradient: Tensor, slots: Slots, size: Tensor) -> tuple[Tensor, Slots]:
-        spread = gradient * gradient * (1 - self.rho) + slots["velocity"] * self.rho
-        after = {"velocity": spread}
+        variance = gradient * gradient * (1 - self.rho) + slots["velocity"] * self.rho
+        after = {"velocity": variance}
         if self.centered:
             average = after["average"] = gradient * (1 - self.rho) + slots["average"] * self.rho
-            spread = spread - average * average
-        change = gradient * size / (spread + self.epsilon).map("sqrt")
+            variance = variance - average * average
+        change = gradient * size / (variance + self.epsilon).map("sqrt")
         if self.momentum:
             change = after["momentum"] = change + slots["momentum"] * self.momentum
         return -change, after

@@ -1,7 +1,5 @@
 """What a kind of model must offer to be trained."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,15 +35,15 @@ class Owner(NamedTuple):
 class Pass:
     """One mode of a model, as a function without state.
 
-    The inputs of `model` are a batch's feed, and variables and tallies under their own names. Its outputs are named by
-    the other fields. `finish` may add outputs, from the lowered ones and a function that gives any input.
+    The inputs of `model` are a batch's feed, and the variables and the metric state under their own names. The other
+    fields name its outputs. `finish` may add outputs, from the lowered ones and a function that gives any input.
     """
 
     model: onnx.ModelProto
     loss: str | None = None  # a scalar
     predictions: Sequence[str] = ()
-    updates: Mapping[str, str] = field(default_factory=dict)  # for a variable or a tally, its next value
-    tallies: Values = field(default_factory=dict)  # what metrics keep from batch to batch, as it is before the first
+    updates: Mapping[str, str] = field(default_factory=dict)  # the next value of a variable or of metric state
+    tallies: Values = field(default_factory=dict)  # the metric state before the first batch
     finish: Callable[[Mapping[str, Tensor], Callable[[str], Tensor]], Mapping[str, Tensor]] | None = None
 
 
@@ -75,11 +73,11 @@ class Source(ABC):
 
     @abstractmethod
     def pass_for(self, mode: Mode, batch: Batch) -> Pass:
-        """It is asked for each batch, and gives the same object again for batches that it serves."""
+        """Called for every batch. Batches that one pass can serve must get the same object."""
 
     @abstractmethod
-    def results(self, tallies: Values) -> dict[str, float]:
-        """The loss and the metrics over the batches that `tallies` have seen."""
+    def results(self, metric_state: Values) -> dict[str, float]:
+        """The loss and the metrics over the batches that have gone into `metric_state`."""
 
     @abstractmethod
     def structured(self, predictions: Sequence[Data]) -> Any:
@@ -91,7 +89,3 @@ class Source(ABC):
 
     def write_back(self, progress: Progress) -> None:  # noqa: B027
         """Update the object that the model came from, if there is one."""
-
-    def is_stale(self) -> bool:
-        """Whether that object has since been set up otherwise: compiled again, or with other layers frozen."""
-        return False

@@ -1,6 +1,4 @@
-"""The public face of training."""
-
-from __future__ import annotations
+"""`Trainer`, the public class for training."""
 
 import os
 import random
@@ -24,15 +22,16 @@ from onnxcl.runtime.opencl.device import Device, choose_device
 from onnxcl.storage.writing import write_file
 from onnxcl.training import batches, fingerprints
 from onnxcl.training.checkpoint import Checkpoint, locate
+from onnxcl.training.fit.callback_list import CallbackList
 from onnxcl.training.fit.display import Display, describe, say
 from onnxcl.training.fit.evaluation import evaluate
-from onnxcl.training.fit.fitting import Course, Run
+from onnxcl.training.fit.fitting import FitSettings, Run
 from onnxcl.training.fit.history import History
-from onnxcl.training.fit.hooks import Hooks
 from onnxcl.training.keras.files import freeze, open_model
 from onnxcl.training.onnx.source import OnnxSource
+from onnxcl.training.source import Batch
 from onnxcl.training.state import TrainingState
-from onnxcl.training.sync import KerasSync, ModelSync
+from onnxcl.training.sync import ModelSync
 
 
 class Trainer:
@@ -84,23 +83,24 @@ class Trainer:
         freeze(model, frozen)
 
         from onnxcl.training.keras.source import KerasSource
+        from onnxcl.training.keras.sync import KerasSync
 
-        def make(earlier: TrainingState | None) -> TrainingState:
+        def make_state(earlier: TrainingState | None) -> TrainingState:
             source = KerasSource(model, loss, optimizer, metrics, None if earlier else seed)
             return TrainingState(source, chosen, precision, earlier.seed if earlier else drawn, _options)
 
-        self._sync = KerasSync(make, shares_optimizer=optimizer is None)
+        self._sync = KerasSync(make_state, shares_optimizer=optimizer is None)
         self._sync.fingerprint = fingerprints.of_keras_weights(model, is_path)
 
     @property
     def device(self) -> Device:
-        return self._sync.training_state.device
+        return self._sync.state.device
 
     @property
     def keras_model(self) -> Any:
         """The Keras model, with every step written back, or None for ONNX."""
         self.write_back()
-        return self._sync.training_state.source.keras_model
+        return self._sync.state.source.keras_model
 
     @property
     def steps(self) -> int:
@@ -160,7 +160,7 @@ class Trainer:
             data, validation = data.split(validation_split, validation_batch_size)
         if validation is not None:
             batches.check_ends(validation, validation_steps, "validation_steps")
-        course = Course(
+        settings = FitSettings(
             data=data,
             weigh=None if class_weight is None else batches.class_weigher(class_weight),
             shuffle=bool(shuffle),
@@ -171,7 +171,7 @@ class Trainer:
             validates=_validating_epochs(validation_freq),
             checkpoint=None if checkpoint is None else locate(checkpoint),
             checkpoint_seconds=checkpoint_seconds,
-            model="" if checkpoint is None else self._fingerprint(),
+            model_fingerprint="" if checkpoint is None else self._fingerprint(),
         )
         steps = steps_per_epoch or data.length
         display = Display(verbose, epochs, steps)
@@ -180,10 +180,10 @@ class Trainer:
         self.stop_training = False
         if model is not None:
             model.stop_training, model.history = False, history
-        hooks = Hooks(callbacks, self, self._sync, params | {"validates": validation is not None})
+        callback_list = CallbackList(callbacks, self, self._sync, params | {"validates": validation is not None})
         given = self._sync.fingerprint
         try:
-            Run(course, self._sync, hooks, display, history).run()
+            Run(settings, self._sync, callback_list, display, history).run()
         finally:
             self._sync.fingerprint = given  # what callbacks set is a part of the run
         return history
@@ -208,13 +208,11 @@ class Trainer:
     def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0, steps: int | None = None) -> Any:
         data = batches.batches_of(x, batch_size=batch_size)
         batches.check_ends(data, steps, "steps")
-        training_state = self._sync.current()
-        parts = [
-            training_state.predict(batch._replace(y=None, sample_weight=None)) for batch in batches.once(data, steps)
-        ]
+        state = self._sync.current()
+        parts = [state.predict(Batch(batch.x)) for batch in batches.once(data, steps)]
         if verbose:
             say(f"Predicted {len(parts)} batches.")
-        return training_state.source.structured([_joined(output) for output in zip(*parts, strict=True)])
+        return state.source.structured([_joined(output) for output in zip(*parts, strict=True)])
 
     def gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Data]:
         """Of the loss on one batch, by the name of each weight that is trained. Nothing changes."""
@@ -224,7 +222,7 @@ class Trainer:
         return self._sync.current().weights()
 
     def set_weights(self, weights: Mapping[str, Data]) -> None:
-        self._change_weights(lambda training_state: training_state.set_weights(weights))
+        self._change_weights(lambda state: state.set_weights(weights))
 
     def write_back(self) -> None:
         """Put the weights and the optimizer's state into the Keras model. `fit` does so itself."""
@@ -255,17 +253,17 @@ class Trainer:
         Checkpoint.of(self._sync.current(), [self._fingerprint()]).write(file)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        file, training_state = locate(path), self._sync.current()
+        file, state = locate(path), self._sync.current()
         stored = Checkpoint.read(file, "Name a file that fit or save_checkpoint wrote.")
-        stored = stored.fitted(training_state, file, "Set the Trainer up as it was when that was saved.")
+        stored = stored.fitted(state, file, "Set the Trainer up as it was when that was saved.")
         self._change_weights(stored.restore)
         self.write_back()
 
     def _change_weights(self, change: Callable[[TrainingState], None]) -> None:
         sync, before = self._sync, self.weights()
-        change(sync.training_state)
+        change(sync.state)
         sync.is_ahead = True
-        sync.fingerprint = fingerprints.with_changes(sync.fingerprint, before, sync.training_state.weights())
+        sync.fingerprint = fingerprints.with_changes(sync.fingerprint, before, sync.state.weights())
 
     def _fingerprint(self) -> str:
         model = self._sync.current().source.keras_model
@@ -274,10 +272,12 @@ class Trainer:
 
 
 def _patterns(name: str, given: str | Iterable[str] | None) -> list[str]:
+    if given is None:
+        return []
     patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if given is not None and not all(isinstance(pattern, str) for pattern in patterns):
+    if not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError(f'{name} takes patterns of names, such as ["encoder.*"], not {given!r}.')
-    return [pattern for pattern in patterns if pattern is not None]
+    return patterns
 
 
 def _validating_epochs(frequency: int | Collection[int]) -> Callable[[int], bool]:

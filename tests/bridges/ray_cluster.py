@@ -118,7 +118,7 @@ def test_training_outlives_a_worker_and_then_resumes_from_its_checkpoint(ray, tm
     single = onnxcl.Trainer(classifier(), **SETUP)
     single.fit(X, Y, 16, 4, verbose=0)
     with onnxcl.RayTrainer(classifier(), workers=2, actor_options={"max_restarts": 1}, **SETUP) as trainer:
-        kills = [Interrupt("on_train_batch_end", step, lambda: kill(ray, trainer._crew._actors[1])) for step in (2, 10)]
+        kills = [Interrupt("on_train_batch_end", step, lambda: kill(ray, trainer._pool._actors[1])) for step in (2, 10)]
         with pytest.raises(onnxcl.DeviceError, match="goes on from its checkpoint"):
             trainer.fit(X, Y, 16, 4, verbose=0, callbacks=kills, checkpoint=tmp_path)
         assert trainer.steps == 10
@@ -149,7 +149,7 @@ def test_a_keras_convolution_learns_and_measures_as_in_keras(ray):
     expected = theirs.fit(x, y, 5, 2, verbose=0, shuffle=False).history
     with onnxcl.RayTrainer(ours, workers=2) as trainer:
         history = trainer.fit(x, y, 5, 2, verbose=0, shuffle=False).history
-        assert not ray.get(trainer._crew._actors[0].__ray_call__.remote(lambda _: "tensorflow" in sys.modules))
+        assert not ray.get(trainer._pool._actors[0].__ray_call__.remote(lambda _: "tensorflow" in sys.modules))
     assert history == {name: pytest.approx(values, rel=1e-4) for name, values in expected.items()}
     assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
 
@@ -173,7 +173,7 @@ def test_a_summed_and_masked_loss_dropout_and_a_metric_that_keeps_a_maximum_are_
             history, expected = (each.fit(x, x % 3, **options).history for each in (trainer, theirs))
             assert history == {name: pytest.approx(values, rel=1e-4) for name, values in expected.items()}
             assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
-            assert len(trainer._crew._actors) == 2
+            assert len(trainer._pool._actors) == 2
             trainer.close()  # so the model that is compiled again must start them anew
 
 

@@ -56,7 +56,7 @@ def main(folder):
         "export": trainer.export,
         "save_checkpoint": lambda: trainer.save_checkpoint(folder),
     }
-    (plans,) = trainer._sync.training_state._plans.values()
+    (plans,) = trainer._sync.state._plans.values()
     owners = [devices, session.device._ledger, session._runners[0]._planner, session._latest[0].variant.executable]
     locks, turn = [owner._lock for owner in (*owners, plans.variants[0][1])], threading.Barrier(2)
 

@@ -31,9 +31,9 @@ class LocalWorkers:
         return [self.runner.run(program, lambda: pickle.loads(pickle.dumps(program)), common, x) for x in shards]
 
 
-def shared(model, size=2, local_batch_norm=False, **options):
+def data_parallel(model, size=2, local_batch_norm=False, **options):
     trainer = onnxcl.Trainer(model, **options)
-    workers = trainer._sync.training_state.workers = LocalWorkers(size, local_batch_norm)
+    workers = trainer._sync.state.workers = LocalWorkers(size, local_batch_norm)
     return trainer, workers
 
 
@@ -43,7 +43,7 @@ def assert_fits_as_keras(make, x, y, **options):
         return make()
 
     ours, theirs, options = seeded(), seeded(), {"batch_size": 5, "shuffle": False, "verbose": 0, **options}
-    trainer, workers = shared(ours)
+    trainer, workers = data_parallel(ours)
     history, expected = trainer.fit(x, y, **options).history, theirs.fit(x, y, **options).history
     assert history == {name: pytest.approx(values, rel=1e-4, abs=1e-6) for name, values in expected.items()}
     for mine, reference in zip(ours.variables, theirs.variables, strict=True):
@@ -63,7 +63,7 @@ def network(shape, *body, loss="sparse_categorical_crossentropy", dtype="float32
 def test_a_mean_loss_takes_one_round_a_step_and_dropout_drops_as_in_one_process():
     setup = {"loss": "cross_entropy", "optimizer": onnxcl.AdamW(0.01, global_clipnorm=0.1), "seed": 1}
     single = onnxcl.Trainer(classifier(dropout=0.5), **setup)
-    trainer, workers = shared(classifier(dropout=0.5), **setup)
+    trainer, workers = data_parallel(classifier(dropout=0.5), **setup)
     for _ in range(3):
         batch = X[:5], Y[:5], np.float32([0, 1, 2, 3, 9])
         assert float(trainer.step(*batch)) == pytest.approx(float(single.step(*batch)), rel=1e-5)
@@ -75,7 +75,7 @@ def test_a_mean_loss_takes_one_round_a_step_and_dropout_drops_as_in_one_process(
 def test_batches_may_have_any_size():
     setup = {"loss": "cross_entropy", "optimizer": onnxcl.SGD(0.1), "seed": 1}
     single = onnxcl.Trainer(classifier(dropout=0.5), **setup)
-    trainer, _ = shared(classifier(dropout=0.5), 3, **setup)
+    trainer, _ = data_parallel(classifier(dropout=0.5), 3, **setup)
     for rows in (6, 4, 10, 9, 1, 2, 7, 3, 8):
         losses = [float(each.step(X[:rows], Y[:rows])) for each in (trainer, single)]
         assert losses[0] == pytest.approx(losses[1], rel=1e-5)
@@ -83,21 +83,21 @@ def test_batches_may_have_any_size():
 
 
 @pytest.mark.parametrize(
-    ("reduction", "slope"),
+    ("reduction", "gradient"),
     [
         ("ReduceSum", lambda y: np.ones_like(y)),
         ("ReduceMax", lambda y: y == y.max()),
         pytest.param("ReduceL2", lambda y: y / np.linalg.norm(y), marks=slow),
     ],
 )
-def test_a_graph_may_reduce_its_loss_in_any_way(reduction, slope):
+def test_a_graph_may_reduce_its_loss_in_any_way(reduction, gradient):
     w = np.float32(np.random.default_rng(0).normal(size=(4, 2)))
     nodes = [make_node("MatMul", ["x", "w"], ["y"]), make_node(reduction, ["y"], ["loss"], keepdims=0)]
     model = make_model(nodes, {"x": X}, ["loss"], {"w": w})
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("loss", onnx.TensorProto.FLOAT, []))
-    trainer, workers = shared(model, loss="loss", optimizer=onnxcl.SGD(1.0))
+    trainer, workers = data_parallel(model, loss="loss", optimizer=onnxcl.SGD(1.0))
     trainer.step(X)
-    assert_close([trainer.weights()["w"]], [w - X.T @ slope(X @ w)])
+    assert_close([trainer.weights()["w"]], [w - X.T @ gradient(X @ w)])
     assert workers.has_gradients
 
 
@@ -204,7 +204,7 @@ def test_batch_norm_sees_the_whole_batch():
 @pytest.mark.parametrize(("synchronized", "rows", "shards"), [(False, 10, 2), (False, 3, 1), (True, 10, 1)])
 def test_a_local_batch_norm_normalises_each_shard_unless_it_is_synchronized(synchronized, rows, shards):
     norm = layers.BatchNormalization(momentum=0, synchronized=synchronized)
-    trainer, _ = shared(network((4,), norm, loss="mse"), local_batch_norm=True)
+    trainer, _ = data_parallel(network((4,), norm, loss="mse"), local_batch_norm=True)
     parts = X[:rows].reshape(shards, -1, 4)
     normalised = (parts - parts.mean(1, keepdims=True)) / np.sqrt(parts.var(1, keepdims=True) + norm.epsilon)
     error = normalised.reshape(rows, 4) - X[:rows]

@@ -1,4 +1,6 @@
 import json
+import re
+import sys
 import xml.etree.ElementTree as ElementTree
 
 import numpy as np
@@ -124,6 +126,26 @@ def test_progress_goes_to_stderr(capsys):
     assert not out
     assert [line.split()[:2] for line in err.splitlines()] == [["Epoch", "1/2"], ["Epoch", "2/2"]]
     assert f"loss {history.history['loss'][1]:.4g}" in err
+
+
+@pytest.mark.parametrize(("verbose", "has_bar"), [(1, True), (2, False)])
+def test_a_terminal_gets_a_bar_that_gives_way_to_each_epochs_line(capsys, monkeypatch, verbose, has_bar):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    new_trainer().fit(X, Y, batch_size=10, epochs=2, verbose=verbose)
+    out, err = capsys.readouterr()
+    assert not out
+    assert bool(re.search(r"Epoch 2/2 .* 1/5  loss \d", err)) == has_bar
+    erase_line = "\x1b[2K"
+    assert re.fullmatch(r"Epoch 2/2  [\d.]+ s  loss .*", err.splitlines()[-1].rpartition(erase_line)[2])
+
+
+def test_a_long_epoch_logs_its_progress_where_there_is_no_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("onnxcl.training.fit.display._LOG_SECONDS", 0)
+    new_trainer().fit(X, Y, batch_size=25)
+    first, second, _ = capsys.readouterr().err.splitlines()
+    assert re.fullmatch(r"Epoch 1/1 1/2  loss [\d.]+", first)
+    assert re.fullmatch(r"Epoch 1/1 2/2  loss [\d.]+  0.0 s left  \S+ m?s/step", second)
 
 
 def test_the_history_is_saved_and_drawn_with_the_epochs_that_were_validated(tmp_path):

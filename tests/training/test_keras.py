@@ -1,4 +1,4 @@
-"""Training a Keras model, against Keras's own steps on a twin."""
+"""Training a Keras model, against Keras's own steps on a copy of it."""
 
 import inspect
 
@@ -45,7 +45,7 @@ def classifier(shape, *body, optimizer=None, dtype="float32", metrics=("accuracy
     return model
 
 
-def twins(make):
+def equal_pair(make):
     models = []
     for _ in range(2):
         keras.utils.set_random_seed(5)
@@ -70,18 +70,18 @@ def about(logs):
 
 
 def assert_steps_match(make, data, steps=5):
-    ours, theirs = twins(make)
+    ours, theirs = equal_pair(make)
     start = [variable.numpy() for variable in theirs.variables]
-    training_state = TrainingState(KerasSource(ours))
+    state = TrainingState(KerasSource(ours))
     for batch in map(data, range(steps)):
         theirs.reset_metrics()
-        training_state.reset_metrics()
+        state.reset_metrics()
         expected = theirs.train_on_batch(*batch, return_dict=True)
-        assert float(training_state.train(batch)) == pytest.approx(expected["loss"], abs=1e-4)
-        assert training_state.metrics() == about(expected)
-    training_state.write_back()
+        assert float(state.train(batch)) == pytest.approx(expected["loss"], abs=1e-4)
+        assert state.metrics() == about(expected)
+    state.write_back()
     assert_trained_alike(ours, theirs, start)
-    return training_state, theirs
+    return state, theirs
 
 
 def convolutional():
@@ -96,16 +96,16 @@ def convolutional():
 
 
 def test_a_convolutional_network_steps_tests_predicts_and_exports_as_keras_does():
-    training_state, theirs = assert_steps_match(convolutional, images)
+    state, theirs = assert_steps_match(convolutional, images)
     batch = images(9)
     theirs.reset_metrics()
-    training_state.test(batch)
-    assert training_state.metrics("evaluate") == about(theirs.test_on_batch(*batch, return_dict=True))
-    exported = onnxruntime.InferenceSession(training_state.export().SerializeToString())
+    state.test(batch)
+    assert state.metrics("evaluate") == about(theirs.test_on_batch(*batch, return_dict=True))
+    exported = onnxruntime.InferenceSession(state.export().SerializeToString())
     for predicted in (
-        training_state.source.structured(training_state.predict(batch)),
+        state.source.structured(state.predict(batch)),
         exported.run(["p"], {"x": batch.x})[0],
-        training_state.source.keras_model(batch.x),
+        state.source.keras_model(batch.x),
     ):
         np.testing.assert_allclose(predicted, theirs(batch.x), atol=1e-4)
 
@@ -149,10 +149,8 @@ def test_lengths_and_batch_sizes_may_change():
     def make():
         return classifier((None, 2), layers.LSTM(3))
 
-    training_state, _ = assert_steps_match(
-        make, lambda n: Batch(normal(8 - n, 3 + n, 2, seed=n), labels(8 - n, seed=n))
-    )
-    short, long = (training_state.source.pass_for("train", Batch(normal(2, n, 2), labels(2))) for n in (2, 30))
+    state, _ = assert_steps_match(make, lambda n: Batch(normal(8 - n, 3 + n, 2, seed=n), labels(8 - n, seed=n)))
+    short, long = (state.source.pass_for("train", Batch(normal(2, n, 2), labels(2))) for n in (2, 30))
     assert short is long
 
 
@@ -183,24 +181,24 @@ def without_bias_decay():
     ids=["sgd", "adam", "adamw", "rmsprop"],
 )
 def test_an_optimizer_takes_over_from_keras_and_hands_back(optimizer):
-    ours, theirs = twins(lambda: classifier((5,), optimizer=optimizer(), metrics=()))
+    ours, theirs = equal_pair(lambda: classifier((5,), optimizer=optimizer(), metrics=()))
     start = [variable.numpy() for variable in theirs.variables]
     for step in range(6):
         theirs.train_on_batch(*rows(step))
     ours.train_on_batch(*rows(0))
-    training_state = TrainingState(KerasSource(ours))
+    state = TrainingState(KerasSource(ours))
     for step in range(1, 5):
-        training_state.train(rows(step))
-    training_state.write_back()
+        state.train(rows(step))
+    state.write_back()
     ours.train_on_batch(*rows(5))
     assert_trained_alike(ours, theirs, start)
 
 
 def test_the_learning_rate_travels_both_ways():
     model = classifier((5,), optimizer=optimizers.Adam(0.01))
-    training_state = TrainingState(source := KerasSource(model))
-    training_state.learning_rate = 0.25
-    training_state.write_back()
+    state = TrainingState(source := KerasSource(model))
+    state.learning_rate = 0.25
+    state.write_back()
     assert model.optimizer.learning_rate == 0.25
     model.optimizer.learning_rate = 0.003
     source.read()
@@ -233,7 +231,7 @@ def test_augmentation_draws_what_keras_draws():
     assert_steps_match(make, images)
 
 
-def test_a_seed_decides_the_generators_and_keeps_twins_in_step():
+def test_a_seed_decides_the_generators_and_keeps_those_seeded_alike_in_step():
     def states(seed):
         body = [layers.Dropout(0.5), layers.Dropout(0.5, seed=1), layers.Dropout(0.5, seed=1)]
         variables = KerasSource(classifier((5,), *body), seed=seed).read().variables
@@ -275,8 +273,8 @@ def test_outputs_weights_regularisers_and_frozen_layers_count_as_in_keras():
         y = {"kind": np.eye(3)[labels(8, seed=seed)], "flag": labels(8, 1) % 2, "size": normal(8, 2)}
         return Batch(x, y, np.arange(8) / 4)
 
-    training_state, theirs = assert_steps_match(make, data, steps=3)
-    predicted, expected = training_state.source.structured(training_state.predict(data(7))), theirs(data(7).x)
+    state, theirs = assert_steps_match(make, data, steps=3)
+    predicted, expected = state.source.structured(state.predict(data(7))), theirs(data(7).x)
     for name in expected:
         np.testing.assert_allclose(predicted[name], expected[name], atol=1e-4)
 
@@ -318,11 +316,11 @@ def test_hinge_losses_take_labels_with_zeros_or_with_signs():
 @pytest.mark.parametrize("label", [3, -1])
 @pytest.mark.parametrize("good_steps", [0, 1])
 def test_a_label_out_of_range_is_an_error(label, good_steps):
-    training_state = TrainingState(KerasSource(classifier((5,), metrics=())))
+    state = TrainingState(KerasSource(classifier((5,), metrics=())))
     for step in range(good_steps):
-        training_state.train(rows(step))
+        state.train(rows(step))
     with pytest.raises(onnxcl.InputError, match="range"):
-        float(training_state.train(Batch(rows(0).x, np.full(8, label))))
+        float(state.train(Batch(rows(0).x, np.full(8, label))))
 
 
 def test_a_new_compile_or_a_frozen_layer_makes_the_source_stale():

@@ -49,31 +49,31 @@ BINARY = -np.log(np.where(ONE_HOT, SIGMOID, 1 - SIGMOID)).mean(1), (SIGMOID - ON
 )
 def test_a_step_descends_the_weighted_loss(last, loss, y, expected):
     weights = np.linspace(0, 2, 12)
-    training_state, slope = state_of(linear(*last), loss), expected[1] * weights[:, None] / 12
-    assert float(training_state.train(Batch(X, y, weights))) == pytest.approx((expected[0] * weights).mean(), rel=1e-4)
-    after = training_state.weights()
-    assert_close([after["w"], after["b"]], map(np.float32, [W - 0.1 * slope.T @ X, B - 0.1 * slope.sum(0)]), 1e-4)
+    state, gradient = state_of(linear(*last), loss), expected[1] * weights[:, None] / 12
+    assert float(state.train(Batch(X, y, weights))) == pytest.approx((expected[0] * weights).mean(), rel=1e-4)
+    after = state.weights()
+    assert_close([after["w"], after["b"]], map(np.float32, [W - 0.1 * gradient.T @ X, B - 0.1 * gradient.sum(0)]), 1e-4)
 
 
 def test_steps_of_any_size_follow_adam_and_its_schedule():
-    training_state = state_of(linear(), "squared_error", Adam(lambda step: 0.1 / (step + 1)), frozen=["b"])
+    state = state_of(linear(), "squared_error", Adam(lambda step: 0.1 / (step + 1)), frozen=["b"])
     w, m, v = W.astype(np.float64), 0, 0
     for step, rows in enumerate([12, 12, 5, 12, 12, 12, 7, 1, 12], 1):
-        training_state.train(Batch(X[:rows], ONE_HOT[:rows]))
+        state.train(Batch(X[:rows], ONE_HOT[:rows]))
         g = (X[:rows] @ w.T + B - ONE_HOT[:rows]).T @ X[:rows] / (2 * rows)
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
         w = w - 0.1 / step * np.sqrt(1 - 0.999**step) / (1 - 0.9**step) * m / (np.sqrt(v) + 1e-7)
-    assert_close(training_state.weights().values(), [np.float32(w), B], 1e-4)
-    assert_close(training_state.predict(Batch(X)), run_onnxruntime(training_state.export(), {"x": X}))
+    assert_close(state.weights().values(), [np.float32(w), B], 1e-4)
+    assert_close(state.predict(Batch(X)), run_onnxruntime(state.export(), {"x": X}))
 
 
 def test_metrics_weigh_each_batch_by_its_size_and_gradients_change_nothing():
-    training_state = state_of(linear(), "cross_entropy")
-    assert_close([training_state.gradients(Batch(X, LABELS))["w"]], [np.float32(ENTROPY[1].T @ X / 12)])
+    state = state_of(linear(), "cross_entropy")
+    assert_close([state.gradients(Batch(X, LABELS))["w"]], [np.float32(ENTROPY[1].T @ X / 12)])
     for part in (slice(8), slice(8, 12)):
-        training_state.test(Batch(X[part], LABELS[part]))
+        state.test(Batch(X[part], LABELS[part]))
     expected = {"loss": ENTROPY[0].mean(), "accuracy": (LOGITS.argmax(1) == LABELS).mean()}
-    assert training_state.metrics("evaluate") == pytest.approx(expected, rel=1e-5)
+    assert state.metrics("evaluate") == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("opset", [9, 18])
@@ -85,7 +85,7 @@ def test_batch_norm_and_dropout_are_switched_to_training(opset):
     x = (3 + 2 * RNG.standard_normal((4000, 2))).astype(np.float32)
     model = make_model(nodes, {"x": x}, constants={"ones": np.ones(2, "f"), "zeros": np.zeros(2, "f")}, opset=opset)
     runs = [state_of(model, "squared_error", SGD(0.0), seed=seed) for seed in (1, 1, 2)]
-    losses = [[float(training_state.train(Batch(x, 0 * x))) for _ in range(2)] for training_state in runs]
+    losses = [[float(state.train(Batch(x, 0 * x))) for _ in range(2)] for state in runs]
     assert losses[0] == losses[1] != losses[2] and losses[0][0] != losses[0][1]
     assert losses[0] == pytest.approx([2, 2], rel=0.1)  # half of the unit variance, doubled and squared
     after = runs[0].weights()
@@ -98,18 +98,18 @@ def test_a_graph_may_compute_its_own_loss():
         make_node("Gemm", ["x", "w", "b"], ["y"], transB=1),
         make_node("SoftmaxCrossEntropyLoss", ["y", "t"], ["l"]),
     ]
-    training_state = state_of(make_model(nodes, {"x": X, "t": LABELS}, ["y", "l"], {"w": W, "b": B}), "l")
-    assert_close(training_state.predict(Batch(X)), [np.float32(LOGITS)])
-    assert float(training_state.train(Batch(X, LABELS))) == pytest.approx(ENTROPY[0].mean(), rel=1e-5)
-    assert_close([training_state.weights()["b"]], [np.float32(B - 0.1 * ENTROPY[1].mean(0))])
+    state = state_of(make_model(nodes, {"x": X, "t": LABELS}, ["y", "l"], {"w": W, "b": B}), "l")
+    assert_close(state.predict(Batch(X)), [np.float32(LOGITS)])
+    assert float(state.train(Batch(X, LABELS))) == pytest.approx(ENTROPY[0].mean(), rel=1e-5)
+    assert_close([state.weights()["b"]], [np.float32(B - 0.1 * ENTROPY[1].mean(0))])
 
 
 @pytest.mark.parametrize("label", [4, -1, 0.5, np.nan])
 def test_a_label_that_is_no_class_is_reported_even_if_the_loss_is_never_read(label):
-    training_state = state_of(linear(), "cross_entropy")
-    training_state.train(Batch(X, np.where(np.arange(12) == 3, label, LABELS)))
+    state = state_of(linear(), "cross_entropy")
+    state.train(Batch(X, np.where(np.arange(12) == 3, label, LABELS)))
     with pytest.raises(onnxcl.InputError, match="Check the labels"):
-        training_state.weights()
+        state.weights()
 
 
 def test_a_node_without_a_gradient_is_named():

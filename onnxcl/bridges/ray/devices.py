@@ -1,11 +1,10 @@
 """Giving each Ray actor a device of its own."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +42,7 @@ def claim(devices: Sequence[int | str] | None) -> tuple[Device, object]:
     key = hashlib.sha256(repr((node, list(devices))).encode()).hexdigest()[:16]
     for place in itertools.count():
         lock = filelock.FileLock(Path(tempfile.gettempdir()) / f"onnxcl-{key}-{place}.lock", thread_local=False)
-        try:
+        with suppress(filelock.Timeout):
             lock.acquire(blocking=False)
             break
-        except filelock.Timeout:
-            continue
     return choose_device(devices[place % len(devices)]), lock

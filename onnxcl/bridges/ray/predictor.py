@@ -1,7 +1,5 @@
 """A model as a stage of Ray Data."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Data-parallel training on Ray's actors."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -40,13 +38,13 @@ class RayTrainer(Trainer):
     ) -> None:
         check_count("workers", workers)
         check_choices(devices)
-        self._crew = _Crew(int(workers), devices, _ACTOR_OPTIONS | dict(actor_options or {}), local_batch_norm)
+        self._pool = _ActorPool(int(workers), devices, _ACTOR_OPTIONS | dict(actor_options or {}), local_batch_norm)
         super().__init__(model, device, precision, seed, **trainer_options)
-        self._sync.training_state.workers = self._crew
+        self._sync.state.workers = self._pool
 
     def close(self) -> None:
         """Give the workers back to Ray. Another step starts new ones."""
-        self._crew.dismiss()
+        self._pool.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +53,7 @@ class RayTrainer(Trainer):
         self.close()
 
 
-class _Crew:
+class _ActorPool:
     def __init__(
         self, size: int, devices: Sequence[int | str] | None, options: dict[str, Any], local_batch_norm: bool
     ) -> None:
@@ -67,22 +65,23 @@ class _Crew:
 
     def run(self, program: Program, common: Values, shards: Sequence[Shard]) -> list[Values]:
         if not self._ray.is_initialized():  # or Ray would start a cluster by itself
-            self.dismiss()
+            self.stop()
             raise InputError("Ray is not running. Call ray.init() first.")
-        self._actors = self._actors or self._hire()
+        self._actors = self._actors or self._start()
         if program not in self._stored:
             self._stored[program] = self._ray.put(program)
         stored = self._ray.put(common)
         pairs = zip(self._actors, shards, strict=False)
         return self._gather([actor.run.remote([self._stored[program]], stored, shard) for actor, shard in pairs])
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         actors, self._actors = self._actors, []
         self._stored.clear()
-        for actor in actors if self._ray.is_initialized() else ():
-            self._ray.kill(actor)
+        if self._ray.is_initialized():
+            for actor in actors:
+                self._ray.kill(actor)
 
-    def _hire(self) -> list[Any]:
+    def _start(self) -> list[Any]:
         for option, resource in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
             each, present = self._options.get(option) or 0, self._ray.cluster_resources().get(resource, 0)
             if each * self.size > present + 1e-6:  # Ray would wait for ever
@@ -99,7 +98,7 @@ class _Crew:
         except self._ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), Error):
                 raise cause from None
-            self.dismiss()
+            self.stop()
             raise DeviceError(
                 f"A Ray worker failed ({type(error).__name__}), so the step was not taken. "
                 "Call fit again: it starts new workers, and goes on from its checkpoint."

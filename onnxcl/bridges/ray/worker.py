@@ -1,7 +1,5 @@
 """The actor of data-parallel training. It keeps nothing but plans between calls, so Ray may restart it at any time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

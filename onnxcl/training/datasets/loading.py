@@ -1,7 +1,5 @@
 """Data on disk, made to fit a model: .npz, IDX, and folders of images by class."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -72,9 +70,10 @@ def load_dataset(
     with _reading():
         first, held = reader.read(path, validation_data is None and validation_split is None)
         reader.classes.settle(first.names, first.y, classes, path)
-        training, validation = reader.numbered(first, path), held and reader.numbered(held, path)
+        training = reader.numbered(first, path)
+        validation = None if held is None else reader.numbered(held, path)
         if validation_data is not None:
-            validation = reader.numbered(reader.read_held_out(other := Path(validation_data)), other)
+            validation = reader.numbered(reader.read_held_out(Path(validation_data)), Path(validation_data))
     if validation_split:
         training, validation = _split(training, validation_split)
     if (preprocess is not None or crop) and reader.pixels.done is None:
@@ -147,7 +146,7 @@ class _Reader:
         return self._load(parts[name], path)
 
     def read_test(self, path: Path) -> _Part:
-        """It may lack classes, so the training part beside it numbers them."""
+        """The test part. It may lack some classes, so the training part beside it numbers them."""
         parts = self._parts(path)
         if name := next(name for name in (*reversed(_HELD_OUT), *parts) if name in parts):
             self._notices.append(f"Testing on the {name!r} part of '{path}'.")
@@ -164,21 +163,24 @@ class _Reader:
         return part.x, self.classes.numbered(part.names, part.y, path)
 
     def dataset(self, training: _Pair, validation: _Pair | None) -> Dataset:
-        y, held = self._targets(training[1]), validation and (validation[0], self._targets(validation[1]))
+        y = self._targets(training[1])
+        held = None if validation is None else (validation[0], self._targets(validation[1]))
         return Dataset(training[0], y, held, self.classes.names, self.pixels.done, list(dict.fromkeys(self._notices)))
 
     def _parts(self, path: Path) -> Mapping[str, Any]:
         if not path.exists():
             raise InputError(f"There is no '{path}'. {check_the_path()}")
         if path.suffix.lower() == ".npz" and not path.is_dir():
-            parts: Mapping[str, Any] = self._npz_parts(path)
-        elif not path.is_dir():
-            parts = {"": path}
-        elif not (parts := {_part(name): file for name, file in idx.find_idx(path).items()}):
-            parts = {folder.name.lower(): folder for folder in pictures.subfolders(path)}
-            if not any(name in parts and pictures.subfolders(parts[name]) for name in _TRAINING):
-                parts = {"": path}  # "train" may also be a class, beside "car"
-            for name in [name for name in _HELD_OUT if name in parts and not pictures.subfolders(parts[name])]:
+            return self._npz_parts(path)
+        if not path.is_dir():
+            return {"": path}
+        if files := idx.find_idx(path):
+            return {_part(name): file for name, file in files.items()}
+        parts = {folder.name.lower(): folder for folder in pictures.subfolders(path)}
+        if not any(name in parts and pictures.subfolders(parts[name]) for name in _TRAINING):
+            return {"": path}  # "train" may also be a class, beside "car"
+        for name in _HELD_OUT:
+            if name in parts and not pictures.subfolders(parts[name]):
                 self._notices.append(f"Skipped '{parts.pop(name)}', which has no folders of classes.")
         return parts
 
@@ -214,7 +216,8 @@ class _Reader:
 
     def _npz_parts(self, path: Path) -> dict[str, _Part]:
         arrays = read_tensors(path)
-        names = next(iter([_texts(arrays.pop(key)) for key in list(arrays) if key.lower() in _NAMES]), None)
+        stored_names = [arrays.pop(key) for key in list(arrays) if key.lower() in _NAMES]
+        names = _texts(stored_names[0]) if stored_names else None
         if list(arrays) == ["arr_0", "arr_1"]:
             arrays = {"x": arrays["arr_0"], "y": arrays["arr_1"]}
         groups: dict[str, dict[str, Data]] = {}
@@ -270,14 +273,15 @@ def _part(name: str) -> str:
 
 
 def _split(pair: _Pair, fraction: float) -> tuple[_Pair, _Pair]:
-    """At random, since files are often sorted by class, but the same in each run, so that one can be resumed."""
+    """Split at random, since files are often sorted by class, but alike in each run, so that one can be resumed."""
     count = len(pair[0][0] if isinstance(pair[0], list) else pair[0])
     order, y = shuffled(count, [0]), pair[1]
     if y is not None and y.dtype.kind in "iu" and y.size == count:
         # Spread each class evenly along the order, so that both sides get their share of it.
         labels, places = y.ravel()[order], np.empty(count)
         for label in np.unique(labels):
-            places[labels == label] = (np.arange(total := (labels == label).sum()) + 0.5) / total
+            rows = np.flatnonzero(labels == label)
+            places[rows] = (np.arange(len(rows)) + 0.5) / len(rows)
         order = order[np.argsort(places, kind="stable")]
     first, last = map(np.sort, np.split(order, [split_point(count, fraction)]))
     return map_nest(lambda leaf: leaf[first], pair), map_nest(lambda leaf: leaf[last], pair)

@@ -1,7 +1,5 @@
 """Images as training data. They reach the model exactly as `onnxcl run` will later bring them to it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -13,7 +11,7 @@ from PIL import Image
 from onnxcl.data.images import IMAGE_SUFFIXES, ImageFormat
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
-from onnxcl.training.batches import THREADS, Lazy, ahead
+from onnxcl.training.batches import THREADS, Lazy, prefetched
 
 _KEPT_BYTES = 2**30  # a folder's pixels stay in memory up to this size, and are decoded in each epoch beyond it
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -61,7 +59,7 @@ def read_files(paths: Sequence[Path], form: ImageFormat, folder: Path, notices: 
     def make(rows: Data) -> Data:
         return form.finished(np.stack([form.pixels(paths[n]) for n in rows]) if kept is None else kept[rows])
 
-    good = np.array(list(ahead(is_readable, range(len(paths)), THREADS)))
+    good = np.array(list(prefetched(is_readable, range(len(paths)), THREADS)))
     if not good.any():
         raise InputError(f"None of the images in '{folder}' can be read. Check that they open in a viewer.")
     _note_skipped("images that cannot be read", list(compress(paths, ~good)), folder, notices)
@@ -107,4 +105,5 @@ def _raise(error: OSError) -> None:
 def _note_skipped(what: str, paths: Sequence[Path], folder: Path, notices: list[str]) -> None:
     if paths:
         listed = ", ".join(str(path.relative_to(folder)) for path in paths[:3])
-        notices.append(f"Skipped {what} in '{folder}': {listed}{f' and {len(paths) - 3} more' * (len(paths) > 3)}.")
+        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+        notices.append(f"Skipped {what} in '{folder}': {listed}{more}.")

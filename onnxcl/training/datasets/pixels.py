@@ -1,7 +1,5 @@
 """Bringing a data set's images and arrays to a model's input, and noting what was done to them."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from typing import Any
@@ -36,7 +34,7 @@ class Pixels:
         sizes = dict(fixed)
         if self._size is not None:
             sizes["H"], sizes["W"] = height, width = self._size
-            if (fixed["H"] or height, fixed["W"] or width) != (height, width):
+            if (fixed["H"] and fixed["H"] != height) or (fixed["W"] and fixed["W"] != width):
                 raise InputError(f"The model fixes its images at {fixed['H']} by {fixed['W']}. Leave out the size.")
         chosen, why = self._clues.choose(port, self._asked)
         form = image_format(port, chosen, list(sizes.values()), self._crop)
@@ -46,7 +44,7 @@ class Pixels:
         return form
 
     def fitted(self, arrays: list[Data], ports: list[Port]) -> list[Any]:
-        """Beside an array with the axes of images, one of mere rows holds no pixels."""
+        """The arrays as the inputs take them. If one has the axes of images, the flat ones are not taken for pixels."""
         has_images = any(x.ndim > 2 for x in arrays)
         pairs = zip(arrays, ports, strict=True)
         return [self._fitted(x, port) if x.ndim > 2 or not has_images else _reshaped(x, port) for x, port in pairs]
@@ -76,7 +74,8 @@ class Pixels:
 
     def _unasked(self, x: Data, port: Port) -> Choice | None:
         """Other types than bytes get the preprocessing that the model states, unless they have had it."""
-        if x.min(initial=0) < 0 or not 0 < (brightest := x.max(initial=0)) <= 255:
+        brightest = x.max(initial=0)
+        if x.min(initial=0) < 0 or not 0 < brightest <= 255:
             return None
         choice = self._clues.stated(port) if x.ndim == 4 else self._clues.recorded()
         if choice is None or brightest > _BRIGHT:
@@ -93,7 +92,7 @@ class Pixels:
         scaling, dtype = choice.preprocessing.scaling, port.dtype
         if self._crop:
             raise InputError(f"A crop needs images of bytes, but {port.name!r} gets {x.dtype} {x.shape}. Leave it out.")
-        axis = 1 if x.ndim == 4 and x.shape[1] == 3 != x.shape[3] else -1
+        axis = 1 if x.ndim == 4 and x.shape[1] == 3 and x.shape[3] != 3 else -1
         scaling.check_channels(x.shape[axis], f"data of shape {x.shape}")
         if scaling.mode != "raw" and x.dtype.kind == "f" and x.max() <= 1:
             raise InputError("The data is already scaled: it has no value above 1. Leave out the preprocessing.")
@@ -116,13 +115,9 @@ def _could_give(scaling: Scaling, x: Data) -> bool:
     return bool(low - slack <= x.min() and x.max() <= high + slack and (x.min() < -slack) == (low < 0))
 
 
-def _row(port: Port) -> tuple[Any, ...]:
-    return tuple(port.shape or ())[1:]
-
-
 def _reshaped(x: Data, port: Port) -> Data:
-    """Flattened, or with other axes of one element, where the input differs only by that."""
-    wanted = _row(port) if port.shape else x.shape[1:]
+    """`x` in the input's shape, if they differ only by flattening or by axes of one element."""
+    wanted = tuple(port.shape or x.shape)[1:]
     is_flat = x.ndim > 2 and wanted == (math.prod(x.shape[1:]),)
     if is_flat or [n for n in wanted if n != 1] == [n for n in x.shape[1:] if n != 1]:
         return x.reshape(len(x), *wanted)

@@ -1,21 +1,17 @@
 """What `fit` calls as it goes. The arguments and the rules are those of Keras's callbacks of the same names."""
 
-from __future__ import annotations
-
+import math
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from onnxcl.errors import InputError, listing
 from onnxcl.graph.dtypes import Data
 from onnxcl.storage.writing import check_destination
 from onnxcl.training.batches import check_count
 from onnxcl.training.fit.display import say
-
-if TYPE_CHECKING:
-    from onnxcl.training.trainer import Trainer
 
 Logs: TypeAlias = dict[str, Any]
 
@@ -26,7 +22,7 @@ _FALLING = re.compile(r"(^|_)(loss|error|crossentropy|entropy|mse|mae|mape|msle|
 class Callback:
     """Override what you need. `on_train_batch_end` makes the host wait for each step, to give it the logs."""
 
-    trainer: Trainer
+    trainer: Any  # the Trainer, whose module imports this one
     params: dict[str, Any]
     checkpointed: Sequence[str] = ()  # the attributes that a resumed run gets back
 
@@ -53,8 +49,10 @@ class Callback:
 
 class _Monitor(Callback):
     def __init__(self, monitor: str, mode: str, min_delta: float, verbose: int) -> None:
-        if mode == "auto" and (_FALLING.search(monitor) or _RISING.search(monitor)):
-            mode = "min" if _FALLING.search(monitor) else "max"
+        if mode == "auto" and _FALLING.search(monitor):
+            mode = "min"
+        elif mode == "auto" and _RISING.search(monitor):
+            mode = "max"
         if mode not in ("min", "max"):
             raise InputError(f'{type(self).__name__} needs mode="min" or mode="max" for {monitor!r}, not {mode!r}.')
         self.monitor, self.mode, self.min_delta, self.verbose = monitor, mode, abs(min_delta), verbose
@@ -76,7 +74,7 @@ class _Monitor(Callback):
         raise InputError(f"{type(self).__name__} watches {self.monitor!r}. Choose among {listing(logs)}.")
 
     def _beats(self, value: float, other: float | None) -> bool:
-        if other is None or other != other:  # any number beats NaN
+        if other is None or math.isnan(other):  # any number beats NaN
             return True
         return value + self.min_delta < other if self.mode == "min" else value - self.min_delta > other
 

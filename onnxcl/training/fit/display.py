@@ -1,23 +1,23 @@
 """The progress of `fit`, on stderr. It shows only what the host already knows, so it never holds the device up."""
 
-from __future__ import annotations
-
-import shutil
 import sys
 import time
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress
+
 from onnxcl.errors import InputError, harmless, one_line
 
-_BAR = 20  # characters
-_REDRAW, _LOG = 0.2, 30.0  # seconds between updates of a terminal, and of anything else
+_REDRAW_SECONDS = 0.2
+_LOG_SECONDS = 30.0  # between lines of progress, where no bar can be drawn
 
 
-def say(text: str, end: str = "\n") -> None:
+def say(text: str) -> None:
     if sys.stderr is not None:
-        print("\r".join(map(harmless, text.split("\r"))), end=end, file=sys.stderr, flush=True)
+        print(harmless(text), file=sys.stderr, flush=True)
 
 
 def describe(logs: Mapping[str, Any]) -> str:
@@ -31,38 +31,42 @@ class Display:
         if verbose not in ("auto", 0, 1, 2):
             raise InputError(f'verbose must be 0, 1, 2 or "auto", not {verbose!r}.')
         self._verbose, self._epochs, self._steps = verbose, epochs, steps
-        self._redraws = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-        self._width = 0  # of the line that is to be overwritten
-        self.begin(0)
+        console = Console(stderr=True)
+        self._has_bar = console.is_interactive or console.is_jupyter
+        self._bar = Progress(
+            "{task.description}",
+            BarColumn(20),
+            "{task.fields[status]}",
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("", total=steps, status="")
 
     def begin(self, epoch: int) -> None:
         self._title = f"Epoch {epoch + 1:{len(str(self._epochs))}}/{self._epochs}"
-        self._total, self._count, self._since = 0.0, 0, 0.0
-        self._due = time.monotonic() + (0 if self._redraws else _LOG)
+        self._loss_sum, self._count = 0.0, 0
+        self._due = time.monotonic() + (0 if self._has_bar else _LOG_SECONDS)
 
     def advance(self, step: int, loss: float) -> None:
         """`step` steps of the epoch have been started, and a recent one had this loss."""
         now = time.monotonic()
         if not self._count:
             self._since = now  # the first step may have waited for the compiler
-        self._total, self._count = self._total + loss, self._count + 1
+        self._loss_sum += loss
+        self._count += 1
         if now < self._due or self._verbose in (0, 2):
             return
-        self._due = now + (_REDRAW if self._redraws else _LOG)
-        pace = (now - self._since) / max(self._count - 1, 1)
-        place, left = f"step {step}", ""
-        if self._steps:
-            filled = min(_BAR * step // self._steps, _BAR)
-            place = f"[{'=' * filled:{_BAR}}] {step}/{self._steps}"
-            left = f"  {_duration(pace * max(self._steps - step, 0))} left"
-        timing = f"{left}  {pace * 1e3:.3g} ms/step" if pace < 1 else f"{left}  {pace:.1f} s/step"
-        line = f"{self._title} {place}  loss {self._total / self._count:.4g}{timing * (self._count > 1)}"
-        if self._redraws:
-            line = line[: shutil.get_terminal_size((120, 24)).columns - 1]
-            say(f"\r{line:{self._width}}", end="")
-            self._width = len(line)
+        self._due = now + (_REDRAW_SECONDS if self._has_bar else _LOG_SECONDS)
+        status = self._status(step, now - self._since)
+        if self._has_bar:
+            self._bar.update(self._task, description=self._title, total=self._steps, completed=step, status=status)
+            self._bar.start()
+            self._bar.refresh()
         else:
-            say(line)
+            say(f"{self._title} {status}")
 
     def end(self, steps: int, seconds: float, logs: Mapping[str, Any]) -> None:
         self._steps = self._steps or steps
@@ -74,9 +78,17 @@ class Display:
             say(text)
 
     def clear(self) -> None:
-        if self._width:
-            say(f"\r{'':{self._width}}\r", end="")
-            self._width = 0
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def _status(self, step: int, seconds: float) -> str:
+        parts = [f"{step}/{self._steps}" if self._steps else f"step {step}", f"loss {self._loss_sum / self._count:.4g}"]
+        if self._count > 1:
+            pace = seconds / (self._count - 1)
+            if self._steps:
+                parts.append(f"{_duration(pace * max(self._steps - step, 0))} left")
+            parts.append(f"{pace * 1e3:.3g} ms/step" if pace < 1 else f"{pace:.1f} s/step")
+        return "  ".join(parts)
 
 
 def _duration(seconds: float) -> str:

@@ -1,7 +1,5 @@
 """Ctrl-C waits until a step has ended, where the state is whole. A second one does not."""
 
-from __future__ import annotations
-
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ class Interrupts:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         def defer(number: int, frame: object) -> None:
-            self.heed()
+            self.raise_if_pending()
             self._is_pending = True
 
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -28,6 +26,6 @@ class Interrupts:
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def heed(self) -> None:
+    def raise_if_pending(self) -> None:
         if self._is_pending:
             raise KeyboardInterrupt

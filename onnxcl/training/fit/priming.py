@@ -4,19 +4,17 @@ Which plan serves a shape depends on the shapes that came before it, and plans d
 a run on batches of many shapes would not resume to the same bits.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from onnxcl.errors import InputError
-from onnxcl.training.batches import leaves, map_nest
+from onnxcl.training.batches import leaves, map_batch
 from onnxcl.training.source import Batch
 from onnxcl.training.state import TrainingState
 
-_SHAPES = 64  # that a checkpoint remembers
+_MOST_SHAPES = 64  # that a checkpoint remembers
 
 
 class Primer:
@@ -25,27 +23,26 @@ class Primer:
         self.shapes = dict.fromkeys(tuple(map(tuple, shapes)) for shapes in earlier)  # in the order that they came
         self._is_primed = not self.shapes
 
-    def before_step(self, training_state: TrainingState, batch: Batch) -> None:
-        if len(self.shapes) < _SHAPES:
+    def before_step(self, state: TrainingState, batch: Batch) -> None:
+        if len(self.shapes) < _MOST_SHAPES:
             self.shapes.setdefault(tuple(leaf.shape for leaf in leaves(batch)))
-        was_primed, self._is_primed = self._is_primed, True
-        if not was_primed and len(self.shapes) > 1:
-            self._prime(training_state, batch)
+        if not self._is_primed:
+            self._is_primed = True
+            if len(self.shapes) > 1:
+                self._prime(state, batch)
 
-    def _prime(self, training_state: TrainingState, batch: Batch) -> None:
+    def _prime(self, state: TrainingState, batch: Batch) -> None:
         """Take a step with each shape, and take them all back."""
-        progress, tallies = training_state.progress(), training_state.tallies("train")
+        progress, metric_state = state.progress(), state.tallies("train")
         try:
             for shapes in self.shapes:
                 with suppress(InputError):  # the values are made up
-                    float(training_state.train(_resized(batch, shapes)))
+                    float(state.train(_resized(batch, shapes)))
         finally:
-            training_state.restore(progress)
-            training_state.reset_metrics("train")
-            if tallies:
-                training_state.set_tallies("train", tallies)
+            state.restore(progress)
+            state.set_tallies("train", metric_state)
 
 
 def _resized(batch: Batch, shapes: Iterable[Sequence[int]]) -> Batch:
     sizes = iter(shapes)
-    return Batch(*(map_nest(lambda leaf: np.resize(leaf, next(sizes, leaf.shape)), part) for part in batch))
+    return map_batch(lambda leaf: np.resize(leaf, next(sizes, leaf.shape)), batch)

@@ -1,8 +1,7 @@
 """Batches as Keras takes them, flattened into a pass's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ Shape = tuple[int | None, ...]
 def flattened(batch: Batch) -> dict[str, Data]:
     """Floats become float32, as in Keras. Integers stay as they are, since the model converts them on the device."""
     feed = {}
-    for name, value in leaves(batch):
+    for name, value in chain.from_iterable(map(_leaves, Batch._fields, batch)):
         array = np.asarray(value)
         if array.dtype.kind not in "biuf" or not array.ndim:
             raise InputError(
@@ -29,11 +28,6 @@ def flattened(batch: Batch) -> dict[str, Data]:
     if batch.x is None or len(set(rows.values())) != 1 or 0 in rows.values():
         raise InputError(f"A batch needs x, and the same number of rows in each part, at least one. It has {rows}.")
     return feed
-
-
-def leaves(batch: Batch) -> Iterator[tuple[str, Any]]:
-    for name, part in batch._asdict().items():
-        yield from _leaves(name, part)
 
 
 def structure(part: Any) -> Hashable:

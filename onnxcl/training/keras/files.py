@@ -1,7 +1,5 @@
 """A Keras model that comes as a file, whose user has no chance to call `compile` or to freeze its layers."""
 
-from __future__ import annotations
-
 import fnmatch
 import json
 import tempfile
@@ -23,7 +21,7 @@ _LOSSES = {"squared_error": "mean_squared_error", "absolute_error": "mean_absolu
 
 
 def open_model(path: Path, loss: Any, metrics: Any) -> Any:
-    """With the optimizer's state, if it was saved. `loss` and `metrics` take the place of the saved ones."""
+    """Load a model, with its optimizer's state if that was saved. `loss` and `metrics` replace the saved ones."""
     saved = identify(path)
     if saved.format not in ("keras", "h5"):
         raise InputError(f"'{path}' holds no training step. Give a .keras or .h5 file, or convert it to ONNX first.")
@@ -31,8 +29,9 @@ def open_model(path: Path, loss: Any, metrics: Any) -> Any:
         from onnxcl.converters.loading import load_as_keras3
 
         model = load_as_keras3(saved, current_settings())
+        compile_as_saved = _compile_as_archived if saved.format == "keras" else _compile_as_in_hdf5
         try:
-            (_compile_as_archived if saved.format == "keras" else _compile_as_in_hdf5)(model, path)
+            compile_as_saved(model, path)
         except Exception as error:
             if loss is None:
                 raise ConversionError(
@@ -108,15 +107,15 @@ def _compile(model: Any, loss: Any, metrics: Any) -> None:
 
 
 def _cross_entropy(model: Any, metrics: Any) -> tuple[Any, Any]:
-    """The kind that suits the model's output, for labels that are class numbers."""
+    """The loss and the metrics that suit the model's output, for labels that are class numbers."""
     import keras
 
     blank = [np.zeros([1, *(size or 64 for size in x.shape[1:])], x.dtype) for x in model.inputs]
     output = keras.tree.flatten(model(blank[0] if len(blank) == 1 else blank))[0]
     scores = np.asarray(output)
-    logits = not hasattr(output, "_keras_logits")  # which softmax and sigmoid leave on their results
+    from_logits = not hasattr(output, "_keras_logits")  # which softmax and sigmoid leave on their results
     if scores.shape[-1] == 1:
-        accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=1e-30 if logits else 0.5)
-        return keras.losses.BinaryCrossentropy(logits), metrics or [accuracy]
-    logits = logits and not (scores.min() >= 0 and np.allclose(scores.sum(-1), 1))
-    return keras.losses.SparseCategoricalCrossentropy(logits), metrics or ["accuracy"]
+        accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=1e-30 if from_logits else 0.5)
+        return keras.losses.BinaryCrossentropy(from_logits), metrics or [accuracy]
+    from_logits = from_logits and not (scores.min() >= 0 and np.allclose(scores.sum(-1), 1))
+    return keras.losses.SparseCategoricalCrossentropy(from_logits), metrics or ["accuracy"]

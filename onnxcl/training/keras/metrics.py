@@ -1,10 +1,8 @@
 """A Keras model's metrics and logs.
 
 The device keeps the metrics' variables, and Keras computes their results from those when somebody asks. Whatever else
-`compute_metrics` returns is computed in the step, and left in a tally of its own.
+`compute_metrics` returns is computed in the step, and left in a variable of its own.
 """
-
-from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,11 +19,11 @@ from onnxcl.graph.graph import in_order
 from onnxcl.training.keras.variables import named, values_of
 from onnxcl.training.source import Values
 
-_LAYOUT = "logs"  # the tally in which a pass leaves the number of its layout, counted from 1
+_LAYOUT = "logs"  # the variable in which a pass leaves the number of its layout, counted from 1
 
 
 class _Layout(NamedTuple):
-    """For each key of one pass's logs, the tally that holds its value, or None for the metric's own result."""
+    """For each key of one pass's logs, the variable that holds its value, or None for the metric's own result."""
 
     batch: Mapping[str, str | None]
     epoch: Mapping[str, str | None]
@@ -40,21 +38,21 @@ class KerasMetrics:
         self._find_state()
 
     @property
-    def tallies(self) -> dict[str, Any]:
+    def variables(self) -> dict[str, Any]:
         return self._state | self._logged
 
     def read(self) -> dict[str, Data]:
         return values_of(self._state)
 
-    def write(self, tallies: Values) -> None:
-        for name in self._state.keys() & tallies.keys():
-            self._state[name].assign(tallies[name])
+    def write(self, metric_state: Values) -> None:
+        for name in self._state.keys() & metric_state.keys():
+            self._state[name].assign(metric_state[name])
 
     def trace(self, x: Any, y: Any, predicted: Any, sample_weight: Any, weights: Collection[Any]) -> None:
-        """The end of a step. `weights` are the variables whose values Keras lacks while the device trains."""
+        """Trace a step's `compute_metrics`. `weights` are the variables that go stale in Keras as the device trains."""
         model = self._model
         is_custom = overrides(model, "compute_metrics")
-        with _noting_results(model) as passed_on:
+        with _recording_results(model) as passed_on:
             logs = model.compute_metrics(x, y, predicted, sample_weight=sample_weight)
         results = model.get_metrics_result() if is_custom else logs
         logs = results if logs is None else logs
@@ -65,9 +63,10 @@ class KerasMetrics:
         own = {key: _tensor(key, value) for key, value in _flat(results).items()}
 
         def place(kind: str, key: str, value: Any) -> str | None:
+            """The variable that the step leaves a value in, or None if Keras can compute it later."""
             tensor = _tensor(key, value)
             stale = {inner.name for outer, inner in tensor.graph.captures if id(outer) in handles}
-            is_own = key in own and _is_repeat(tensor, own[key], value is passed_on.get(key))
+            is_own = key in own and _is_same_computation(tensor, own[key], value is passed_on.get(key))
             if is_own and stale.isdisjoint(_sources(tensor)):
                 return None
             return self._log(f"{kind}:{key}", tensor)
@@ -79,15 +78,15 @@ class KerasMetrics:
             self._layouts.append(_Layout(batch, epoch))
             self._log(_LAYOUT, tf.constant(len(self._layouts)))
 
-    def results(self, tallies: Values, of_batch: bool = False) -> dict[str, float]:
-        """As Keras gives them at the end of an epoch, or to the callbacks of a batch."""
-        with keras.StatelessScope([(x, tallies[name]) for name, x in self._state.items() if name in tallies]):
+    def results(self, metric_state: Values, of_batch: bool = False) -> dict[str, float]:
+        """The logs as Keras gives them at the end of an epoch, or to the callbacks of a batch."""
+        with keras.StatelessScope([(x, metric_state[name]) for name, x in self._state.items() if name in metric_state]):
             # A result may be the variable itself, which has our value only in here.
             logs = {key: np.asarray(value) for key, value in _flat(self._model.get_metrics_result()).items()}
-        if number := int(tallies.get(_LAYOUT, 0)):
+        if number := int(metric_state.get(_LAYOUT, 0)):
             layout = self._layouts[number - 1]
             places = layout.batch if of_batch else layout.epoch
-            logs = {key: tallies[name] if name else logs[key] for key, name in places.items()}
+            logs = {key: metric_state[name] if name else logs[key] for key, name in places.items()}
         results = {}
         for key, value in sorted(logs.items()):
             for index, each in np.ndenumerate(value):  # F1Score gives a number for each class
@@ -121,7 +120,7 @@ def overrides(model: Any, method: str) -> bool:
 
 
 @contextmanager
-def _noting_results(model: Any) -> Iterator[dict[str, Any]]:
+def _recording_results(model: Any) -> Iterator[dict[str, Any]]:
     """What the model's `get_metrics_result` has returned in this block."""
     noted, original = dict[str, Any](), type(model).get_metrics_result
 
@@ -163,7 +162,7 @@ def _sources(tensor: Any) -> set[str]:
     return {x.name for op in in_order([tensor.op], lambda op: (x.op for x in op.inputs)) for x in op.inputs}
 
 
-def _is_repeat(first: Any, second: Any, is_same_code: bool) -> bool:
+def _is_same_computation(first: Any, second: Any, is_same_code: bool) -> bool:
     """Whether two traced tensors are the same computation, on variables that nothing has changed in between.
 
     Even the same code names its branches and callbacks anew in each trace.

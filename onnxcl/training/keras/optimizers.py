@@ -1,7 +1,5 @@
 """Keras's optimizers as ours, and their state in both directions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any

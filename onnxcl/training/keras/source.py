@@ -1,7 +1,5 @@
 """A compiled Keras model. Each pass is Keras's own step, traced, so every loss and metric means what it does there."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -29,7 +27,7 @@ from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
 
 _CHECKED_ROWS = 8  # with only a few, batch norm magnifies rounding
-_STEPS = {
+_STEP_METHODS = {
     "train": ("train_step", "make_train_function"),
     "evaluate": ("test_step", "make_test_function"),
     "predict": ("predict_step", "make_predict_function"),
@@ -109,8 +107,8 @@ class KerasSource(Source):
             self._passes[key] = _Exported(shapes, self._export_pass(mode, batch, feed, shapes))
         return self._passes[key].result
 
-    def results(self, tallies: Values) -> dict[str, float]:
-        return self.metrics.results(tallies)
+    def results(self, metric_state: Values) -> dict[str, float]:
+        return self.metrics.results(metric_state)
 
     def structured(self, predictions: Sequence[Data]) -> Any:
         return keras.tree.pack_sequence_as(self._predicted, list(predictions))
@@ -131,10 +129,8 @@ class KerasSource(Source):
         if self._keras_optimizer is not None and self.optimizer is not None:
             keras_optimizers.store(self._keras_optimizer, self._weights, self.optimizer, progress.slots, progress.steps)
 
-    def overrides(self, method: str) -> bool:
-        return overrides(self.keras_model, method)
-
     def is_stale(self) -> bool:
+        """Whether the model has since been compiled again, or has other layers frozen."""
         return self._current_setup() != self._setup
 
     def _current_setup(self) -> list[Any]:
@@ -173,29 +169,27 @@ class KerasSource(Source):
         function = self._trace(mode, batch, specs, list(zip(changed.values(), updated.values(), strict=True)))
         self._signature = rebuilt("x", batch.x, specs)
         readable |= updated
-        pure = export_pure(function, [*feed, *_captured_names(function, readable | self.metrics.tallies)])
+        pure = export_pure(function, [*feed, *_captured_names(function, readable | self.metrics.variables)])
         if mode == "train":
             pure.refuse_altered_gradient()
         for name, variable in (self._weights | self._optimizer_variables()).items():
             if name in pure.updates or step.updated_name(name) in pure.updates:
                 what = "its trainable weight" if name in self._weights else "its optimizer's"
                 raise UnsupportedError(f"The model assigns to {what} '{variable.path}', which is not supported.")
-        state, tallies = (
-            values_of({name: x for name, x in variables.items() if name in pure.inputs})
-            for variables in (readable, self.metrics.tallies)
-        )
+        values = values_of({name: x for name, x in readable.items() if name in pure.inputs})
+        metric_state = values_of({name: x for name, x in self.metrics.variables.items() if name in pure.inputs})
         rows = self._rows or _CHECKED_ROWS
-        check_pure(pure, {name: x[:rows] for name, x in feed.items()} | state | tallies)
-        for value in pure.model.graph.input[: len(feed)]:
-            if not self._rows:
+        check_pure(pure, {name: x[:rows] for name, x in feed.items()} | values | metric_state)
+        if not self._rows:
+            for value in pure.model.graph.input[: len(feed)]:
                 value.type.tensor_type.shape.dim[0].dim_param = "batch"
         if mode == "predict":
             return Pass(pure.model, predictions=pure.outputs, updates=pure.updates)
-        return Pass(pure.model, loss=pure.outputs[0], updates=pure.updates, tallies=tallies)
+        return Pass(pure.model, loss=pure.outputs[0], updates=pure.updates, tallies=metric_state)
 
     def _trace(self, mode: Mode, batch: Batch, specs: Mapping[str, Any], updated: Sequence[tuple[Any, Any]]) -> Any:
         model = self.keras_model
-        if method := next((name for name in _STEPS[mode] if overrides(model, name)), None):
+        if method := next((name for name in _STEP_METHODS[mode] if overrides(model, name)), None):
             raise UnsupportedError(
                 f"The model overrides {method}, which onnxcl cannot honour. "
                 "Put the logic in call, compute_loss or compute_metrics."
@@ -212,7 +206,8 @@ class KerasSource(Source):
             if mode == "predict":
                 self._predicted = keras.tree.map_structure(lambda value: 0, predicted)
                 return outputs
-            with weighing_losses(model, rows := tf.shape(tensors[0])[0]):
+            rows = tf.shape(tensors[0])[0]
+            with weighing_losses(model, rows):
                 loss = model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weights, training=training)
             model._loss_tracker.update_state(loss, sample_weight=rows)
             with standing_in(updated):
@@ -229,7 +224,7 @@ class KerasSource(Source):
             raise InputError(f"Keras cannot run the model on a batch of {given}: {gist(error)}") from error
 
     def _optimizer_variables(self) -> dict[str, Any]:
-        """Those that a loss or a log may read."""
+        """The optimizer's variables that a loss or a log may read."""
         if self._keras_optimizer is None:
             return {}
         found = {step.STEPS: self._keras_optimizer._iterations, step.RATE: self._keras_optimizer._learning_rate}
@@ -237,7 +232,7 @@ class KerasSource(Source):
 
 
 def _naming_batch_norms() -> AbstractContextManager[Any]:
-    """So that data-parallel training can find their statistics. A synchronized one's are always the whole batch's."""
+    """Name the statistics of batch norms, for data-parallel training. A synchronized one's are never local."""
     moments = keras.layers.BatchNormalization._moments
 
     def in_scope(layer: Any, *arguments: Any) -> Any:
@@ -265,8 +260,6 @@ def _captured_names(function: Any, variables: Mapping[str, Any]) -> list[str | N
 def _refuse_unhonoured(model: Any) -> None:
     if keras.backend.backend() != "tensorflow":
         raise UnsupportedError(f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow to train.")
-    if not isinstance(model, keras.Model):
-        raise InputError(f"Cannot train an object of type {type(model).__name__}. Give a keras.Model.")
     if not model.built:
         raise InputError(
             f"The model '{model.name}' has no weights yet. Start it with keras.Input, or call it once on a batch."

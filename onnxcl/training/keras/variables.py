@@ -1,7 +1,5 @@
 """Keras's variables by name, and their values."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,7 +12,7 @@ from onnxcl.training.source import Batch
 
 
 def named(variables: Iterable[Any]) -> dict[str, Any]:
-    """A variable's path need not be unique, and a shared one is listed more than once."""
+    """Each variable once, by its path. A path that is already taken gets a number."""
     found: dict[str, Any] = {}
     for variable in {id(variable): variable for variable in variables}.values():
         name, count = variable.path, 1
@@ -31,7 +29,7 @@ def values_of(variables: Mapping[str, Any]) -> dict[str, Data]:
 
 @contextlib.contextmanager
 def standing_in(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
-    """Meanwhile, whoever uses the Keras variable of a pair gets its TensorFlow variable."""
+    """Within the block, the Keras variable of each pair is backed by the TensorFlow variable beside it."""
     with contextlib.ExitStack() as stack:
         for variable, substitute in pairs:
             stack.enter_context(mock.patch.object(variable, "_value", substitute))

@@ -1,19 +1,14 @@
 """Calling the callbacks of one run, ours and Keras's."""
 
-from __future__ import annotations
-
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxcl.errors import InputError, UnsupportedError
-from onnxcl.training.fit.callbacks import Callback
+from onnxcl.training.fit.callbacks import Callback, EarlyStopping, ReduceLROnPlateau
 from onnxcl.training.fit.history import History
 from onnxcl.training.sync import ModelSync
-
-if TYPE_CHECKING:
-    from onnxcl.training.trainer import Trainer
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 _REFUSED = {
@@ -21,16 +16,16 @@ _REFUSED = {
     "OrbaxCheckpoint": 'Pass checkpoint="run/" to fit instead.',
     "SwapEMAWeights": "Leave it out: onnxcl keeps no moving average of the weights.",
 }
-_CHECKPOINTED = {
-    "EarlyStopping": ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
+_CHECKPOINTED = {  # the attributes of Keras's callbacks that a resumed run gets back
+    "EarlyStopping": EarlyStopping.checkpointed,
     "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
-    "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
+    "ReduceLROnPlateau": ReduceLROnPlateau.checkpointed,
 }
 
 
-class Hooks:
-    def __init__(self, callbacks: Any, trainer: Trainer, sync: ModelSync, params: dict[str, Any]) -> None:
-        self._trainer, self._sync, self._model = trainer, sync, sync.training_state.source.keras_model
+class CallbackList:
+    def __init__(self, callbacks: Any, trainer: Any, sync: ModelSync, params: dict[str, Any]) -> None:
+        self._trainer, self._sync, self._model = trainer, sync, sync.state.source.keras_model
         self.by_name: dict[str, Any] = {}  # names find them again in a resumed run, even if others came or went
         self.stopper: str | None = None  # the one that stopped the run
         self.ends_quietly = False  # when the loss is not finite
@@ -38,9 +33,12 @@ class Hooks:
         seen: Counter[str] = Counter()
         given = getattr(callbacks, "callbacks", callbacks) or []  # Keras's CallbackList
         for callback in given if isinstance(given, Iterable) else [given]:
-            seen[kind := type(callback).__name__] += 1
-            self.by_name[name := f"{kind}.{seen[kind]}"] = callback
-            for event in (self._add_ours if isinstance(callback, Callback) else self._add_keras)(callback, params):
+            kind = type(callback).__name__
+            seen[kind] += 1
+            name = f"{kind}.{seen[kind]}"
+            self.by_name[name] = callback
+            attach = self._attach_ours if isinstance(callback, Callback) else self._attach_keras
+            for event in attach(callback, params):
                 self._listeners[event].append((name, getattr(callback, event)))
 
     def wants(self, event: str) -> bool:
@@ -58,29 +56,30 @@ class Hooks:
             if self.stopper is None and (self._trainer.stop_training or getattr(self._model, "stop_training", False)):
                 self.stopper = name
 
-    def state(self) -> dict[str, dict[str, Any]]:
+    def checkpointed(self) -> dict[str, dict[str, Any]]:
         return {
             name: {key: getattr(callback, key) for key in _checkpointed(callback) if hasattr(callback, key)}
             for name, callback in self.by_name.items()
         }
 
-    def restore(self, state: Mapping[str, Mapping[str, Any]]) -> None:
+    def restore(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         for name, callback in self.by_name.items():
-            for key, value in state.get(name, {}).items():
+            for key, value in saved.get(name, {}).items():
                 setattr(callback, key, value)
 
-    def retell(self, history: History) -> None:
+    def replay_history(self, history: History) -> None:
         """A log file that was begun afresh gets back the epochs from before the run was resumed."""
         for callback in self.by_name.values():
             if _is_keras(callback, "CSVLogger") and not callback.append:
                 for epoch, logs in zip(history.epoch, history.logs, strict=True):
                     callback.on_epoch_end(epoch, dict(logs))
 
-    def _add_ours(self, callback: Callback, params: dict[str, Any]) -> list[str]:
+    def _attach_ours(self, callback: Callback, params: dict[str, Any]) -> list[str]:
+        """Returns the events that it listens to, as `_attach_keras` does."""
         callback.trainer, callback.params = self._trainer, params
         return [event for event in _EVENTS if _overrides(callback, Callback, event)]
 
-    def _add_keras(self, callback: Any, params: dict[str, Any]) -> list[str]:
+    def _attach_keras(self, callback: Any, params: dict[str, Any]) -> list[str]:
         kind = type(callback).__name__
         if not _is_keras(callback, "Callback"):
             raise InputError(f"{callback!r} is not a callback. Pass an instance of onnxcl.Callback, or of Keras's.")

@@ -1,7 +1,5 @@
 """What a checkpoint's state looks like. Its checksum finds damage, but not the edits of a person or of a program."""
 
-from __future__ import annotations
-
 from types import NoneType
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 # A pattern is a type, a range, a tuple of choices, a list of one pattern, or a dict. A dict has just its keys, but for
 # `str`, which stands for any others, and keys that end in "?", which may be absent.
 _COUNT, _NUMBER, _ARRAYS = range(2**53), (int, float), {str: np.ndarray}
-_WATCHER: dict[Any, Any] = {
+_MONITOR: dict[Any, Any] = {
     "best?": (*_NUMBER, np.generic, NoneType),
     "best_weights?": (_ARRAYS, [np.ndarray], NoneType),
     **{f"{key}?": _COUNT for key in ("best_epoch", "stopped_epoch", "wait", "cooldown_counter")},
@@ -29,7 +27,7 @@ _RUN = {
     "logs": (dict, NoneType),
     "shapes": [[[range(2**31)]]],
     "history": {"epoch": [_COUNT], "logs": [dict], "seconds": [_NUMBER]},
-    "callbacks": {"EarlyStopping.1?": _WATCHER, "ReduceLROnPlateau.1?": _WATCHER, str: dict},
+    "callbacks": {"EarlyStopping.1?": _MONITOR, "ReduceLROnPlateau.1?": _MONITOR, str: dict},
     "stopper": (str, NoneType),
 }
 STATE = {
@@ -54,7 +52,11 @@ def fits(value: Any, pattern: Any) -> bool:
         needed = {key for key in pattern if key is not str and not key.endswith("?")}
         if not isinstance(value, dict) or not needed <= value.keys():
             return False
-        return all(
-            fits(x, pattern.get(key) or pattern.get(f"{key}?") or pattern.get(str, ())) for key, x in value.items()
-        )
-    return type(value) is int and value in pattern if isinstance(pattern, range) else isinstance(value, pattern)
+        for key, item in value.items():
+            wanted = pattern.get(key) or pattern.get(f"{key}?") or pattern.get(str)
+            if wanted is None or not fits(item, wanted):
+                return False
+        return True
+    if isinstance(pattern, range):
+        return type(value) is int and value in pattern
+    return isinstance(value, pattern)
