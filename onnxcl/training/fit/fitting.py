@@ -70,13 +70,8 @@ class Run:
     def __init__(
         self, settings: FitSettings, sync: ModelSync, callbacks: CallbackList, display: Display, history: History
     ) -> None:
-        self._settings, self._sync, self._callbacks, self._display, self._history = (
-            settings,
-            sync,
-            callbacks,
-            display,
-            history,
-        )
+        self._settings, self._sync, self._callbacks = settings, sync, callbacks
+        self._display, self._history = display, history
         self._position = _Position(sync.state.steps, fixed_rate(sync.state), settings.epochs.start)
         self._stream: Stream | None = None
         self._losses: deque[tuple[int, int, SupportsFloat]] = deque()  # not looked at yet; with epoch and step
