@@ -37,9 +37,9 @@ def checked_networks(workload):
 
     from onnxcl.bench.peers.torch.network import Network, styles
     from onnxcl.bench.peers.torch.program import translate
-    from onnxcl.bench.peers.torch.rewrites import polish
+    from onnxcl.bench.peers.torch.rewrites import optimise
 
-    program, expected = polish(translate(workload)), run_onnxruntime(workload.model, workload.feed)
+    program, expected = optimise(translate(workload)), run_onnxruntime(workload.model, workload.feed)
     networks = [Network(program, workload.feed, torch.device("cpu"), torch.float32, style) for style in styles(program)]
     for network in networks:
         network()
@@ -58,9 +58,9 @@ def small(nodes, x, outputs=("y",), **constants):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_built_in_network_becomes_the_model_that_a_person_would_write(name, batch):
-    steps = checked_networks(make_workload(name, load_model(name), batch))[0].steps.values()
-    work = (step for step in steps if step.op not in ("Reshape", "Slice", "Transpose", "Unsqueeze"))
-    assert Counter(step.op + "_" * step.attributes.get("inplace", 0) for step in work) == CALLS[name]
+    calls = checked_networks(make_workload(name, load_model(name), batch))[0].calls.values()
+    work = (call for call in calls if call.op not in ("Reshape", "Slice", "Transpose", "Unsqueeze"))
+    assert Counter(f"{call.op}_" if call.attributes.get("inplace") else call.op for call in work) == CALLS[name]
 
 
 @pytest.mark.parametrize("strides", [[1, 1], [2, 2], [3, 2]])

@@ -1,7 +1,5 @@
 """PyTorch's equivalents of the core operators, on the same channels-last tensors. Every result is dense."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

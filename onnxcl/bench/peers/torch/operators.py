@@ -3,8 +3,6 @@
 Inputs are positional and attributes are keywords. A form that is not here raises `Unavailable`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -4,8 +4,6 @@ A pattern is a name, which binds a value; a number, which matches a constant; or
 input. "Op:name" also binds the operator's result.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -27,10 +25,14 @@ def matches(program: Program, pattern: Pattern, value: str, bound: Bindings | No
             yield bound
     else:
         op, _, name = str(pattern[0]).partition(":")
-        step = program.made_by(value, op)
-        if step and len(step.inputs) == len(pattern) - 1 and bound.get(name, value) == value:
-            for inputs in (step.inputs, step.inputs[::-1]) if op in _COMMUTATIVE else (step.inputs,):
-                yield from _match_each(program, pattern[1:], inputs, bound | {name: value} if name else bound)
+        call = program.made_by(value, op)
+        if not call or len(call.inputs) != len(pattern) - 1 or bound.get(name, value) != value:
+            return
+        if name:
+            bound = bound | {name: value}
+        yield from _match_each(program, pattern[1:], call.inputs, bound)
+        if op in _COMMUTATIVE:
+            yield from _match_each(program, pattern[1:], call.inputs[::-1], bound)
 
 
 def scalar(program: Program, name: str) -> float | None:

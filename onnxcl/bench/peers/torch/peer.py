@@ -1,7 +1,5 @@
 """PyTorch at its best: cuDNN autotuned, the faster memory format, and on a GPU a CUDA graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +11,7 @@ from onnxcl.bench.contestant import Conditions, Contestant, Unavailable
 from onnxcl.bench.machine import cpu_threads
 from onnxcl.bench.peers.torch.network import Network, Style, styles
 from onnxcl.bench.peers.torch.program import translate
-from onnxcl.bench.peers.torch.rewrites import polish
+from onnxcl.bench.peers.torch.rewrites import optimise
 from onnxcl.bench.workload import Workload
 
 _WARMING_CALLS = 3
@@ -23,7 +21,7 @@ Result = TypeVar("Result")
 def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     device = prepare(conditions)
     floats = torch.float16 if conditions.precision == "fp16" else torch.float32
-    program = polish(translate(workload))
+    program = optimise(translate(workload))
     choices = styles(program)
 
     def contestant(style: Style) -> Contestant:
@@ -84,7 +82,8 @@ def _contestant(network: Network, device: torch.device, remarks: list[str]) -> C
 
 
 def _describe(style: Style) -> list[str]:
-    return ["channels-last" if style.channels_last else "channels-first", *["uneven pads cropped"] * style.crop]
+    layout = "channels-last" if style.channels_last else "channels-first"
+    return [layout, "uneven pads cropped"] if style.crop else [layout]
 
 
 def _choose_device(conditions: Conditions) -> torch.device:
@@ -93,7 +92,7 @@ def _choose_device(conditions: Conditions) -> torch.device:
     if not torch.cuda.is_available():
         raise Unavailable(f"torch {torch.__version__} finds no GPU")
     names = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-    # Drivers may spell one card differently, so a stranger is not refused: the report names it.
+    # Drivers may spell one card differently, so one with another name is not refused: the report names it.
     number = names.index(conditions.device.name) if conditions.device.name in names else 0
     torch.cuda.set_device(number)
     torch.cuda.empty_cache()  # what earlier cases left

@@ -1,12 +1,10 @@
 """An ONNX graph, for fixed input shapes, as a list of PyTorch calls that can be rewritten."""
 
-from __future__ import annotations
-
 import inspect
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -23,61 +21,63 @@ _OLDEST_OPSET = 13  # before which Softmax flattens its input
 
 
 @dataclass(frozen=True)
-class Step:
+class Call:
+    """A call of one of FUNCTIONS, on values that it names."""
+
     op: str
     inputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
-    def with_attributes(self, **attributes: Any) -> Step:
+    def with_attributes(self, **attributes: Any) -> Self:
         return replace(self, attributes={**self.attributes, **attributes})
 
 
 @dataclass
 class Program:
     outputs: list[str]
-    steps: dict[str, Step] = field(default_factory=dict)  # by the name of the result
+    calls: dict[str, Call] = field(default_factory=dict)  # by the name of the result
     constants: dict[str, Tensor] = field(default_factory=dict)
     specs: dict[str, Tensor] = field(default_factory=dict)  # every value's shape and type, as a tensor without data
 
-    def copy(self) -> Program:
-        return Program(list(self.outputs), dict(self.steps), dict(self.constants), dict(self.specs))
+    def copy(self) -> "Program":
+        return Program(list(self.outputs), dict(self.calls), dict(self.constants), dict(self.specs))
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.specs[name].shape)
 
-    def made_by(self, name: str, *ops: str) -> Step | None:
-        step = self.steps.get(name)
-        return step if step and step.op in ops else None
+    def made_by(self, name: str, *ops: str) -> Call | None:
+        call = self.calls.get(name)
+        return call if call and call.op in ops else None
 
     def constant(self, value: Tensor, name: str = "") -> str:
         name = name or self._fresh_name()
         self.constants[name], self.specs[name] = value, value.to("meta")
         return name
 
-    def add(self, step: Step, name: str = "") -> str:
-        """Append a step, or its result if all that it reads is constant."""
-        function, name = FUNCTIONS[step.op], name or self._fresh_name()
-        if all(x in self.constants for x in step.inputs):
-            return self.constant(function(*(self.constants[x] for x in step.inputs), **step.attributes), name)
-        self.specs[name] = function(*(self.specs[x] for x in step.inputs), **step.attributes)
-        self.steps[name] = step
+    def add(self, call: Call, name: str = "") -> str:
+        """Append a call, or its result if all that it reads is constant."""
+        function, name = FUNCTIONS[call.op], name or self._fresh_name()
+        if all(x in self.constants for x in call.inputs):
+            return self.constant(function(*(self.constants[x] for x in call.inputs), **call.attributes), name)
+        self.specs[name] = function(*(self.specs[x] for x in call.inputs), **call.attributes)
+        self.calls[name] = call
         return name
 
-    def tidy(self) -> None:
-        """Put the steps in order, and drop whatever no output needs."""
-        needed = in_order(self.outputs, lambda name: self.steps[name].inputs if name in self.steps else ())
-        self.steps = {name: self.steps[name] for name in needed if name in self.steps}
+    def sort_and_prune(self) -> None:
+        """Put the calls in order, and drop whatever no output needs."""
+        needed = in_order(self.outputs, lambda name: self.calls[name].inputs if name in self.calls else ())
+        self.calls = {name: self.calls[name] for name in needed if name in self.calls}
         self.constants = {name: self.constants[name] for name in needed if name in self.constants}
 
     def uses(self) -> Counter[str]:
-        return Counter([*self.outputs, *(name for step in self.steps.values() for name in step.inputs)])
+        return Counter([*self.outputs, *(name for call in self.calls.values() for name in call.inputs)])
 
     def _fresh_name(self) -> str:
         return f"\0{len(self.specs)}"  # no exporter's names look like this
 
 
 def translate(workload: Workload) -> Program:
-    """A step for each node, except that arithmetic on shapes and weights is done now."""
+    """A call for each node, except that arithmetic on shapes and weights is done now."""
     model, graph = workload.model, workload.model.graph
     known = {*OPERATORS, "Constant", "Identity", "Shape"}
     standard = ("", "ai.onnx")
@@ -91,7 +91,7 @@ def translate(workload: Workload) -> Program:
         program.constant(as_tensor(onnx.numpy_helper.to_array(tensor)), tensor.name)
     for node in graph.node:
         _add_node(program, node)
-    program.tidy()
+    program.sort_and_prune()
     return program
 
 
@@ -115,7 +115,7 @@ def _add_node(program: Program, node: onnx.NodeProto) -> None:
         sizes = program.shape(inputs[0])[attributes.get("start") : attributes.get("end")]
         program.constant(torch.tensor(sizes, dtype=torch.int64), result)
     elif node.op_type == "Identity":
-        program.add(Step("Reshape", (inputs[0],), {"shape": program.shape(inputs[0])}), result)
+        program.add(Call("Reshape", (inputs[0],), {"shape": program.shape(inputs[0])}), result)
     else:
         if keywords := STATIC_INPUTS.get(node.op_type):
             static = {key: name for key, name in zip(keywords, inputs[1:], strict=False) if name}
@@ -123,9 +123,9 @@ def _add_node(program: Program, node: onnx.NodeProto) -> None:
                 raise lacking
             attributes |= {key: program.constants[name].tolist() for key, name in static.items()}
             del inputs[1 : 1 + len(keywords)]
-        step = Step(node.op_type, tuple(filter(None, inputs)), attributes)
+        call = Call(node.op_type, tuple(filter(None, inputs)), attributes)
         try:
-            inspect.signature(OPERATORS[step.op]).bind(*step.inputs, **attributes)
+            inspect.signature(OPERATORS[call.op]).bind(*call.inputs, **attributes)
         except TypeError:
             raise lacking from None
-        program.add(step, result)
+        program.add(call, result)

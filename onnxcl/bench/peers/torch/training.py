@@ -1,7 +1,5 @@
 """A training step in PyTorch at its best: cuDNN autotuned, the faster memory format, a fused optimizer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
@@ -49,11 +47,11 @@ def _enter(name: str, workload: Workload, conditions: Conditions, *, in_graph: b
     device = prepare(conditions)
 
     def contestant(channels_last: bool) -> Contestant:
-        training_state = TrainingState(workload, device, channels_last, in_graph)
-        step: Callable[[], Tensor] = training_state.step
+        state = TrainingState(workload, device, channels_last, in_graph)
+        step: Callable[[], Tensor] = state.step
         if in_graph:
-            step = capture(training_state.step)
-            training_state.restart()  # warming up has trained it
+            step = capture(state.step)
+            state.restart()  # warming up has trained it
         layout = "channels-last" if channels_last else "channels-first"
         setup = f"data on the device, {'CUDA graph' if in_graph else 'eager'}, {layout}, fused optimizer"
         return stepping(name, device_name(device), setup, step, conditions.repeats)
@@ -82,18 +80,20 @@ class TrainingState:
             for node in graph.node
         ]
         last_reader = {x: result for _, inputs, result in self._layers for x in inputs}
-        self._dying = {result: {x for x in inputs if last_reader[x] == result} for _, inputs, result in self._layers}
+        self._last_uses = {
+            result: {x for x in inputs if last_reader[x] == result} for _, inputs, result in self._layers
+        }
         statistics = {name for node in graph.node if node.op_type == "BatchNormalization" for name in node.input[3:]}
         weights = [self._given[name].requires_grad_() for name in self._start if name not in statistics]
-        rule = workload.optimizer
-        assert rule is not None
-        if isinstance(rule, SGD):
-            self._optimizer = torch.optim.SGD(weights, rule.learning_rate, rule.momentum, fused=True)
+        optimizer = workload.optimizer
+        assert optimizer is not None
+        if isinstance(optimizer, SGD):
+            self._optimizer = torch.optim.SGD(weights, optimizer.learning_rate, optimizer.momentum, fused=True)
         else:
             # Keras adds its epsilon before correcting the bias. This makes the first step the same.
-            betas, epsilon = (rule.beta_1, rule.beta_2), rule.epsilon / math.sqrt(1 - rule.beta_2)
+            betas, epsilon = (optimizer.beta_1, optimizer.beta_2), optimizer.epsilon / math.sqrt(1 - optimizer.beta_2)
             self._optimizer = torch.optim.Adam(
-                weights, rule.learning_rate, betas, epsilon, fused=True, capturable=capturable
+                weights, optimizer.learning_rate, betas, epsilon, fused=True, capturable=capturable
             )
 
     def step(self) -> Tensor:
@@ -101,7 +101,7 @@ class TrainingState:
         values = dict(self._given)
         for layer, inputs, result in self._layers:
             values[result] = layer(*[values[name] for name in inputs])
-            for name in self._dying[result]:
+            for name in self._last_uses[result]:
                 del values[name]
         loss = functional.cross_entropy(values[self._logits], self._labels)
         loss.backward()
