@@ -1,7 +1,5 @@
 """Whether a contestant computed the right answer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

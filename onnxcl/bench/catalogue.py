@@ -1,16 +1,14 @@
 """The cases that have names, and the names for several at once."""
 
-from __future__ import annotations
-
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 import onnx
 
-from onnxcl.errors import ModelError
+from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.exports import cached_export
 from onnxcl.models import NETWORKS, demo, load_network, published, sequences
@@ -49,39 +47,54 @@ BUILT_INS = {
     "fashion": BuiltIn(_fashion, _fashion_feed),
     "one-node": BuiltIn(sequences.one_node),
 }
-ASIDES = ("minilm-int8-128", "one-node")  # they measure something else than the others, and so are in no mean
-_STEPS = [f"train:{name}" for name in TRAINABLE]
+NOT_IN_MEANS = ("minilm-int8-128", "one-node")  # they measure something else than the others
+_TRAINING = [f"train:{name}" for name in TRAINABLE]
 _OPERATORS = [f"op:{name}" for name in CORE_OPERATORS]
-_OWN = (None,)
+_OWN_BATCH = (None,)
 # Each member has its batch sizes.
 GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
-    "train:all": dict.fromkeys(_STEPS, _OWN),
-    "op:all": dict.fromkeys(_OPERATORS, _OWN),
+    "train:all": dict.fromkeys(_TRAINING, _OWN_BATCH),
+    "op:all": dict.fromkeys(_OPERATORS, _OWN_BATCH),
     "suite:cpu": {
         **dict.fromkeys(("resnet50", "mobilenetv2", "efficientnetb0", "convnexttiny", *TRAINABLE), (1, 16)),
-        **dict.fromkeys(("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", *ASIDES, *_STEPS), _OWN),
+        **dict.fromkeys(
+            ("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", *NOT_IN_MEANS, *_TRAINING), _OWN_BATCH
+        ),
     },
     "suite:gpu": {
         **dict.fromkeys(("resnet50", "vgg16", "mobilenetv2"), (1, 64)),
         "bert-base": (1, 32),
-        **dict.fromkeys(_STEPS, _OWN),
+        **dict.fromkeys(_TRAINING, _OWN_BATCH),
     },
 }
-NAMES = (*BUILT_INS, *_STEPS, *_OPERATORS, *GROUPS)
+NAMES = (*BUILT_INS, *_TRAINING, *_OPERATORS, *GROUPS)
 
 
 def check_source(source: str) -> None:
     if source not in NAMES and not Path(source).exists():
-        guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(source, NAMES, 1))
         known = ", ".join(name for name in NAMES if name not in _OPERATORS)
-        raise ModelError(f"{source!r} is neither a file nor a built-in case ({known}).{guess}")
+        raise ModelError(f"{source!r} is neither a file nor a built-in case ({known}).{did_you_mean(source, NAMES)}")
+
+
+def did_you_mean(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
+    """A sentence to add to a message, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, known, 1, cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def job_of(source: str) -> Job:
-    return "training" if source in _STEPS else "bandwidth" if source in _OPERATORS else "inference"
+    if source in _TRAINING:
+        return "training"
+    return "bandwidth" if source in _OPERATORS else "inference"
+
+
+def check_inference(sources: Sequence[str], measurer: str) -> None:
+    for source, _ in members(sources, ()):
+        if job_of(source) != "inference":
+            raise InputError(f"{measurer} measures inference, so not {source!r}. Name a network or a file.")
 
 
 def members(sources: Sequence[str], batches: Sequence[int | None]) -> list[tuple[str, Sequence[int | None]]]:
     """Each model with its batch sizes. Those that were asked for replace a group's own."""
-    pairs = [pair for source in sources for pair in GROUPS.get(source, {source: _OWN}).items()]
+    pairs = [pair for source in sources for pair in GROUPS.get(source, {source: _OWN_BATCH}).items()]
     return [(source, batches if any(batches) else own) for source, own in pairs]

@@ -1,7 +1,5 @@
 """One case: the contestants enter, their answers are checked, and those that are right are timed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -24,10 +22,10 @@ def contest(
 ) -> dict[str, Entry]:
     """Whatever goes wrong with one contestant is recorded in its entry, and the others go on.
 
-    `expected` is onnxruntime's answer. Without it, the first peer to answer sets the standard.
+    `expected` is onnxruntime's answer. Without it, the first peer to answer is the reference.
     """
     entries: dict[str, Entry] = {}
-    field: dict[str, Contestant] = {}
+    entered: dict[str, Contestant] = {}
     for name, enter in entrants.items():
         try:
             contestants = enter()
@@ -36,32 +34,34 @@ def contest(
         except Exception as error:
             entries[name] = Entry("failed", describe(error))
         else:
-            field |= {one.name: one for one in contestants}
+            entered |= {one.name: one for one in contestants}
             entries |= {x.name: Entry("ok", "", x.device, x.setup, counts=x.counts, plan=x.plan) for x in contestants}
-    author = "onnxruntime"
-    for name in sorted(field, key=lambda name: name == OURS):
+    reference = "onnxruntime"
+    for name in sorted(entered, key=lambda name: name == OURS):  # we come last, since we are never the reference
         try:
             # The answer of a later call, since the first may take another path than those that are timed.
-            field[name].call()
-            if (outputs := field[name].outputs) is None:
+            entered[name].call()
+            if (outputs := entered[name].outputs) is None:
                 continue
             if expected is not None:
-                entries[name] = _judged(entries[name], relative_error(outputs(), list(expected)), tolerance, author)
+                entries[name] = _checked(entries[name], relative_error(outputs(), list(expected)), tolerance, reference)
             elif name == OURS:
                 entries[name] = replace(entries[name], reason="no peer gave an answer to compare with")
             else:
-                expected, author = outputs(), name
+                expected, reference = outputs(), name
         except Exception as failure:
             entries[name] = replace(entries[name], status="failed", reason=describe(failure))
-    calls = {name: one.call for name, one in field.items() if entries[name].status == "ok"}
+    calls = {name: one.call for name, one in entered.items() if entries[name].status == "ok"}
     while True:
         try:
-            timings = {name: timing.each_of(field[name].repeats) for name, timing in interleave(calls, seconds).items()}
+            timings = interleave(calls, seconds)
         except CallFailed as failure:
             del calls[failure.name]
             entries[failure.name] = replace(entries[failure.name], status="failed", reason=describe(failure.__cause__))
         else:
-            return {name: replace(entry, timing=timings.get(name)) for name, entry in entries.items()}
+            for name, timing in timings.items():
+                entries[name] = replace(entries[name], timing=timing.each_of(entered[name].repeats))
+            return entries
 
 
 def fastest(ways: Iterable[Callable[[], Contestant]]) -> list[Contestant]:
@@ -70,7 +70,8 @@ def fastest(ways: Iterable[Callable[[], Contestant]]) -> list[Contestant]:
     failures: list[Exception] = []
     for way in ways:
         try:
-            (candidate := way()).call()
+            candidate = way()
+            candidate.call()
         except Exception as error:
             failures.append(error)
         else:
@@ -88,9 +89,9 @@ def describe(error: BaseException | None) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}".strip()
 
 
-def _judged(entry: Entry, error: float, tolerance: float, author: str) -> Entry:
+def _checked(entry: Entry, error: float, tolerance: float, reference: str) -> Entry:
     entry = replace(entry, error=finite_or_none(error))
     if error <= tolerance:
         return entry
     how = "in shape, in an integer or in a NaN" if math.isinf(error) else f"by {error:.1e}, over {tolerance:.0e}"
-    return replace(entry, status="mismatch", reason=f"its outputs differ from {author}'s {how}")
+    return replace(entry, status="mismatch", reason=f"its outputs differ from {reference}'s {how}")

@@ -1,7 +1,5 @@
 """What a runtime must offer to be measured."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,11 +24,11 @@ class Conditions:
     device: Device
     precision: str
     threads: int | None  # None for every core of the device
-    off: tuple[str, ...] | None = None  # optimisations of ours; None where no two plans are compared
+    off: tuple[str, ...] | None = None  # the optimisations that we do without; None unless two plans are compared
 
     @property
     def repeats(self) -> int:
-        """Of a training step or an operator, between two waits. In real use nobody lets a GPU's queue run dry."""
+        """How often a training step or an operator runs between two waits. In real use, a GPU's queue stays full."""
         return 1 if self.device.kind == "cpu" else _QUEUED
 
 

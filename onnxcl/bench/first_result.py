@@ -4,8 +4,6 @@ Its arguments are the runtime, the model, a folder with feed.pickle, and the ses
 peak memory as soon as it has a result, and then leaves the result in the folder.
 """
 
-from __future__ import annotations
-
 import json
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """The hardware and the libraries that a result was measured with."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import os
@@ -21,7 +19,9 @@ def cpu_threads(device: Device) -> int:
     """As many threads as a CPU device's driver uses, or else as this process may."""
     if device.kind == "cpu":
         return int(open_context(device).handle.max_compute_units)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def hardware(device: Device) -> dict[str, Any]:
@@ -41,9 +41,9 @@ def hardware(device: Device) -> dict[str, Any]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Between two results of `hardware`, in what bears on speed. A driver's word on memory changes from run to run."""
+    """What differs between two results of `hardware` and bears on speed. The memory varies from run to run."""
     keys = ("device", "platform", "driver", "compute_units", "processor", "logical_cores")
-    return changes(*({key: facts.get(key) for key in keys} for facts in (old, new)))
+    return changes({key: old.get(key) for key in keys}, {key: new.get(key) for key in keys})
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -52,9 +52,9 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "onnxcl": onnxcl.__version__}
-    # The modules' own word, since a distribution may go by another name, such as onnxruntime-gpu.
+    # From the modules themselves, since a distribution may go by another name, such as onnxruntime-gpu.
     found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
-    for name in filter(sys.modules.__contains__, ("pyopencl", "tinygrad")):
+    for name in sorted({"pyopencl", "tinygrad"} & sys.modules.keys()):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     if "mlperf_loadgen" in sys.modules:

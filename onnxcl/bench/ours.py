@@ -1,7 +1,5 @@
 """onnxcl as a contestant. But for the switches, it uses the public interface alone."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import replace
 from functools import partial
@@ -37,8 +35,7 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
         return session.run(None, workload.feed)
 
     run()
-    counts = {"launches": session.stats().launches, "arena_bytes": session.stats().arena_bytes}
-    plan = _digest(session, workload, conditions)
+    counts, plan = _counts(session), _digest(session, workload, conditions)
     if session.device.kind == "cpu":
         return [Contestant(OURS, device, "NumPy to NumPy", run, run, counts, plan=plan)]
     resident = {name: to_device(x, session.device) for name, x in workload.feed.items()}
@@ -59,8 +56,13 @@ def enter_without(workload: Workload, conditions: Conditions, off: tuple[str, ..
     return [replace(enter(workload, replace(conditions, off=off))[0], name=OURS_WITHOUT)]
 
 
+def _counts(session: InferenceSession) -> dict[str, int]:
+    stats = session.stats()
+    return {"launches": stats.launches, "arena_bytes": stats.arena_bytes}
+
+
 def _digest(session: InferenceSession, workload: Workload, conditions: Conditions) -> str:
-    """Kernels are named by a hash of their source."""
+    """A hash of the plan. It covers the kernels' source, since they are named by a hash of that."""
     if conditions.off is None:
         return ""
     explanation = session.explain(workload.feed)
@@ -91,8 +93,7 @@ def _operator(session: InferenceSession, workload: Workload, conditions: Conditi
         return [x.wait() for x in session.execute(resident).values()]
 
     call()
-    counts = {"launches": session.stats().launches, "arena_bytes": session.stats().arena_bytes}
-    plan = _digest(session, workload, conditions)
+    counts, plan = _counts(session), _digest(session, workload, conditions)
     return Contestant(
         OURS, device, "data on the device", call, lambda: [x.numpy() for x in call()], counts, repeats, plan
     )

@@ -1,26 +1,24 @@
 """What a run found, as plain data, and its file format."""
 
-from __future__ import annotations
-
 import json
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
 
-from onnxcl.bench.catalogue import ASIDES, Job
+from onnxcl.bench.catalogue import NOT_IN_MEANS, Job
 from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT
 from onnxcl.bench.timing import Timing
 from onnxcl.errors import InputError
 
 FORMAT_VERSION = 1
 NOT_SUBMITTED = "These are not MLPerf results: nobody has submitted or verified them, and they follow other rules."
-_NO_PEERS = (OURS_FROM_HOST, OURS_WITHOUT)
+_NOT_PEERS = (OURS_FROM_HOST, OURS_WITHOUT)
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,14 @@ class Case:
     device: str = ""  # the label of its hardware; empty for that of the whole run
     off: tuple[str, ...] = ()  # optimisations. With any, we run with and without them, and no peer does
 
+    def entry(self, name: str) -> Entry:
+        """A contestant that has no entry counts as failed."""
+        return self.entries.get(name, Entry("failed"))
+
     @property
     def label(self) -> str:
-        return label(self.model, self.batch, self.precision, *([f"without {self.switches}"] if self.off else []))
+        text = label(self.model, self.batch, self.precision)
+        return f"{text}, without {self.switches}" if self.off else text
 
     @property
     def switches(self) -> str:
@@ -73,18 +76,18 @@ class Case:
         """Each peer's time over ours: above 1, onnxcl is faster."""
         medians = {name: entry.timing.median for name, entry in self.entries.items() if entry.timing}
         ours = medians.pop(OURS, None)
-        return {name: median / ours for name, median in medians.items() if ours and name not in _NO_PEERS}
+        return {name: median / ours for name, median in medians.items() if ours and name not in _NOT_PEERS}
 
     @property
     def worth(self) -> float | None:
         """Our time without the optimisations that are off, over our time with them."""
-        on, off = (self.entries.get(name, Entry("failed")).timing for name in (OURS, OURS_WITHOUT))
+        on, off = self.entry(OURS).timing, self.entry(OURS_WITHOUT).timing
         return off.median / on.median if on and off else None
 
     @property
     def is_unchanged(self) -> bool:
         """Whether the switches left the same kernels and memory, so that their worth is only noise."""
-        on, off = (self.entries.get(name, Entry("failed")).plan for name in (OURS, OURS_WITHOUT))
+        on, off = self.entry(OURS).plan, self.entry(OURS_WITHOUT).plan
         return bool(on) and on == off
 
 
@@ -113,11 +116,15 @@ class Startup:
     error: float | None  # against onnxruntime; None if there is no finite one
     agrees: bool
 
+    @property
+    def heading(self) -> str:
+        text = label(self.model, self.batch, self.precision)
+        return text if self.agrees else f"{text}: THE OUTPUTS DIFFER from those of onnxruntime"
+
     def __str__(self) -> str:
         own, theirs = self.cached_peak_bytes - self.idle_driver_bytes, self.onnxruntime_peak_bytes
         return (
-            f"{label(self.model, self.batch, self.precision)}"
-            f"{'' if self.agrees else ': THE OUTPUTS DIFFER from those of onnxruntime'}\n"
+            f"{self.heading}\n"
             f"  first result, empty cache: {self.empty_cache_seconds:.2f} s\n"
             f"  first result, from the cache: {self.cached_seconds:.2f} s, "
             f"{self.cached_seconds / self.onnxruntime_seconds:.2f} times "
@@ -129,7 +136,7 @@ class Startup:
 
 @dataclass(frozen=True)
 class Score:
-    """On labelled samples."""
+    """The accuracy on labelled samples."""
 
     samples: int
     correct: int
@@ -139,7 +146,7 @@ class Score:
 
 @dataclass(frozen=True)
 class LoadGenRun:
-    """One scenario under MLCommons' LoadGen. A run for accuracy has a score, and LoadGen does not judge it."""
+    """One scenario under MLCommons' LoadGen. A run for accuracy has a score, and LoadGen gives no verdict on it."""
 
     model: str
     batch: int | None  # the most samples in a call
@@ -182,10 +189,8 @@ class Results:
 
     @property
     def has_mismatch(self) -> bool:
-        statuses = [
-            *(x.status for case in self.cases for x in case.entries.values()),
-            *(x.status for x in self.loadgen),
-        ]
+        statuses: list[str] = [entry.status for case in self.cases for entry in case.entries.values()]
+        statuses += [run.status for run in self.loadgen]
         return "mismatch" in statuses or not all(startup.agrees for startup in self.startups)
 
     @property
@@ -196,10 +201,15 @@ class Results:
     def device_of(self, case: Case) -> str:
         return case.device or next(iter(self.devices))
 
+    def on_device(self, device: str) -> Self:
+        return replace(self, cases=tuple(case for case in self.cases if self.device_of(case) == device))
+
     @property
     def summaries(self) -> list[Summary]:
         groups: dict[tuple[str, str, Job, str], list[float]] = {}
-        for case in (case for case in self.cases if case.model not in ASIDES):
+        for case in self.cases:
+            if case.model in NOT_IN_MEANS:
+                continue
             for peer, ratio in case.ratios.items():
                 groups.setdefault((peer, case.precision, case.job, case.device), []).append(ratio)
         return [
@@ -246,7 +256,11 @@ def parse_results(content: bytes) -> Results:
 
 
 def label(model: str, batch: int | None, *more: str) -> str:
-    return ", ".join([model, *([f"batch {batch}"] if batch else []), *more])
+    return ", ".join([f"{model}, batch {batch}" if batch else model, *more])
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def now() -> str:

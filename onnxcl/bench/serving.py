@@ -4,8 +4,6 @@ The clients share the machine with the server, so they are one thread that write
 an image of its own, which shows a reply that went to the wrong one.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json
@@ -32,8 +30,8 @@ from onnxcl.models import load_network
 
 _GOAL = 0.8  # of the throughput of direct calls
 _TOLERANCE = 1e-4  # of the largest logit
-_PATIENCE = 120  # seconds, after which a reply is lost
-_SAMPLES = 12  # of the memory
+_REPLY_TIMEOUT = 120  # seconds, after which a reply is lost
+_MEMORY_SAMPLES = 12
 _GROWTH = 1.05  # from the first half of the run to the second, that still counts as flat
 
 
@@ -77,8 +75,9 @@ def measure(
     median, tail = 1000 * np.percentile(load.latencies or [np.nan], [50, 99])
     print(f"latency: median {median:.0f} ms, 99th percentile {tail:.0f} ms")
     print(f"resident MB over time: {' '.join(f'{x:.0f}' for x in load.megabytes) or 'not known on this system'}")
-    grows = bool(load.megabytes) and max(load.megabytes) > _GROWTH * max(load.megabytes[: _SAMPLES // 2])
-    raise SystemExit(int(bool(load.wrong or load.lost) or grows or served < _GOAL * direct))
+    grows = bool(load.megabytes) and max(load.megabytes) > _GROWTH * max(load.megabytes[: _MEMORY_SAMPLES // 2])
+    has_failed = load.wrong or load.lost or grows or served < _GOAL * direct
+    raise SystemExit(1 if has_failed else 0)
 
 
 def _agrees(logits: Data, expected: Data) -> bool:
@@ -96,11 +95,15 @@ def _direct(session: InferenceSession, images: Data, seconds: float) -> float:
 @contextlib.contextmanager
 def _server(model: Path, max_batch: int, clients: int, device: str | None) -> Iterator[str]:
     options = ["--port=0", f"--max-batch={max_batch}", f"--max-queue={clients}", "--fallback=error"]
-    command = [sys.executable, "-m", "onnxcl", "serve", str(model), *options, *([f"--device={device}"] * bool(device))]
+    command = [sys.executable, "-m", "onnxcl", "serve", str(model), *options]
+    if device:
+        command.append(f"--device={device}")
     environment = {name: value for name, value in os.environ.items() if name != "ONNXCL_TOKEN"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
-            if not (address := process.stdout.readline().strip() if process.stdout else ""):
+            assert process.stdout is not None
+            address = process.stdout.readline().strip()
+            if not address:
                 raise DeviceError("The server did not start.")
             yield address
         finally:
@@ -128,7 +131,7 @@ async def _load(address: str, images: Data, expected: Data, seconds: float) -> _
             with contextlib.closing(writer):
                 while (sent := time.perf_counter()) < began + seconds:
                     writer.write(request)
-                    reply = await asyncio.wait_for(_reply(reader), _PATIENCE)
+                    reply = await asyncio.wait_for(_reply(reader), _REPLY_TIMEOUT)
                     if reply is not None and _agrees(reply, logits):
                         load.latencies.append(time.perf_counter() - sent)
                     else:
@@ -137,9 +140,9 @@ async def _load(address: str, images: Data, expected: Data, seconds: float) -> _
             load.lost += 1
 
     async def watch() -> None:
-        for n in range(1, _SAMPLES + 1):
-            await asyncio.sleep(began + seconds * n / _SAMPLES - time.perf_counter())
-            load.megabytes += await asyncio.to_thread(_resident, address)
+        for n in range(1, _MEMORY_SAMPLES + 1):
+            await asyncio.sleep(began + seconds * n / _MEMORY_SAMPLES - time.perf_counter())
+            load.megabytes += await asyncio.to_thread(_resident_megabytes, address)
 
     await asyncio.gather(watch(), *map(client, requests, expected))
     load.seconds = time.perf_counter() - began
@@ -166,7 +169,7 @@ async def _reply(reader: asyncio.StreamReader) -> Data | None:
     return np.frombuffer(body[int(headers["inference-header-content-length"]) :], np.float32)
 
 
-def _resident(address: str) -> list[float]:
+def _resident_megabytes(address: str) -> list[float]:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{address}/metrics") as response:
         found = re.findall(r"^process_resident_memory_bytes (\S+)", response.read().decode(), re.MULTILINE)
     return [float(size) / 2**20 for size in found]

@@ -1,7 +1,5 @@
 """From the start of a process to its first result, and its peak memory, each time in a new process."""
 
-from __future__ import annotations
-
 import json
 import os
 import pickle
@@ -11,6 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ import onnx
 
 from onnxcl.bench import first_result, machine
 from onnxcl.bench.agreement import relative_error
-from onnxcl.bench.catalogue import job_of, members
-from onnxcl.bench.results import Startup, finite_or_none
+from onnxcl.bench.catalogue import check_inference, members
+from onnxcl.bench.results import Results, Startup, finite_or_none, now
 from onnxcl.bench.suite import Settings
 from onnxcl.bench.workload import load_model, make_workload, tolerance_for
 from onnxcl.converters import needs_conversion
@@ -36,17 +36,18 @@ class _Run(NamedTuple):
     outputs: Any
 
 
-def measure_startups(settings: Settings, device: Device) -> Iterator[Startup]:
-    cases = members(settings.models, settings.batches)
-    if others := [source for source, _ in cases if job_of(source) != "inference"]:
-        raise InputError(f"--startup measures inference, so not {others[0]!r}. Name a network or a file.")
+def run_startups(settings: Settings, device: Device) -> Iterator[Results]:
+    """The results so far, after each case."""
+    check_inference(settings.models, "--startup")
     if settings.peers and list(settings.peers) != ["onnxruntime"]:
         raise InputError("--startup measures beside onnxruntime alone. Leave --peer out.")
-    for source, batches in cases:
-        for batch in batches:
-            for precision in settings.precisions:
-                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                    yield _measure(source, batch, precision, settings.threads, device, Path(folder))
+    results = Results(now(), machine.hardware(device), machine.versions(), asdict(settings))
+    for source, batches in members(settings.models, settings.batches):
+        for batch, precision in product(batches, settings.precisions):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                startup = _measure(source, batch, precision, settings.threads, device, Path(folder))
+            results = replace(results, startups=(*results.startups, startup))
+            yield results
 
 
 def _measure(
@@ -54,12 +55,14 @@ def _measure(
 ) -> Startup:
     workload, path = make_workload(source, load_model(source), batch), Path(source)
     if not path.is_file() or needs_conversion(path):
-        onnx.save(workload.model, path := folder / "model.onnx")
+        path = folder / "model.onnx"
+        onnx.save(workload.model, path)
     (folder / "feed.pickle").write_bytes(pickle.dumps(dict(workload.feed)))
     options = {"device": devices().index(device), "precision": precision, "threads": threads}
     # First, so that no timed process is the one that reads the driver from the disk.
     driver = _launch("driver", path, folder, options)
-    first, ours, theirs = _launch("onnxcl", path, folder, options), [], []
+    first = _launch("onnxcl", path, folder, options)
+    ours, theirs = [], []
     for _ in range(RUNS):
         ours.append(_launch("onnxcl", path, folder, options))
         theirs.append(_launch("onnxruntime", path, folder, {"threads": threads or machine.cpu_threads(device)}))
@@ -82,15 +85,15 @@ def _measure(
 def _launch(runtime: str, model: Path, folder: Path, options: Mapping[str, Any]) -> _Run:
     command = [sys.executable, "-P", first_result.__file__, runtime, str(model), str(folder), json.dumps(options)]
     environment = os.environ | {name: str(folder / name) for name in _CACHES}
-    start, measured, last_words = time.perf_counter(), None, ""
+    start, measured, last_line = time.perf_counter(), None, ""
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as child:
         for line in child.stdout or ():
             if line.startswith("bytes "):
                 measured = time.perf_counter() - start, int(line.split()[1])
-            last_words = line.strip() or last_words
+            last_line = line.strip() or last_line
     if child.returncode or measured is None:
-        raise Error(f"The process that starts {runtime} ended with status {child.returncode}: {last_words}")
+        raise Error(f"The process that starts {runtime} ended with status {child.returncode}: {last_line}")
     outputs = None if runtime == "driver" else pickle.loads((folder / "outputs.pickle").read_bytes())
     return _Run(*measured, outputs)

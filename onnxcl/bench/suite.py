@@ -1,7 +1,5 @@
 """A whole run: every model, at every batch size, in every precision."""
 
-from __future__ import annotations
-
 import gc
 import math
 from collections.abc import Iterator, Sequence
@@ -67,7 +65,7 @@ def run_suite(settings: Settings, device: DeviceChoice = None) -> Iterator[Resul
 
 
 def precisions_of(source: str, asked: Sequence[str]) -> Sequence[str]:
-    """Training has no fp16, and bandwidth is that of float32."""
+    """The precisions asked for that this case has, or else fp32. Training has no fp16, and operators only fp32."""
     possible = {"inference": PRECISIONS, "training": tuple(LOSS_TOLERANCES), "bandwidth": ()}[job_of(source)]
     return [precision for precision in asked if precision in possible] or ["fp32"]
 
@@ -106,7 +104,9 @@ def _batch_cases(
         ready = {name: partial(enter, workload, conditions) for name, enter in {OURS: ours.enter, **rivals}.items()}
         entries = contest(ready, expected, tolerance_for(workload, precision), settings.seconds)
         gc.collect()  # the next case needs this one's device memory
-        yield Case(source, workload.batch, precision, shapes, entries, "", job, workload.moved_bytes, off=off)
+        yield Case(
+            source, workload.batch, precision, shapes, entries, job=job, moved_bytes=workload.moved_bytes, off=off
+        )
 
 
 def _failures(source: str, batch: int | None, settings: Settings, error: Exception) -> Iterator[Case]:

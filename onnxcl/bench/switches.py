@@ -1,13 +1,11 @@
 """The optimisations that a case can switch off, to see what each is worth."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from onnxcl.plan.target import Options
 
-# Each with its field of `Options`.
+# The name of each switch, with its field of `Options`.
 SWITCHES = {
     "fusion": "fuse",
     "layout": "sink_permutes",

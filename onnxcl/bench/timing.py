@@ -4,21 +4,20 @@ They take turns, in rounds, so that a machine that slows down slows all of them.
 runtime at its best keeps its threads spinning and its weights cached from one call to the next.
 """
 
-from __future__ import annotations
-
 import gc
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 ROUNDS = 9
 FEWEST_ROUNDS = 3  # taken even if they overrun the budget
-_WARMING = 0.1  # the share of a turn that is not timed
-_GLANCE = 0.02  # seconds: longer than the tick at which any system counts a process's CPU time
-_MOST_GLANCES = 25  # a thread that never rests must not hang the run
+_WARMING = 0.1  # the fraction of a turn that is not timed
+_POLL_SECONDS = 0.02  # longer than the tick at which any system counts a process's CPU time
+_MOST_POLLS = 25  # a thread that never rests must not hang the run
 
 
 @dataclass(frozen=True)
@@ -33,21 +32,21 @@ class Timing:
     round_medians: tuple[float, ...]
 
     @classmethod
-    def of(cls, rounds: Sequence[Sequence[float]]) -> Timing:
+    def of(cls, rounds: Sequence[Sequence[float]]) -> Self:
         samples = np.concatenate(rounds)
         fastest, lower, median, upper = map(float, np.percentile(samples, [0, 25, 50, 75]))
         return cls(median, lower, upper, fastest, len(samples), tuple(float(np.median(turn)) for turn in rounds))
 
-    def each_of(self, repeats: int) -> Timing:
-        """For one of the `repeats` that a call holds."""
+    def each_of(self, repeats: int) -> Self:
+        """The timing of one of the `repeats` that a call holds."""
         times = (self.median, self.lower_quartile, self.upper_quartile, self.fastest)
         median, lower, upper, fastest = (seconds / repeats for seconds in times)
         rounds = tuple(seconds / repeats for seconds in self.round_medians)
-        return Timing(median, lower, upper, fastest, self.calls * repeats, rounds)
+        return type(self)(median, lower, upper, fastest, self.calls * repeats, rounds)
 
     @property
     def spread(self) -> float:
-        """Half the distance between the quartiles, as a share of the median."""
+        """Half the distance between the quartiles, as a fraction of the median."""
         return (self.upper_quartile - self.lower_quartile) / 2 / self.median
 
 
@@ -61,10 +60,10 @@ class CallFailed(Exception):
 
 def settle(cpu_time: Callable[[], float] = time.process_time, sleep: Callable[[float], None] = time.sleep) -> None:
     """Return once this process's threads have stopped spinning, whichever runtime or driver they belong to."""
-    for _ in range(_MOST_GLANCES):
+    for _ in range(_MOST_POLLS):
         before = cpu_time()
-        sleep(_GLANCE)
-        if cpu_time() - before < _GLANCE / 10:
+        sleep(_POLL_SECONDS)
+        if cpu_time() - before < _POLL_SECONDS / 10:
             return
 
 
@@ -83,7 +82,7 @@ def interleave(
             if not names or (number >= FEWEST_ROUNDS and spent >= seconds):
                 break
             # Reversed every other round, so that a steady drift favours nobody.
-            for name in names[:: -1 if number % 2 else 1]:
+            for name in reversed(names) if number % 2 else names:
                 pause()
                 start, turn = clock(), seconds / ROUNDS / len(names)
                 try:

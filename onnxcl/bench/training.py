@@ -1,9 +1,7 @@
-"""What the contestants in a training step share.
+"""A contestant that times a training step.
 
 Each starts from the same weights, and its answer is the losses of its first steps on one batch.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any

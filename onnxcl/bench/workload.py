@@ -1,7 +1,5 @@
 """The model and the inputs that every contestant gets."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,7 +19,7 @@ from onnxcl.models.untrained import untrained_network
 from onnxcl.tools.check.tolerance import choose_tolerance
 from onnxcl.training.optimizers import SGD, Adam
 
-# Of the largest loss. Each step magnifies the rounding of the one before: VGG16's third differs by 3e-4 in fp32.
+# Relative to the largest loss. Each step magnifies the rounding of the last: VGG16's third differs by 3e-4 in fp32.
 LOSS_TOLERANCES = {"fp32": 5e-3, "tf32": 2e-2}
 
 
@@ -38,8 +36,10 @@ class Workload:
 
 def load_model(source: str) -> onnx.ModelProto:
     """A built-in model by its name, an ONNX file, or the export of a Keras file."""
-    if (job := job_of(source)) != "inference":
-        return (untrained_network if job == "training" else operator_graph)(source.partition(":")[2])
+    if job_of(source) == "training":
+        return untrained_network(source.removeprefix("train:"))
+    if job_of(source) == "bandwidth":
+        return operator_graph(source.removeprefix("op:"))
     if source in BUILT_INS:
         return BUILT_INS[source].load()
     return read_proto(cached_export(source) if needs_conversion(source) else source)
@@ -47,8 +47,10 @@ def load_model(source: str) -> onnx.ModelProto:
 
 def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     """Seeded inputs, with `batch` on each first axis that is open. None takes the model's own size, or else 1."""
-    if (job := job_of(source)) != "inference":
-        return (_step if job == "training" else _operator)(source.partition(":")[2], model, batch)
+    if job_of(source) == "training":
+        return _training_step(source.removeprefix("train:"), model, batch)
+    if job_of(source) == "bandwidth":
+        return _operator(source.removeprefix("op:"), model, batch)
     make = BUILT_INS[source].feed if source in BUILT_INS else None
     feed = make(batch or 1) if make else _random_feed(model, batch)
     return Workload(model, feed, source, batch=batch or next((len(x) for x in feed.values() if x.shape), None))
@@ -61,7 +63,12 @@ def tolerance_for(workload: Workload, precision: str) -> float:
     return max(own, choose_tolerance(workload.model, precision).value)
 
 
-def _step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
+def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def _training_step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     recipe, rng = next(recipe for recipe in RECIPES.values() if recipe.network == name), np.random.default_rng(0)
     batch = batch or recipe.batch
     feed = {**_random_feed(model, batch), "labels": rng.integers(len(CLASSES), size=batch, dtype=np.int32)}
@@ -74,8 +81,7 @@ def _operator(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
 
 
 def _random_feed(model: onnx.ModelProto, batch: int | None) -> Mapping[str, Data]:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
+    inputs = required_inputs(model)
     feed = random_feed(inputs)
     if batch is None:
         return feed

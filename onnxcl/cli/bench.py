@@ -1,52 +1,19 @@
 """`onnxcl bench`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from onnxcl.cli import options
+from onnxcl.cli.options import option
 from onnxcl.cli.terminal import FAILURE, MISMATCH, notify, show, show_json
-from onnxcl.cli.train import parse_size
 from onnxcl.errors import InputError
 
 if TYPE_CHECKING:
     from onnxcl.bench.results import Results
-    from onnxcl.bench.suite import Settings
-
-Models = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[MODEL]...", help="Built-in cases, .onnx or Keras files. [default: the networks]"),
-]
-Batches = Annotated[
-    list[int] | None, typer.Option("--batch", metavar="N", help="Repeatable. [default: the model's own, or else 1]")
-]
-Precisions = Annotated[
-    list[str] | None,
-    typer.Option("--precision", metavar="NAME", help="fp32, tf32 or fp16. Repeatable. [default: fp32]"),
-]
-Peers = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--peer",
-        metavar="NAME",
-        help="onnxruntime, pytorch, pytorch-eager, tensorflow, openvino, jax or tinygrad. Repeatable. "
-        "[default: the strongest for the device]",
-    ),
-]
-Seconds = Annotated[
-    float | None,
-    typer.Option("--seconds", metavar="S", help="Time spent timing each case. [default: 3, or 10 for LoadGen]"),
-]
-Startup = Annotated[
-    bool, typer.Option("--startup", help="Measure the time to a first result, and peak memory, in new processes.")
-]
-Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results as JSON.")]
-
 
 # The options that choose a mode, the strongest first, each with the others that it takes.
 _OUTPUTS = ("as_json", "output", "html", "svg")
@@ -62,81 +29,101 @@ _MODES = {
 }
 
 
-def _option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text)
-
-
 def bench(
     context: typer.Context,
-    models: Models = None,
-    batches: Batches = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Built-in cases, .onnx or Keras files. [default: the networks]"),
+    ] = None,
+    batches: Annotated[
+        list[int] | None, option("--batch", "N", "Repeatable. [default: the model's own, or else 1]")
+    ] = None,
     device: options.Device = None,
     threads: options.Threads = None,
-    precisions: Precisions = None,
-    peers: Peers = None,
-    seconds: Seconds = None,
+    precisions: Annotated[
+        list[str] | None, option("--precision", "NAME", "fp32, tf32 or fp16. Repeatable. [default: fp32]")
+    ] = None,
+    peers: Annotated[
+        list[str] | None,
+        option(
+            "--peer",
+            "NAME",
+            "onnxruntime, pytorch, pytorch-eager, tensorflow, openvino, jax or tinygrad. Repeatable. "
+            "[default: the strongest for the device]",
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None, option("--seconds", "S", "Time spent timing each case. [default: 3, or 10 for LoadGen]")
+    ] = None,
     off: Annotated[
         list[str] | None,
-        _option(
+        option(
             "--off",
             "NAME",
             "Also time onnxcl without fusion, layout, folding, winograd, relays, bundles, tuning or memory-reuse. "
             "Repeatable.",
         ),
     ] = None,
-    startup: Startup = False,
+    startup: Annotated[
+        bool, option("--startup", None, "Measure the time to a first result, and peak memory, in new processes.")
+    ] = False,
     matrix: Annotated[
-        Path | None, _option("--matrix", "FILE", "Run or resume the cases of a TOML file, a process each.")
+        Path | None, option("--matrix", "FILE", "Run or resume the cases of a TOML file, a process each.")
     ] = None,
     mlperf: Annotated[
         list[str] | None,
-        _option(
+        option(
             "--mlperf", "SCENARIO", "Run under MLCommons' LoadGen: SingleStream, Offline, Server or all. Repeatable."
         ),
     ] = None,
-    qps: Annotated[float | None, _option("--qps", "N", "LoadGen: Server's rate. [default: one that holds]")] = None,
+    qps: Annotated[float | None, option("--qps", "N", "LoadGen: Server's rate. [default: one that holds]")] = None,
     latency_ms: Annotated[
-        float | None, _option("--latency-ms", "MS", "LoadGen: Server's bound. [default: 100, or ten calls]")
+        float | None, option("--latency-ms", "MS", "LoadGen: Server's bound. [default: 100, or ten calls]")
     ] = None,
-    logs: Annotated[Path | None, _option("--logs", "FOLDER", "LoadGen: keep its own files here.")] = None,
+    logs: Annotated[Path | None, option("--logs", "FOLDER", "LoadGen: keep its own files here.")] = None,
     accuracy: Annotated[
-        Path | None, _option("--accuracy", "DATA", "Score a classifier on labelled data, in LoadGen's accuracy mode.")
+        Path | None, option("--accuracy", "DATA", "Score a classifier on labelled data, in LoadGen's accuracy mode.")
     ] = None,
     preprocess: options.Preprocess = None,
     crop: options.Crop = None,
     image_size: Annotated[
-        str | None, _option("--image-size", "HEIGHT,WIDTH", "Of the data, if the model leaves it open.")
+        str | None, option("--image-size", "HEIGHT,WIDTH", "Of the data, if the model leaves it open.")
     ] = None,
     as_json: options.Json = False,
-    output: Output = None,
-    html: Annotated[Path | None, _option("--html", "FILE", "Write a report with charts, as one page.")] = None,
-    svg: Annotated[Path | None, _option("--svg", "FOLDER", "Write each chart as an SVG file.")] = None,
+    output: Annotated[Path | None, option("--output -o", "FILE", "Write the results as JSON.")] = None,
+    html: Annotated[Path | None, option("--html", "FILE", "Write a report with charts, as one page.")] = None,
+    svg: Annotated[Path | None, option("--svg", "FOLDER", "Write each chart as an SVG file.")] = None,
     results: Annotated[
-        list[Path] | None, _option("--results", "FILE", "Report on stored results instead of measuring. Repeatable.")
+        list[Path] | None, option("--results", "FILE", "Report on stored results instead of measuring. Repeatable.")
     ] = None,
     compare: Annotated[
-        tuple[Path, Path] | None, _option("--compare", "OLD NEW", "Compare stored results; exit 1 on a regression.")
+        tuple[Path, Path] | None, option("--compare", "OLD NEW", "Compare stored results; exit 1 on a regression.")
     ] = None,
     tolerance: Annotated[
-        float | None, _option("--tolerance", "PERCENT", "Comparing: the least change that counts. [default: 5]")
+        float | None, option("--tolerance", "PERCENT", "Comparing: the least change that counts. [default: 5]")
     ] = None,
 ) -> None:
     """Measure onnxcl beside other runtimes, after checking that they agree."""
-    from onnxcl.bench.matrix.file import read_matrix
-    from onnxcl.bench.report.text import report
-    from onnxcl.bench.results import read_results
-    from onnxcl.bench.suite import Settings
-    from onnxcl.converters import needs_conversion
-    from onnxcl.converters.settings import current_settings
-    from onnxcl.models import NETWORKS
-    from onnxcl.storage.writing import write_file
-
     _check_mode(context)
     if compare:
         _compare(*compare, tolerance, as_json)
         return
-    output = output or (matrix and Path(f"{matrix.stem}.results.json"))
-    sources = [cell.source for cell in read_matrix(matrix)] if matrix else models or ()
+    from onnxcl.bench.matrix.file import read_matrix
+    from onnxcl.bench.mlperf.scenarios import Demands, scenarios_named
+    from onnxcl.bench.report.text import progress, report
+    from onnxcl.bench.results import read_results
+    from onnxcl.bench.startup import run_startups
+    from onnxcl.bench.suite import Settings, run_suite
+    from onnxcl.converters import needs_conversion
+    from onnxcl.converters.settings import current_settings
+    from onnxcl.models import NETWORKS
+    from onnxcl.runtime.opencl.device import choose_device
+    from onnxcl.storage.writing import write_file
+
+    sources = models or []
+    if matrix:
+        output = output or Path(f"{matrix.stem}.results.json")
+        sources = [cell.source for cell in read_matrix(matrix)]
     if not any(map(needs_conversion, sources)):
         current_settings().check("onnx")
     _check_destinations([output, html], svg, [matrix, accuracy, *(results or ()), *map(Path, sources)])
@@ -152,36 +139,26 @@ def bench(
         models or NETWORKS, batches or [None], precisions or ["fp32"], peers or None, threads, seconds, switched
     )
     if matrix and output:
-        steps = _matrix(matrix, output)
+        updates = _run_matrix(matrix, output)
     elif mlperf or accuracy:
-        from onnxcl.bench.mlperf.scenarios import Demands, scenarios_named
         from onnxcl.bench.mlperf.suite import Request, run_loadgen
-        from onnxcl.bench.report.text import loadgen_line
-        from onnxcl.runtime.opencl.device import choose_device
 
         if not models:
             raise InputError("Name a model for LoadGen, such as resnet50, fashion or a file.")
         scenarios = scenarios_named(mlperf or ["Offline"])
         if (qps or latency_ms) and "Server" not in scenarios:
             raise InputError("--qps and --latency-ms are for the Server scenario. Add --mlperf Server.")
-        request = Request(
-            scenarios,
-            Demands(seconds, qps, latency_ms),
-            accuracy,
-            preprocess and preprocess.value,
-            crop,
-            parse_size(image_size),
-            logs,
-        )
-        steps = (
-            (x, loadgen_line(x.loadgen[-1])) for x in run_loadgen(settings, request, choose_device(device), notify)
-        )
+        demands, size = Demands(seconds, qps, latency_ms), options.parse_image_size(image_size)
+        request = Request(scenarios, demands, accuracy, preprocess.value if preprocess else None, crop, size, logs)
+        updates = run_loadgen(settings, request, choose_device(device), notify)
+    elif startup:
+        updates = run_startups(settings, choose_device(device))
     else:
-        steps = (_startups if startup else _cases)(settings, device)
-    for found, line in steps:
+        updates = run_suite(settings, device)
+    for found in updates:
         if output:  # after every case, since a driver's crash would take the process with it
             write_file(output, found.to_json().encode())
-        notify(line)
+        notify(_place_in_matrix(found) + progress(found) if matrix else progress(found))
     show(found.to_json() if as_json else report(found))
     _draw([found], html, svg)
     if not found.ok:
@@ -194,12 +171,13 @@ def _check_mode(context: typer.Context) -> None:
     given = [name for name, x in context.params.items() if x is not None and x is not False and x not in ((), [])]
     mode = next((name for name in _MODES if name in given), "")
     for name in given:
-        if name != mode and name not in _MODES[mode] and not name.startswith("convert_"):
-            if not mode:
-                needed = " or ".join(flags[other] for other, taken in _MODES.items() if name in taken)
-                raise InputError(f"{flags[name]} goes with {needed}.")
-            advice = "Set it in the file." if mode == "matrix" and name in _MODES[""] else "Leave it out."
-            raise InputError(f"{flags[name]} does not go with {flags[mode]}. {advice}")
+        if name == mode or name in _MODES[mode] or name.startswith("convert_"):
+            continue
+        if not mode:
+            needed = " or ".join(flags[other] for other, taken in _MODES.items() if name in taken)
+            raise InputError(f"{flags[name]} goes with {needed}.")
+        advice = "Set it in the file." if mode == "matrix" and name in _MODES[""] else "Leave it out."
+        raise InputError(f"{flags[name]} does not go with {flags[mode]}. {advice}")
 
 
 def _check_destinations(files: Iterable[Path | None], folder: Path | None, inputs: Iterable[Path | None]) -> None:
@@ -215,40 +193,24 @@ def _check_destinations(files: Iterable[Path | None], folder: Path | None, input
         raise InputError(f"--svg takes a folder, since there are several charts, and not the file '{folder}'.")
 
 
-def _cases(settings: Settings, device: str | None) -> Iterator[tuple[Results, str]]:
-    from onnxcl.bench.report.text import progress
-    from onnxcl.bench.suite import run_suite
-
-    return ((found, progress(found.cases[-1])) for found in run_suite(settings, device))
-
-
-def _startups(settings: Settings, choice: str | None) -> Iterator[tuple[Results, str]]:
-    from onnxcl.bench import machine
-    from onnxcl.bench.results import Results, now
-    from onnxcl.bench.startup import measure_startups
-    from onnxcl.runtime.opencl.device import choose_device
-
-    device = choose_device(choice)
-    found = Results(now(), machine.hardware(device), machine.versions(), asdict(settings))
-    for startup in measure_startups(settings, device):
-        found = replace(found, startups=(*found.startups, startup))
-        yield found, f"{str(startup).splitlines()[0]}: {startup.cached_seconds:.2f} s"
-
-
-def _matrix(path: Path, output: Path) -> Iterator[tuple[Results, str]]:
+def _run_matrix(path: Path, output: Path) -> Iterator["Results"]:
     from onnxcl.bench.matrix.file import read_matrix
     from onnxcl.bench.matrix.run import resume, start
-    from onnxcl.bench.report.text import progress
+    from onnxcl.bench.results import plural
 
-    first = start(cells := read_matrix(path), output)
+    cells = read_matrix(path)
+    first = start(cells, output)
     verb = f"Resuming after {len(first.cases)} of" if first.cases else "Running"
-    notify(f"{verb} {len(cells)} cell{'s' * (len(cells) > 1)}, into '{output}'. If it is interrupted, run it again.")
-    for found in resume(cells, first):
-        where = f"{found.cases[-1].device}: " if found.more_hardware else ""
-        yield found, f"[{len(found.cases)}/{len(cells)}] {where}{progress(found.cases[-1])}"
+    notify(f"{verb} {plural(len(cells), 'cell')}, into '{output}'. If it is interrupted, run it again.")
+    return resume(cells, first)
 
 
-def _draw(runs: Sequence[Results], html: Path | None, folder: Path | None) -> None:
+def _place_in_matrix(found: "Results") -> str:
+    place = f"[{len(found.cases)}/{len(found.cases) + found.remaining}] "
+    return f"{place}{found.cases[-1].device}: " if found.more_hardware else place
+
+
+def _draw(runs: Sequence["Results"], html: Path | None, folder: Path | None) -> None:
     if not (html or folder):
         return
     from onnxcl.bench.report.charts import charts
@@ -258,10 +220,11 @@ def _draw(runs: Sequence[Results], html: Path | None, folder: Path | None) -> No
 
     contents = {html: page(runs)} if html else {}
     if folder:
-        if not (figures := charts(runs)):
+        drawn = charts(runs)
+        if not drawn:
             notify("warning: There is no chart to draw: no case has a ratio or an optimisation switched off.")
         folder.mkdir(parents=True, exist_ok=True)
-        contents |= {folder / f"{name}.svg": figure.draw(WIDE).svg() for name, figure in figures.items()}
+        contents |= {folder / f"{name}.svg": chart.svg(WIDE) for name, chart in drawn.items()}
     for path, content in contents.items():
         write_file(path, content)
         notify(f"Wrote '{path}'.")

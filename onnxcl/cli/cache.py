@@ -1,7 +1,5 @@
 """`onnxcl cache`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import typer

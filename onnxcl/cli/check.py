@@ -1,7 +1,5 @@
 """`onnxcl check`."""
 
-from __future__ import annotations
-
 import typer
 
 from onnxcl.cli import options

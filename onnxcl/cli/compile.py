@@ -1,11 +1,7 @@
 """`onnxcl compile`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
-
-import typer
 
 from onnxcl.cli import options
 from onnxcl.cli.terminal import show
@@ -14,10 +10,7 @@ from onnxcl.cli.terminal import show
 def compile_model(
     model: options.ModelPath,
     output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Without it, the model's name with .onnxcl, in this folder."
-        ),
+        Path | None, options.option("--output -o", "FILE", "Without it, the model's name with .onnxcl, in this folder.")
     ] = None,
     shapes: options.Shapes = None,
     device: options.Device = None,

@@ -1,7 +1,5 @@
 """`onnxcl convert`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +11,6 @@ from onnxcl.cli import options
 from onnxcl.cli.terminal import notify, show, show_json, show_table
 
 
-@options.converting
 def convert(
     source: Annotated[
         Path, typer.Argument(metavar="SOURCE", help="A .keras, .h5, .pb or .tflite file, or a SavedModel folder.")

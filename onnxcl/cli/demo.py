@@ -1,7 +1,5 @@
 """`onnxcl demo`."""
 
-from __future__ import annotations
-
 import typer
 
 import onnxcl

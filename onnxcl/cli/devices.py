@@ -1,8 +1,7 @@
 """`onnxcl devices`."""
 
-from __future__ import annotations
-
 import platform
+import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -59,8 +58,6 @@ def _list(as_json: bool) -> None:
 
 
 def _test(choice: str | None, timeout: float, as_json: bool) -> None:
-    from shlex import join
-
     from onnxcl.tools.selftest.supervisor import SelfTest
 
     say = (lambda text: None) if as_json else show
@@ -77,7 +74,9 @@ def _test(choice: str | None, timeout: float, as_json: bool) -> None:
     if as_json:
         show_json({"version": 1, "ok": not wrong, "device": device, "host": host, "tests": list(map(asdict, outcomes))})
     elif wrong:
-        command = join(["onnxcl", "devices", "--test", *([] if choice is None else ["--device", choice])])
+        command = "onnxcl devices --test"
+        if choice is not None:
+            command += f" --device {shlex.quote(choice)}"
         show(f"\n{wrong} of {len(outcomes)} tests failed. {_ADVICE.format(command=command)}")
     else:
         show(f"\nAll {len(outcomes)} tests agree with onnxruntime. Each error is a share of the largest value.")
@@ -85,7 +84,7 @@ def _test(choice: str | None, timeout: float, as_json: bool) -> None:
         raise typer.Exit(MISMATCH)
 
 
-def _line(outcome: Outcome) -> str:
+def _line(outcome: "Outcome") -> str:
     error = "" if outcome.error is None else f"error {outcome.error:.1e} (limit {outcome.tolerance:.0e})"
     problem = (outcome.problem or "").partition("\n")[0][:200]
     verdict = "ok" if outcome.verdict == "ok" else outcome.verdict.upper()

@@ -1,7 +1,5 @@
 """`onnxcl exec`."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

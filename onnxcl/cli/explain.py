@@ -1,7 +1,5 @@
 """`onnxcl explain`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 
 from onnxcl.cli import options

@@ -1,7 +1,5 @@
 """The arguments and options that several commands share."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re
@@ -9,7 +7,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -39,36 +37,36 @@ class Preprocessing(StrEnum):
     bgr = "bgr"
 
 
+def option(flags: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(*flags.split(), metavar=metavar, help=text, **more)
+
+
 ModelPath = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An .onnx, .keras, .h5, .pb or .tflite file, or a SavedModel folder.")
 ]
 Device = Annotated[
-    str | None,
-    typer.Option("--device", metavar="DEVICE", help="A number from `onnxcl devices`, gpu, cpu, or part of a name."),
+    str | None, option("--device", "DEVICE", "A number from `onnxcl devices`, gpu, cpu, or part of a name.")
 ]
 Precision = Annotated[Arithmetic, typer.Option("--precision", help="tf32 and fp16 trade accuracy for speed on a GPU.")]
 Fallback = Annotated[Policy, typer.Option("--fallback", help="What to do about operators that must run on the CPU.")]
 Threads = Annotated[int | None, typer.Option("--threads", min=1, metavar="N", help="Cores that a CPU device may use.")]
 Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=1,2,3", help="The shape of an input whose sizes are open. Repeatable."),
+    list[str] | None, option("--shape", "NAME=1,2,3", "The shape of an input whose sizes are open. Repeatable.")
 ]
 Sources = Annotated[
     list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="[NAME=]FILE",
-        help="A .npy, .npz or .pb file, an image, or a folder of images. Repeatable. Without it, seeded random data.",
+    option(
+        "--input -i",
+        "[NAME=]FILE",
+        "A .npy, .npz or .pb file, an image, or a folder of images. Repeatable. Without it, seeded random data.",
     ),
 ]
 Preprocess = Annotated[
     Preprocessing | None,
-    typer.Option("--preprocess", help="How to scale images. Without it, as the model or its folder says."),
+    option("--preprocess", None, "How to scale images. Without it, as the model or its folder says."),
 ]
 Crop = Annotated[
-    float | None,
-    typer.Option("--crop", metavar="[SHARE]", help="Keep the centre of images: 0.875 without a number; 0 for no crop."),
+    float | None, option("--crop", "[SHARE]", "Keep the centre of images: 0.875 without a number; 0 for no crop.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -85,7 +83,7 @@ class Command(TyperCommand):
 
 
 def _conversion(kind: Any, flag: str, metavar: str | None, text: str) -> Any:
-    return Annotated[kind, typer.Option(flag, metavar=metavar, help=f"Converting: {text}")]
+    return Annotated[kind, option(flag, metavar, f"Converting: {text}")]
 
 
 _CONVERSION = {
@@ -105,8 +103,8 @@ _LOADING = ("custom_objects", "unsafe")  # those that training has a use for, si
 
 def converting(command: Callable[..., None]) -> Callable[..., None]:
     """Give the options of a conversion to a command that takes a model. Any other command is returned as it is."""
-    own, hints = inspect.signature(command, eval_str=True).parameters, get_type_hints(command, include_extras=True)
-    if not {"model", "models", "source"} & set(own) or "convert_specs" in own:
+    own = inspect.signature(command).parameters
+    if not {"model", "models", "source"} & set(own):
         return command
     offered = _LOADING if command.__name__ == "train" else _CONVERSION
 
@@ -116,7 +114,7 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
 
         given = {name: arguments.pop(f"convert_{name}", None) or None for name in _CONVERSION}
         settings = Settings(
-            input_signature=given["specs"] and list(map(parse_spec, given["specs"])),
+            input_signature=list(map(parse_spec, given["specs"])) if given["specs"] else None,
             example=given["example"],
             signature=given["signature"],
             inputs=given["from_tensors"],
@@ -134,7 +132,9 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
         for name in offered
     ]
     with_settings.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
-    with_settings.__annotations__ = hints | {parameter.name: parameter.annotation for parameter in added}
+    with_settings.__annotations__ = command.__annotations__ | {
+        parameter.name: parameter.annotation for parameter in added
+    }
     return with_settings
 
 
@@ -147,6 +147,15 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
             raise InputError(f"--shape takes an input's name and its sizes, such as x=1,224,224,3, not {text!r}.")
         shapes[name] = tuple(map(int, sizes))
     return shapes
+
+
+def parse_image_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    sizes = [size.strip() for size in text.lower().replace("x", ",").split(",")]
+    if len(sizes) > 2 or not all(size.isdecimal() and int(size) for size in sizes):
+        raise InputError(f"--image-size takes a height and a width, such as 224,224, not {text!r}.")
+    return int(sizes[0]), int(sizes[-1])
 
 
 def onnx_path(model: Path) -> Path:

@@ -1,7 +1,5 @@
 """What `run` prints."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -39,7 +37,8 @@ def show_results(results: Results, answers: list[list[Answer]] | None, device: s
     if answers is not None:
         rows: list[tuple[object, ...]] = [("image" if results.paths else "sample", "class", "score", "")]
         for sample, best in zip(results.paths or range(len(answers)), answers, strict=True):
-            rows += [("" if n else sample, a.index, f"{a.score:.4g}", a.label or "") for n, a in enumerate(best)]
+            for place, answer in enumerate(best):
+                rows.append((sample if place == 0 else "", answer.index, f"{answer.score:.4g}", answer.label or ""))
         show_table(rows)
     show(f"first call {results.first_seconds * 1e3:.2f} ms, warm call {results.warm_seconds * 1e3:.2f} ms on {device}")
 

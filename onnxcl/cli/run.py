@@ -1,7 +1,5 @@
 """`onnxcl run`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """`onnxcl serve`."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re
@@ -12,40 +10,31 @@ from typing import Annotated
 import typer
 
 from onnxcl.cli import options
+from onnxcl.cli.options import option
 from onnxcl.cli.terminal import notify, show
 from onnxcl.errors import InputError, UnsupportedError
 
-Models = Annotated[list[Path], typer.Argument(metavar="MODEL...", help="The models. Each is named by its file's stem.")]
-Host = Annotated[str, typer.Option("--host", metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every network.")]
-Port = Annotated[int, typer.Option("--port", min=0, max=65535, metavar="N", help="0 takes a free one.")]
-Token = Annotated[
-    str | None, typer.Option("--token", metavar="TEXT", help="A bearer token to ask for; else ONNXCL_TOKEN.")
-]
-MaxBatch = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--max-batch",
-        metavar="[NAME=]N",
-        help="Join requests into batches of up to N rows. Only for models whose rows are independent. Repeatable.",
-    ),
-]
-MaxWait = Annotated[
-    int, typer.Option("--max-wait", min=0, max=60_000, metavar="MS", help="How long to wait for a batch to fill.")
-]
-MaxQueue = Annotated[int, typer.Option("--max-queue", min=1, metavar="N", help="Requests that wait for each model.")]
-MaxBody = Annotated[int, typer.Option("--max-body", min=1, max=2**20, metavar="MB", help="The size of a request.")]
 
-
-@options.converting
 def serve(
-    models: Models,
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    token: Token = None,
-    max_batch: MaxBatch = None,
-    max_wait: MaxWait = 0,
-    max_queue: MaxQueue = 128,
-    max_body: MaxBody = 64,
+    models: Annotated[
+        list[Path], typer.Argument(metavar="MODEL...", help="The models. Each is named by its file's stem.")
+    ],
+    host: Annotated[str, option("--host", "ADDRESS", "Where to listen. 0.0.0.0 is every network.")] = "127.0.0.1",
+    port: Annotated[int, option("--port", "N", "0 takes a free one.", min=0, max=65535)] = 8000,
+    token: Annotated[str | None, option("--token", "TEXT", "A bearer token to ask for; else ONNXCL_TOKEN.")] = None,
+    max_batch: Annotated[
+        list[str] | None,
+        option(
+            "--max-batch",
+            "[NAME=]N",
+            "Join requests into batches of up to N rows. Only for models whose rows are independent. Repeatable.",
+        ),
+    ] = None,
+    max_wait: Annotated[
+        int, option("--max-wait", "MS", "How long to wait for a batch to fill.", min=0, max=60_000)
+    ] = 0,
+    max_queue: Annotated[int, option("--max-queue", "N", "Requests that wait for each model.", min=1)] = 128,
+    max_body: Annotated[int, option("--max-body", "MB", "The size of a request.", min=1, max=2**20)] = 64,
     device: options.Device = None,
     precision: options.Precision = options.Arithmetic.fp32,
     fallback: options.Fallback = options.Policy.warn,
@@ -89,7 +78,8 @@ def serve(
 def _by_name(models: list[Path]) -> dict[str, Path]:
     paths: dict[str, Path] = {}
     for path in models:
-        if (name := path.stem or path.resolve().stem) in paths:
+        name = path.stem or path.resolve().stem
+        if name in paths:
             raise InputError(f"'{paths[name]}' and '{path}' would both be served as {name!r}. Rename one of them.")
         paths[name] = path
     return paths

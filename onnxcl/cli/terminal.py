@@ -1,7 +1,5 @@
 """Results go to stdout. Notices, warnings and failures go to stderr, as plain text."""
 
-from __future__ import annotations
-
 import io
 import json
 import math
@@ -15,7 +13,7 @@ from typing import Any
 
 from onnxcl.errors import Error, harmless, one_line
 
-MISMATCH, FAILURE = 1, 2  # exit statuses
+MISMATCH, FAILURE, INTERRUPTED = 1, 2, 130  # exit statuses
 
 
 def show(text: object = "") -> None:

@@ -1,7 +1,5 @@
 """`onnxcl train`."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +8,8 @@ import typer
 
 import onnxcl
 from onnxcl.cli import options
-from onnxcl.cli.terminal import notify, show, show_json
+from onnxcl.cli.options import option
+from onnxcl.cli.terminal import INTERRUPTED, notify, show, show_json
 from onnxcl.errors import check_the_path
 from onnxcl.metadata import entries
 
@@ -22,46 +21,42 @@ class Method(StrEnum):
     rmsprop = "rmsprop"
 
 
-def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(*name.split(), metavar=metavar, help=text, **more)
-
-
 def train(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .keras or .h5 file.")],
-    data: Annotated[Path, _option("--data", "PATH", "A .npz file, IDX files, or a folder with a folder a class.")],
+    data: Annotated[Path, option("--data", "PATH", "A .npz file, IDX files, or a folder with a folder a class.")],
     output: Annotated[
-        Path | None, _option("--output -o", "FILE", "The .onnx or .keras file to write; else MODEL-trained.onnx.")
+        Path | None, option("--output -o", "FILE", "The .onnx or .keras file to write; else MODEL-trained.onnx.")
     ] = None,
-    epochs: Annotated[int, _option("--epochs", "N", "Passes over the data.", min=1)] = 10,
-    batch_size: Annotated[int, _option("--batch-size", "N", "Samples in a step.", min=1)] = 32,
-    loss: Annotated[str | None, _option("--loss", "NAME", "Else as compiled, or cross_entropy.")] = None,
+    epochs: Annotated[int, option("--epochs", "N", "Passes over the data.", min=1)] = 10,
+    batch_size: Annotated[int, option("--batch-size", "N", "Samples in a step.", min=1)] = 32,
+    loss: Annotated[str | None, option("--loss", "NAME", "Else as compiled, or cross_entropy.")] = None,
     optimizer: Annotated[Method | None, typer.Option("--optimizer", help="Else as compiled, or adam.")] = None,
-    learning_rate: Annotated[float | None, _option("--learning-rate --lr", "RATE", "Else the optimizer's.")] = None,
-    momentum: Annotated[float | None, _option("--momentum", "M", "For sgd and rmsprop.")] = None,
-    weight_decay: Annotated[float | None, _option("--weight-decay", "D", "Decoupled, as in AdamW.")] = None,
+    learning_rate: Annotated[float | None, option("--learning-rate --lr", "RATE", "Else the optimizer's.")] = None,
+    momentum: Annotated[float | None, option("--momentum", "M", "For sgd and rmsprop.")] = None,
+    weight_decay: Annotated[float | None, option("--weight-decay", "D", "Decoupled, as in AdamW.")] = None,
     freeze: Annotated[
-        list[str] | None, _option("--freeze", "GLOB", "Weights, or Keras layers, to leave alone. Repeatable.")
+        list[str] | None, option("--freeze", "GLOB", "Weights, or Keras layers, to leave alone. Repeatable.")
     ] = None,
     trainable: Annotated[
-        list[str] | None, _option("--trainable", "GLOB", "Tensors of an ONNX file to train. Repeatable.")
+        list[str] | None, option("--trainable", "GLOB", "Tensors of an ONNX file to train. Repeatable.")
     ] = None,
-    validation_data: Annotated[Path | None, _option("--validation-data", "PATH", "Read as --data is.")] = None,
+    validation_data: Annotated[Path | None, option("--validation-data", "PATH", "Read as --data is.")] = None,
     validation_split: Annotated[
-        float | None, _option("--validation-split", "FRACTION", "Set this share aside, at random; 0 for none.")
+        float | None, option("--validation-split", "FRACTION", "Set this share aside, at random; 0 for none.")
     ] = None,
     patience: Annotated[
-        int | None, _option("--patience", "N", "Stop after N epochs without a lower loss, and keep the best.", min=0)
+        int | None, option("--patience", "N", "Stop after N epochs without a lower loss, and keep the best.", min=0)
     ] = None,
     preprocess: options.Preprocess = None,
     crop: options.Crop = None,
-    image_size: Annotated[str | None, _option("--image-size", "HEIGHT,WIDTH", "If the model leaves it open.")] = None,
-    labels: Annotated[Path | None, _option("--labels", "FILE", "The names of the classes, one a line.")] = None,
+    image_size: Annotated[str | None, option("--image-size", "HEIGHT,WIDTH", "If the model leaves it open.")] = None,
+    labels: Annotated[Path | None, option("--labels", "FILE", "The names of the classes, one a line.")] = None,
     checkpoint: Annotated[
-        Path | None, _option("--checkpoint", "FOLDER", "Keep the run here, and resume it from here.")
+        Path | None, option("--checkpoint", "FOLDER", "Keep the run here, and resume it from here.")
     ] = None,
-    history: Annotated[Path | None, _option("--history", "FILE", "The logs as JSON; else beside the output.")] = None,
-    plot: Annotated[Path | None, _option("--plot", "FILE", "The curves as .png or .svg; else beside it too.")] = None,
-    seed: Annotated[int | None, _option("--seed", "N", "Makes the run repeat exactly.", min=0)] = None,
+    history: Annotated[Path | None, option("--history", "FILE", "The logs as JSON; else beside the output.")] = None,
+    plot: Annotated[Path | None, option("--plot", "FILE", "The curves as .png or .svg; else beside it too.")] = None,
+    seed: Annotated[int | None, option("--seed", "N", "Makes the run repeat exactly.", min=0)] = None,
     device: options.Device = None,
     precision: options.Precision = options.Arithmetic.fp32,
     as_json: options.Json = False,
@@ -76,7 +71,7 @@ def train(
     output = output or Path(f"{model.stem}-trained.onnx")
     history, plot = history or output.with_suffix(".history.json"), plot or output.with_suffix(".history.png")
     _check_destinations(model, output, history, plot)
-    size, is_keras = parse_size(image_size), needs_conversion(model)
+    size, is_keras = options.parse_image_size(image_size), needs_conversion(model)
     if not data.exists():
         raise onnxcl.InputError(f"There is no '{data}'. {check_the_path()}")
     if is_keras:
@@ -100,7 +95,7 @@ def train(
     dataset = onnxcl.load_dataset(
         data,
         trainer,
-        preprocess=preprocess and preprocess.value,
+        preprocess=preprocess.value if preprocess else None,
         crop=crop,
         image_size=size,
         classes=labels,
@@ -125,7 +120,7 @@ def train(
         )
     except KeyboardInterrupt:
         notify(f"Interrupted. Run the same command again to go on from '{locate(kept)}'.")
-        raise typer.Exit(130) from None
+        raise typer.Exit(INTERRUPTED) from None
     if output.suffix == ".keras":
         save_model(
             trainer.keras_model, output, {**trainer._origin.metadata, **entries(dataset.classes, dataset.preprocess)}
@@ -136,7 +131,8 @@ def train(
     logs.plot(plot, model.stem)
     if checkpoint is None:  # it was only there for an interruption, and would stand in the way of the next run
         kept.unlink(missing_ok=True)
-    final = logs.logs[-1 if stopping.best_weights is None else logs.epoch.index(stopping.best_epoch)]
+    kept_epoch = logs.epoch[-1] if stopping.best_weights is None else stopping.best_epoch
+    final = logs.logs[logs.epoch.index(kept_epoch)]
     if as_json:
         files = {"model": str(output), "history": str(history), "plot": str(plot)}
         show_json({**files, "epochs": len(logs.epoch), "metrics": final, "device": trainer.device.name})
@@ -152,24 +148,16 @@ def _optimizer(method: Method, momentum: float | None, weight_decay: float | Non
     return kind(**{name: value for name, value in given.items() if value is not None})
 
 
-def parse_size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    sizes = [size.strip() for size in text.lower().replace("x", ",").split(",")]
-    if len(sizes) > 2 or not all(size.isdecimal() and int(size) for size in sizes):
-        raise onnxcl.InputError(f"--image-size takes a height and a width, such as 224,224, not {text!r}.")
-    return int(sizes[0]), int(sizes[-1])
-
-
 def _check_destinations(model: Path, output: Path, history: Path, plot: Path) -> None:
-    """Now, and not after the hours of training."""
+    """Refuse a file that cannot be written now, and not after the hours of training."""
     from onnxcl.converters import needs_conversion
     from onnxcl.storage.writing import check_destination
     from onnxcl.training.fit.plot import SUFFIXES
 
     models = (".onnx", ".keras") if needs_conversion(model) else (".onnx",)
     for path, suffixes in ((output, models), (history, (".json",)), (plot, SUFFIXES)):
-        if path.suffix.lower() not in suffixes or path.suffix.lower() == ".keras" != path.suffix:  # Keras minds
+        suffix = path.suffix.lower()
+        if suffix not in suffixes or (suffix == ".keras" and path.suffix != suffix):  # Keras insists on lower case
             raise onnxcl.InputError(f"Cannot write '{path}'. Name a {' or '.join(suffixes)} file.")
         check_destination(path, make_folder=True)
     if output.exists() and model.exists() and output.samefile(model):

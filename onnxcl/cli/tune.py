@@ -1,7 +1,5 @@
 """`onnxcl tune`."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Annotated
 
@@ -39,7 +37,7 @@ def tune(
     elif not result.before:
         show("The model has no matrix product or convolution whose tile could be tuned.")
     else:
-        rejected = f" ({result.rejected} rejected)" * bool(result.rejected)
+        rejected = f" ({result.rejected} rejected)" if result.rejected else ""
         show(f"Rounds on {job.session.device.name}: {result.rounds}{rejected}.")
         show(f"Products take {result.after * 1e3:.3f} ms, against {result.before * 1e3:.3f} ms with the default tiles.")
         show(f"The results are stored in {result.path}, and later sessions on this device use them.")

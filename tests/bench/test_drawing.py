@@ -1,6 +1,6 @@
 """The charts and the page, from made-up times."""
 
-import statistics
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,6 +11,7 @@ from onnxcl.bench.report.charts import charts
 from onnxcl.bench.report.figures import NARROW, WIDE, Row
 from onnxcl.bench.report.page import page
 from onnxcl.bench.results import Case, Entry
+from onnxcl.plotting import INK
 from tests.bench.made_up import case, results, timed
 
 RUN = results(
@@ -23,6 +24,10 @@ RUN = results(
     ),
     case("net", off=("tuning",), onnxcl=timed(2, plan="a"), onnxcl_off=timed(3, plan="a")),
 )
+
+
+def texts_of(svg):
+    return [text.text for text in ElementTree.fromstring(svg).iterfind(".//{*}text")]
 
 
 def test_each_chart_holds_what_was_measured():
@@ -41,27 +46,26 @@ def test_each_chart_holds_what_was_measured():
 
 @pytest.mark.parametrize("width", [WIDE, NARROW])
 def test_a_ratio_lies_at_its_logarithm_from_the_line_at_one(width):
-    canvas = charts([RUN])["ratios-inference"].draw(width)
-    [one] = {points[0][0] for points, _, stroke in canvas.lines if stroke == 1.2}
-    at = {tip[-4:]: statistics.mean(x for x, _ in points) - one for points, _, tip in canvas.shapes}
-    assert at["1.00"] == pytest.approx(0, abs=1e-6)
-    assert at["4.00"] == pytest.approx(-2 * at["0.50"])
-    assert at["4.00"] > 0
-    assert all(0 <= x <= width and 0 <= y <= canvas.height for points, *_ in canvas.shapes for x, y in points)
+    drawing = ElementTree.fromstring(charts([RUN])["ratios-inference"].svg(width))
+    orange = [mark for mark in drawing.iterfind(".//{*}g[@clip-path]/{*}use") if "#e69f00" in mark.get("style")]
+    [one] = {path.get("d").split()[1] for path in drawing.iterfind(".//{*}path") if INK in path.get("style", "")}
+    at_four, at_half, at_one, at_mean = (float(mark.get("x")) - float(one) for mark in orange)
+    assert at_four > 0
+    assert [at_half, at_one, at_mean] == pytest.approx([-at_four / 2, 0, at_four / 4], abs=1e-3)
+    assert drawing.get("width") == f"{width * 3 // 4}pt"
 
 
 def test_several_files_make_one_chart_of_each_kind(command):
     Path("a.json").write_text(RUN.to_json())
     Path("b.json").write_text(results(case("net", onnxcl=timed(1), jax=timed(7))).to_json())
     assert command("--results a.json --results b.json --svg out/charts")[0] == 0
-    drawn = {path.stem: "|".join(ElementTree.parse(path).getroot().itertext()) for path in Path("out/charts").iterdir()}
+    drawn = {path.stem: texts_of(path.read_bytes()) for path in Path("out/charts").iterdir()}
     assert set(drawn) == {"ratios-inference", "optimisations", "memory", "scaling"}
-    assert "net, batch 1: onnxruntime 4.00" in drawn["ratios-inference"]
-    assert "net, batch 1: jax 7.00" in drawn["ratios-inference"]
+    assert {"net, batch 1", "onnxruntime", "4.00", "jax", "7.00"} <= set(drawn["ratios-inference"])
 
 
 def test_no_name_becomes_markup_and_the_page_refers_to_nothing_outside():
-    name = '"><b>R&D</b>\x07'
+    name = '"><b>R&D</b>$^$\x07'
     cases = [case(name, n, name, onnxcl=timed(1), **{name: timed(2)}) for n in (1, 2)]
     cases += [case(name, off=(name,), onnxcl=timed(1), onnxcl_off=timed(2)), Case(name, 1, name, failure=name)]
     run = results(*cases, device=name, **{name: name})
@@ -75,7 +79,6 @@ def test_no_name_becomes_markup_and_the_page_refers_to_nothing_outside():
     Reader().feed(text := page([run]).decode())
     assert "svg" in tags
     assert not tags & {"b", "script", "link", "img"}
-    assert links == ["#run-1"]
-    assert "url(" not in text
-    for figure in charts([run]).values():
-        assert "<b>R&D</b>\\x07" in "".join(ElementTree.fromstring(figure.draw(WIDE).svg()).itertext())
+    assert all(link.startswith("#") for link in [*links, *re.findall(r"url\((.*?)\)", text)])
+    for chart in charts([run]).values():
+        assert any("<b>R&D</b>$^$\\x07" in text for text in texts_of(chart.svg(WIDE)))

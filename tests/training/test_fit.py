@@ -134,8 +134,8 @@ def test_the_history_is_saved_and_drawn_with_the_epochs_that_were_validated(tmp_
     assert stored["history"]["val_loss"] == [None, second, None, fourth]
     history.plot(tmp_path / "curves.svg", "<A & B>")
     drawing = ElementTree.parse(tmp_path / "curves.svg").getroot()
-    assert len(drawing.findall("{*}circle")) == 2 * (4 + 2)
-    assert {"<A & B>", "loss", "accuracy"} <= {text.text for text in drawing.findall("{*}text")}
+    assert len(drawing.findall(".//{*}g[@clip-path]/{*}use")) == 2 * (4 + 2)  # the dots
+    assert {"<A & B>", "loss", "accuracy"} <= {text.text for text in drawing.findall(".//{*}text")}
     history.plot(tmp_path / "curves.png")
     assert len(Image.open(tmp_path / "curves.png").getcolors(2**24)) > 3
 

@@ -1,11 +1,8 @@
 """The TOML file of a matrix, and the cells that it stands for."""
 
-from __future__ import annotations
-
-import difflib
 import re
 import tomllib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -14,7 +11,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from onnxcl.bench.catalogue import NAMES, members
+from onnxcl.bench.catalogue import NAMES, did_you_mean, members
 from onnxcl.bench.contestant import PRECISIONS
 from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.suite import precisions_of
@@ -24,8 +21,9 @@ from onnxcl.runtime.opencl.device import choose_device, devices
 
 VERSION = 1
 _T = TypeVar("_T")
-_Several: TypeAlias = Annotated[list[_T], BeforeValidator(lambda x: x if isinstance(x, list) else [x])]
-_Some: TypeAlias = Annotated[_Several[_T], Field(min_length=1)]
+# One value may stand for a list of one.
+_List: TypeAlias = Annotated[list[_T], BeforeValidator(lambda x: x if isinstance(x, list) else [x])]
+_NonEmpty: TypeAlias = Annotated[_List[_T], Field(min_length=1)]
 _Count: TypeAlias = Annotated[int, Field(ge=1)]
 _Seconds: TypeAlias = Annotated[float, Field(gt=0, le=1e6)]
 # Other words that people use, which no likeness of spelling would find.
@@ -42,12 +40,12 @@ _MEANT = {
 
 
 class _Part(pydantic.BaseModel, extra="forbid", strict=True):
-    models: _Some[str] | None = None
-    batches: _Some[_Count] | None = None
-    devices: _Some[Annotated[str, BeforeValidator(lambda x: str(x) if type(x) is int else x)]] | None = None
-    precisions: _Some[str] = ["fp32"]
-    peers: _Some[str] | None = None
-    off: _Several[_Some[str]] = []
+    models: _NonEmpty[str] | None = None
+    batches: _NonEmpty[_Count] | None = None
+    devices: _NonEmpty[Annotated[str, BeforeValidator(lambda x: str(x) if type(x) is int else x)]] | None = None
+    precisions: _NonEmpty[str] = ["fp32"]
+    peers: _NonEmpty[str] | None = None
+    off: _List[_NonEmpty[str]] = []
     threads: _Count | None = None
     seconds: _Seconds = 3.0
     time_limit: _Seconds = 600.0
@@ -55,7 +53,7 @@ class _Part(pydantic.BaseModel, extra="forbid", strict=True):
 
 class _File(_Part):
     version: int = VERSION
-    part: _Several[_Part] = []
+    part: _List[_Part] = []
 
 
 @dataclass(frozen=True)
@@ -81,12 +79,7 @@ def read_matrix(path: Path) -> list[Cell]:
     except UnicodeDecodeError as error:
         raise InputError(f"'{path}' is not UTF-8, as TOML must be. Save it as that.") from error
     except tomllib.TOMLDecodeError as error:
-        number = re.search(r"at line (\d+)", str(error))
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-        shown = f"\n  {lines[int(number[1]) - 1].strip()}".replace("\xa0", "<no-break space>") if number else ""
-        hint = "\nNames go in straight quotes, and a Windows path in single ones: ['models\\a.onnx']."
-        is_quoting = re.match("Invalid (hex )?value|Unescaped", str(error))
-        raise InputError(f"'{path}' is not valid TOML: {error}.{shown}{hint if is_quoting else ''}") from error
+        raise InputError(f"'{path}' is not valid TOML: {error}.{_syntax_advice(path, str(error))}") from error
     try:
         if document.get("version", VERSION) != VERSION:
             raise InputError(f"version is {document['version']!r}, but this onnxcl reads version {VERSION}.")
@@ -99,11 +92,23 @@ def read_matrix(path: Path) -> list[Cell]:
     return list(dict.fromkeys(cells))
 
 
+def _syntax_advice(path: Path, message: str) -> str:
+    """The line that the parser's message names, and a hint if the trouble is likely to be its quotes."""
+    advice = ""
+    if number := re.search(r"at line (\d+)", message):
+        line = path.read_text(encoding="utf-8-sig").split("\n")[int(number[1]) - 1]
+        advice += "\n  " + line.strip().replace("\xa0", "<no-break space>")
+    if re.match("Invalid (hex )?value|Unescaped", message):
+        advice += "\nNames go in straight quotes, and a Windows path in single ones: ['models\\a.onnx']."
+    return advice
+
+
 def _parts(file: _File, folder: Path) -> Iterator[_Part]:
-    """Each with the keys of the top that it does not set itself."""
+    """The parts, each filled in with the top-level keys that it does not set itself."""
     _check(file, "", folder)
     for number, part in enumerate(file.part or [_Part()], 1):
-        _check(part, where := f" of part {number}" if file.part else "", folder)
+        where = f" of part {number}" if file.part else ""
+        _check(part, where, folder)
         if not (part.models or file.models):
             raise InputError(f'models{where} is missing. Add, for example: models = ["resnet50"]')
         yield file.model_copy(update=part.model_dump(exclude_unset=True))
@@ -123,8 +128,9 @@ def _check(part: _Part, where: str, folder: Path) -> None:
         ("peers", part.peers or (), PEERS),
         ("off", switches, SWITCHES),
     ):
-        for name in (name for name in given if name not in known):
-            raise InputError(f"{key}{where} has {name!r}.{_guess(name, known)} Choose from: {', '.join(known)}.")
+        for name in given:
+            if name not in known:
+                raise InputError(f"{key}{where} has {name!r}.{_guess(name, known)} Choose from: {', '.join(known)}.")
     for name in part.devices or ():
         try:
             choose_device(name)
@@ -133,7 +139,8 @@ def _check(part: _Part, where: str, folder: Path) -> None:
 
 
 def _cells(part: _Part, folder: Path) -> Iterator[Cell]:
-    chosen = [devices().index(choose_device(name)) for name in part.devices or ()] or [devices().index(choose_device())]
+    names: Sequence[str | None] = part.devices or [None]
+    chosen = [devices().index(choose_device(name)) for name in names]
     switched = [(), *(tuple(name for name in SWITCHES if name in off) for off in part.off)]
     for device, (model, batches) in product(chosen, members(part.models or (), part.batches or [None])):
         source = model if model in NAMES else str(_path(model, folder).absolute())
@@ -160,5 +167,4 @@ def _explained(problem: Any) -> str:
 
 
 def _guess(word: str, known: Collection[str]) -> str:
-    meant = _MEANT.get(word.lower(), word.lower())
-    return "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(meant, known, 1, 0.55))
+    return did_you_mean(_MEANT.get(word.lower(), word.lower()), known, cutoff=0.55)

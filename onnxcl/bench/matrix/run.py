@@ -1,7 +1,5 @@
 """A matrix's cells in order, from where an earlier run stopped."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -25,14 +23,14 @@ def start(cells: Sequence[Cell], output: Path) -> Results:
     """What `output` holds, if that is an unfinished run of these cells. Finished results are measured afresh."""
     first, *more = _hardware(cells).values()
     fresh = Results(now(), first, machine.versions(), _settings(cells), more_hardware=tuple(more), remaining=len(cells))
-    # A file that holds something else is refused here, since a slip of -o must not cost the matrix or a model.
-    if not output.exists() or not output.stat().st_size or not (earlier := read_results(output)).remaining:
+    if not output.exists() or not output.stat().st_size:
         return fresh
-    changes = [
-        x
-        for pair in zip(earlier.devices.values(), fresh.devices.values(), strict=False)
-        for x in machine.differences(*pair)
-    ]
+    earlier = read_results(output)  # it refuses any other file, since a slip of -o must not cost the matrix or a model
+    if not earlier.remaining:
+        return fresh
+    changes = []
+    for old, new in zip(earlier.devices.values(), fresh.devices.values(), strict=False):
+        changes += machine.differences(old, new)
     changes += machine.changes(earlier.versions, fresh.versions)
     if earlier.settings.get("cells") != fresh.settings["cells"]:
         changes.append("the matrix is another")
@@ -81,7 +79,7 @@ def _settings(cells: Sequence[Cell]) -> dict[str, Any]:
 
 
 def _weight_files(path: Path) -> list[Path]:
-    """Those beside an ONNX file. Whatever is wrong with the model is for its cell to report."""
+    """The external data of an ONNX file. Whatever is wrong with the model is for its cell to report."""
     try:
         tensors = onnx.load(path, load_external_data=False).graph.initializer if path.suffix.lower() == ".onnx" else ()
         locations = {entry.value for x in tensors for entry in x.external_data if entry.key == "location"}

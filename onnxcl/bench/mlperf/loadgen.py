@@ -1,7 +1,5 @@
 """One test by LoadGen: the system that answers its queries, and what its logs say afterwards."""
 
-from __future__ import annotations
-
 import json
 import queue
 import signal
@@ -16,11 +14,11 @@ import numpy as np
 
 from onnxcl.graph.dtypes import Data
 
-# From the numbers of some samples, to the class of each where accuracy is measured.
+# Runs the samples with these numbers. It gives the class of each if accuracy is measured.
 Answer: TypeAlias = Callable[[Sequence[int]], Data | None]
 
 
-class _System:
+class _SystemUnderTest:
     def __init__(self, answer: Answer, batch: int) -> None:
         self._answer, self._batch = answer, batch
         self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -28,15 +26,15 @@ class _System:
 
     def respond(self, samples: Sequence[Any]) -> None:
         for start in range(0, len(samples), self._batch):
-            batch, found = samples[start : start + self._batch], None
-            try:
-                found = None if self.failure else self._answer([sample.index for sample in batch])
-            except Exception as error:  # LoadGen would wait for ever for a sample that got no response
-                self.failure = error
-            step, address = (0, 0) if found is None else (found.itemsize, found.ctypes.data)
-            lg.QuerySamplesComplete(
-                [lg.QuerySampleResponse(x.id, address + n * step, step) for n, x in enumerate(batch)]
-            )
+            batch, classes = samples[start : start + self._batch], None
+            if self.failure is None:
+                try:
+                    classes = self._answer([sample.index for sample in batch])
+                except Exception as error:  # LoadGen would wait for ever for a sample that got no response
+                    self.failure = error
+            size, address = (0, 0) if classes is None else (classes.itemsize, classes.ctypes.data)
+            responses = [lg.QuerySampleResponse(x.id, address + n * size, size) for n, x in enumerate(batch)]
+            lg.QuerySamplesComplete(responses)
 
     def enqueue(self, samples: Sequence[Any]) -> None:
         for sample in samples:
@@ -51,7 +49,8 @@ class _System:
                 more = min(self._waiting.qsize(), self._batch - 1)
                 self.respond([first, *(self._waiting.get() for _ in range(more))])
 
-        (thread := threading.Thread(target=serve, daemon=True)).start()
+        thread = threading.Thread(target=serve, daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -76,9 +75,10 @@ def run_test(
     for name, value in settings.items():
         setattr(test, name, value)
     folder.mkdir(parents=True, exist_ok=True)
-    (detail := folder / "mlperf_log_detail.txt").write_bytes(b"")  # LoadGen tells nobody when it cannot write
+    detail = folder / "mlperf_log_detail.txt"
+    detail.write_bytes(b"")  # LoadGen tells nobody when it cannot write
     logs.log_output.outdir, logs.enable_trace = str(folder), False
-    system = _System(answer, batch)
+    system = _SystemUnderTest(answer, batch)
     sut = lg.ConstructSUT(system.enqueue if scenario == "Server" else system.respond, lambda: None)
     qsl = lg.ConstructQSL(count, count, lambda numbers: None, lambda numbers: None)
     try:

@@ -1,7 +1,5 @@
 """The samples that LoadGen's queries name by their numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxcl.bench.workload import make_workload
+from onnxcl.bench.workload import make_workload, required_inputs
 from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.datasets.loading import Dataset
 
-_SEEDED = 16
+_FEWEST_SEEDED = 16
 
 
 @dataclass(frozen=True)
@@ -23,19 +21,19 @@ class Samples:
     count: int
     batch: int  # the most in a call
     rows: Mapping[str, Any]  # the inputs that have a row for each sample
-    shared: Mapping[str, Data] = field(default_factory=dict)
+    common: Mapping[str, Data] = field(default_factory=dict)  # the inputs that are the same for all
     is_fixed: bool = False  # whether the model takes no fewer than `batch`
     labels: Data | None = None
 
     def feed(self, numbers: Sequence[int], size: int) -> dict[str, Data]:
-        """Filled up to `size` rows by repeating, since a new size could make a timed call compile."""
-        chosen = np.array([*numbers, *[numbers[-1]] * (size - len(numbers))])
-        return {**self.shared, **{name: np.asarray(x[chosen]) for name, x in self.rows.items()}}
+        """These samples, with the last repeated up to `size`, since a new size could make a timed call compile."""
+        chosen = np.array(list(numbers) + [numbers[-1]] * (size - len(numbers)))
+        return {**self.common, **{name: np.asarray(x[chosen]) for name, x in self.rows.items()}}
 
 
 def seeded(source: str, model: onnx.ModelProto, batch: int | None) -> Samples:
-    """Where a model fixes its batch size, a sample is all that one call takes."""
-    one, count = make_workload(source, model, None).feed, max(batch or 1, _SEEDED)
+    """Random samples. Where a model fixes its batch size, a sample is all that one call takes."""
+    one, count = make_workload(source, model, None).feed, max(batch or 1, _FEWEST_SEEDED)
     try:
         many = make_workload(source, model, count).feed
     except InputError:
@@ -48,8 +46,7 @@ def seeded(source: str, model: onnx.ModelProto, batch: int | None) -> Samples:
 
 
 def labelled(data: Dataset, model: onnx.ModelProto, batch: int | None) -> Samples:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    ports = [Port(value) for value in model.graph.input if value.name not in weights]
+    ports = [Port(value) for value in required_inputs(model)]
     rows = {}
     for port, x in zip(ports, data.x if isinstance(data.x, list) else [data.x], strict=True):
         is_castable = (
@@ -69,7 +66,7 @@ def labelled(data: Dataset, model: onnx.ModelProto, batch: int | None) -> Sample
 
 
 def classes(outputs: Sequence[Any], size: int) -> Data:
-    """What the first output says of each of `size` samples."""
+    """The class of each of `size` samples, from the first output."""
     first = np.asarray(outputs[0])
     if first.shape[:1] == (size,) and first.size == size and first.dtype.kind in "iub":
         return first.ravel().astype(np.int64)

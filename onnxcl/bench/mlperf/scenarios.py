@@ -1,7 +1,5 @@
 """The settings under which LoadGen can find a run valid, and the next to try when it does not."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping
@@ -13,9 +11,9 @@ from onnxcl.errors import InputError
 SCENARIOS = ("SingleStream", "Offline", "Server")
 ATTEMPTS = 5
 # The fewest with which LoadGen trusts a 90th and a 99th percentile.
-_QUERIES = {"SingleStream": 64, "Offline": 1, "Server": 459}
-_LOAD = 0.7  # a server's first rate as a share of its capacity, and each next rate as a share of the last
-_SWAMPED = 0.2  # with this share of its queries late, the rate is halved instead
+_FEWEST_QUERIES = {"SingleStream": 64, "Offline": 1, "Server": 459}
+_LOAD = 0.7  # a server's first rate as a fraction of its capacity, and each next rate as one of the last
+_SWAMPED = 0.2  # with this fraction of its queries late, the rate is halved instead
 _SURPLUS = 1.25  # an offline run ends too soon unless LoadGen expects more than we deliver
 _BOUND, _CALLS_IN_BOUND = 0.1, 10  # LoadGen's own default, in seconds; a slow model gets more
 
@@ -44,7 +42,7 @@ def first_settings(scenario: str, demands: Demands, call: float, batch: int) -> 
     """`call` is the seconds that `batch` samples take."""
     settings: dict[str, float] = {
         "min_duration_ms": math.ceil(demands.seconds * 1e3),
-        "min_query_count": _QUERIES[scenario],
+        "min_query_count": _FEWEST_QUERIES[scenario],
     }
     if scenario == "SingleStream":
         return settings | {"single_stream_expected_latency_ns": math.ceil(call * 1e9)}
@@ -58,23 +56,21 @@ def first_settings(scenario: str, demands: Demands, call: float, batch: int) -> 
 def next_settings(
     scenario: str, demands: Demands, last: Mapping[str, float], log: Mapping[str, Any]
 ) -> dict[str, float] | None:
-    """After an invalid run. None if no other settings can help."""
+    """The settings to try after an invalid run, or None if none can help."""
     if scenario == "Offline":
-        return {
-            **last,
-            "offline_expected_qps": _SURPLUS * max(last["offline_expected_qps"], log["result_samples_per_second"]),
-        }
+        rate = max(last["offline_expected_qps"], log["result_samples_per_second"])
+        return {**last, "offline_expected_qps": _SURPLUS * rate}
     if scenario != "Server" or log["result_min_latency_ns"] > last["server_target_latency_ns"]:
         return None
     wanted = re.search(r"at least (\d+) more", log["early_stopping_result"])
-    if wanted and log["result_perf_constraints_met"] and last["min_query_count"] == _QUERIES[scenario]:
+    if wanted and log["result_perf_constraints_met"] and last["min_query_count"] == _FEWEST_QUERIES[scenario]:
         # Few enough were late, but too few ran for LoadGen to be sure of that.
         return {**last, "min_query_count": 2 * (log["result_query_count"] + int(wanted[1]))}
     if demands.qps:
         return None
     is_swamped = log["result_overlatency_query_count"] > _SWAMPED * log["result_query_count"]
     rate = (0.5 if is_swamped else _LOAD) * min(last["server_target_qps"], log["result_completed_samples_per_sec"])
-    return {**last, "server_target_qps": rate, "min_query_count": _QUERIES[scenario]}
+    return {**last, "server_target_qps": rate, "min_query_count": _FEWEST_QUERIES[scenario]}
 
 
 def why_invalid(settings: Mapping[str, float], log: Mapping[str, Any]) -> str:

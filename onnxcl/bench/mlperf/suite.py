@@ -1,7 +1,5 @@
 """Every model in every scenario: checked against onnxruntime, and then timed or scored."""
 
-from __future__ import annotations
-
 import importlib.util
 import math
 import re
@@ -17,7 +15,7 @@ import numpy as np
 
 from onnxcl.bench import machine
 from onnxcl.bench.agreement import relative_error
-from onnxcl.bench.catalogue import job_of, members
+from onnxcl.bench.catalogue import check_inference, members
 from onnxcl.bench.contest import describe
 from onnxcl.bench.mlperf.samples import Samples, classes, labelled, seeded
 from onnxcl.bench.mlperf.scenarios import ATTEMPTS, Demands, first_settings, next_settings, why_invalid
@@ -33,9 +31,9 @@ from onnxcl.inference.session import InferenceSession
 from onnxcl.runtime.opencl.device import Device
 from onnxcl.training.datasets.loading import load_test_set
 
-_SHARE_OF_REFERENCE = 0.99  # of the accuracy, as in MLPerf's rules
+_LEAST_ACCURACY = 0.99  # as a fraction of onnxruntime's, as in MLPerf's rules
 _LONG = 60  # seconds, of which a user should be told beforehand
-_TRIAL = 0.1  # the share of a run's length that is spent beforehand, to learn the time of a call
+_TRIAL = 0.1  # the fraction of a run's length that is spent beforehand, to learn the time of a call
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,7 @@ class Request:
 
 def run_loadgen(settings: Settings, request: Request, device: Device, say: Callable[[str], None]) -> Iterator[Results]:
     """The results so far, after each run."""
-    chosen = members(settings.models, settings.batches)
-    if others := [source for source, _ in chosen if job_of(source) != "inference"]:
-        raise InputError(f"LoadGen measures inference, so not {others[0]!r}. Name a network or a file.")
+    check_inference(settings.models, "LoadGen")
     if importlib.util.find_spec("mlperf_loadgen") is None:
         raise InputError("MLCommons' LoadGen is not installed: pip install mlcommons-loadgen.")
     say = cache(say)  # each notice once
@@ -61,7 +57,7 @@ def run_loadgen(settings: Settings, request: Request, device: Device, say: Calla
         request.logs.mkdir(parents=True, exist_ok=True)
     facts = {"scenarios": request.scenarios, **asdict(request.demands), "data": request.data and str(request.data)}
     results = Results(now(), machine.hardware(device), {}, asdict(settings) | facts)
-    for source, batches in chosen:
+    for source, batches in members(settings.models, settings.batches):
         for scenario, precision in product(request.scenarios, settings.precisions):
             for batch in [None] if scenario == "SingleStream" else batches:
                 run = LoadGenRun(source, batch, precision, scenario, "ok")
@@ -76,13 +72,15 @@ def run_loadgen(settings: Settings, request: Request, device: Device, say: Calla
                 yield results
 
 
-class _Subject:
+class _Runner:
     """A session, which gets only sizes of batch that it has seen before the clock starts."""
 
     def __init__(self, session: InferenceSession, samples: Samples, scenario: str) -> None:
         self.session, self.samples = session, samples
-        is_growing = scenario == "Server" and not samples.is_fixed
-        self.sizes = [*(2**n for n in range((samples.batch - 1).bit_length()) if is_growing), samples.batch]
+        self.sizes = [samples.batch]
+        if scenario == "Server" and not samples.is_fixed:  # where a batch is whatever has gathered
+            powers_of_two = [2**n for n in range(math.ceil(math.log2(samples.batch)))]
+            self.sizes = [*powers_of_two, samples.batch]
 
     def feed(self, count: int) -> dict[str, Data]:
         return self.samples.feed([n % self.samples.count for n in range(count)], count)
@@ -108,33 +106,28 @@ def _run(
     else:
         samples = seeded(run.model, model, run.batch)
     with InferenceSession(model, device=device, precision=run.precision, threads=threads) as session:
-        subject, workload = _Subject(session, samples, run.scenario), Workload(model, {}, run.model)
+        runner, workload = _Runner(session, samples, run.scenario), Workload(model, {}, run.model)
         reference = open_reference(workload, threads or machine.cpu_threads(device))
         # Twice, since a later size may replace the plan of an earlier one.
-        feeds = [subject.feed(size) for size in subject.sizes * 2]
+        feeds = [runner.feed(size) for size in runner.sizes * 2]
         error = max(relative_error(session.run(None, feed), reference.run(None, feed)) for feed in feeds)
-        run, tolerance = (
-            replace(run, batch=samples.batch, error=finite_or_none(error)),
-            tolerance_for(workload, run.precision),
-        )
+        run = replace(run, batch=samples.batch, error=finite_or_none(error))
+        tolerance = tolerance_for(workload, run.precision)
         if error > tolerance:
-            return replace(
-                run,
-                status="mismatch",
-                reason=f"Its outputs differ from onnxruntime's by {error:.1e}, over {tolerance:.0e}.",
-            )
+            reason = f"Its outputs differ from onnxruntime's by {error:.1e}, over {tolerance:.0e}."
+            return replace(run, status="mismatch", reason=reason)
         full = [n % samples.count for n in range(samples.batch)]
-        call = interleave({"": lambda: subject.answer(full)}, min(1, _TRIAL * request.demands.seconds))[""].median
+        call = interleave({"": lambda: runner.answer(full)}, min(1, _TRIAL * request.demands.seconds))[""].median
         settings = first_settings(run.scenario, request.demands, call, samples.batch)
         if request.data:
-            run_test(run.scenario, settings, subject.answer, samples.count, samples.batch, folder, accuracy=True)
-            return _scored(
-                replace(run, attempts=1, settings=settings), logged_classes(folder, samples.count), samples, reference
-            )
+            run_test(run.scenario, settings, runner.answer, samples.count, samples.batch, folder, accuracy=True)
+            run = replace(run, attempts=1, settings=settings)
+            return _scored(run, logged_classes(folder, samples.count), samples, reference)
         while True:
-            if (lasts := settings["min_query_count"] / settings.get("server_target_qps", math.inf)) > _LONG:
+            lasts = settings["min_query_count"] / settings.get("server_target_qps", math.inf)
+            if lasts > _LONG:
                 say(f"{run.label}: LoadGen needs {settings['min_query_count']} queries, which take {lasts:.0f} s.")
-            log = run_test(run.scenario, settings, subject.answer, samples.count, samples.batch, folder)
+            log = run_test(run.scenario, settings, runner.answer, samples.count, samples.batch, folder)
             run = replace(run, attempts=run.attempts + 1, settings=settings, log=log)
             if log["result_validity"] == "VALID":
                 return replace(run, status="VALID")
@@ -146,13 +139,11 @@ def _run(
 
 
 def _scored(run: LoadGenRun, ours: Data, samples: Samples, reference: Any) -> LoadGenRun:
-    starts = range(0, samples.count, size := samples.batch)
-    feeds = (samples.feed(range(start, min(start + size, samples.count)), size) for start in starts)
+    size, numbers = samples.batch, range(samples.count)
+    feeds = (samples.feed(numbers[start : start + size], size) for start in numbers[::size])
     theirs = np.concatenate([classes(reference.run(None, feed), size) for feed in feeds])[: samples.count]
-    counts = (ours == samples.labels, theirs == samples.labels, ours != theirs)
-    score = Score(samples.count, *(int(np.sum(x)) for x in counts))
-    if score.correct < _SHARE_OF_REFERENCE * score.onnxruntime_correct:
-        return replace(
-            run, status="mismatch", reason=f"That is below {_SHARE_OF_REFERENCE:.0%} of onnxruntime's.", score=score
-        )
-    return replace(run, score=score)
+    correct, onnxruntime_correct = int(np.sum(ours == samples.labels)), int(np.sum(theirs == samples.labels))
+    run = replace(run, score=Score(samples.count, correct, onnxruntime_correct, int(np.sum(ours != theirs))))
+    if correct < _LEAST_ACCURACY * onnxruntime_correct:
+        return replace(run, status="mismatch", reason=f"That is below {_LEAST_ACCURACY:.0%} of onnxruntime's.")
+    return run

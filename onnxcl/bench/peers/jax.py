@@ -1,7 +1,5 @@
 """XLA through JAX, on convolutional networks: batch norm folded, channels last, the weights on the device."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -94,10 +92,12 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     fixed |= {name: x.astype(floats) for name, x in fixed.items() if x.dtype.kind == "f"}
 
     def network(arguments: Mapping[str, Any]) -> list[Any]:
-        values = {name: x if name in filters else _turned(x, _TO_LAST) for name, x in {**fixed, **arguments}.items()}
+        values = {
+            name: x if name in filters else _transposed(x, _TO_LAST) for name, x in {**fixed, **arguments}.items()
+        }
         for node in graph.node:
             values[node.output[0]] = _apply(node, [values[name] for name in node.input if name], layout)
-        return [_turned(values[value.name], _TO_FIRST) for value in graph.output]
+        return [_transposed(values[value.name], _TO_FIRST) for value in graph.output]
 
     with jax.default_matmul_precision("highest" if conditions.precision == "fp32" else "tensorfloat32"):
         compiled = jax.jit(network).lower(given).compile()
@@ -112,10 +112,12 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
 def _apply(node: onnx.NodeProto, inputs: list[Any], layout: str) -> Any:
     function = _OPERATORS[node.op_type]
     attributes = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+    if node.op_type == "Conv":
+        attributes["layout"] = layout
     if node.op_type in _CHANNELS_LAST or (node.op_type in _POINTWISE and all(x.ndim in (0, 4) for x in inputs)):
-        return function(*inputs, **attributes, **({"layout": layout} if node.op_type == "Conv" else {}))
-    return _turned(function(*(_turned(x, _TO_FIRST) for x in inputs), **attributes), _TO_LAST)
+        return function(*inputs, **attributes)
+    return _transposed(function(*(_transposed(x, _TO_FIRST) for x in inputs), **attributes), _TO_LAST)
 
 
-def _turned(x: Any, order: Sizes) -> Any:
+def _transposed(x: Any, order: Sizes) -> Any:
     return x.transpose(order) if x.ndim == 4 else x

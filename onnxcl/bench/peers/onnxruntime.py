@@ -1,6 +1,4 @@
-"""onnxruntime on the CPU: a peer, and the source of the answer that everybody is held to."""
-
-from __future__ import annotations
+"""onnxruntime on the CPU: a peer, and the reference for everybody's answers."""
 
 import copy
 import tempfile
@@ -12,6 +10,7 @@ import onnxruntime
 
 from onnxcl.bench.contestant import Conditions, Contestant
 from onnxcl.bench.machine import cpu_threads
+from onnxcl.bench.results import plural
 from onnxcl.bench.workload import Workload
 
 
@@ -24,7 +23,7 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
         return session.run(None, feed)
 
     # Its CPU kernels have no tf32, and are slower in fp16 than in fp32.
-    setup = f"NumPy to NumPy, {threads} spinning thread{'s' * (threads > 1)}, the model's own precision"
+    setup = f"NumPy to NumPy, {plural(threads, 'spinning thread')}, the model's own precision"
     return [Contestant("onnxruntime", ", ".join(session.get_providers()), setup, run, run)]
 
 
@@ -42,9 +41,10 @@ def simplified(workload: Workload) -> onnx.ModelProto:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     model = copy.deepcopy(workload.model)
-    for value in (value for value in model.graph.input if value.name in workload.feed):
-        for axis, size in zip(value.type.tensor_type.shape.dim, workload.feed[value.name].shape, strict=False):
-            axis.dim_value = size
+    for value in model.graph.input:
+        if value.name in workload.feed:
+            for axis, size in zip(value.type.tensor_type.shape.dim, workload.feed[value.name].shape, strict=False):
+                axis.dim_value = size
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "model.onnx"))
         onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

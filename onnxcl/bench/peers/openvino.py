@@ -1,7 +1,5 @@
 """OpenVINO on the CPU, set for latency and held to float32, which it would otherwise trade for bfloat16."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

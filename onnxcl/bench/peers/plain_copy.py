@@ -1,7 +1,5 @@
 """The yardstick of bandwidth: a copy that reads and writes, in all, as many bytes as the case does."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from onnxcl.bench.contest import fastest

@@ -1,6 +1,4 @@
-"""The runtimes that onnxcl is measured against. Each is imported only when it enters."""
-
-from __future__ import annotations
+"""The peers by name. Each is imported only when it enters."""
 
 import importlib
 import importlib.util
@@ -45,5 +43,6 @@ PEERS = {
 def choose_peers(asked: Sequence[str] | None, device: Device, job: Job) -> dict[str, Peer]:
     """Those that were asked for and do this job, or else the strongest on this kind of device."""
     strongest = ("onnxruntime", "tensorflow") if device.kind == "cpu" else ("pytorch-eager", "pytorch")
-    able = [[name for name in names if job in PEERS[name].adapters] for names in (asked or (), strongest)]
-    return {name: PEERS[name] for name in able[0] or able[1]}
+    able = {name: peer for name, peer in PEERS.items() if job in peer.adapters}
+    chosen = {name: able[name] for name in asked or () if name in able}
+    return chosen or {name: able[name] for name in strongest if name in able}

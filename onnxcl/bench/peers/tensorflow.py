@@ -1,7 +1,5 @@
 """TensorFlow on the CPU: a training step, with XLA or without, and its own kernels for the core operators."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import asdict
 from functools import partial

@@ -1,7 +1,5 @@
 """tinygrad on OpenCL, through its own reader of ONNX and its JIT. It chooses the device, and BEAM=2 makes it tune."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 from typing import Any

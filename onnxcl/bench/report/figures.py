@@ -1,208 +1,154 @@
-"""Two kinds of figure, at any width: rows of ratios on a logarithmic scale, and small panels of curves."""
-
-from __future__ import annotations
+"""Two kinds of chart, at any width: rows of ratios on a logarithmic scale, and small panels of curves."""
 
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from onnxcl.canvas import FAINT, GRID, INK, Canvas, Point, ticks
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, FixedLocator, Locator, LogLocator, MaxNLocator, NullLocator
 
+from onnxcl.errors import one_line
+from onnxcl.plotting import FAINT, GRID, INK, render
+
+# Sizes are in pixels.
 WIDE, NARROW = 840, 360
-_MARGIN, _SIZE, _ROW = 12, 12, 22
-_LETTER = 0.6  # of the size of a font: a little more than the mean width, since no font can be measured here
+_LINE, _LETTER, _TITLE_LETTER = 17, 7.5, 9.5  # the height of a line of text, and generous widths of a letter
+_LEGEND_COLUMN, _PANEL_WIDTH, _PANEL_HEIGHT = 150, 270, 240
 # Mostly Okabe and Ito's colours for the colour-blind, which show on white and on black.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#8a6fd1", "#56b4e9", "#a08b00", "#8c8c8c")
-# Corners, turn and radius.
-_SHAPES = (
-    (16, 0, 4.6),
-    (4, 45, 5.8),
-    (3, -90, 6.2),
-    (4, 0, 5.8),
-    (3, 90, 6.2),
-    (5, -90, 5.4),
-    (3, 0, 6.2),
-    (3, 180, 6.2),
-)
+_MARKERS = "os^Dvp><"
 
 
 class Row(NamedTuple):
     label: str
     values: Mapping[str, float]  # by series
-    remark: str = ""  # in place of them
+    remark: str = ""  # shown if there are no values
     is_total: bool = False
 
 
 @dataclass(frozen=True)
-class Figure:
+class Chart:
     title: str
     note: str
-    styles: Mapping[str, int]  # the number of each series' colour and shape
+    styles: Mapping[str, int]  # the number of each series' colour and marker. A series named "" has no legend
 
-    def draw(self, width: int) -> Canvas:
+    def svg(self, width: int) -> bytes:
+        title, note = _wrapped(self.title, width, _TITLE_LETTER), _wrapped(self.note, width)
+        names, columns = [name for name in self.styles if name], width // _LEGEND_COLUMN
+        header_lines = _count_lines(title) + _count_lines(note) + math.ceil(len(names) / columns) + 2
+
+        def paint(figure: Figure) -> None:
+            figure.suptitle(title, x=0.01, ha="left")
+            body = figure.add_subfigure(figure.add_gridspec()[0])
+            self._paint(body, width)
+            handles = [Line2D([], [], **self._style(name)) for name in names]
+            labels = [one_line(name) for name in names]
+            legend = body.legend(handles, labels, title=note, loc="outside upper left", alignment="left", ncols=columns)
+            legend.get_title().set_color(FAINT)
+
+        return render(paint, width, header_lines * _LINE + self._height(width), "svg")
+
+    def _style(self, series: str) -> dict[str, Any]:
+        number = self.styles[series]
+        return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+
+    def _height(self, width: int) -> int:
         raise NotImplementedError
 
-    def _begin(self, width: int, *, with_legend: bool) -> Canvas:
-        """The canvas's height is how far the drawing has come."""
-        canvas = Canvas(width, 8)
-        _paragraph(canvas, self.title, 16, INK)
-        _paragraph(canvas, self.note, _SIZE, FAINT)
-        x = float(width)
-        for name, style in self.styles.items() if with_legend else ():
-            text = _fitted(name, width - 50)
-            if x + (room := 30 + _width(text)) > width:
-                x, canvas.height = _MARGIN, canvas.height + _ROW
-            _mark(canvas, (x + 6, canvas.height - 4), style, name)
-            canvas.texts.append(((x + 17, canvas.height), text, "l", _SIZE, INK))
-            x += room
-        return canvas
+    def _paint(self, body: SubFigure, width: int) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Ratios(Figure):
-    sections: Mapping[str, Sequence[Row]]
+class Ratios(Chart):
+    sections: Mapping[str, Sequence[Row]]  # by heading
 
-    def draw(self, width: int) -> Canvas:
-        rows = [row for section in self.sections.values() for row in section]
-        is_stacked, is_single = width < 600, len(self.styles) == 1  # stacked: a label stands above its marks
-        canvas = self._begin(width, with_legend=any(self.styles))
-        shown = list(self.styles) if is_single or not is_stacked else []
-        left = _MARGIN + (12 if is_stacked else min(300, max(_width(row.label) for row in rows)) + 22)
-        right = width - _MARGIN - 12 - 44 * len(shown)
-        columns = {name: right + 12 + 44 * (n + 1) for n, name in enumerate(shown)}
-        values = [1, *(value for row in rows for value in row.values.values())]
-        low, high = min(0.9, min(values) / 1.08), max(1.1, max(values) * 1.08)
+    def _height(self, width: int) -> int:
+        rows = sum(_row_lines(row, width) for section in self.sections.values() for row in section)
+        headings = sum(_count_lines(_wrapped(heading, width / 2)) + 2 for heading in self.sections)
+        return round((rows + headings) * _LINE)
 
-        def place(ratio: float) -> float:
-            return left + math.log(ratio / low) / math.log(high / low) * (right - left)
+    def _paint(self, body: SubFigure, width: int) -> None:
+        heights = [sum(_row_lines(row, width) for row in rows) for rows in self.sections.values()]
+        grid = body.add_gridspec(len(heights), height_ratios=heights, hspace=0)
+        ratios = [1, *(value for rows in self.sections.values() for row in rows for value in row.values.values())]
+        low, high = min(ratios) / 1.15, max(ratios) * 1.15
+        for number, (heading, rows) in enumerate(self.sections.items()):
+            axes = body.add_subplot(grid[number], title=_wrapped(heading, width / 2), xscale="log", xlim=(low, high))
+            axes.xaxis.set(major_locator=_ratio_ticks(high / low, width), minor_locator=NullLocator())
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.grid(True)
+            axes.yaxis.grid(False)
+            axes.axvline(1, color=INK, linewidth=1)
+            self._paint_rows(axes, rows, width)
 
-        levels = _levels(low, high, right - left)
-        for heading, section in self.sections.items():
-            canvas.height += 10
-            _paragraph(canvas, heading, 13, INK)
-            canvas.height += 17
-            canvas.texts += [((place(x), canvas.height), f"{x:g}", "m", 11, INK if x == 1 else FAINT) for x in levels]
-            for name, x in columns.items():
-                if not is_single and any(name in row.values for row in section):
-                    _mark(canvas, (x - 13, canvas.height - 4), self.styles[name], name)
-            canvas.height += 5
-            for row in section:
-                top, height = canvas.height + 22 * is_stacked, 16 if is_stacked else _ROW
-                y, canvas.height = top + height / 2, top + height
-                if row.is_total:
-                    canvas.lines.append(
-                        ([(_MARGIN, top - 18 * is_stacked), (width - _MARGIN, top - 18 * is_stacked)], GRID, 1)
-                    )
-                label = _fitted(row.label, width - 2 * _MARGIN if is_stacked else 300)
-                canvas.texts.append(((_MARGIN, top - 3 if is_stacked else y + 4), label, "l", _SIZE, INK))
-                canvas.lines += [([(place(x), top), (place(x), top + height)], GRID, 1) for x in levels]
-                canvas.lines += [
-                    ([(left, y), (right, y)], GRID, 0.6),
-                    ([(place(1), top), (place(1), top + height)], INK, 1.2),
-                ]
-                if not row.values:
-                    canvas.texts.append(((width - _MARGIN, y + 4), row.remark, "r", _SIZE, FAINT))
-                for n, (name, value) in enumerate(sorted(row.values.items(), key=lambda item: self.styles[item[0]])):
-                    style = self.styles[name]
-                    if is_single:
-                        canvas.lines.append(([(place(1), y), (place(value), y)], _COLOURS[style % len(_COLOURS)], 3))
-                    # A little apart in height, so that equal values do not hide each other.
-                    nudge = (n - (len(row.values) - 1) / 2) * min(4, 9 / len(row.values))
-                    _mark(canvas, (place(value), y + nudge), style, f"{row.label}: {name} {value:.2f}")
-                    if name in columns:
-                        text = f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
-                        canvas.texts.append(((columns[name], y + 4), text, "r", _SIZE, INK))
-        canvas.height += _MARGIN
-        return canvas
+    def _paint_rows(self, axes: Axes, rows: Sequence[Row], width: int) -> None:
+        """The vertical axis counts lines of text from the top. Each value has a line, with its figure at the right."""
+        top, middles = 0.0, []
+        for row in rows:
+            middle = top + _row_lines(row, width) / 2
+            axes.axhline(top, color=FAINT if row.is_total else GRID, linewidth=0.6)
+            for number, name in enumerate(sorted(row.values, key=lambda name: self.styles[name])):
+                y, value = middle + number - (len(row.values) - 1) / 2, row.values[name]
+                axes.plot([1, value], [y, y], markevery=[1], **self._style(name))
+                axes.text(1.02, y, f"{value:.2f}", va="center", transform=axes.get_yaxis_transform())
+            if not row.values:
+                axes.text(1.02, middle, row.remark, va="center", color=FAINT, transform=axes.get_yaxis_transform())
+            middles.append(middle)
+            top += _row_lines(row, width)
+        axes.set_yticks(middles, [_row_label(row, width) for row in rows], color=INK)
+        axes.set_ylim(top, 0)
 
 
 @dataclass(frozen=True)
-class Curves(Figure):
+class Curves(Chart):
     panels: Mapping[tuple[str, str], Mapping[str, Mapping[int, float]]]  # by heading and subheading, series and batch
 
-    def draw(self, width: int) -> Canvas:
-        canvas = self._begin(width, with_legend=True)
-        across = min(max(1, width // 270), 2 if len(self.panels) in (1, 2, 4) else 3)
-        for n, (headings, series) in enumerate(self.panels.items()):
-            self._panel(
-                canvas,
-                (n % across * width / across, canvas.height + n // across * 230),
-                width / across,
-                headings,
-                series,
-            )
-        canvas.height += math.ceil(len(self.panels) / across) * 230 + 6
-        return canvas
+    def _grid(self, width: int) -> tuple[int, int]:
+        """Rows and columns. Four panels make a square."""
+        columns = min(width // _PANEL_WIDTH, 2 if len(self.panels) in (1, 2, 4) else 3)
+        return math.ceil(len(self.panels) / columns), columns
 
-    def _panel(
-        self,
-        canvas: Canvas,
-        corner: Point,
-        width: float,
-        headings: tuple[str, str],
-        series: Mapping[str, Mapping[int, float]],
-    ) -> None:
-        left, right, top, bottom = corner[0] + 56, corner[0] + width - 16, corner[1] + 60, corner[1] + 194
-        batches = sorted({batch for points in series.values() for batch in points})
-        levels = ticks(0, max(value for points in series.values() for value in points.values()))
+    def _height(self, width: int) -> int:
+        rows, _ = self._grid(width)
+        return rows * _PANEL_HEIGHT
 
-        def place(batch: int, value: float) -> Point:
-            across = math.log(batch / batches[0]) / math.log(batches[-1] / batches[0])
-            return left + 12 + across * (right - left - 24), bottom - value / levels[-1] * (bottom - top)
-
-        for text, y, size, colour in zip(headings, (30, 46), (13, 11), (INK, FAINT), strict=True):
-            canvas.texts.append(
-                ((corner[0] + _MARGIN, corner[1] + y), _fitted(text, width - 20, size), "l", size, colour)
-            )
-        for level in levels:
-            height = place(batches[0], level)[1]
-            canvas.lines.append(([(left, height), (right, height)], GRID if level else FAINT, 1))
-            text = f"{level / 1e6:g}M" if level >= 1e6 else f"{level / 1e3:g}k" if level >= 1e3 else f"{level:.6g}"
-            canvas.texts.append(((left - 6, height + 4), text, "r", 11, FAINT))
-        free = -math.inf
-        for batch in batches:
-            if (x := place(batch, 0)[0]) - _width(str(batch)) / 2 > free:
-                canvas.texts.append(((x, bottom + 16), str(batch), "m", 11, FAINT))
-                free = x + _width(str(batch)) / 2 + 4
-        canvas.texts.append((((left + right) / 2, bottom + 31), "batch size", "m", 11, FAINT))
-        for name, points in reversed(list(series.items())):  # ours on top
-            style, ordered = self.styles[name], sorted(points.items())
-            canvas.lines.append(([place(*point) for point in ordered], _COLOURS[style % len(_COLOURS)], 2))
-            for batch, value in ordered:
-                _mark(canvas, place(batch, value), style, f"{name}, batch {batch}: {value:,.1f} a second")
+    def _paint(self, body: SubFigure, width: int) -> None:
+        rows, columns = self._grid(width)
+        for number, (headings, series) in enumerate(self.panels.items(), 1):
+            title = "\n".join(_wrapped(heading, 0.85 * width / columns) for heading in headings)
+            axes = body.add_subplot(rows, columns, number, title=title, xlabel="batch size", xscale="log")
+            for name, rates in reversed(list(series.items())):  # ours on top
+                axes.plot(sorted(rates), [rates[batch] for batch in sorted(rates)], **self._style(name))
+            batches = sorted({batch for rates in series.values() for batch in rates})
+            axes.xaxis.set(major_locator=FixedLocator(batches, nbins=8), minor_locator=NullLocator())
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+            axes.set_ylim(bottom=0)
 
 
-def _levels(low: float, high: float, room: float) -> list[float]:
-    """Round ratios that leave room for their labels, the rounder ones first."""
-    powers = [10.0**n for n in sorted(range(-9, 10), key=abs)]
-    wanted = [step * power for step in (1, 2, 5, 3) for power in powers] + [1.5, 0.7, 1.2, 0.8, 1.1, 0.9, 1.3, 1.4, 0.6]
-    levels: list[float] = []
-    for level in (x for x in wanted if low <= x <= high):
-        if all(abs(math.log(level / other)) / math.log(high / low) * room >= 36 for other in levels):
-            levels.append(level)
-    return levels
+def _ratio_ticks(span: float, width: int) -> Locator:
+    """Round ratios that leave room for their labels. `span` is the axis's highest ratio over its lowest."""
+    if span < 4:
+        return MaxNLocator(width // 100, steps=[1, 2, 5, 10])
+    return LogLocator(subs=(1, 2, 5) if span < width / 10 else (1,))
 
 
-def _mark(canvas: Canvas, at: Point, style: int, tip: str) -> None:
-    corners, turn, radius = _SHAPES[style % len(_SHAPES)]
-    angles = [math.radians(turn + 360 * n / corners) for n in range(corners)]
-    points = [(at[0] + radius * math.cos(angle), at[1] + radius * math.sin(angle)) for angle in angles]
-    canvas.shapes.append((points, _COLOURS[style % len(_COLOURS)], tip))
+def _row_label(row: Row, width: int) -> str:
+    return _wrapped(row.label, 0.38 * width)
 
 
-def _paragraph(canvas: Canvas, text: str, size: int, colour: str) -> None:
-    for line in textwrap.wrap(text, int((canvas.width - 2 * _MARGIN) / (size * _LETTER))):
-        canvas.height += size + 5
-        canvas.texts.append(((_MARGIN, canvas.height), line, "l", size, colour))
+def _row_lines(row: Row, width: int) -> float:
+    return max(len(row.values), _count_lines(_row_label(row, width))) + 0.4
 
 
-def _width(text: str, size: int = _SIZE) -> float:
-    return len(text) * size * _LETTER
+def _wrapped(text: str, room: float, letter: float = _LETTER) -> str:
+    return textwrap.fill(one_line(text), int(room / letter))
 
 
-def _fitted(text: str, room: float, size: int = _SIZE) -> str:
-    """Without its middle, since both ends of a path tell something."""
-    most = int(room / (size * _LETTER))
-    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
+def _count_lines(text: str) -> int:
+    return text.count("\n") + 1

@@ -1,14 +1,13 @@
 """Results as text for people."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from onnxcl.bench.catalogue import ASIDES
+from onnxcl.bench.catalogue import NOT_IN_MEANS
 from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST, OURS_WITHOUT
-from onnxcl.bench.results import NOT_SUBMITTED, Case, Entry, LoadGenRun, Results
+from onnxcl.bench.results import NOT_SUBMITTED, Case, Entry, LoadGenRun, Results, plural
+
+_Cell = tuple[str, str]  # the heading of its column, and its text
 
 
 class Table(NamedTuple):
@@ -20,17 +19,20 @@ def report(results: Results) -> str:
     """Plain text of its natural width, since it is often read from a log."""
     sections: list[Iterable[str]] = []
     for device in dict.fromkeys(map(results.device_of, results.cases)):
-        part = replace(results, cases=tuple(case for case in results.cases if results.device_of(case) == device))
-        sections += [[f"== {device} =="] if results.more_hardware else [], contestants(part.cases)]
+        part = results.on_device(device)
+        if results.more_hardware:
+            sections.append([f"== {device} =="])
+        sections.append(contestants(part.cases))
         sections += [*map(lines_of, tables(part.cases)), summaries(part), problems(part.cases)]
     sections.append(map(str, results.startups))
     if results.loadgen:
         sections.append([*map(loadgen_line, results.loadgen), NOT_SUBMITTED])
-    return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
+    paragraphs = ["\n".join(lines) for lines in sections]
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def tables(cases: Sequence[Case]) -> Iterator[Table]:
-    """Of one device."""
+    """A table for each job, and one of the switches. The cases are those of one device."""
     with_peers = [case for case in cases if not case.off]
     for job in dict.fromkeys(case.job for case in with_peers):
         yield _table([case for case in with_peers if case.job == job])
@@ -64,14 +66,20 @@ def _loadgen_figures(run: LoadGenRun) -> str:
     )
 
 
-def progress(case: Case) -> str:
-    """One line on a case that has just ended."""
-    parts = [f"{name} {time_text(entry)}" for name, entry in case.entries.items()]
-    return f"{case.label}: {f'failed: {case.failure}' if case.failure else ', '.join(parts)}"
+def progress(results: Results) -> str:
+    """One line on the measurement that has just ended."""
+    if results.loadgen:
+        return loadgen_line(results.loadgen[-1])
+    if results.startups:
+        return f"{results.startups[-1].heading}: {results.startups[-1].cached_seconds:.2f} s"
+    case = results.cases[-1]
+    if case.failure:
+        return f"{case.label}: failed: {case.failure}"
+    return f"{case.label}: " + ", ".join(f"{name} {time_text(entry)}" for name, entry in case.entries.items())
 
 
 def contestants(cases: Sequence[Case]) -> Iterator[str]:
-    yield from _grouped(
+    return _grouped(
         (f"{name} ran on {entry.device}: {entry.setup}", case, name)
         for case in cases
         for name, entry in case.entries.items()
@@ -101,46 +109,57 @@ def _grouped(remarks: Iterable[tuple[str, Case, str]]) -> Iterator[str]:
 
 
 def _table(cases: Sequence[Case]) -> Table:
-    names = list(dict.fromkeys(name for case in cases for name in case.entries))
+    names = dict.fromkeys(name for case in cases for name in case.entries)
     peers = [name for name in names if name not in (OURS, OURS_FROM_HOST, COPY)]
-    own = [OURS, *([OURS_FROM_HOST] if OURS_FROM_HOST in names else [])]
-    rows = [["model", "batch", "precision", *own, *(x for peer in peers for x in (peer, "ratio"))]]
-    is_bandwidth = cases[0].job == "bandwidth"
-    rows[0] += [*["GB/s", "copy GB/s", "share"] * is_bandwidth, "error", "launches", "arena MB"]
+    rows = []
     for case in cases:
-        ours = case.entries.get(OURS, Entry("failed"))
-        row = [case.model, str(case.batch or "-"), case.precision, time_text(ours)]
-        row += [time_text(case.entries.get(name)) for name in own[1:]]
+        ours = case.entry(OURS)
+        cells = [*_case_cells(case), (OURS, time_text(ours))]
+        if OURS_FROM_HOST in names:
+            cells.append((OURS_FROM_HOST, time_text(case.entries.get(OURS_FROM_HOST))))
         for peer in peers:
-            row += [time_text(case.entries.get(peer)), f"{case.ratios[peer]:.2f}" if peer in case.ratios else "-"]
-        if is_bandwidth:
-            row += [f"{case.bandwidths[name] / 1e9:.1f}" if name in case.bandwidths else "-" for name in (OURS, COPY)]
-            row += [f"{case.ratios[COPY]:.0%}" if COPY in case.ratios else "-"]
-        row += ["-" if ours.error is None else f"{ours.error:.0e}", str(ours.counts.get("launches", "-"))]
-        rows.append([*row, f"{ours.counts['arena_bytes'] / 1e6:.1f}" if "arena_bytes" in ours.counts else "-"])
-    return Table(
-        rows,
-        "Medians, ± half the interquartile range. A ratio is the peer's time over ours: above 1, onnxcl is faster.",
-    )
+            cells += [(peer, time_text(case.entries.get(peer))), ("ratio", _number(case.ratios.get(peer), ".2f"))]
+        if case.job == "bandwidth":
+            cells += [
+                ("GB/s", _number(case.bandwidths.get(OURS), ".1f", 1e9)),
+                ("copy GB/s", _number(case.bandwidths.get(COPY), ".1f", 1e9)),
+                ("share", _number(case.ratios.get(COPY), ".0%")),
+            ]
+        rows.append([*cells, ("error", _number(ours.error, ".0e")), *_count_cells(ours)])
+    note = "Medians, ± half the interquartile range. A ratio is the peer's time over ours: above 1, onnxcl is faster."
+    return _tabulate(rows, note)
 
 
 def _switches(cases: Sequence[Case]) -> Table:
-    rows = [["model", "batch", "precision", "optimisation", "with", "without", "worth", "launches", "arena MB"]]
+    rows = []
     for case in cases:
-        pair = [case.entries.get(name, Entry("failed")) for name in (OURS, OURS_WITHOUT)]
-        worth = "no effect" if case.is_unchanged else f"{case.worth:.2f}" if case.worth else "-"
-        counts = [
-            " to ".join(f"{entry.counts[key] / unit:.{digits}f}" for entry in pair)
-            if all(key in entry.counts for entry in pair)
-            else "-"
-            for key, unit, digits in (("launches", 1, 0), ("arena_bytes", 1e6, 1))
-        ]
-        rows.append(
-            [case.model, str(case.batch or "-"), case.precision, case.switches, *map(time_text, pair), worth, *counts]
-        )
-    return Table(
-        rows, "The worth is the time without over the time with. No effect: the kernels and the memory are the same."
-    )
+        on, off = case.entry(OURS), case.entry(OURS_WITHOUT)
+        worth = "no effect" if case.is_unchanged else _number(case.worth, ".2f")
+        cells = [("optimisation", case.switches), ("with", time_text(on)), ("without", time_text(off))]
+        rows.append([*_case_cells(case), *cells, ("worth", worth), *_count_cells(on, off)])
+    note = "The worth is the time without over the time with. No effect: the kernels and the memory are the same."
+    return _tabulate(rows, note)
+
+
+def _case_cells(case: Case) -> list[_Cell]:
+    return [("model", case.model), ("batch", str(case.batch or "-")), ("precision", case.precision)]
+
+
+def _count_cells(*entries: Entry) -> list[_Cell]:
+    """The launches and the memory of one entry, or how they change from one entry to another."""
+    launches = [_number(entry.counts.get("launches"), ".0f") for entry in entries]
+    arenas = [_number(entry.counts.get("arena_bytes"), ".1f", 1e6) for entry in entries]
+    columns = {"launches": launches, "arena MB": arenas}
+    return [(heading, "-" if "-" in texts else " to ".join(texts)) for heading, texts in columns.items()]
+
+
+def _number(value: float | None, spec: str, unit: float = 1) -> str:
+    return "-" if value is None else format(value / unit, spec)
+
+
+def _tabulate(rows: Sequence[Sequence[_Cell]], note: str) -> Table:
+    headings = [heading for heading, _ in rows[0]]
+    return Table([headings, *([text for _, text in row] for row in rows)], note)
 
 
 def lines_of(table: Table) -> Iterator[str]:
@@ -151,18 +170,24 @@ def lines_of(table: Table) -> Iterator[str]:
 
 
 def summaries(results: Results) -> Iterator[str]:
-    counted = [case for case in results.cases if case.model not in ASIDES and not case.off]
+    counted = [case for case in results.cases if case.model not in NOT_IN_MEANS and not case.off]
     for summary in results.summaries:
         total = sum((case.precision, case.job) == (summary.precision, summary.job) for case in counted)
         job = "" if summary.job == "inference" else f" {summary.job}"
         yield (
             f"Against {summary.peer} in {summary.precision}{job}: geometric mean {summary.geometric_mean:.2f}, "
-            f"worst {summary.worst:.2f}, over {summary.cases} of {total} case{'s' * (total > 1)}"
+            f"worst {summary.worst:.2f}, over {summary.cases} of {plural(total, 'case')}"
         )
 
 
 def time_text(entry: Entry | None) -> str:
-    if entry is None or entry.timing is None:
-        return entry.status if entry else "-"
-    milliseconds = entry.timing.median * 1e3
-    return f"{milliseconds:.{3 if milliseconds < 1 else 2 if milliseconds < 100 else 0}f} ms ±{entry.timing.spread:.0%}"
+    if entry is None:
+        return "-"
+    if entry.timing is None:
+        return entry.status
+    milliseconds, digits = entry.timing.median * 1e3, 0
+    if milliseconds < 1:
+        digits = 3
+    elif milliseconds < 100:
+        digits = 2
+    return f"{milliseconds:.{digits}f} ms ±{entry.timing.spread:.0%}"
