@@ -1,7 +1,5 @@
 """The command line. A command imports the library inside its function, so that `--help` starts at once."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -47,7 +45,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _shared(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
     ] = False,
@@ -62,4 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # People add --debug to the end of the line that has just failed. What follows "--" is not ours.
     end = words.index("--") if "--" in words else len(words)
     with reporting(debug="--debug" in words[:end]):
+        if words == ["devices"]:  # there is nothing to parse, and typer would load pydantic, which is slow
+            devices()
+            sys.exit(0)
         app([word for word in words[:end] if word != "--debug"] + words[end:], prog_name="onnxcl")

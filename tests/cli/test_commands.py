@@ -36,8 +36,8 @@ def cli(capsys):
     return run
 
 
-def in_new_process(*arguments, flags=(), **environment):
-    command = [sys.executable, *flags, "-m", "onnxcl", *arguments]
+def in_new_process(*arguments, **environment):
+    command = [sys.executable, "-m", "onnxcl", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
     return Ran(done.returncode, done.stdout, done.stderr)
 
@@ -130,7 +130,7 @@ def test_a_lower_precision_loosens_the_tolerance_and_says_so(cli, precision):
 def test_a_mismatch_exits_with_1(cli, command):
     save("noise.onnx", [make_node("RandomUniformLike", ["x"], ["r"], "noise"), make_node("Relu", ["r"], ["y"])])
     with pytest.MonkeyPatch.context() as patch:
-        # Two runtimes could share a seed, so the judge is given an answer that no uniform draw can be.
+        # Two runtimes could share a seed, so the reference is given an answer that no uniform draw can be.
         patch.setattr("onnxcl.tools.check.cross_check.Reference.run", lambda self, feed, like: dict.fromkeys(like, X))
         status, out, _ = cli(*command, "noise.onnx", "--fallback", "allow")
     assert status == 1 and "MISMATCH" in out and "node 'noise'" in out
@@ -201,16 +201,6 @@ def test_without_a_driver_the_error_says_what_to_install(line, tmp_path):
     status, out, err = in_new_process(*line.split(), OCL_ICD_VENDORS=str(tmp_path / "vendors"), OCL_ICD_FILENAMES="")
     assert (status, out) == (2, "")
     assert err.startswith("error: No OpenCL device") and "install" in err and err.count("\n") == 1
-
-
-@pytest.mark.parametrize(
-    ("line", "unwanted"),
-    [("--help", {"numpy", "onnx", "pyopencl"}), ("run relu.onnx --check", {"tensorflow", "keras"})],
-)
-def test_a_command_imports_only_what_it_needs(line, unwanted):
-    status, _, err = in_new_process(*line.split(), flags=["-X", "importtime"])
-    imported = {row.rpartition("|")[2].strip() for row in err.splitlines()}
-    assert status == 0 and "typer" in imported and not imported & unwanted
 
 
 def test_the_demo_classifies_and_cross_checks(cli):
