@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxcl.cli.terminal import show, show_table
-from onnxcl.data.files import portable
 from onnxcl.data.labels import Answer, find_scores, name_outputs, top_answers
+from onnxcl.data.tensor_files import portable
 from onnxcl.errors import InputError
 from onnxcl.inference.batches import Results
 

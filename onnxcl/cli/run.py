@@ -34,7 +34,7 @@ def run(
     """Run a model, converting it first if need be."""
     from onnxcl.cli.job import Job, report_fields
     from onnxcl.cli.results import rank, result_fields, show_results
-    from onnxcl.data.files import check_tensor_file, write_tensors
+    from onnxcl.data.tensor_files import check_tensor_file, write_tensors
     from onnxcl.inference.batches import run_batches
 
     job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads)

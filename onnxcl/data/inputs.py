@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxcl.data.clues import Clues
-from onnxcl.data.files import TENSOR_SUFFIXES, read_tensors
 from onnxcl.data.images import Crop, ImageFormat, image_format, image_sizes, list_images
+from onnxcl.data.preprocessing_hints import PreprocessingHints
+from onnxcl.data.tensor_files import TENSOR_SUFFIXES, read_tensors
 from onnxcl.engine.feeds import Port, check_names, random_feed
 from onnxcl.errors import InputError, check_the_path
 from onnxcl.graph.dtypes import Data
@@ -67,7 +67,7 @@ def read_inputs(
     for name, given in _assign(model, sources, list(ports), inputs.notices).items():
         if isinstance(given, list):
             image_sizes(ports[name], shapes.get(name))  # an input that takes no image has no preprocessing to ask for
-            chosen, why = Clues.of(model, path).choose(ports[name], preprocess)
+            chosen, why = PreprocessingHints.of(model, path).choose(ports[name], preprocess)
             inputs.images[name] = Images(given, form := image_format(ports[name], chosen, shapes.get(name), crop))
             inputs.notices.append(f"Images for {name!r}: {form}, {why}.")
         elif tuple(shapes.get(name, given.shape)) != given.shape:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from onnxcl.importer.model import ModelSource
 
 
-class Configured:
+class ConfiguredModel:
     """The `source` of a model as onnxruntime would open it with these options."""
 
     def __init__(self, model: ModelSource, options: Any) -> None:

@@ -15,7 +15,7 @@ from onnxcl.engine.runner import Runner
 from onnxcl.engine.source import Source
 from onnxcl.engine.values import on_host
 from onnxcl.errors import InputError
-from onnxcl.inference.rows import Rows
+from onnxcl.inference.row_independence import RowIndependence
 
 _ADVICE = "A batch cannot be split among devices for this model. Pass one device."
 
@@ -36,7 +36,7 @@ class Replicas:
         for port in source.results:
             if port.shape is not None and (not port.shape or isinstance(port.shape[0], int)):
                 raise InputError(f"Output {port.name!r} has no open size on its first axis. {_ADVICE}")
-        self._rows, self._has_warned = Rows(source), False
+        self._rows, self._has_warned = RowIndependence(source), False
         self._workers = [ThreadPoolExecutor(1, "onnxcl replica") for _ in runners[1:]]
 
     def run(self, feed: Mapping[str, Any]) -> tuple[dict[str, Any], list[Call]]:

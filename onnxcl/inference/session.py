@@ -30,7 +30,7 @@ from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device, op
 if TYPE_CHECKING:
     from onnxcl.importer.model import Model, ModelSource
     from onnxcl.inference.explain import Explanation
-    from onnxcl.inference.ort_options import Configured
+    from onnxcl.inference.ort_options import ConfiguredModel
     from onnxcl.inference.ort_probes import Adapters
     from onnxcl.inference.profile import Profile
     from onnxcl.inference.replicas import Replicas
@@ -100,12 +100,12 @@ class InferenceSession:
         if threads is not None and (not isinstance(threads, Integral) or threads < 1):
             raise InputError(f"threads must be a positive whole number, or None for all cores, not {threads!r}.")
         self._sess_options = sess_options
-        self._configured: Configured | None = None
+        self._configured: ConfiguredModel | None = None
         self._adapters: Adapters | None = None
         if sess_options is not None:
             from onnxcl.inference import ort_options
 
-            self._configured = ort_options.Configured(model, sess_options)
+            self._configured = ort_options.ConfiguredModel(model, sess_options)
         self._origin = source = self._configured.source if self._configured else open_source(model)
         chosen = list(map(choose_device, cast(Any, device if isinstance(device, list | tuple) else [device])))
         if not chosen:

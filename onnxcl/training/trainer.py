@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from onnxcl.converters import needs_conversion
-from onnxcl.data.origin import Origin
+from onnxcl.data.model_file import ModelFile
 from onnxcl.data.preprocessing import Preprocessing
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
@@ -58,7 +58,7 @@ class Trainer:
     ) -> None:
         if seed is not None:
             batches.check_count("seed", seed, 0)
-        self._origin = Origin.of(model)
+        self._origin = ModelFile.of(model)
         chosen = choose_device(device)
         # From Python's generator, which keras.utils.set_random_seed seeds too.
         drawn = random.getrandbits(31) if seed is None else int(seed)

@@ -27,7 +27,7 @@ COUNT = make_model(
     {"zero": np.int32(0), "one": np.int32(1)},
 )
 PATH = "/v2/models/count/infer"
-PATIENT = "from onnxcl.bridges import serve_budget; serve_budget._PATIENCE = 600"
+PATIENT = "from onnxcl.bridges.serve import budget; budget._PATIENCE = 600"
 
 
 def counting(folder, *options, prelude=""):
@@ -140,7 +140,7 @@ def test_endless_headers_are_refused(server, send):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither SIGTERM nor a limit on open files")
 def test_stalled_clients_neither_use_up_the_files_nor_block_sigterm(tmp_path, send):
     prelude = """import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-from onnxcl.bridges import serve_connection; serve_connection._SHORT_PATIENCE = 0.5"""
+from onnxcl.bridges.serve import connection; connection._SHORT_PATIENCE = 0.5"""
     with counting(tmp_path, prelude=prelude) as server:
         reader, upload = response(send(server, post(body(8 * MB)))), send(server, post(b"{", missing=9))
         wait_until(lambda: held(server) > 32 * MB and not server.metric("onnxcl_pending_requests", model="count"))
@@ -157,7 +157,7 @@ from onnxcl.bridges import serve_connection; serve_connection._SHORT_PATIENCE = 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
 def test_sigterm_does_not_wait_for_work_whose_client_has_gone(tmp_path, send):
     prelude = """import threading
-from onnxcl.bridges import serve_app; serve_app._CLOSING_SECONDS = 0
+from onnxcl.bridges.serve import app; app._CLOSING_SECONDS = 0
 from onnxcl.engine.planner import Planner
 Planner._add_variant = lambda *_: print("compiling", flush=True) or threading.Event().wait()"""
     with counting(tmp_path, prelude=prelude) as server:

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from onnxcl import InputError
-from onnxcl.data.files import write_tensors
 from onnxcl.data.inputs import read_inputs
 from onnxcl.data.labels import read_labels
+from onnxcl.data.tensor_files import write_tensors
 from onnxcl.importer.model import Model
 
 GREY = np.array([[0, 50, 100, 150, 200], [250, 10, 20, 30, 40]], np.uint8)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import onnxcl
-from onnxcl.data.files import write_tensors
+from onnxcl.data.tensor_files import write_tensors
 from onnxcl.engine.tuning import store_tiles
 from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.inference import exports

@@ -9,7 +9,7 @@ from PIL import Image
 
 import onnxcl
 from onnxcl.data.labels import name_outputs
-from onnxcl.data.origin import Origin
+from onnxcl.data.model_file import ModelFile
 from onnxcl.training.datasets.loading import load_test_set
 from tests.training.small_models import classifier
 
@@ -131,7 +131,7 @@ def test_validation_data_with_names_of_its_own_is_numbered_as_the_training_data(
 @pytest.mark.parametrize(("stored", "expected"), [(None, [1, 2]), (["c", "a", "b"], [2, 0])])
 def test_a_test_set_that_lacks_a_class_is_scored_by_the_models_numbers(tmp_path, stored, expected):
     folders(tmp_path, ["train/a", "train/b", "train/c", "test/b", "test/c"])
-    data = load_test_set(tmp_path, model(3, stored), Origin(), "raw", None, None)
+    data = load_test_set(tmp_path, model(3, stored), ModelFile(), "raw", None, None)
     assert by_grey(data.x, data.y) == expected
 
 

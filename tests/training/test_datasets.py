@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import onnxcl
-from onnxcl.data.clues import Clues
 from onnxcl.data.inputs import read_inputs
+from onnxcl.data.preprocessing_hints import PreprocessingHints
 from onnxcl.engine.feeds import Port
 from onnxcl.importer.model import Model
 from onnxcl.training.datasets import pictures
@@ -149,7 +149,7 @@ def test_a_model_that_learns_from_otherwise_scaled_arrays_forgets_its_preprocess
     trainer = trainer_of(tmp_path / "m.onnx", (4, 5, 1), recorded)
     data = onnxcl.load_dataset(tmp_path / "data.npz", trainer, preprocess=asked)
     model = Model(trainer.export(preprocess=data.preprocess))
-    assert (Clues.of(model).stated(Port(model.inputs[0])) is not None) == kept
+    assert (PreprocessingHints.of(model).stated(Port(model.inputs[0])) is not None) == kept
 
 
 def test_rows_beside_images_are_not_scaled(tmp_path):

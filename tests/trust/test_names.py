@@ -10,7 +10,7 @@ from onnx.helper import make_empty_tensor_value_info, make_function, make_graph,
 
 import onnxcl
 from onnxcl.cli import main
-from onnxcl.data.files import write_tensors
+from onnxcl.data.tensor_files import write_tensors
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, make_model, open_session
 

@@ -26,7 +26,7 @@ from onnxcl.bench.results import LoadGenRun, Results, Score, finite_or_none, now
 from onnxcl.bench.suite import Settings
 from onnxcl.bench.timing import interleave
 from onnxcl.bench.workload import Workload, load_model, tolerance_for
-from onnxcl.data.origin import Origin
+from onnxcl.data.model_file import ModelFile
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.session import InferenceSession
@@ -100,7 +100,7 @@ def _run(
 
     model = load_model(run.model)
     if request.data:
-        origin = Origin(Path(run.model) if Path(run.model).exists() else None)
+        origin = ModelFile(Path(run.model) if Path(run.model).exists() else None)
         data = load_test_set(request.data, model, origin, request.preprocess, request.crop, request.image_size)
         for notice in data.notices:
             say(notice)

@@ -320,13 +320,13 @@ class PatchedSession(InferenceSession):
 
     def _model_with_options(self) -> str | bytes:
         """A model that gives this session's results without its SessionOptions."""
-        from onnxcl.inference.ort_options import Configured
+        from onnxcl.inference.ort_options import ConfiguredModel
 
         configured, options = self._configured, self._given_options
         if options is not None and options in _with_custom_operators:
             raise UnsupportedError("A session with a library of custom operators cannot be copied. Open another.")
         if options is not None and configured is None:
-            configured = Configured(self._source, options)
+            configured = ConfiguredModel(self._source, options)
         return configured.serialized() if configured and configured.is_changed else self._source
 
     def _obstacle(self) -> str | None:

@@ -17,7 +17,7 @@ from onnxcl.engine.feeds import check_names
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.exports import cached_export
-from onnxcl.inference.rows import Rows
+from onnxcl.inference.row_independence import RowIndependence
 from onnxcl.inference.session import InferenceSession
 from onnxcl.tools.check.comparison import compare
 from onnxcl.tools.check.tolerance import Tolerance, choose_tolerance
@@ -49,7 +49,7 @@ class RayPredictor:
         self._inputs = [(port, columns.get(port.name, port.name)) for port in inputs]
         self._outputs = [columns.get(port.name, port.name) for port in outputs]
         self._has_fixed_batch = any(port.shape and isinstance(port.shape[0], int) for port in inputs)
-        self._rows, self._runs_alone = Rows(self.session._origin), False
+        self._rows, self._runs_alone = RowIndependence(self.session._origin), False
         self._precision: str = session_options.get("precision", "fp32")
 
     @cached_property

@@ -18,7 +18,7 @@ import numpy as np
 
 from onnxcl.engine.interruptions import Cold, is_wanted, warm_only
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.rows import Rows
+from onnxcl.inference.row_independence import RowIndependence
 from onnxcl.inference.session import InferenceSession
 
 
@@ -45,7 +45,7 @@ class Batcher:
         """`max_batch` counts rows and `max_wait` seconds. `on_call` hears each call's requests and seconds."""
         self._name, self._session, self._outputs, self._on_call = name, session, list(outputs), on_call
         self._max_batch, self._max_wait = max_batch, max_wait
-        self._rows = Rows(session._origin)
+        self._rows = RowIndependence(session._origin)
         for port in (*session.get_inputs(), *session.get_outputs()):
             if port.shape and isinstance(port.shape[0], int):
                 self._stop_batching(f"the first size of {port.name!r} is fixed")

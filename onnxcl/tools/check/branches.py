@@ -10,8 +10,8 @@ import onnx
 
 from onnxcl.errors import Error
 from onnxcl.importer.model import Model
+from onnxcl.tools.check.node_cases import cut_short
 from onnxcl.tools.check.reference import Reference
-from onnxcl.tools.check.steps import cut_short
 
 
 def with_branches_taken(model: Model, feed: Mapping[str, Any]) -> Model:

@@ -18,9 +18,9 @@ from onnxcl.importer.model import Model, ModelSource
 from onnxcl.inference.session import InferenceSession, check_options
 from onnxcl.tools.check.comparison import compare
 from onnxcl.tools.check.diagnosis import Diagnosis
+from onnxcl.tools.check.node_cases import is_random
 from onnxcl.tools.check.reference import Reference
 from onnxcl.tools.check.sensitivity import Spread
-from onnxcl.tools.check.steps import is_random
 from onnxcl.tools.check.tolerance import choose_tolerance
 
 

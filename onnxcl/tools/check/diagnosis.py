@@ -12,13 +12,13 @@ from onnxcl.errors import Error
 from onnxcl.importer.model import Model
 from onnxcl.tools.check.branches import with_branches_taken
 from onnxcl.tools.check.comparison import compare
+from onnxcl.tools.check.node_cases import NodeCase, as_model, cut_short, node_cases, sample_of
 from onnxcl.tools.check.reference import Reference
 from onnxcl.tools.check.sensitivity import ROUNDINGS, Spread, rounded, spread_of
-from onnxcl.tools.check.steps import Step, as_model, cut_short, sample_of, steps_of
 from onnxcl.tools.check.tolerance import choose_tolerance
 
 Values: TypeAlias = dict[str, Any]
-_MOST_STEPS, _MOST_BYTES = 100, 2**28  # that are judged in one compilation
+_MOST_CASES, _MOST_BYTES = 100, 2**28  # that are judged in one compilation
 
 
 class Diagnosis:
@@ -40,73 +40,73 @@ class Diagnosis:
         self.is_every_node_right = False
         with suppress(Error):  # only a diagnosis: the mismatch is reported with or without it
             self.model = with_branches_taken(model, feed)
-            self._walk(steps_of(self.model, outputs, feed))
+            self._walk(node_cases(self.model, outputs, feed))
 
     def is_rounding(self, name: str, actual: Any, expected: Any) -> bool:
         return name in self.spreads and self.spreads[name].covers(actual, expected)
 
-    def _walk(self, steps: list[Step]) -> None:
+    def _walk(self, cases: list[NodeCase]) -> None:
         exact = dict(self._feed)
         others = {way: {name: rounded(x, way) for name, x in exact.items()} for way in ROUNDINGS}
         data = set(exact)  # and not sizes, whose arithmetic must stay exact
-        last_use = {name: step for step in steps for name in step.inputs}
-        waiting: list[Step] = []
+        last_use = {name: case for case in cases for name in case.inputs}
+        waiting: list[NodeCase] = []
         held: Values = {}
-        for step in steps:
-            run = self._in_onnxruntime(step, exact)
+        for case in cases:
+            run = self._in_onnxruntime(case, exact)
             exact |= run(exact)
-            if self.model.nodes[step.number].op_type not in ("Shape", "Size") and not data.isdisjoint(step.inputs):
-                data.update(step.outputs)
+            if self.model.nodes[case.number].op_type not in ("Shape", "Size") and not data.isdisjoint(case.inputs):
+                data.update(case.outputs)
             for way, values in list(others.items()):
                 try:
                     values |= {name: rounded(x, way) if name in data else x for name, x in run(values).items()}
                 except Error:  # a size that depends on data has changed, and no longer fits
                     del others[way]
-            for name in step.outputs:
+            for name in case.outputs:
                 self.spreads[name] = spread_of((values[name] for values in others.values()), exact[name])
 
-            waiting.append(step)
-            held |= {name: exact[name] for name in (*step.inputs, *step.outputs)}
+            waiting.append(case)
+            held |= {name: exact[name] for name in (*case.inputs, *case.outputs)}
             size = sum(getattr(x, "nbytes", 0) for x in held.values())
-            if len(waiting) == _MOST_STEPS or size > _MOST_BYTES or step is steps[-1]:
+            if len(waiting) == _MOST_CASES or size > _MOST_BYTES or case is cases[-1]:
                 self.wrong_node = self._first_wrong(waiting, held)
                 if self.wrong_node is not None:
                     return
                 waiting, held = [], {}
-            for name in (name for name in step.inputs if last_use[name] is step):
+            for name in (name for name in case.inputs if last_use[name] is case):
                 for values in (exact, *others.values()):
                     del values[name]
         self.is_every_node_right = True
 
-    def _first_wrong(self, steps: list[Step], values: Values) -> int | None:
-        feed = {name: values[name] for step in steps for name in step.inputs}
-        actual = self._on_device(as_model(self.model, steps, values), feed)
-        for step in steps:
-            tolerance = choose_tolerance(as_model(self.model, [step], values), self._precision)
-            for name, result in zip(step.outputs, step.results, strict=True):
+    def _first_wrong(self, cases: list[NodeCase], values: Values) -> int | None:
+        feed = {name: values[name] for case in cases for name in case.inputs}
+        actual = self._on_device(as_model(self.model, cases, values), feed)
+        for case in cases:
+            tolerance = choose_tolerance(as_model(self.model, [case], values), self._precision)
+            for name, result in zip(case.outputs, case.results, strict=True):
                 is_close = not compare(actual[result], values[name], tolerance).problem
-                if not is_close and not self._own_spread(step, name, values).covers(actual[result], values[name]):
-                    return step.number
+                if not is_close and not self._own_spread(case, name, values).covers(actual[result], values[name]):
+                    return case.number
         return None
 
-    def _own_spread(self, step: Step, output: str, values: Values) -> Spread:
+    def _own_spread(self, case: NodeCase, output: str, values: Values) -> Spread:
         """One node may be ill-conditioned too, such as a sum that cancels or a long recurrence."""
-        run = self._in_onnxruntime(step, values)
+        run = self._in_onnxruntime(case, values)
         if not Spread().covers(run(values)[output], run(values)[output]):  # it draws random numbers
             return Spread()
-        feeds = ({name: rounded(values[name], way) for name in step.inputs} for way in ROUNDINGS)
+        feeds = ({name: rounded(values[name], way) for name in case.inputs} for way in ROUNDINGS)
         return spread_of((run(feed)[output] for feed in feeds), values[output])
 
-    def _in_onnxruntime(self, step: Step, like: Values) -> Callable[[Values], Values]:
-        proto = as_model(self.model, [step], like)
+    def _in_onnxruntime(self, case: NodeCase, like: Values) -> Callable[[Values], Values]:
+        proto = as_model(self.model, [case], like)
         for value in (value for value in proto.graph.input if value.type.HasField("tensor_type")):
             value.type.tensor_type.ClearField("shape")  # rounding may change it
         reference = Reference(proto)
-        kinds = dict(zip(step.results, (sample_of(self.model, name) for name in step.outputs), strict=True))
+        kinds = dict(zip(case.results, (sample_of(self.model, name) for name in case.outputs), strict=True))
 
         def run(values: Values) -> Values:
-            results = reference.run({name: values[name] for name in step.inputs}, kinds)
-            return dict(zip(step.outputs, results.values(), strict=True))
+            results = reference.run({name: values[name] for name in case.inputs}, kinds)
+            return dict(zip(case.outputs, results.values(), strict=True))
 
         return run
 
@@ -126,11 +126,11 @@ class Diagnosis:
         """Whether onnxruntime's node goes as wrong, if it is given the device's inputs."""
         model = self.model
         outputs = [name for name in model.nodes[number].output if name]
-        step = next(step for step in steps_of(model, outputs, self._feed) if step.number == number)
-        if not (computed := [name for name in step.inputs if name not in self._feed]):
+        case = next(case for case in node_cases(model, outputs, self._feed) if case.number == number)
+        if not (computed := [name for name in case.inputs if name not in self._feed]):
             return False
         ours, theirs = (self._feed | values for values in self._in_both(computed))
-        run = self._in_onnxruntime(step, theirs)
+        run = self._in_onnxruntime(case, theirs)
         return bool(self._wrong_values(run(ours), run(theirs)))
 
     def _in_both(self, names: list[str]) -> tuple[Values, Values]:

@@ -16,7 +16,7 @@ from onnxcl.engine.values import on_host
 from onnxcl.errors import UnsupportedError
 from onnxcl.importer.protos import tensors_in
 from onnxcl.storage.container import is_container
-from onnxcl.tools.check.unsigned import with_unsigned_products
+from onnxcl.tools.check.unsigned_products import with_unsigned_products
 
 _OLD_IR = 10  # onnxruntime lags behind ONNX, and later versions only add types
 _LARGE = 2**30  # bytes of weights

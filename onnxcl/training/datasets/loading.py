@@ -15,10 +15,10 @@ import onnx
 
 from onnxcl.data import idx
 from onnxcl.data.classes import Classes, Labels
-from onnxcl.data.clues import Clues
-from onnxcl.data.files import read_tensors
 from onnxcl.data.images import Crop
-from onnxcl.data.origin import Origin
+from onnxcl.data.model_file import ModelFile
+from onnxcl.data.preprocessing_hints import PreprocessingHints
+from onnxcl.data.tensor_files import read_tensors
 from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError, check_the_path, listing
 from onnxcl.graph.dtypes import Data
@@ -83,7 +83,12 @@ def load_dataset(
 
 
 def load_test_set(
-    path: Path, model: onnx.ModelProto, origin: Origin, preprocess: str | None, crop: Crop, size: tuple[int, int] | None
+    path: Path,
+    model: onnx.ModelProto,
+    origin: ModelFile,
+    preprocess: str | None,
+    crop: Crop,
+    size: tuple[int, int] | None,
 ) -> Dataset:
     """The part that is held out for testing, or else all that there is."""
     reader = _Reader(model, origin, preprocess, crop, size)
@@ -103,7 +108,7 @@ class _Reader:
     def __init__(
         self,
         trainer: Trainer | onnx.ModelProto,
-        origin: Origin,
+        origin: ModelFile,
         preprocess: str | None,
         crop: Crop,
         size: tuple[int, int] | None,
@@ -116,15 +121,15 @@ class _Reader:
             inputs, outputs = ([_declared(x) for x in tensors] for tensors in (model.inputs, model.outputs))
             loss = getattr(model, "loss", "")
             self._loss = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-            clues = origin.keras_clues(model)
+            hints = origin.keras_hints(model)
         else:
             graph = Model(trainer.export() if isinstance(trainer, Trainer) else trainer)
-            inputs, outputs, clues = graph.inputs, graph.outputs, Clues.of(graph, origin.path)
+            inputs, outputs, hints = graph.inputs, graph.outputs, PreprocessingHints.of(graph, origin.path)
         self._ports = [Port(value) for value in inputs]
         shape = Port(outputs[0]).shape or []
         self._width = shape[1] if len(outputs) == 1 and len(shape) == 2 and isinstance(shape[1], int) else None
-        self.pixels = Pixels(clues, preprocess, crop, size, self._notices)
-        self.classes = Classes(self._width, clues.metadata, self._notices)
+        self.pixels = Pixels(hints, preprocess, crop, size, self._notices)
+        self.classes = Classes(self._width, hints.metadata, self._notices)
 
     def read(self, path: Path, with_held_out: bool) -> tuple[_Part, _Part | None]:
         """The training data, and what is stored with it for validation."""

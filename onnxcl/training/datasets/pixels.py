@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.data.clues import OWN_SCALING, Choice, Clues
 from onnxcl.data.images import Crop, ImageFormat, image_format, image_sizes
 from onnxcl.data.preprocessing import Framing, Preprocessing, Scaling, Size
+from onnxcl.data.preprocessing_hints import OWN_SCALING, Choice, PreprocessingHints
 from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
@@ -23,10 +23,12 @@ _CHANNELS = (1, 3, 4)
 
 
 class Pixels:
-    def __init__(self, clues: Clues, asked: str | None, crop: Crop, size: Size | None, notices: list[str]) -> None:
+    def __init__(
+        self, hints: PreprocessingHints, asked: str | None, crop: Crop, size: Size | None, notices: list[str]
+    ) -> None:
         if asked is not None:
             Preprocessing.parse(asked)
-        self._clues, self._asked, self._crop, self._size, self._notices = clues, asked, crop, size, notices
+        self._hints, self._asked, self._crop, self._size, self._notices = hints, asked, crop, size, notices
         self.done: str | None = None  # the text of what inference must do alike
 
     def format(self, port: Port) -> ImageFormat:
@@ -38,7 +40,7 @@ class Pixels:
             sizes["H"], sizes["W"] = height, width = self._size
             if (fixed["H"] or height, fixed["W"] or width) != (height, width):
                 raise InputError(f"The model fixes its images at {fixed['H']} by {fixed['W']}. Leave out the size.")
-        chosen, why = self._clues.choose(port, self._asked)
+        chosen, why = self._hints.choose(port, self._asked)
         form = image_format(port, chosen, list(sizes.values()), self._crop)
         self._notices.append(f"Images for {port.name!r}: {form}, {why}.")
         goes_without_saying = form.framing == Framing(form.framing.resize) and fixed["H"] and fixed["W"]
@@ -63,12 +65,12 @@ class Pixels:
         x = _reshaped(x, port)
         if port.dtype is None or port.dtype.kind != "f" or x.dtype.kind not in "biuf":
             return x
-        choice = self._clues.choose(port, self._asked) if self._asked or is_pixels else self._unasked(x, port)
+        choice = self._hints.choose(port, self._asked) if self._asked or is_pixels else self._unasked(x, port)
         if choice is not None:
             return self._scaled(x, port, choice)
         stated = None
         with suppress(InputError):  # nothing here needs it
-            stated = self._clues.stated(port) if x.ndim == 4 and x.size else None
+            stated = self._hints.stated(port) if x.ndim == 4 and x.size else None
         if stated and stated.reason != OWN_SCALING and not _could_give(stated.preprocessing.scaling, x):
             self._notices.append(f"{port.name!r} gets otherwise scaled data, so the model forgets its preprocessing.")
             self.done = UNKNOWN
@@ -78,7 +80,7 @@ class Pixels:
         """Other types than bytes get the preprocessing that the model states, unless they have had it."""
         if x.min(initial=0) < 0 or not 0 < (brightest := x.max(initial=0)) <= 255:
             return None
-        choice = self._clues.stated(port) if x.ndim == 4 else self._clues.recorded()
+        choice = self._hints.stated(port) if x.ndim == 4 else self._hints.recorded()
         if choice is None or brightest > _BRIGHT:
             return choice if choice and choice.reason != OWN_SCALING else None
         scaling = choice.preprocessing.scaling

@@ -6,7 +6,7 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 from onnxcl.engine.source import open_source
-from onnxcl.inference.rows import Rows
+from onnxcl.inference.row_independence import RowIndependence
 from tests.support import make_model, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
@@ -76,7 +76,7 @@ def is_splittable(model):
 
 
 def coupling(model):
-    return Rows(open_source(model)).coupling({"x": X}, ["x"])
+    return RowIndependence(open_source(model)).coupling({"x": X}, ["x"])
 
 
 @pytest.mark.parametrize("name", INDEPENDENT)
@@ -103,7 +103,7 @@ def test_one_row_must_be_treated_as_several_are():
 def test_the_answer_is_for_the_other_sizes_that_were_given():
     nodes = [make_node("Reshape", ["x", "flat"], ["v"]), make_node("Softmax", ["v"], ["s"])]
     nodes += [make_node("Shape", ["x"], ["shape"]), make_node("Reshape", ["s", "shape"], ["y"])]
-    rows = Rows(open_source(make_model(nodes, {"x": X}, constants=CONSTANTS)))
+    rows = RowIndependence(open_source(make_model(nodes, {"x": X}, constants=CONSTANTS)))
     assert rows.coupling({"x": X}, ["x"]) is None and rows.coupling({"x": X[:, :3, :3]}, ["x"]) is not None
 
 

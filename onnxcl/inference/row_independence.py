@@ -37,7 +37,7 @@ class Coupling(NamedTuple):
 _FIXED = Coupling("its shapes do not hold for every number of rows")
 
 
-class Rows:
+class RowIndependence:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._known: dict[Hashable, Coupling | None] = {}

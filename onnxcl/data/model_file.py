@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 
 from onnxcl.converters.keras_archive import read_metadata
-from onnxcl.data.clues import OWN_SCALING, Choice, Clues
 from onnxcl.data.images import image_sizes
+from onnxcl.data.preprocessing_hints import OWN_SCALING, Choice, PreprocessingHints
 from onnxcl.data.processor_config import find_config
 from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError
@@ -22,24 +22,24 @@ from onnxcl.metadata import PREPROCESS
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelFile:
     path: Path | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a Keras file, which the loaded model has lost
 
     @classmethod
-    def of(cls, model: Any) -> Origin:
+    def of(cls, model: Any) -> ModelFile:
         if not isinstance(model, str | os.PathLike):
             return cls()
         return cls(Path(model).absolute(), read_metadata(Path(model)))
 
-    def keras_clues(self, model: Any) -> Clues:
+    def keras_hints(self, model: Any) -> PreprocessingHints:
         def shown(port: Port) -> Choice | None:
             from onnxcl.converters.keras_pixels import wanted_pixels
 
             pixels = wanted_pixels(model)
             return pixels and Choice.of(pixels.mode, f"as {pixels.base} expects" if pixels.base else OWN_SCALING)
 
-        return Clues(self.metadata, shown, self.path)
+        return PreprocessingHints(self.metadata, shown, self.path)
 
     def inherited(self, export: onnx.ModelProto) -> dict[str, str]:
         """The export's metadata with that of its origin, since it will not lie beside the same files."""
@@ -49,5 +49,7 @@ class Origin:
             for port in map(Port, model.inputs):
                 with suppress(InputError):  # for an input that takes no image, or a file that cannot be followed
                     image_sizes(port)
-                    return metadata | {PREPROCESS: Clues.of(model, self.path).choose(port).preprocessing.text}
+                    return metadata | {
+                        PREPROCESS: PreprocessingHints.of(model, self.path).choose(port).preprocessing.text
+                    }
         return metadata

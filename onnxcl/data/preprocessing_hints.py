@@ -46,13 +46,13 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Clues:
+class PreprocessingHints:
     metadata: Mapping[str, str]
     shown: Callable[[Port], Choice | None]  # by the model's layers
     path: Path | None = None  # of the file that the user named
 
     @classmethod
-    def of(cls, model: Model, path: Path | None = None) -> Clues:
+    def of(cls, model: Model, path: Path | None = None) -> PreprocessingHints:
         metadata = {entry.key: entry.value for entry in model.proto.metadata_props}
         return cls(metadata, partial(_shown_by_graph, model), path)
 

@@ -16,7 +16,7 @@ _RESULT = "onnxcl result "  # before a step's outputs, which other steps take as
 _OLDEST_IR = 4  # in which an initializer need not be an input
 
 
-class Step(NamedTuple):
+class NodeCase(NamedTuple):
     number: int  # of its node
     nodes: list[int]  # that, after those that compute its constants and the values that cannot be handed over
     inputs: list[str]
@@ -28,10 +28,10 @@ class Step(NamedTuple):
         return [_RESULT + name for name in self.outputs]
 
 
-def steps_of(model: Model, outputs: Sequence[str], given: Iterable[str]) -> list[Step]:
+def node_cases(model: Model, outputs: Sequence[str], given: Iterable[str]) -> list[NodeCase]:
     """The steps that compute `outputs` from the values named in `given`, in order."""
     have = set(given)
-    order, varying, steps = model.needed(outputs, have), set(have), []
+    order, varying, cases = model.needed(outputs, have), set(have), []
     used = {*outputs, *(name for number in order for name in model.reads[number])}
     for number in order:
         node = model.nodes[number]
@@ -41,19 +41,19 @@ def steps_of(model: Model, outputs: Sequence[str], given: Iterable[str]) -> list
         if set(names) & set(outputs) or (is_varying and all(_can_be_handed_over(model, name) for name in names)):
             nodes = model.needed(names, have)
             inputs = {name for n in nodes for name in model.reads[n] if name in have}
-            steps.append(Step(number, nodes, sorted(inputs), names))
+            cases.append(NodeCase(number, nodes, sorted(inputs), names))
             have.update(names)
-    return steps
+    return cases
 
 
 def is_random(node: onnx.NodeProto) -> bool:
     return bool(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")))
 
 
-def as_model(model: Model, steps: Sequence[Step], values: Mapping[str, Any]) -> onnx.ModelProto:
+def as_model(model: Model, cases: Sequence[NodeCase], values: Mapping[str, Any]) -> onnx.ModelProto:
     """The steps side by side: each reads `values`, and none reads another's result."""
     proto = onnx.ModelProto(ir_version=max(model.proto.ir_version, _OLDEST_IR), opset_import=model.proto.opset_import)
-    graph, inputs = proto.graph, sorted({name for step in steps for name in step.inputs})
+    graph, inputs = proto.graph, sorted({name for case in cases for name in case.inputs})
     graph.name = "steps"
     for name in inputs:
         if isinstance(value := values[name], np.ndarray):
@@ -61,13 +61,13 @@ def as_model(model: Model, steps: Sequence[Step], values: Mapping[str, Any]) -> 
             graph.input.append(onnx.helper.make_tensor_value_info(name, code, value.shape))
         else:
             graph.input.add(name=name, type=model.type_of(name))
-    reads = {name for step in steps for number in step.nodes for name in model.reads[number]}
+    reads = {name for case in cases for number in case.nodes for name in model.reads[number]}
     graph.initializer.extend(model.initializers[name] for name in sorted(reads & model.initializers.keys() - {*inputs}))
-    graph.node.extend(model.nodes[number] for number in dict.fromkeys(n for step in steps for n in step.nodes[:-1]))
-    for step in steps:
-        graph.node.append(model.nodes[step.number])
-        graph.node[-1].output[:] = [name and _RESULT + name for name in model.nodes[step.number].output]
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in step.results)
+    graph.node.extend(model.nodes[number] for number in dict.fromkeys(n for case in cases for n in case.nodes[:-1]))
+    for case in cases:
+        graph.node.append(model.nodes[case.number])
+        graph.node[-1].output[:] = [name and _RESULT + name for name in model.nodes[case.number].output]
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in case.results)
     return proto
 
 
