@@ -1,7 +1,5 @@
 """Which of a model's outputs stands for which class of the data."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,30 +17,30 @@ Labels: TypeAlias = Sequence[str] | str | os.PathLike[str]  # the names, or a fi
 
 
 class Classes:
-    """The first part of the data settles their order, and every other part is numbered to agree with it."""
+    """The classes in the order of the model's outputs. The first part of the data sets it, and the others follow."""
 
     def __init__(self, width: int | None, metadata: Mapping[str, str], notices: list[str]) -> None:
-        self._width, self._notices = width and max(width, 2), notices  # a single output tells two classes apart
+        self._width = 2 if width == 1 else width  # a single output tells two classes apart
+        self._notices = notices
         self._stored = stored_labels(metadata, self._width) or []
         self.names: list[str] | None = None  # by output; one that stands for no class has ""
-        self._own: dict[str, int] = {}  # the outputs by the first part's names
+        self._outputs: dict[str, int] = {}  # by the first part's names
 
     def settle(self, own: Sequence[str] | None, y: Data | None, given: Labels | None, path: Path) -> None:
-        """`own` is the names that the data has for its class numbers `y`. They are matched with those `given`."""
+        """Sets the order. `own` holds the data's names for its class numbers `y`, to be matched with those `given`."""
         if isinstance(given, str | os.PathLike):
-            used = len(own) if own else int(y.max()) + 1 if y is not None and y.dtype.kind in "iu" else None
-            given = read_labels(Path(given), *filter(None, (self._width, used)))
+            given = read_labels(Path(given), *filter(None, (self._width, _class_count(own, y))))
         if given is not None:
             self.names = list(map(str, given))
-            places = self._by_list(own or [], self.names, path)
+            places = self._places_in_labels(own or [], self.names, path)
         elif own:
-            self.names = self._beside_stored(own)
+            self.names = self._merged_with_stored(own)
             places = {name: n for n, name in enumerate(self.names)}
         else:
             self.names, places = self._stored or None, {}
             if self.names:
                 self._notices.append(f"'{path}' names no classes, so its numbers are taken for those of the model.")
-        self._own = {name: places[name] for name in own or ()}
+        self._outputs = {name: places[name] for name in own or ()}
         if self.names and self._width and len(self.names) != self._width:
             what = f"'{path}' has {len(self.names)} classes"
             if len(self.names) > self._width:
@@ -56,16 +54,16 @@ class Classes:
         self.settle(own, None, self._stored or None, path)
 
     def numbered(self, own: Sequence[str] | None, y: Data | None, path: Path) -> Data | None:
-        """`y`, which counts by the names `own`, by the model's outputs instead."""
-        if not own and y is not None and list(self._own.values()) != list(range(len(self._own))):
+        """The targets `y`, renumbered from the order of the names `own` to that of the model's outputs."""
+        if not own and y is not None and list(self._outputs.values()) != list(range(len(self._outputs))):
             raise InputError(
                 f"'{path}' only numbers its classes, which the training data and the model order differently. "
                 "Name them in a .npz file, in an array called classes."
             )
         if not own or y is None or own == self.names:
             return y
-        if self._own:  # a list of labels may have renamed them
-            names, outputs = list(self._own), list(self._own.values())
+        if self._outputs:  # a list of labels may have renamed them
+            names, outputs = list(self._outputs), list(self._outputs.values())
             known = {name: outputs[n] for name, n in find_names(own, names).items()}
             known = find_names([name for name in own if name not in known], self.names or []) | known
         elif all(name.isdecimal() for name in own) and not find_names(own, self.names or []):
@@ -83,7 +81,7 @@ class Classes:
             )
         return _renumbered(y, np.array([known[name] for name in own]), len(self.names or own), path)
 
-    def _by_list(self, own: Sequence[str], labels: list[str], path: Path) -> dict[str, int]:
+    def _places_in_labels(self, own: Sequence[str], labels: list[str], path: Path) -> dict[str, int]:
         places = match_labels(own, labels, f"'{path}'")
         if places is not None:
             return places
@@ -92,36 +90,44 @@ class Classes:
                 f"'{path}' has {len(own)} classes, and none is named as one of the {len(labels)} labels. "
                 "Spell them alike, or give one label for each class."
             )
-        if list(own) == sorted(own) != sorted(own, key=_as_people_sort):
+        if list(own) == sorted(own) and list(own) != sorted(own, key=_natural_sort_key):
             raise InputError(
                 f"No label is the name of a class of '{path}', and their order is in doubt: digits or capitals sort "
                 "them otherwise than a file manager does. Name the classes as their labels, or by number from 0."
             )
         pairs = ", ".join(f"{name} is {label}" for name, label in zip(own[:5], labels, strict=False))
-        self._notices.append(f"The labels rename the classes of '{path}' in order: {pairs}{' ...' * (len(own) > 5)}.")
+        more = " ..." if len(own) > 5 else ""
+        self._notices.append(f"The labels rename the classes of '{path}' in order: {pairs}{more}.")
         return {name: n for n, name in enumerate(own)}
 
-    def _beside_stored(self, own: Sequence[str]) -> list[str]:
+    def _merged_with_stored(self, own: Sequence[str]) -> list[str]:
         """A class that the model knows keeps its output. A new one takes a spare one, or else an absent class's."""
         places = find_names(own, self._stored)
-        if not places or len(set(own)) < len(own) or len(own) > (self._width or len(own)):
+        if not places or len(set(own)) < len(own) or (self._width and len(own) > self._width):
             return list(own)
         names, taken = dict(enumerate(self._stored)), set(places.values())
         spare = (n for n in range(self._width or 0) if not names.get(n))
         free = (n for n in chain(spare, count()) if n not in taken)
         for name in own:
-            taken.add(output := places[name] if name in places else next(free))
+            output = places[name] if name in places else next(free)
+            taken.add(output)
             names[output] = name
         self._notices.append(f"The model knows {len(places)} of the {len(own)} classes, which keep their outputs.")
         return [names.get(n, "") for n in range(max(names) + 1)]
 
 
-def _as_people_sort(name: str) -> list[str | int]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name.casefold()))]
+def _class_count(names: Sequence[str] | None, y: Data | None) -> int | None:
+    if names:
+        return len(names)
+    return int(y.max()) + 1 if y is not None and y.dtype.kind in "iu" else None
+
+
+def _natural_sort_key(name: str) -> list[str | int]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.casefold())]
 
 
 def _renumbered(y: Data, outputs: Data, width: int, path: Path) -> Data:
-    """Of class numbers in any shape, or of rows with a column for each class."""
+    """Moves class n to `outputs[n]`. `y` holds class numbers in any shape, or rows with a column for each class."""
     has_columns = y.ndim > 1 and y.shape[-1] == len(outputs) > 1 and (y.ndim == 2 or y.dtype.kind == "f")
     if np.array_equal(outputs, np.arange(width if has_columns else len(outputs))):
         return y

@@ -1,7 +1,5 @@
 """IDX, the format of MNIST and its relatives."""
 
-from __future__ import annotations
-
 import gzip
 import math
 import re
@@ -15,6 +13,7 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.graph.node import MOST_AXES
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_GZIP_MAGIC = b"\x1f\x8b"
 _IMAGES = re.compile(r"(.*)images[-._]idx\d.*", re.IGNORECASE)
 
 
@@ -43,10 +42,11 @@ def read_idx(path: Path) -> Data:
     damaged = InputError(f"'{path}' is no IDX file, or is cut short. Fetch it again.")
     content = path.read_bytes()
     try:
-        if content.startswith(b"\x1f\x8b"):  # browsers unpack a download and keep its name, so that cannot decide
+        if content.startswith(_GZIP_MAGIC):  # browsers unpack a download and keep its name, so that cannot decide
             content = gzip.decompress(content)
     except (OSError, EOFError, zlib.error) as error:
         raise damaged from error
+    # The header is two zeros, the type and the rank, and then four bytes for each size.
     if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in _TYPES or not 0 < content[3] <= MOST_AXES:
         raise damaged
     dtype, start = np.dtype(_TYPES[content[2]]), 4 + 4 * content[3]

@@ -1,10 +1,7 @@
 """Image files as a model's input."""
 
-from __future__ import annotations
-
 import struct
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -18,12 +15,12 @@ from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data, DType
 
-Crop: TypeAlias = bool | float | None  # whether to crop, or the share to keep; None leaves it to the preprocessing
+Crop: TypeAlias = bool | float | None  # whether to crop, or the fraction to keep; None leaves it to the preprocessing
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_ODD_TAG = (TypeError, AttributeError, struct.error)  # what Pillow raises for one of an unexpected type
-_WHITE_IS_ZERO = 0
+_DAMAGED = (ValueError, SyntaxError, TypeError, AttributeError, struct.error)  # what Pillow raises for bad data or tags
+_PLAIN_16_BITS = {Tag.BitsPerSample: (16,), Tag.SampleFormat: (1,), Tag.PhotometricInterpretation: 1}
 
 
 @dataclass(frozen=True)
@@ -47,23 +44,36 @@ class ImageFormat:
         return self.finished(np.stack(images + images[-1:] * (self.batch - len(images))))
 
     def pixels(self, path: Path) -> Data:
-        return _read(path, self.framed)
+        """A file's image, framed."""
+        try:
+            return self.framed(_eight_bits(_read_upright(path), path))
+        except Image.DecompressionBombError as error:
+            raise InputError(f"'{path}' has too many pixels to read safely. Make it smaller.") from error
+        except PermissionError as error:
+            raise InputError(f"'{path}' cannot be read: {error.strerror}. Check its permissions.") from error
+        except (OSError, *_DAMAGED) as error:
+            raise InputError(
+                f"'{path}' is not an image that can be read, or is cut short. Give a JPEG or PNG, or .npy, .npz or .pb."
+            ) from error
 
     def framed(self, image: Image.Image) -> Data:
-        """As bytes, with the channels last. What is transparent lies on white, unless the model takes that channel."""
+        """The image at the model's size, as bytes with the channels last. Without an alpha channel it lies on white."""
         if image.has_transparency_data and self.channels != 4:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = self.framing(image.convert(_MODES[self.channels]))
         # Where the model fixes only one side, the other keeps the picture's proportions.
-        zoom = self.width / image.width if self.width else self.height / image.height if self.height else 1
+        zoom = self.height / image.height if self.height else 1
+        if self.width:
+            zoom = self.width / image.width
         size = (self.width or max(round(image.width * zoom), 1), self.height or max(round(image.height * zoom), 1))
         return np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
 
     def finished(self, pixels: Data) -> Data:
         """A batch of framed images, scaled and laid out for the model."""
-        order = [*map("NHWC".index, self.axes), *(n for n, axis in enumerate("NHWC") if axis not in self.axes)]
-        batch = self.scaling(pixels.astype(np.float32)).transpose(order)
-        return np.ascontiguousarray(batch.squeeze(tuple(range(len(self.axes), 4))), self.dtype)
+        dropped = tuple(n for n, axis in enumerate("NHWC") if axis not in self.axes)
+        kept = [axis for axis in "NHWC" if axis in self.axes]
+        batch = self.scaling(pixels.astype(np.float32)).squeeze(dropped)
+        return np.ascontiguousarray(batch.transpose([kept.index(axis) for axis in self.axes]), self.dtype)
 
     def __str__(self) -> str:
         size = str(self.framing)
@@ -79,7 +89,8 @@ def image_format(
     """Read the layout off an input's declared shape, or off `shape` where that is given."""
     size, scaling = image_sizes(port, shape), preprocessing.scaling
     assert port.dtype is not None
-    scaling.check_channels(channels := size.get("C") or 1, repr(port.name))
+    channels = size.get("C") or 1
+    scaling.check_channels(channels, repr(port.name))
     if port.dtype.kind in "iu" and port.dtype.itemsize == 1 and port.dtype != np.uint8:
         raise InputError(f"Input {port.name!r} has type {port.dtype}, which cannot hold pixels. Give a .npy file.")
     if port.dtype.kind in "iu" and scaling.mode not in ("raw", "bgr"):
@@ -89,9 +100,10 @@ def image_format(
 
 
 def image_sizes(port: Port, shape: Sequence[int | str | None] | None = None) -> dict[str, int | None]:
-    """By the letters of the axes, in their order. A size of None is open."""
+    """An input's sizes by the letters of its axes, in their order. A size of None is open."""
     declared = list(shape or port.shape or [])
-    axes = _axes(sizes := declared_sizes(declared))
+    sizes = declared_sizes(declared)
+    axes = _axes(sizes)
     if axes is None or port.dtype is None or port.dtype.kind in "Ob":
         raise InputError(
             f"Input {port.name!r} does not look like an image: it is {port.describe().type} of shape {declared}. "
@@ -101,8 +113,9 @@ def image_sizes(port: Port, shape: Sequence[int | str | None] | None = None) -> 
 
 
 def declared_sizes(shape: Sequence[int | str | None]) -> list[int | None]:
-    """Some exporters leave even the number of channels open, and only name it."""
-    return [size if isinstance(size, int) else 3 if "channel" in str(size).lower() else None for size in shape]
+    """The sizes, with None for an open one. Some exporters only name the number of channels, which then is 3."""
+    sizes = [3 if "channel" in str(size).lower() else size for size in shape]
+    return [size if isinstance(size, int) else None for size in sizes]
 
 
 def _framing(framing: Framing, height: int | None, width: int | None, crop: Crop) -> Framing:
@@ -129,47 +142,44 @@ def list_images(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _axes(sizes: Sequence[int | None]) -> str | None:
-    if len(sizes) == 4:
-        return "NHWC" if sizes[3] in _MODES else "NCHW" if sizes[1] in _MODES else None
+    if len(sizes) == 4 and sizes[3] in _MODES:
+        return "NHWC"
+    if len(sizes) == 4 and sizes[1] in _MODES:
+        return "NCHW"
+    if len(sizes) == 3 and sizes[2] in _MODES:
+        return "HWC"
     if len(sizes) == 3:
-        return "HWC" if sizes[2] in _MODES else "CHW" if sizes[0] == 3 else "NHW"
+        return "CHW" if sizes[0] == 3 else "NHW"
     return None
 
 
-def _read(path: Path, frame: Callable[[Image.Image], Data]) -> Data:
-    """What `frame` makes of the picture, once that is upright."""
+def _read_upright(path: Path) -> Image.Image:
     # The content decides, since downloads are often misnamed, but only among formats that start no other program.
     known = Image.registered_extensions()
     formats = sorted({known[suffix] for suffix in IMAGE_SUFFIXES if suffix in known})
-    try:
-        # Given a path, Pillow maps a plain TIFF into memory, and then scrambles one that is stored on its side.
-        with path.open("rb") as file, Image.open(file, formats=formats) as stored:
-            stored.load()
-            with suppress(SyntaxError, ValueError, *_ODD_TAG):  # it turns the image, and then rewrites the tags
-                ImageOps.exif_transpose(stored, in_place=True)
-            return frame(_eight_bits(stored, path))
-    except Image.DecompressionBombError as error:
-        raise InputError(f"'{path}' has too many pixels to read safely. Make it smaller.") from error
-    except PermissionError as error:
-        raise InputError(f"'{path}' cannot be read: {error.strerror}. Check its permissions.") from error
-    except (OSError, ValueError, SyntaxError, *_ODD_TAG) as error:
-        raise InputError(
-            f"'{path}' is not an image that can be read, or is cut short. Give a JPEG or PNG, or .npy, .npz or .pb."
-        ) from error
-
-
-def _eight_bits(stored: Image.Image, path: Path) -> Image.Image:
-    """Pillow's own conversion clips deep pixels at 255, and knows nothing of their range or their transparency."""
-    if not stored.mode.startswith(("I", "F")):
-        return stored
-    pixels, tags = np.asarray(stored), getattr(stored, "tag_v2", {})
-    bits, is_signed = tags.get(Tag.BitsPerSample, (16,))[0], tags.get(Tag.SampleFormat, (1,))[0] != 1
-    if bits > 16 or is_signed or stored.mode == "F":
-        raise InputError(
-            f"'{path}' has signed or 32-bit pixels, whose range is unknown. Scale them, and give a .npy file."
-        )
-    grey = np.rint(pixels * (255 / (2**bits - 1))).astype(np.uint8)
-    image = Image.fromarray(255 - grey if tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO else grey)
-    if "transparency" in stored.info:
-        image.putalpha(Image.fromarray(pixels != stored.info["transparency"]))
+    # Given a path, Pillow maps a plain TIFF into memory, and then scrambles one that is stored on its side.
+    with path.open("rb") as file:
+        image = Image.open(file, formats=formats)
+        image.load()
+        try:
+            ImageOps.exif_transpose(image, in_place=True)
+        except _DAMAGED as error:
+            raise InputError(
+                f"'{path}' has damaged EXIF tags, so it cannot be turned upright. Save it upright and without them."
+            ) from error
     return image
+
+
+def _eight_bits(image: Image.Image, path: Path) -> Image.Image:
+    """Scales 16-bit grey, which `convert` alone would clip at 255. Pillow reads 16-bit colour as 8 bits itself."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    if "transparency" in image.info:
+        raise InputError(f"'{path}' is 16-bit grey with a transparent shade. Save it with 8 bits or an alpha channel.")
+    tags = getattr(image, "tag_v2", {})
+    if image.mode == "F" or any(tags.get(tag, plain) != plain for tag, plain in _PLAIN_16_BITS.items()):
+        raise InputError(
+            f"'{path}' has signed, inverted, 12-bit or 32-bit pixels, whose range is unknown. "
+            "Save it as a PNG of 8 or 16 bits, or scale them and give a .npy file."
+        )
+    return image.convert("I").point(lambda value: value * (255 / 65535) + 0.5).convert("L")

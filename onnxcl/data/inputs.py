@@ -1,12 +1,10 @@
 """Matching files with a model's inputs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from onnxcl.data.images import Crop, ImageFormat, image_format, image_sizes, list_images
 from onnxcl.data.preprocessing_hints import PreprocessingHints
@@ -15,6 +13,8 @@ from onnxcl.engine.feeds import Port, check_names, random_feed
 from onnxcl.errors import InputError, check_the_path
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import Model
+
+_Given: TypeAlias = Data | list[Path]  # an array, or image files
 
 
 class Images(NamedTuple):
@@ -25,7 +25,7 @@ class Images(NamedTuple):
 class Batch(NamedTuple):
     feed: dict[str, Data]
     paths: list[Path]  # of its images
-    size: int  # its images with the filling
+    size: int  # its images, with those that fill up a batch of a fixed size
 
 
 @dataclass
@@ -68,7 +68,8 @@ def read_inputs(
         if isinstance(given, list):
             image_sizes(ports[name], shapes.get(name))  # an input that takes no image has no preprocessing to ask for
             chosen, why = PreprocessingHints.of(model, path).choose(ports[name], preprocess)
-            inputs.images[name] = Images(given, form := image_format(ports[name], chosen, shapes.get(name), crop))
+            form = image_format(ports[name], chosen, shapes.get(name), crop)
+            inputs.images[name] = Images(given, form)
             inputs.notices.append(f"Images for {name!r}: {form}, {why}.")
         elif tuple(shapes.get(name, given.shape)) != given.shape:
             raise InputError(f"The file for {name!r} has shape {given.shape}, not {shapes[name]}. Leave out --shape.")
@@ -86,14 +87,15 @@ def read_inputs(
     return inputs
 
 
-def _assign(model: Model, sources: Sequence[str], names: list[str], notices: list[str]) -> dict[str, Data | list[Path]]:
+def _assign(model: Model, sources: Sequence[str], names: list[str], notices: list[str]) -> dict[str, _Given]:
     pairs = [pair for source in sources for pair in _read(*_split(source, names), names, notices)]
     named = {name for name, _ in pairs}
     free = (value.name for value in model.inputs if value.name not in named)
-    assigned: dict[str, Data | list[Path]] = {}
+    assigned: dict[str, _Given] = {}
     for wanted, given in pairs:
-        # Further images join those of a model's only input.
-        name = wanted or next(free, None) or (model.inputs[0].name if len(model.inputs) == 1 else None)
+        name = wanted or next(free, None)
+        if name is None and len(model.inputs) == 1:  # further images join those of a model's only input
+            name = model.inputs[0].name
         if name is None:
             listed = ", ".join(repr(value.name) for value in model.inputs) or "none"
             raise InputError(f"There are more files than inputs. Give one file for each of: {listed}.")
@@ -108,7 +110,7 @@ def _assign(model: Model, sources: Sequence[str], names: list[str], notices: lis
 
 
 def _split(source: str, names: list[str]) -> tuple[str | None, Path]:
-    """Both a name and a path may contain "=", so what exists decides."""
+    """The name and the path in FILE or NAME=FILE. Both may contain "=", so what exists decides."""
     if not _exists(source):
         splits = [(source[:at], source[at + 1 :]) for at, c in enumerate(source) if c == "="]
         splits = [(name, path) for name, path in splits if name in names or _exists(path)]
@@ -130,13 +132,14 @@ def _located(path: str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _read(
-    name: str | None, path: Path, names: list[str], notices: list[str]
-) -> list[tuple[str | None, Data | list[Path]]]:
+def _read(name: str | None, path: Path, names: list[str], notices: list[str]) -> list[tuple[str | None, _Given]]:
+    """What a file or a folder holds, each with the name of its input if that is known."""
     if path.is_dir():
         images, others = list_images(path)
         if others:
-            listed = ", ".join(other.name for other in others[:3]) + f" and {len(others) - 3} more" * (len(others) > 3)
+            listed = ", ".join(other.name for other in others[:3])
+            if len(others) > 3:
+                listed += f" and {len(others) - 3} more"
             notices.append(f"Skipped what is not an image in '{path}': {listed}.")
         return [(name, images)]
     if path.suffix.lower() not in TENSOR_SUFFIXES:
@@ -144,7 +147,9 @@ def _read(
     arrays = read_tensors(path)
     if len(arrays) == 1:
         ((key, array),) = arrays.items()
-        return [(name or (key if key in names else None), array)]
+        if name is None and key in names:
+            name = key
+        return [(name, array)]
     if name is not None:
         if name not in arrays:
             raise InputError(f"'{path}' holds {', '.join(map(repr, arrays))}. Name one of them {name!r}.")

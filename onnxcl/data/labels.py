@@ -1,8 +1,5 @@
 """A classifier's best answers, and the names of its classes."""
 
-from __future__ import annotations
-
-import codecs
 import json
 import math
 import re
@@ -32,8 +29,9 @@ def find_scores(outputs: Mapping[str, Any]) -> Data | None:
     for x in outputs.values():
         if isinstance(x, np.ndarray) and x.dtype.kind not in "Ob" and x.ndim and x.size:
             rows, *rest = x.shape if x.ndim > 1 else (1, *x.shape)
-            # Wide integers are chosen classes, whereas bytes are a quantised model's scores.
-            if 1 < max(rest) == math.prod(rest) and (x.dtype.kind not in "iu" or x.itemsize == 1):
+            has_one_long_axis = max(rest) > 1 and max(rest) == math.prod(rest)
+            holds_class_numbers = x.dtype.kind in "iu" and x.itemsize > 1  # bytes are a quantised model's scores
+            if has_one_long_axis and not holds_class_numbers:
                 return x.reshape(rows, -1).astype(np.float64)
     return None
 
@@ -48,19 +46,24 @@ def top_answers(scores: Data, count: int, labels: Sequence[str] | None = None) -
 
 
 def read_labels(path: Path, *counts: int) -> list[str]:
-    """One label a line. Any other number than one of `counts`, if given, is refused: it would shift the answers."""
+    """One label a line. If `counts` are given, any other number of labels is refused: it would shift the answers."""
     try:
-        text = _decode(path.read_bytes())
+        text = path.read_bytes().decode("utf-8")
     except OSError as error:
         raise InputError(f"The labels '{path}' cannot be read: {error.strerror}. Check the path.") from error
-    # Not splitlines, which also breaks at characters that a label may hold. Old editors end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a").rstrip()
+    except UnicodeDecodeError as error:
+        raise InputError(f"'{path}' is not UTF-8: it may be UTF-16 or in a code page. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"'{path}' holds NUL characters, as UTF-16 does. Save it as UTF-8, without them.")
+    # Files that were joined each bring a byte order mark, and old editors end a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").rstrip("\x1a").rstrip()
+    # Not splitlines, which also breaks at characters that a label may hold.
     lines = [" ".join(line.split()) for line in re.split(r"\r*\n|\r", text)]
     filled = [line for line in lines if line]
-    # A blank line within the list may stand for a class that has no name.
-    for labels in (filled, lines if lines[0] else []):
-        if len(labels) in counts or not counts:
-            return labels
+    if not counts or len(filled) in counts:
+        return filled
+    if lines[0] and len(lines) in counts:  # a blank line within the list stands for a class that has no name
+        return lines
     raise InputError(
         f"'{path}' has {len(filled)} labels, but the model has {counts[0]} classes. "
         "Give a text file with one label a line, in the model's order, and no heading."
@@ -73,37 +76,41 @@ def stored_labels(metadata: Mapping[str, str], classes: int | None) -> list[str]
         names = json.loads(metadata[CLASSES])
     except (KeyError, ValueError, RecursionError):
         return None
-    if not isinstance(names, list) or len(names) > (classes or len(names)):
+    if not isinstance(names, list) or (classes and len(names) > classes):
         return None
     return list(map(str, names))
 
 
 def name_outputs(labels: Path | None, metadata: Mapping[str, str], classes: int) -> list[str] | None:
-    """Where the model knows its classes, a file of labels cannot move one to another output."""
+    """A label for each output. Where the model knows its classes, the file cannot move one to another output."""
     stored = stored_labels(metadata, classes) or []
+    unnamed = [""] * (classes - len(stored))
     if labels is None:
-        return [*stored, *[""] * (classes - len(stored))] if stored else None
+        return stored + unnamed if stored else None
     given = read_labels(labels, classes)
     found = find_names(stored, given)
-    if found and all(stored[n : n + 1] == [name] for name, n in found.items()):  # perhaps some are renamed
+    if found and all(n < len(stored) and stored[n] == name for name, n in found.items()):  # perhaps some are renamed
         return given
     places = match_labels(list(filter(None, stored)), given, "the model")
     if not places:
         return given
-    return [given[places[name]] if name else "" for name in stored] + [""] * (classes - len(stored))
+    return [given[places[name]] if name else "" for name in stored] + unnamed
 
 
 def find_names(names: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
     """The place of each name that is one of the labels, and only one. Case and separators count only in a tie."""
     places: dict[str, int] = {}
-    for spelling in (str, _plain):
-        taken, mine, theirs = set(places.values()), defaultdict(list), defaultdict(list)
+    for spelling in (str, _normalised):
+        taken = set(places.values())
+        open_names, open_places = defaultdict(list), defaultdict(list)  # by spelling
         for name in filter(None, set(names) - places.keys()):
-            mine[spelling(name)].append(name)
+            open_names[spelling(name)].append(name)
         for n, label in enumerate(labels):
             if n not in taken:
-                theirs[spelling(label)].append(n)
-        places |= {same[0]: theirs[key][0] for key, same in mine.items() if len(same) == len(theirs[key]) == 1}
+                open_places[spelling(label)].append(n)
+        for key, alike in open_names.items():
+            if len(alike) == 1 and len(open_places[key]) == 1:
+                places[alike[0]] = open_places[key][0]
     return places
 
 
@@ -113,45 +120,34 @@ def match_labels(names: Sequence[str], labels: Sequence[str], owner: str) -> dic
     missing = [name for name in names if name not in places]
     if not missing or list(names) == list(labels):
         return places | {name: labels.index(name) for name in missing}
-    if not places and sorted(int(name) if name.isdecimal() else -1 for name in names) == list(range(len(labels))):
+    if not places and all(map(str.isdecimal, names)) and sorted(map(int, names)) == list(range(len(labels))):
         return {name: int(name) for name in names}
     if places or _are_misplaced(names, labels):
         spare = [label for n, label in enumerate(labels) if label and n not in places.values()]
+        also = f", and no class is {spare[0]!r}" if spare else ""
         raise InputError(
-            f"The labels match the classes of {owner} only in part: no single label is {missing[0]!r}"
-            + (f", and no class is {spare[0]!r}" if spare else "")
-            + ". Spell them alike, in any order and case."
+            f"The labels match the classes of {owner} only in part: no single label is {missing[0]!r}{also}. "
+            "Spell them alike, in any order and case."
         )
     return None
 
 
 def _are_misplaced(names: Sequence[str], labels: Sequence[str]) -> bool:
-    """Whether a word stands within one of the other list, but not within its partner, as "dog" does with "dogs"."""
-    for mine, theirs in ((names, labels), (labels, names)):
-        text, words = "\n".join(map(_plain, theirs)), {word for other in theirs for word in _words(other)}
-        for a, b in zip(map(_plain, mine), map(_plain, theirs), strict=False):
-            if (a in words or (len(a) > 2 and a in text)) and a not in b and b not in a:
+    """Whether an entry occurs within an entry of the other list, as "dog" does in "dogs", but in another place."""
+    for entries, others in ((names, labels), (labels, names)):
+        text = "\n".join(map(_normalised, others))
+        words = {word for other in others for word in _words(other)}
+        for entry, partner in zip(map(_normalised, entries), map(_normalised, others), strict=False):
+            occurs = entry in words or (len(entry) > 2 and entry in text)
+            if occurs and entry not in partner and partner not in entry:
                 return True
     return False
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return "".join(_words(name))
 
 
 def _words(name: str) -> list[str]:
-    """macOS stores a folder's accents apart from their letters."""
+    """The words in lower case and in one Unicode form, since macOS stores a folder's accents apart from the letters."""
     return re.split(r"[\s_/-]+", unicodedata.normalize("NFKC", name).casefold().strip())
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return content.decode("utf-32", "replace")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    if content.count(0) > len(content) // 4:  # UTF-16 without its mark: the zeros are the high bytes
-        return content.decode("utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be", "replace")
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")

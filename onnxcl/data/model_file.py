@@ -1,13 +1,11 @@
 """What the file that a model came from says about its images and classes. A trained model inherits that."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import onnx
 
@@ -27,29 +25,29 @@ class ModelFile:
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a Keras file, which the loaded model has lost
 
     @classmethod
-    def of(cls, model: Any) -> ModelFile:
+    def of(cls, model: Any) -> Self:
         if not isinstance(model, str | os.PathLike):
             return cls()
         return cls(Path(model).absolute(), read_metadata(Path(model)))
 
     def keras_hints(self, model: Any) -> PreprocessingHints:
-        def shown(port: Port) -> Choice | None:
+        def from_layers(port: Port) -> Choice | None:
             from onnxcl.converters.keras_pixels import wanted_pixels
 
-            pixels = wanted_pixels(model)
-            return pixels and Choice.of(pixels.mode, f"as {pixels.base} expects" if pixels.base else OWN_SCALING)
+            if (pixels := wanted_pixels(model)) is None:
+                return None
+            return Choice.of(pixels.mode, f"as {pixels.base} expects" if pixels.base else OWN_SCALING)
 
-        return PreprocessingHints(self.metadata, shown, self.path)
+        return PreprocessingHints(self.metadata, from_layers, self.path)
 
     def inherited(self, export: onnx.ModelProto) -> dict[str, str]:
-        """The export's metadata with that of its origin, since it will not lie beside the same files."""
+        """The export's metadata with what this file says, since the export will not lie beside the same files."""
         metadata = {entry.key: entry.value for entry in export.metadata_props} | dict(self.metadata)
         if PREPROCESS not in metadata and self.path and find_config(self.path):
             model = Model(export)
             for port in map(Port, model.inputs):
                 with suppress(InputError):  # for an input that takes no image, or a file that cannot be followed
                     image_sizes(port)
-                    return metadata | {
-                        PREPROCESS: PreprocessingHints.of(model, self.path).choose(port).preprocessing.text
-                    }
+                    choice = PreprocessingHints.of(model, self.path).choose(port)
+                    return metadata | {PREPROCESS: choice.preprocessing.text}
         return metadata

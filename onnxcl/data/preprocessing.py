@@ -1,12 +1,10 @@
 """What is done to an image on its way into a model, and the text in which a model stores that."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -32,7 +30,8 @@ class Scaling:
 
     def __post_init__(self) -> None:
         numbers = (self.divisor, *self.mean, *self.deviation)
-        if not all(map(math.isfinite, numbers)) or not all((self.divisor, self.mean, self.deviation, *self.deviation)):
+        is_complete = self.mean and self.deviation
+        if not is_complete or not all(map(math.isfinite, numbers)) or 0 in (self.divisor, *self.deviation):
             raise ValueError("a scale, a mean or a deviation is out of range")
 
     @property
@@ -40,7 +39,7 @@ class Scaling:
         return next((name for name, (scaling, _) in MODES.items() if scaling == self), None)
 
     def __call__(self, pixels: Data) -> Data:
-        """Of float32, with the channels last."""
+        """Scales pixels of float32, whose channels are last."""
         mean, deviation = np.array(self.mean, np.float32), np.array(self.deviation, np.float32)
         return ((pixels[..., ::-1] if self.bgr else pixels) / self.divisor - mean) / deviation
 
@@ -55,7 +54,7 @@ class Scaling:
         if self.mode:
             return f"{self.mode} ({MODES[self.mode][1]})"
         mean, deviation = (" ".join(f"{x:g}" for x in numbers) for numbers in (self.mean, self.deviation))
-        return f"({'BGR ' * self.bgr}pixels over {self.divisor:g}, less {mean}, over {deviation})"
+        return f"({'BGR ' if self.bgr else ''}pixels over {self.divisor:g}, less {mean}, over {deviation})"
 
 
 MODES = {
@@ -88,11 +87,11 @@ class Framing:
 
     @property
     def size(self) -> Size | None:
-        """Of every result, unless that depends on the image."""
+        """The size of every result, unless that depends on the image."""
         return self.crop or (None if self.keep_proportions else self.resize)
 
-    def fitted(self, size: Size) -> Framing:
-        """For a model that takes this size. A crop keeps its share of the image."""
+    def fitted(self, size: Size) -> "Framing":
+        """This framing for a model that takes `size`. A crop keeps the same fraction of the image."""
         if self.crop is None:
             return Framing(size, filter=self.filter)
         if self.resize is None:
@@ -108,14 +107,16 @@ class Framing:
             image = image.resize((width, height), FILTERS[self.filter])
         if self.crop is None:
             return image
-        (height, width), half = self.crop, round if self.round_margin else math.floor
-        top, left = half((image.height - height) / 2), half((image.width - width) / 2)
+        height, width = self.crop
+        whole = round if self.round_margin else math.floor
+        top, left = whole((image.height - height) / 2), whole((image.width - width) / 2)
         return image.crop((left, top, left + width, top + height))
 
     def __str__(self) -> str:
         steps = ["at their own size"]
         if self.resize is not None:
-            cover, limit = "cover " * self.keep_proportions, f", with no side over {self.longest}" * bool(self.longest)
+            cover = "cover " if self.keep_proportions else ""
+            limit = f", with no side over {self.longest}" if self.longest else ""
             steps = [f"resized to {cover}{self.resize[1]} x {self.resize[0]}{limit} ({self.filter})"]
         if self.crop is not None:
             steps.append(f"cropped to the central {self.crop[1]} x {self.crop[0]}")
@@ -135,8 +136,8 @@ class Preprocessing:
     framing: Framing = Framing()
 
     @classmethod
-    def parse(cls, text: str) -> Preprocessing:
-        """A mode's name, or what `text` gave."""
+    def parse(cls, text: str) -> Self:
+        """Reads a mode's name, or the JSON that the property `text` gives."""
 
         def built(kind: Any, fields: Any) -> Any:
             return kind(**{key: tuple(x) if isinstance(x, list) else x for key, x in dict(fields).items()})
@@ -157,7 +158,7 @@ class Preprocessing:
 
 
 def centre_crop(size: Size, fraction: float, filter: str) -> Framing:
-    """As torchvision's Resize and CenterCrop. `fraction` is the share of the shorter side that is kept."""
+    """The framing of torchvision's Resize and CenterCrop, which keeps `fraction` of the shorter side."""
     if not isinstance(fraction, Real) or not 0.1 <= fraction <= 1:
         raise InputError(f"A crop is the share of the image to keep, from 0.1 to 1, such as 0.875, not {fraction!r}.")
     resize = int(size[0] / fraction), int(size[1] / fraction)

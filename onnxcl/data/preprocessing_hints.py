@@ -1,13 +1,11 @@
 """Choosing the preprocessing of a model's images from what the model, and the files beside it, say."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -37,31 +35,34 @@ _PREPARING = _ARITHMETIC | {
 
 
 class Choice(NamedTuple):
+    """A preprocessing, and the words that tell the user where it came from."""
+
     preprocessing: Preprocessing
     reason: str
 
     @classmethod
-    def of(cls, text: str, reason: str) -> Choice:
+    def of(cls, text: str, reason: str) -> Self:
         return cls(Preprocessing.parse(text), reason)
 
 
 @dataclass(frozen=True)
 class PreprocessingHints:
     metadata: Mapping[str, str]
-    shown: Callable[[Port], Choice | None]  # by the model's layers
+    from_layers: Callable[[Port], Choice | None]  # what the model's first layers expect of an input
     path: Path | None = None  # of the file that the user named
 
     @classmethod
-    def of(cls, model: Model, path: Path | None = None) -> PreprocessingHints:
+    def of(cls, model: Model, path: Path | None = None) -> Self:
         metadata = {entry.key: entry.value for entry in model.proto.metadata_props}
-        return cls(metadata, partial(_shown_by_graph, model), path)
+        return cls(metadata, partial(_from_graph, model), path)
 
     def choose(self, port: Port, asked: str | None = None) -> Choice:
         """A mode that is `asked` for decides the scale of the pixels, and leaves the size and the crop as they are."""
         if asked is not None:
             choice = Choice.of(asked, "as asked")
-            with suppress(InputError):  # asking is the way out of a configuration that cannot be followed
-                return _framed(choice, self.recorded() or self._configured()) if asked in MODES else choice
+            if asked in MODES:
+                with suppress(InputError):  # asking is the way out of a configuration that cannot be followed
+                    return _with_framing_of(choice, self.recorded() or self._configured())
             return choice
         if stated := self.stated(port):
             return stated
@@ -72,21 +73,22 @@ class PreprocessingHints:
         )
 
     def stated(self, port: Port) -> Choice | None:
+        """What the model or the files beside it say, if anything."""
         if self.metadata.get(PREPROCESS):  # if it is unknown, whatever else the model shows is out of date
             return self.recorded()
-        is_whole = port.dtype is not None and port.dtype.kind in "iu"
-        shown = self._declared() or (
-            Choice.of("raw", "as the input takes whole numbers") if is_whole else self.shown(port)
-        )
-        # Where both speak, the exporter has built the configuration's scaling into the model.
-        return _framed(shown, self._configured()) if shown else self._configured()
+        shown = self._declared()
+        if shown is None:
+            takes_integers = port.dtype is not None and port.dtype.kind in "iu"
+            shown = Choice.of("raw", "as the input takes whole numbers") if takes_integers else self.from_layers(port)
+        # Where both give a scaling, the exporter has built the configuration's into the model.
+        return _with_framing_of(shown, self._configured()) if shown else self._configured()
 
     def recorded(self) -> Choice | None:
         text = self.metadata.get(PREPROCESS)
         return Choice.of(text, "from the model's metadata") if text and text != UNKNOWN else None
 
     def _declared(self) -> Choice | None:
-        """By ONNX's own keys for images. A format without a range has that of its 8 bits."""
+        """What ONNX's own metadata for images says. A format without a range has that of its 8 bits."""
         given = {key.lower(): value.lower() for key, value in self.metadata.items()}
         layout, extent = given.get("image.bitmappixelformat", ""), given.get("image.nominalpixelrange")
         if not layout and not extent:
@@ -97,19 +99,19 @@ class PreprocessingHints:
         return Choice(Preprocessing(replace(scaling, bgr=layout.startswith("bgr"))), "from the model's metadata")
 
     def _configured(self) -> Choice | None:
-        config = self.path and find_config(self.path)
+        config = find_config(self.path) if self.path else None
         return Choice(read_config(config), f"from '{config}'") if config else None
 
 
-def _framed(choice: Choice, other: Choice | None) -> Choice:
+def _with_framing_of(choice: Choice, other: Choice | None) -> Choice:
     if other is None or other.preprocessing.framing == Framing():
         return choice
     both = replace(other.preprocessing, scaling=choice.preprocessing.scaling)
     return Choice(both, f"{choice.reason}, with the size {other.reason}")
 
 
-def _shown_by_graph(model: Model, port: Port) -> Choice | None:
-    front = _front(model, port.name)
+def _from_graph(model: Model, port: Port) -> Choice | None:
+    front = _preparing_nodes(model, port.name)
     if front is None or port.shape is None:
         return None
 
@@ -126,17 +128,17 @@ def _shown_by_graph(model: Model, port: Port) -> Choice | None:
     return Choice.of(mode, OWN_SCALING) if mode else None
 
 
-def _front(model: Model, name: str) -> Model | None:
-    """The nodes that prepare an input for the first layer, with the result of each as an output, if they compute."""
-    known, prepared, steps = {name, *model.initializers}, [name], set()
+def _preparing_nodes(model: Model, name: str) -> Model | None:
+    """A model of the nodes between an input and the first layer, with every result an output. None if none scales."""
+    known, prepared, op_types = {name, *model.initializers}, [name], set()
     for number in model.needed(value.name for value in model.outputs):
         node = model.nodes[number]
         if node.op_type in _PREPARING and known.issuperset(model.reads[number]):
             known.update(node.output)
             if node.op_type != "Shape" and set(prepared) & set(node.input):
                 prepared += filter(None, node.output)
-                steps.add(node.op_type)
-    if not steps & _ARITHMETIC:
+                op_types.add(node.op_type)
+    if not op_types & _ARITHMETIC:
         return None
     nodes = [model.nodes[number] for number in model.needed(prepared)]
     read = {x for node in nodes for x in node.input}

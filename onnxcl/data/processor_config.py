@@ -1,7 +1,5 @@
 """The preprocessor_config.json that Hugging Face's image processors save beside a model."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -12,15 +10,16 @@ from PIL import Image
 
 from onnxcl.data.preprocessing import MODES, Framing, Preprocessing, Scaling, Size
 from onnxcl.errors import InputError
+from onnxcl.storage.weight_files import link_chain
 
 _NAME = "preprocessor_config.json"
-_MOST_LINKS = 40
+_CONVNEXT_UNCROPPED = 384  # from this size on, ConvNext's images are only resized
 
 # A file leaves out what its version of transformers had no option for, so each class's defaults count.
-_DEFAULTS = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True, "resample": 3}
+_BILINEAR, _BICUBIC = {"resample": Image.Resampling.BILINEAR}, {"resample": Image.Resampling.BICUBIC}
+_DEFAULTS = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True, **_BICUBIC}
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENET = {"image_mean": MODES["torch"][0].mean, "image_std": MODES["torch"][0].deviation}
-_BILINEAR = {"resample": 2}
 _SHORTEST = {"default_to_square": False}  # a size that is one number is that of the shorter side
 _CROPS = {"do_center_crop": True, **_SHORTEST}
 _CLASSES: dict[str, dict[str, Any]] = {
@@ -42,22 +41,20 @@ _CLASSES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("Detr", "ConditionalDetr", "DeformableDetr"), _IMAGENET | _BILINEAR | _SHORTEST),
 }
 # Options about labels, batches and the library itself.
-_IDLE = re.compile(
+_IRRELEVANT = re.compile(
     r"_.*|.*(processor|extractor)_(type|class)|(do_)?reduce_labels|do_convert_(rgb|annotations)|format|ignore_index|"
     r"(input_)?data_format|device|return_tensors|disable_grouping|model_input_names|transformers_version"
 )
 
 
 def find_config(model: Path) -> Path | None:
-    """Beside the model, or above its onnx/ folder. Links are followed one at a time: the last leads to a bare blob."""
-    path = Path(os.path.abspath(model))  # noqa: PTH100 (it follows no link)
-    for _ in range(_MOST_LINKS):
-        for folder in path.parents[: 2 if path.parent.name.lower() == "onnx" else 1]:
-            if os.path.lexists(folder / _NAME):
-                return folder / _NAME
-        if not path.is_symlink():
-            break
-        path = Path(os.path.normpath(path.parent.resolve() / path.readlink()))
+    """The file beside the model, or above its onnx/ folder. Each link is tried: the last leads to a bare blob."""
+    for link in link_chain(model):
+        folder = Path(os.path.abspath(link)).parent  # noqa: PTH100 (it follows no link)
+        if os.path.lexists(folder / _NAME):
+            return folder / _NAME
+        if folder.name.lower() == "onnx" and os.path.lexists(folder.parent / _NAME):
+            return folder.parent / _NAME
     return None
 
 
@@ -92,7 +89,7 @@ def _preprocessing(stored: dict[str, Any]) -> Preprocessing:
         options.pop("do_pad", None)  # to the largest image of a batch
     if options.get("ensure_multiple_of") == 1:
         del options["ensure_multiple_of"]
-    if left := [key for key, value in options.items() if value and not _IDLE.fullmatch(key)]:
+    if left := [key for key, value in options.items() if value and not _IRRELEVANT.fullmatch(key)]:
         raise ValueError(f"onnxcl has no step for {left[0]!r}")
     return result
 
@@ -110,7 +107,8 @@ def _scaling(options: dict[str, Any]) -> Scaling:
         mean = [x + 1 for x in mean]
     if given.get("include_top"):  # EfficientNet divides once more
         deviation = [x**2 for x in deviation] if given["do_normalize"] else numbers("image_std")
-    if bgr := bool(options.pop("do_flip_channel_order", False)):  # which transformers does last
+    bgr = bool(options.pop("do_flip_channel_order", False))
+    if bgr:  # which transformers does last
         mean, deviation = mean[::-1], deviation[::-1]
     mean, deviation = (x[:1] if len(set(x)) == 1 else x for x in (mean, deviation))
     return Scaling(divisor, tuple(mean), tuple(deviation), bgr)
@@ -130,7 +128,7 @@ def _framing(kind: str, options: dict[str, Any]) -> Framing:
         if "shortest_edge" in size:
             size, longest, is_shortest = size["shortest_edge"], size.get("longest_edge"), True
     height, width = _pair(size)
-    if kind == "ConvNext" and height >= 384:
+    if kind == "ConvNext" and height >= _CONVNEXT_UNCROPPED:
         return Framing((height, width), crop=crop, filter=filter)
     if "crop_pct" in given:
         crop, is_shortest = crop or (height, width), height == width

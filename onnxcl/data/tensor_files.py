@@ -1,7 +1,5 @@
 """Tensors in files: NumPy's .npy and .npz, and ONNX's .pb. Nothing is ever unpickled."""
 
-from __future__ import annotations
-
 import io
 import re
 import zipfile
@@ -17,7 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxcl.errors import InputError, ModelError
-from onnxcl.graph.dtypes import Data
+from onnxcl.graph.dtypes import Data, DType
 from onnxcl.importer.model import load_external
 from onnxcl.operators.registry import array_of
 from onnxcl.storage.writing import check_destination, write_file
@@ -87,10 +85,15 @@ def write_tensors(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def portable(array: Data) -> Data:
-    """In a type that NumPy alone can read back: text for objects, and float32 for bfloat16 and narrower types."""
+    """The array in a type that NumPy alone can read: text for objects, float32 for bfloat16 and narrower types."""
     if array.dtype.kind == "O":
         return array.astype(str)
-    return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
+    return array.astype(np.float32) if is_outside_numpy(array.dtype) else array
+
+
+def is_outside_numpy(dtype: DType) -> bool:
+    """Whether it is one of ml_dtypes' types, such as bfloat16, which NumPy counts as user-defined."""
+    return dtype.isbuiltin == 2
 
 
 def _member(name: str) -> str:
@@ -103,8 +106,10 @@ def _member(name: str) -> str:
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, Data]]:
-    if isinstance(value, list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, item in value.items():
             yield from _flatten(f"{name}.{key}", item)
     elif value is not None:
         yield name, portable(np.asarray(value))

@@ -17,7 +17,7 @@ def weight_file(model: Path, location: str) -> Path:
     """
     if Path(location).anchor or ".." in Path(os.path.normpath(location)).parts:
         raise ValueError(f"{location!r} is outside the model's folder")
-    own, *others = _folders_on_the_way(model)
+    own, *others = (path.parent.resolve() for path in link_chain(model))
     if not (file := Path(os.path.realpath(own / location))).is_file():
         raise ValueError(f"there is no file {location!r}")
     is_shared_blob = re.fullmatch("[0-9a-f]{64}", file.name) and any(
@@ -29,10 +29,9 @@ def weight_file(model: Path, location: str) -> Path:
     return file
 
 
-def _folders_on_the_way(path: Path) -> list[Path]:
-    """The real folders of a path, and of each link and file that it leads to."""
-    folders = [path.parent.resolve()]
-    while path.is_symlink() and len(folders) <= _MOST_LINKS:
-        path = folders[-1] / path.readlink()
-        folders.append(path.parent.resolve())
-    return folders
+def link_chain(path: Path) -> list[Path]:
+    """A path, and each link or file that it leads to, one link at a time."""
+    chain = [path]
+    while chain[-1].is_symlink() and len(chain) <= _MOST_LINKS:
+        chain.append(chain[-1].parent.resolve() / chain[-1].readlink())
+    return chain

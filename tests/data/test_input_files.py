@@ -3,6 +3,7 @@
 import pickle
 import re
 import struct
+from itertools import product
 from pathlib import Path
 
 import ml_dtypes
@@ -58,6 +59,8 @@ def save_rotated(path):
         ("grey.png", lambda p: Image.fromarray(GREY).save(p), GREY[..., None]),
         ("deep.png", lambda p: Image.fromarray(GREY * np.uint16(257)).save(p), GREY[..., None]),
         ("deep.pgm", lambda p: Image.fromarray(GREY * np.uint16(257)).save(p), GREY[..., None]),
+        ("deep.tif", lambda p: Image.fromarray(GREY * np.uint16(257)).save(p), GREY[..., None]),
+        ("big-endian.tif", lambda p: Image.fromarray((GREY * np.uint16(257)).astype(">u2")).save(p), GREY[..., None]),
         ("phone.png", save_rotated, COLOUR),
         ("phone.tif", save_rotated, COLOUR),
     ],
@@ -163,15 +166,25 @@ def test_outputs_of_any_name_and_type_can_be_loaded_by_numpy_alone(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out.NPZ"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", ["cat\ncafé", "cat\r\ncafé\r\n\r\n", "cat \rcafé\r", "\ncat\n\ncafé\n \n"])
 def test_labels_read_alike_however_they_were_saved(text, encoding, tmp_path):
     (tmp_path / "labels").write_bytes(text.encode(encoding))
     assert read_labels(tmp_path / "labels", 2) == ["cat", "café"]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("café\r\ncat", "cp1252"), *product(["cat\r\ndog", "кот\r\nпес"], ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])],
+)
+def test_labels_in_another_encoding_are_refused_and_never_misread(text, encoding, tmp_path):
+    (tmp_path / "labels").write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match=r"UTF-16.*Save it as UTF-8"):
+        read_labels(tmp_path / "labels", 2)
+
+
 def test_spaces_in_a_label_are_plain_ones(tmp_path):
-    (tmp_path / "labels").write_bytes("sea\xa0lion\nn01\ttench\0\n".encode())
+    (tmp_path / "labels").write_bytes("sea\xa0lion\nn01\ttench\n".encode())
     assert read_labels(tmp_path / "labels", 2) == ["sea lion", "n01 tench"]
 
 
@@ -191,17 +204,24 @@ def tiff(data, bits, *, white_is_zero=False, signed=False, orientation=1):
     return "a.tif"
 
 
-def test_a_tiff_has_its_own_range_and_orientation():
-    deep, grey = GREY.astype("<u2") * 257, (1, 2, 5, 1)
-    rows = (int("".join(f"{round(int(x) * 4095 / 255):012b}" for x in row) + "0000", 2).to_bytes(8) for row in GREY)
-    np.testing.assert_array_equal(pixels(tiff(b"".join(rows), 12), grey)[0, ..., 0], GREY)
-    np.testing.assert_array_equal(pixels(tiff((~deep).tobytes(), 16, white_is_zero=True), grey)[0, ..., 0], GREY)
-    for stored in (GREY, deep):
-        path = tiff(stored.tobytes(), 8 * stored.itemsize, orientation=6)
-        np.testing.assert_array_equal(pixels(path, (1, 5, 2, 1))[0, ..., 0], np.rot90(GREY, -1))
-    for stored in (GREY.astype("<i2"), GREY.astype("<i4")):
-        with pytest.raises(InputError, match="range is unknown"):
-            pixels(tiff(stored.tobytes(), 8 * stored.itemsize, signed=True))
+@pytest.mark.parametrize("stored", [GREY, GREY.astype("<u2") * 257], ids=["8 bits", "16 bits"])
+def test_a_tiff_has_its_own_orientation(stored):
+    path = tiff(stored.tobytes(), 8 * stored.itemsize, orientation=6)
+    np.testing.assert_array_equal(pixels(path, (1, 5, 2, 1))[0, ..., 0], np.rot90(GREY, -1))
+
+
+def test_every_16_bit_grey_is_rounded_to_the_nearest_byte():
+    shades = np.arange(2**16, dtype=np.uint16).reshape(256, 256)
+    Image.fromarray(shades).save("a.png")
+    np.testing.assert_array_equal(pixels("a.png", (1, 256, 256, 1))[0, ..., 0], np.rint(shades / 257))
+
+
+@pytest.mark.parametrize(
+    ("bits", "options"), [(12, {}), (16, {"white_is_zero": True}), (16, {"signed": True}), (32, {"signed": True})]
+)
+def test_a_tiff_with_another_range_is_refused(bits, options):
+    with pytest.raises(InputError, match=r"range is unknown.*PNG"):
+        pixels(tiff(bytes(40), bits, **options))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -212,13 +232,21 @@ def test_every_orientation_is_that_of_pillow(orientation):
         np.testing.assert_array_equal(pixels("a.png", (1, None, None, 3))[0], ImageOps.exif_transpose(stored))
 
 
-def test_a_transparent_grey_of_16_bits_is_white():
+def test_a_transparent_grey_of_16_bits_is_refused():
     Image.fromarray(GREY.astype(np.uint16) * 257).save("a.png", transparency=50 * 257)
-    np.testing.assert_array_equal(pixels("a.png", (1, 2, 5, 1))[0, ..., 0], np.where(GREY == 50, 255, GREY))
+    with pytest.raises(InputError, match=r"transparent shade.*8 bits"):
+        pixels("a.png")
+
+
+def test_a_phone_photo_is_turned_upright():
+    (exif := Image.Exif()).update({271: "Maker", 274: 6, 282: 72.0, 296: 2})
+    Image.fromarray(GREY).save("a.jpg", exif=exif, quality=100)
+    np.testing.assert_allclose(pixels("a.jpg", (1, None, None, 1))[0, ..., 0], np.rot90(GREY, -1), atol=3)
 
 
 @pytest.mark.parametrize("tag", [(282, 2, 3, b"72"), (296, 4, 1, b"\1\1\1"), (296, 7, 4, b"abcd"), (305, 11, 1, b"1")])
-def test_a_tag_of_an_odd_type_does_not_keep_a_photo_from_being_turned(tag):
+def test_a_photo_that_a_damaged_tag_keeps_from_being_turned_is_refused(tag):
     exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + struct.pack("<HHIIHHI4sI", 274, 3, 1, 6, *tag, 0)
     Image.fromarray(GREY).save("a.jpg", exif=exif, quality=100)
-    np.testing.assert_allclose(pixels("a.jpg", (1, None, None, 1))[0, ..., 0], np.rot90(GREY, -1), atol=3)
+    with pytest.raises(InputError, match=r"damaged EXIF.*Save it upright"):
+        pixels("a.jpg")
