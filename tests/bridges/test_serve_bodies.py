@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnxcl.bridges.serve import long_json
-from onnxcl.bridges.serve.protocol import Interface
+from onnxcl.bridges.serve.protocol import ModelInterface
 from onnxcl.engine.feeds import NodeArg
 from onnxcl.errors import InputError
 
@@ -16,7 +16,7 @@ LONG = np.random.default_rng(0).standard_normal((50, 1, 40, 3)).astype(np.float3
 
 def interface(*shapes, kind="float", is_batched=False):
     inputs = [NodeArg(name, f"tensor({kind})", shape) for name, shape in zip("xz", shapes, strict=False)]
-    return Interface("m", inputs, [NodeArg("y", "tensor(float)", [])], is_batched)
+    return ModelInterface("m", inputs, [NodeArg("y", "tensor(float)", [])], is_batched)
 
 
 def read(data, shape=LONG.shape):
@@ -29,9 +29,9 @@ def read(data, shape=LONG.shape):
     [([2, 3], False, (2, 3)), ([2, "n"], False, (2, 3)), (["n", 2], True, (3, 2)), (["n", 3, None], True, (1, 3, 2))],
 )
 def test_a_raw_requests_length_gives_its_open_size(declared, is_batched, shape):
-    question = interface(declared, is_batched=is_batched).read(bytearray(FLOATS), "0")
-    np.testing.assert_array_equal(question.feed["x"], FLOATS.reshape(shape), strict=True)
-    assert question.outputs == {"y": True}
+    request = interface(declared, is_batched=is_batched).read(bytearray(FLOATS), "0")
+    np.testing.assert_array_equal(request.feed["x"], FLOATS.reshape(shape), strict=True)
+    assert request.outputs == {"y": True}
 
 
 @pytest.mark.parametrize(("declared", "is_batched"), [([1], False), (["n", 1], True)])

@@ -14,8 +14,8 @@ import tritonclient.http as triton
 import uvicorn
 from onnx.helper import make_node
 
-from onnxcl.bridges.serve import connection as serve_connection
-from onnxcl.bridges.serve.budget import Budget
+from onnxcl.bridges.serve.budget import MemoryBudget
+from onnxcl.bridges.serve.connection import Connection
 from tests.bridges.served import first_output, serving, tensor, wait_until
 from tests.support import make_model
 
@@ -27,7 +27,7 @@ COUNT = make_model(
     {"zero": np.int32(0), "one": np.int32(1)},
 )
 PATH = "/v2/models/count/infer"
-PATIENT = "from onnxcl.bridges.serve import budget; budget._PATIENCE = 600"
+PATIENT = "from onnxcl.bridges.serve import budget; budget._EVICTION_LAG = 600"
 
 
 def counting(folder, *options, prelude=""):
@@ -140,7 +140,7 @@ def test_endless_headers_are_refused(server, send):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither SIGTERM nor a limit on open files")
 def test_stalled_clients_neither_use_up_the_files_nor_block_sigterm(tmp_path, send):
     prelude = """import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-from onnxcl.bridges.serve import connection; connection._SHORT_PATIENCE = 0.5"""
+from onnxcl.bridges.serve import connection; connection._MAX_LAG_UNDER_PRESSURE = 0.5"""
     with counting(tmp_path, prelude=prelude) as server:
         reader, upload = response(send(server, post(body(8 * MB)))), send(server, post(b"{", missing=9))
         wait_until(lambda: held(server) > 32 * MB and not server.metric("onnxcl_pending_requests", model="count"))
@@ -171,7 +171,7 @@ Planner._add_variant = lambda *_: print("compiling", flush=True) or threading.Ev
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(serve_connection, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("onnxcl.bridges.serve.connection.time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -180,7 +180,7 @@ def connection(clock):
     """On a transport that leads nowhere, and with an application that never answers."""
     loop = Mock(create_task=lambda coroutine, **_: coroutine.close() or Mock())
     config = uvicorn.Config(Mock(), interface="asgi3", ws="none", log_config=None)
-    connection = serve_connection.Connection(config, uvicorn.server.ServerState(), {}, loop, most=9)
+    connection = Connection(config, uvicorn.server.ServerState(), {}, loop, max_connections=9)
     transport = Mock(get_extra_info=lambda *_: None, get_write_buffer_size=lambda: 0, is_closing=lambda: False)
     connection.connection_made(transport)
     return connection
@@ -211,22 +211,22 @@ def test_a_flood_of_pipelined_requests_is_parsed_only_as_it_is_answered(connecti
 
 
 def clients(*lags):
-    return [Mock(held=0, lag=lambda lag=lag: lag) for lag in lags]
+    return [Mock(held_bytes=0, lag=lambda lag=lag: lag) for lag in lags]
 
 
 def test_the_longest_stalled_client_gives_up_its_room():
-    budget, (*holders, newcomer) = Budget(3, 10 * MB), clients(0, 30, 20, 0)
+    budget, (*holders, newcomer) = MemoryBudget(3, 10 * MB), clients(0, 30, 20, 0)
     assert all(budget.claim(client, 10 * MB) for client in (*holders, newcomer))
-    assert [client.drop.called for client in holders] == [False, True, False] and budget.held == 30 * MB
+    assert [client.drop.called for client in holders] == [False, True, False] and budget.held_bytes == 30 * MB
 
 
 def test_steady_clients_keep_their_room_but_leave_some_for_small_ones():
-    budget, (*holders, large, small) = Budget(3, 10 * MB), clients(1, 1, 1, 0, 0)
+    budget, (*holders, large, small) = MemoryBudget(3, 10 * MB), clients(1, 1, 1, 0, 0)
     assert all(budget.claim(client, 10 * MB) for client in holders)
     assert not budget.claim(large, 10 * MB) and budget.claim(small, MB)
     assert not any(client.drop.called for client in holders)
 
 
 def test_one_reply_beyond_the_limit_is_sent_and_shuts_nobody_out():
-    budget, (huge, other) = Budget(3, 10 * MB), clients(0, 0)
+    budget, (huge, other) = MemoryBudget(3, 10 * MB), clients(0, 0)
     assert budget.claim(huge, 500 * MB) and budget.claim(other, 10 * MB)

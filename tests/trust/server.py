@@ -3,8 +3,10 @@
 import asyncio
 import gzip
 import json
+from contextlib import nullcontext
 from functools import cache
 from random import Random
+from unittest.mock import Mock
 
 import numpy as np
 from onnx.helper import make_node
@@ -47,6 +49,7 @@ def _post(parts):
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": path, "headers": headers, "query_string": b""}
+    scope["state"] = {"client": Mock(held_bytes=0, cancel_on_disconnect=nullcontext)}
     asyncio.run(_application()(scope, receive, send))
     length = dict(sent[0]["headers"]).get(HEADER_LENGTH.lower().encode())
     return sent[0]["status"], json.loads(sent[1]["body"][: length and int(length)] or "{}")

@@ -1,9 +1,8 @@
 """Receiving a request's body and sending a reply, of any size, without holding up the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -18,91 +17,94 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from onnxcl.bridges.serve import long_json
-from onnxcl.bridges.serve.protocol import HEADER_LENGTH, Answer
+from onnxcl.bridges.serve.protocol import HEADER_LENGTH, InferResponse
 from onnxcl.graph.dtypes import Data
 
 T = TypeVar("T")
-_LIGHT_BYTES = 2**14  # of JSON, which take too little time to be worth a thread
-_WHOLE_BYTES = 2**16  # of a reply that is sent at once: what a transport buffers before it makes a sender wait
+_INLINE_COST = 2**14  # bytes of JSON that take too little time to be worth a thread
+_WHOLE_REPLY_BYTES = 2**16  # are sent at once: a transport buffers as much before it makes a sender wait
 _PIECE_BYTES = 2**20
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # zlib's setting for taking either header
 _threads: defaultdict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "onnxcl-serve-json"))
 
 
-async def in_turn(effort: int, work: Callable[[], T]) -> T:
-    """`effort` counts bytes of JSON. Work waits only for other work of a like size, within a factor of 16.
+async def offload(cost: int, work: Callable[..., T], *arguments: object) -> T:
+    """Does the work on a thread, unless it is small. `cost` counts bytes of JSON.
 
-    More threads than that would only compete with the event loop for the GIL.
+    Costs within a factor of 16 share a thread, so that small work never waits for large. More threads than that would
+    only compete with the event loop for the GIL.
     """
-    if effort <= _LIGHT_BYTES:
-        return work()
-    waiting, thread = [work], _threads[(effort // _LIGHT_BYTES).bit_length() // 4]
+    if cost <= _INLINE_COST:
+        return work(*arguments)
+    size_class = int(math.log2(2 * cost / _INLINE_COST)) // 4
+    queued = [partial(work, *arguments)]
     try:
-        return await asyncio.wrap_future(thread.submit(lambda: waiting.pop()()))
+        return await asyncio.wrap_future(_threads[size_class].submit(lambda: queued.pop()()))
     finally:
-        waiting.clear()  # the thread's queue keeps cancelled work until its turn, and would keep the body with it
+        queued.clear()  # the thread's queue keeps cancelled work until it is reached, and would keep the body with it
 
 
-async def receive_body(request: Request, most: int, claim: Callable[[int], None]) -> bytearray:
-    """`claim` hears each size that the body is about to have, and may refuse it."""
-    _check_size(int(request.headers.get("content-length", 0)), most)
+async def receive_body(request: Request, max_bytes: int, claim: Callable[[int], None]) -> bytearray:
+    """`claim` is told each size that the body is about to have, and raises to refuse it."""
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
     async for chunk in request.stream():
-        _check_size(len(body) + len(chunk), most)
+        _check_size(len(body) + len(chunk), max_bytes)
         claim(len(body) + len(chunk))
         body += chunk
     return body
 
 
-async def inflated(body: bytearray, encoding: str, most: int) -> bytearray:
+async def decompress(body: bytearray, encoding: str, max_bytes: int) -> bytearray:
     if encoding == "identity":
         return body
     if encoding not in ("gzip", "deflate"):
         raise HTTPException(415, f"The Content-Encoding is {encoding!r}. Use gzip, deflate or none.")
-    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # which takes either header, and lets go of the GIL
-    with contextlib.suppress(zlib.error):
-        body = await in_turn(_LIGHT_BYTES + len(body), lambda: bytearray(inflater.decompress(body, most + 1)))
-        _check_size(len(body), most)
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    with contextlib.suppress(zlib.error):  # always on a thread, since a short body may unpack into a long one
+        body = await offload(_INLINE_COST + len(body), lambda: bytearray(inflater.decompress(body, max_bytes + 1)))
+        _check_size(len(body), max_bytes)
     if not inflater.eof:
         raise HTTPException(400, f"The body is not {encoding} data, or is cut short.")
     return body
 
 
-def _check_size(size: int, most: int) -> None:
-    if size > most:
-        raise HTTPException(413, f"The body has more than {most} bytes. Send less at once, or raise --max-body.")
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise HTTPException(413, f"The body has more than {max_bytes} bytes. Send less at once, or raise --max-body.")
 
 
-def reply(answer: Answer) -> Response:
-    match answer.head:
-        case [bytes() as text] if answer.nbytes <= _WHOLE_BYTES:
-            return Response(b"".join([text, *answer.tails]), headers=_headers(answer, len(text)))
-    return _LongReply(answer)
+def http_response(results: InferResponse) -> Response:
+    match results.json_parts:
+        case [bytes() as text] if results.nbytes <= _WHOLE_REPLY_BYTES:
+            return Response(b"".join([text, *results.binary_parts]), headers=_headers(results, len(text)))
+    return _StreamedResponse(results)
 
 
-def _headers(answer: Answer, json_length: int) -> dict[str, str]:
-    if not answer.tails:
+def _headers(results: InferResponse, json_length: int) -> dict[str, str]:
+    if not results.binary_parts:
         return {"Content-Type": "application/json"}
     return {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(json_length)}
 
 
-class _LongReply(Response):
+class _StreamedResponse(Response):
     status_code = 200
 
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
+    def __init__(self, results: InferResponse) -> None:
+        self._results = results
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Returns once the client has taken nearly all of it."""
-        head, tails = self._answer.head, self._answer.tails
-        # Long JSON goes in chunks. Where its length must come first, it is made twice rather than kept.
-        is_chunked = len(head) > 1 and not tails and scope["http_version"] != "1.0"
-        length = 0 if is_chunked else sum([len(piece) async for piece in _pieces(head)])
-        headers = _headers(self._answer, length)
-        if not is_chunked:
-            headers["Content-Length"] = str(length + sum(map(len, tails)))
+        """Sends the reply piece by piece, and returns once the client has taken nearly all of it."""
+        json_parts, binary_parts = self._results.json_parts, self._results.binary_parts
+        if len(json_parts) > 1 and not binary_parts and scope["http_version"] != "1.0":
+            headers = {"Content-Type": "application/json"}  # without a length, so it goes in chunks
+        else:  # the length must come first, so long JSON is made twice rather than kept
+            json_length = sum([len(piece) async for piece in _pieces(json_parts)])
+            headers = _headers(self._results, json_length)
+            headers["Content-Length"] = str(json_length + sum(map(len, binary_parts)))
         self.init_headers(headers)
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        async for piece in _pieces([*head, *tails]):
+        async for piece in _pieces([*json_parts, *binary_parts]):
             await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 
@@ -111,7 +113,7 @@ async def _pieces(parts: Iterable[bytes | memoryview | Data]) -> AsyncIterator[b
     for part in parts:
         if isinstance(part, np.ndarray):
             for start in range(0, part.size, long_json.PIECE_VALUES):
-                yield await in_turn(_LIGHT_BYTES + 1, partial(long_json.dumps, part, start))
+                yield await offload(_INLINE_COST + 1, long_json.dump_piece, part, start)
         else:
             for start in range(0, len(part), _PIECE_BYTES):
                 if start:
