@@ -1,11 +1,10 @@
 """Running a session over files' worth of inputs, timed, and joining the results."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ import numpy as np
 
 from onnxcl.data.inputs import Batch
 from onnxcl.inference.session import InferenceSession
+
+_TIMED_CALLS, _TIMED_SECONDS = 6, 0.3  # the first batch is repeated for a median, until one of these is reached
 
 
 @dataclass(frozen=True)
@@ -32,25 +33,23 @@ def run_batches(session: InferenceSession, batches: Iterable[Batch]) -> Results:
         seconds.append(time.perf_counter() - start)
         return values
 
-    parts: list[list[Any]] = []
-    counts, paths, size = list[int](), list[Path](), 1
+    results: list[list[Any]] = []  # of each call
+    images: list[list[Path]] = []
     for batch in batches:
-        parts.append(timed(batch))
-        counts.append(len(batch.paths))
-        paths += batch.paths
-        size = batch.size
-        # Enough calls for a median, unless they are slow.
-        while len(parts) == 1 and len(seconds) < 6 and sum(seconds[1:]) < 0.3:
+        results.append(timed(batch))
+        images.append(batch.paths)
+        while len(results) == 1 and len(seconds) < _TIMED_CALLS and sum(seconds[1:]) < _TIMED_SECONDS:
             timed(batch)
+    paths, counts = list(chain.from_iterable(images)), list(map(len, images))
     outputs = {
-        output.name: _join([part[n] for part in parts], counts, size) if paths else parts[0][n]
-        for n, output in enumerate(session.get_outputs())
+        output.name: _join(list(values), counts, batch.size) if paths else values[0]
+        for output, values in zip(session.get_outputs(), zip(*results, strict=True), strict=True)
     }
     return Results(outputs, paths, seconds[0], statistics.median(seconds[1:]))
 
 
 def _join(values: list[Any], counts: list[int], size: int) -> Any:
-    """Along the batch axis and without the filling, or else on a new axis. Results of unlike shapes stay a list."""
+    """Joins on the batch axis, less the rows that filled it up, or else on a new axis. Unlike shapes stay a list."""
     if not all(isinstance(x, np.ndarray) and x.shape == np.shape(values[0]) for x in values):
         return values if len(values) > 1 else values[0]
     if values[0].shape[:1] == (size,):

@@ -1,7 +1,5 @@
 """Exports kept in the cache, so that running the same saved model again needs no TensorFlow."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import hashlib
@@ -30,7 +28,8 @@ def cached_export(path: str | Path) -> Path:
     source, settings = identify(Path(path)), current_settings()
     settings.check(source.format)
     files = _model_files(source)
-    origins.claim_for_files(owner := _digest(files), files[0], files[1:])
+    owner = _digest(files)
+    origins.claim_for_files(owner, files[0], files[1:])
     key = _key(settings)
     if record := cache.load("exports", key, owner):
         digest, dependencies = json.loads(record)
@@ -44,13 +43,14 @@ def cached_export(path: str | Path) -> Path:
         content = convert_with(settings, source.path).SerializeToString()
     for file in files:  # the owner stands for them, wherever they lie
         found.files.pop(str(file.absolute()), None)
-    entry = _entry(digest := hashlib.sha256(content).hexdigest(), owner)
+    digest = hashlib.sha256(content).hexdigest()
+    entry = _entry(digest, owner)
     try:
         with cache.new_entry(entry) as written:
             written.write(content)
     except OSError:
         return _temporary(content)
-    if _digest(files) == owner:
+    if _digest(files) == owner:  # the model has not changed meanwhile
         cache.store("exports", key, json.dumps([digest, asdict(found)]).encode(), owner)
     return entry if entry.exists() else _temporary(content)  # it may be larger than the cache's limit
 
@@ -68,7 +68,8 @@ def _temporary(content: bytes) -> Path:
             "Make room, or set ONNXCL_CACHE_DIR."
         ) from error
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    write_file(path := Path(folder) / "export.onnx", content, ConversionError)
+    path = Path(folder) / "export.onnx"
+    write_file(path, content, ConversionError)
     return path
 
 

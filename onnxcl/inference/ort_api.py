@@ -3,8 +3,6 @@
 A test holds these tables to the installed onnxruntime. A name may be a glob.
 """
 
-from __future__ import annotations
-
 from enum import Enum, auto
 
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class ConfiguredModel:
-    """The `source` of a model as onnxruntime would open it with these options."""
+    """A model as onnxruntime would open it with these options. Its `source` is what a session compiles."""
 
     def __init__(self, model: ModelSource, options: Any) -> None:
         _check(options)
@@ -50,11 +50,11 @@ class ConfiguredModel:
         self._has_external_weights = bool(_config(options, WEIGHTS_FOLDER)) or _holds_external_weights(options)
         if self._has_external_weights:
             proto, probe = _load_through_onnxruntime(model, options)
-            shared = _supplied(probe, _blank_outputs(probe))
+            shared = _shared_weights(probe)
         else:
             source = self.source = open_source(model)
             probe = open_probe(cached("options", lambda: _options_probe(source.model.proto), source), options)
-            shared = _supplied(probe, _blank_outputs(probe))
+            shared = _shared_weights(probe)
             declared = [source.ports[name].describe() for name in source.required]
             if not shared and _fixed_sizes(probe.get_inputs()) == _fixed_sizes(declared):
                 return
@@ -62,7 +62,7 @@ class ConfiguredModel:
         self._rewrite(proto, probe, shared)
 
     def overrides(self) -> dict[str, Data]:
-        """onnxruntime shares add_initializer's memory with the program. These values have been written to since."""
+        """The values of add_initializer that the program has written to since. onnxruntime shares their memory."""
         if not self._shared:
             return {}
         now = _supplied(self._probe, list(self._shared))
@@ -121,7 +121,7 @@ def _config(options: Any, key: str) -> str:
 
 
 def _holds_external_weights(options: Any) -> bool:
-    """Then onnxruntime refuses a model that lacks those weights, and one that names any other file, such as this."""
+    """Whether external initializers were added. onnxruntime then refuses a probe whose weight lies in this file."""
 
     def build() -> bytes:
         import onnx
@@ -166,7 +166,7 @@ def _without_external_weights(model: ModelSource) -> onnx.ModelProto:
 
 
 def _options_probe(proto: onnx.ModelProto) -> bytes:
-    """It has the shapes of the model's inputs, its external weights, and a blank for each of the others."""
+    """A probe with the shapes of the model's inputs, its external weights, and a blank for each of the others."""
     import onnx
 
     inputs = []
@@ -191,8 +191,9 @@ def _supplied(probe: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in zip(names, binding.get_outputs(), strict=True) if value.shape() != BLANK}
 
 
-def _blank_outputs(probe: Any) -> list[str]:
-    return [output.name for output in probe.get_outputs() if output.shape == BLANK]
+def _shared_weights(probe: Any) -> dict[str, Any]:
+    """What add_initializer has put in the place of the probe's blanks."""
+    return _supplied(probe, [output.name for output in probe.get_outputs() if output.shape == BLANK])
 
 
 def _fixed_sizes(inputs: Sequence[Any]) -> list[dict[int, int]]:
@@ -212,7 +213,7 @@ def _required(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 
 def _external_weights(proto: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
-    """By their names in the probe. Only the main graph's initializers, which come first, surely have names apart."""
+    """The external tensors by their names in the probe. Only the first, the main graph's, have unique names."""
     from onnxcl.importer.protos import tensors_in
 
     return {
@@ -236,7 +237,7 @@ def _weight_names(proto: onnx.ModelProto) -> Iterator[str]:
 
 
 def _replace_weights(proto: onnx.ModelProto, tensors: Sequence[onnx.TensorProto]) -> None:
-    """Weights of these names give way, in every graph, to initializers of the main graph."""
+    """Adds the tensors to the main graph's initializers, and removes the weights of their names from every graph."""
     names = {tensor.name for tensor in tensors}
     for graph in _graphs(proto):
         for number in reversed(range(len(graph.initializer))):

@@ -18,13 +18,14 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession a
 from onnxcl.engine.source import Source, compiler_digest
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
-from onnxcl.storage import cache as disk
+from onnxcl.storage import cache
 
 # A start from stored plans does without onnx, so probes are cached too.
 if TYPE_CHECKING:
     import onnx
 
 BLANK = [0] * 9  # a shape that no weights have
+_FATAL = 4  # onnxruntime's quietest log level
 
 
 class Seeds:
@@ -78,20 +79,22 @@ class Adapters:
 
 
 def cached(name: str, build: Callable[[], bytes], source: Source | None = None) -> bytes:
-    """`source` is the model that it is built from, if any."""
+    """What `build` gives, through the cache. `source` is the model that it is built from, if any."""
     kind, owner = ("plans", source.owner) if source else ("probes", "")
     if source and not owner:
         return build()
-    if (contents := disk.load(kind, key := f"probe {compiler_digest()} {name}", owner)) is None:
-        disk.store(kind, key, contents := build(), owner)
+    key = f"probe {compiler_digest()} {name}"
+    if (contents := cache.load(kind, key, owner)) is None:
+        contents = build()
+        cache.store(kind, key, contents, owner)
     return contents
 
 
-def blank(name: str, element_type: int = 1) -> onnx.TensorProto:
+def blank(name: str, element_type: int | None = None) -> onnx.TensorProto:
     """An initializer that shows whether onnxruntime has put something in its place."""
     import onnx
 
-    return onnx.TensorProto(name=name, data_type=element_type, dims=BLANK)
+    return onnx.TensorProto(name=name, data_type=element_type or onnx.TensorProto.FLOAT, dims=BLANK)
 
 
 def returning(tensors: Iterable[onnx.TensorProto], inputs: Iterable[onnx.ValueInfoProto] = ()) -> bytes:
@@ -106,8 +109,8 @@ def returning(tensors: Iterable[onnx.TensorProto], inputs: Iterable[onnx.ValueIn
 
 
 def open_probe(probe: bytes, options: Any) -> Any:
-    """`options` are ours to change."""
-    options.log_severity_level, options.enable_profiling, options.optimized_model_filepath = 4, False, ""
+    """A quiet, single-threaded session in onnxruntime. This changes `options`, so pass a copy."""
+    options.log_severity_level, options.enable_profiling, options.optimized_model_filepath = _FATAL, False, ""
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = True  # a run may ask for it to shrink
@@ -118,7 +121,7 @@ def open_probe(probe: bytes, options: Any) -> Any:
 
 
 def whole_copy(options: Any) -> Any:
-    """With the weights, but without the providers. Only a session can make one, and it need not be initialised."""
+    """A copy of SessionOptions with the weights, less the providers. Only a session, even unopened, can make one."""
     is_profiling, options.enable_profiling = options.enable_profiling, False  # or that session would start a file
     try:
         return native.InferenceSession(options, cached("seeds", _seeds_probe), False, False).session_options
@@ -151,7 +154,7 @@ def tensor_in(value: Any, name: str = "") -> onnx.TensorProto:
 
 
 def array_in(value: Any) -> Data:
-    """Through ONNX, which unpacks the types that are smaller than a byte."""
+    """An OrtValue as an array. It goes through ONNX, which unpacks the types that are smaller than a byte."""
     from onnxcl.operators.registry import array_of
 
     return array_of(tensor_in(value))

@@ -4,8 +4,6 @@ The model is lowered with a symbol for the number of rows. Its outputs must be s
 nor a row's place may enter their values.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,8 +28,10 @@ _SAMPLE_COUNTS = (*range(1, 258), 1000, 4097, _MOST_ROWS)  # of rows, for which 
 
 
 class Coupling(NamedTuple):
+    """Why the rows of a batch may depend on each other."""
+
     cause: str  # a part of a sentence
-    is_certain: bool = False  # otherwise the rows could only not be followed
+    is_certain: bool = False  # otherwise the analysis has only lost track of the rows
 
 
 _FIXED = Coupling("its shapes do not hold for every number of rows")
@@ -43,9 +43,10 @@ class RowIndependence:
         self._known: dict[Hashable, Coupling | None] = {}
 
     def coupling(self, feed: Mapping[str, Any], batched: Collection[str]) -> Coupling | None:
-        """None if the rows are independent. The inputs in `batched` hold the same two or more on their first axis."""
+        """None if the rows are independent. The inputs in `batched` have equally many rows, and at least two."""
         key = frozenset((name, np.shape(x)[1:] if name in batched else np.shape(x)) for name, x in feed.items())
-        if key not in (known := self._known):
+        known = self._known  # which another thread may replace
+        if key not in known:
             if warm_only.get():  # lowering takes a while
                 raise Cold
             if len(known) >= _MOST_REMEMBERED:
@@ -55,7 +56,8 @@ class RowIndependence:
 
 
 def _coupling(model: Model, feed: Mapping[str, Any], batched: Collection[str]) -> Coupling | None:
-    rows = Expr({(Symbol("rows", 1, _MOST_ROWS, hint=len(feed[next(iter(batched))])),): 1})
+    symbol = Symbol("rows", 1, _MOST_ROWS, hint=len(feed[next(iter(batched))]))
+    rows = Expr({(symbol,): 1})
     specs: dict[str, Spec | None] = dict.fromkeys(feed)
     for name, x in feed.items():
         if isinstance(x, np.ndarray):
@@ -71,27 +73,28 @@ def _coupling(model: Model, feed: Mapping[str, Any], batched: Collection[str]) -
             return _FIXED
         sharding = Sharding(stage.graph.nodes, rows, batched, (), lambda _: False)
         if node := next(iter(sharding.coupled), None):
-            return _at(model, node.origin, is_certain=not isinstance(node.op, Gather | Latest | Scatter))
+            return _coupling_at(model, node.origin, is_certain=not isinstance(node.op, Gather | Latest | Scatter))
         if stage.hosted or not stage.is_last:
             needed = model.needed(value.name for value in model.outputs)
-            return _at(model, [number for number in needed if number not in stage.lowered])
+            return _coupling_at(model, [number for number in needed if number not in stage.lowered])
         results, by_row = stage.graph.outputs, Layout(rows, 0, 1)
-        for name in (value.name for value in model.outputs if value.name not in batched):
-            if name not in results or not same(results[name].shape[:1], (rows,)):
+        for name in (value.name for value in model.outputs):
+            has_rows = name in batched or (name in results and same(results[name].shape[:1], (rows,)))
+            if not has_rows:
                 return Coupling(f"the output {name!r} does not have a row for each row of the inputs")
-        if culprit := _knows_the_batch(sharding, [(x, by_row) for x in results.values()]):
-            return _at(model, culprit.origin)
+        if culprit := _batch_dependent_node(sharding, [(x, by_row) for x in results.values()]):
+            return _coupling_at(model, culprit.origin)
     return None if all(guard.holds({"rows": count}) for count in _SAMPLE_COUNTS for guard in guards) else _FIXED
 
 
-def _at(model: Model, numbers: Sequence[int], is_certain: bool = False) -> Coupling:
+def _coupling_at(model: Model, numbers: Sequence[int], is_certain: bool = False) -> Coupling:
     label = model.label(numbers[0]) if numbers else "the model"
     cause = f"{label} mixes the rows" if is_certain else f"the rows cannot be followed through {label}"
     return Coupling(cause, is_certain)
 
 
-def _knows_the_batch(sharding: Sharding, pending: list[tuple[Tensor, Layout | None]]) -> Tensor | None:
-    """A node behind those `pending` that would be another in a smaller batch, although no row's data reaches it."""
+def _batch_dependent_node(sharding: Sharding, pending: list[tuple[Tensor, Layout | None]]) -> Tensor | None:
+    """A node behind those `pending` whose values change with the batch's size, although no row's data reaches it."""
     seen = set[tuple[Tensor, str]]()
     while pending:
         node, layout = pending.pop()
@@ -99,11 +102,14 @@ def _knows_the_batch(sharding: Sharding, pending: list[tuple[Tensor, Layout | No
             continue
         seen.add(key)
         operands, own = sharding.operands(node, layout), sharding.layouts.get(node)
-        if operands is None or (own and not (layout and same(own, layout))) or _depends_on_count(node, layout):
+        is_read_across_rows = own is not None and (layout is None or not same(own, layout))
+        if operands is None or is_read_across_rows or _depends_on_count(node, layout):
             return node
         reads = list(zip(node.inputs, operands, strict=True))
-        if isinstance(node.op, Gather) and (source := operands[0]) and 0 <= source.axis - node.op.axis < len(reads) - 1:
-            del reads[1 + source.axis - node.op.axis]  # the numbers with which each row picks from itself
+        if isinstance(node.op, Gather) and operands[0] is not None:
+            row_index = 1 + operands[0].axis - node.op.axis  # the input with which each row picks from itself
+            if 1 <= row_index < len(reads):
+                del reads[row_index]
         pending += reads
     return None
 

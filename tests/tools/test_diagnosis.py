@@ -94,7 +94,7 @@ def test_a_size_that_rounding_moves_does_not_excuse_any_size(monkeypatch):
     assert not onnxcl.check(make_model(nodes, X, constants={"edge": X["x"].min() / 2}), X).ok
 
 
-def test_the_nodes_of_a_branch_are_judged_one_by_one():
+def test_the_nodes_of_a_branch_are_checked_one_by_one():
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
         g (int64[64] i, bool c) => (bfloat16[64, 64] y) <float gain = {1e6}> {
             z = If (c) <
@@ -131,7 +131,7 @@ def test_rounding_moves_only_the_last_bits_of_numbers_that_use_them(rounding):
 
 @pytest.mark.parametrize("first", [np.uint8, np.int8])
 @pytest.mark.parametrize("op", ["MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"])
-def test_the_judge_of_integer_products_does_not_saturate(op, first):
+def test_the_reference_for_integer_products_does_not_saturate(op, first):
     shapes = [(1, 32, 3, 3), (4, 32, 1, 1)] if "Conv" in op else [(3, 32), (32, 4)]
     feed = {"x": np.full(shapes[0], np.iinfo(first).max, first)}
     constants = {"w": RANDOM.integers(100, 128, shapes[1], np.int8), "zero": first(3), "none": np.int8(0)}

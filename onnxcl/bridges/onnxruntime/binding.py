@@ -1,7 +1,5 @@
 """onnxruntime's OrtValues and I/O binding, over memory on the host."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import math
@@ -88,7 +86,8 @@ class HostBinding:
     def run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
         if not self._outputs:
             raise InputError("No output is bound. Call bind_output for each one that is wanted.")
-        for (name, bound), result in zip(self._outputs.items(), run(list(self._outputs), self._inputs), strict=True):
+        results = run(list(self._outputs), self._inputs)
+        for (name, bound), result in zip(self._outputs.items(), results, strict=True):
             if bound is None:
                 self._results[name] = result
                 continue
@@ -173,9 +172,9 @@ def _memory(device_type: str, element_type: Any, shape: Sequence[int], address: 
 
     if device_type.lower() != "cpu":
         raise UnsupportedError(f"OpenCL cannot reach {device_type!r} memory. Keep the values on the CPU.")
-    dtype = np.dtype(
-        onnx.helper.tensor_dtype_to_np_dtype(element_type) if isinstance(element_type, int) else element_type
-    )
+    if isinstance(element_type, int):
+        element_type = onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    dtype = np.dtype(element_type)
     if dtype.kind in "OUS" or dtype.name.removeprefix("u").startswith(("int2", "int4", "float4", "float6")):
         raise UnsupportedError(f"{dtype} cannot be shared with onnxruntime as raw memory. Pass an array to `run`.")
     if min(shape, default=0) < 0:

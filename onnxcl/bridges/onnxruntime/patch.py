@@ -1,7 +1,5 @@
 """A session that stands in for onnxruntime's, so that programs written for that run on OpenCL."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys
@@ -12,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 from weakref import WeakSet, proxy
 
 from onnxcl.bridges.onnxruntime.binding import (
@@ -32,7 +30,6 @@ from onnxcl.runtime.opencl.device import Device, check_process, devices
 
 # Under `onnxcl exec`, importing onnxruntime imports this module, so here that waits until a function is called.
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 # Inputs and outputs are in the host's memory, and that is what libraries conclude from this name.
 _PROVIDER = "CPUExecutionProvider"
 _FORKED = "OpenCL does not survive fork. Start processes with multiprocessing's 'spawn' method."
@@ -90,20 +87,11 @@ class _SeededPolicy(FallbackPolicy):
         super().__call__(fallen)
 
 
-def _ours_or_theirs(method: Method) -> Method:
-    """The method of the same name in onnxruntime's session takes over when that holds the model."""
-
-    @functools.wraps(method)
-    def choose(self: PatchedSession, *arguments: Any, **keywords: Any) -> Any:
-        if self._original is None:
-            return method(self, *arguments, **keywords)
-        return getattr(self._original, method.__name__)(*arguments, **keywords)
-
-    return cast(Method, choose)
-
-
 class PatchedSession(InferenceSession):
-    """onnxcl's session with onnxruntime's signature and methods. What OpenCL cannot take goes to onnxruntime whole."""
+    """onnxcl's session with onnxruntime's signature and methods. What OpenCL cannot take goes to onnxruntime whole.
+
+    From then on its methods call onnxruntime's: the loop below the class wraps each one that `SESSION` lists.
+    """
 
     def __init__(
         self,
@@ -115,7 +103,7 @@ class PatchedSession(InferenceSession):
     ) -> None:
         import onnxruntime
 
-        theirs = set(vars(self))
+        of_subclass = set(vars(self))
         extend_io_binding()
         # An unpickled session brings its own, since the process that loads it may not be patched.
         self._patched_with: _Patch = keywords.pop("_patched_with", _patch)
@@ -137,7 +125,7 @@ class PatchedSession(InferenceSession):
             with self._or_hand_over():
                 self._open_on_device(source)
         self._sess_options = sess_options or onnxruntime.SessionOptions()
-        self._own_attributes = set(vars(self)) - theirs | {"_own_attributes"}
+        self._own_attributes = (set(vars(self)) - of_subclass) | {"_own_attributes"}
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -160,7 +148,6 @@ class PatchedSession(InferenceSession):
                 return list(map(to_ort_value, results))
         return list(self._original.run_with_ort_values(output_names, input_dict_ort_values, run_options))
 
-    @_ours_or_theirs
     def run_with_ortvaluevector(
         self,
         run_options: Any,
@@ -182,7 +169,6 @@ class PatchedSession(InferenceSession):
             for value in binding.get_outputs_as_ortvaluevector():
                 fetches.push_back(value)
 
-    @_ours_or_theirs
     def run_async(
         self,
         output_names: Sequence[str] | None,
@@ -215,51 +201,37 @@ class PatchedSession(InferenceSession):
         else:
             raise InputError("This binding belongs to another session. Make one with this session's io_binding().")
 
-    get_inputs = _ours_or_theirs(InferenceSession.get_inputs)
-    get_outputs = _ours_or_theirs(InferenceSession.get_outputs)
-    get_modelmeta = _ours_or_theirs(InferenceSession.get_modelmeta)
-
-    @_ours_or_theirs
     def get_overridable_initializers(self) -> list[NodeArg]:
         if self._origin.model.proto.ir_version < 4:  # back then every initializer had to be listed as an input
             return []
         others = {*self._required, *(self._configured.extra_inputs if self._configured else ())}
         return [port.describe() for name, port in self._ports.items() if name not in others]
 
-    @_ours_or_theirs
     def get_input_memory_infos(self) -> list[Any]:
         return [self._seeds.probe.get_input_memory_infos()[0]] * len(self._required)
 
-    @_ours_or_theirs
     def get_output_memory_infos(self) -> list[Any]:
         return [self._seeds.probe.get_output_memory_infos()[0]] * len(self._outputs)
 
-    @_ours_or_theirs
     def get_input_epdevices(self) -> list[Any]:
         return [self._seeds.probe.get_input_epdevices()[0]] * len(self._required)
 
-    @_ours_or_theirs
     def get_providers(self) -> list[str]:
         return self._providers
 
-    @_ours_or_theirs
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return self._provider_options
 
-    @_ours_or_theirs
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         self._asked_for |= {"providers": providers, "provider_options": provider_options}
 
-    @_ours_or_theirs
     def get_session_options(self) -> Any:
         return self._sess_options
 
-    @_ours_or_theirs
     def disable_fallback(self) -> None:
         """onnxruntime's fallback is from one provider to the next. onnxcl's own follows the `fallback` option."""
         self._enable_fallback = False
 
-    @_ours_or_theirs
     def enable_fallback(self) -> None:
         self._enable_fallback = True
 
@@ -280,9 +252,9 @@ class PatchedSession(InferenceSession):
             patch = replace(patch, options=patch.options | {"device": devices().index(device)})
         if patch.covers(self._model_path):  # a relative glob need not match the absolute path
             patch = replace(patch, only=())
-        theirs = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+        of_subclass = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
         keywords = self._asked_for | {"_patched_with": patch}
-        return {"source": self._model_with_options(), "keywords": keywords, "attributes": theirs}
+        return {"source": self._model_with_options(), "keywords": keywords, "attributes": of_subclass}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PatchedSession.__init__(self, state["source"], **state["keywords"])
@@ -330,8 +302,10 @@ class PatchedSession(InferenceSession):
         return configured.serialized() if configured and configured.is_changed else self._source
 
     def _obstacle(self) -> str | None:
+        """Why the model must go to onnxruntime, if that is known before it is read."""
         source, options = self._source, self._given_options
-        if source.endswith(".ort") if isinstance(source, str) else isinstance(source, bytes) and source[4:8] == b"ORTM":
+        has_ort_suffix = isinstance(source, str) and source.endswith(".ort")
+        if has_ort_suffix or (isinstance(source, bytes) and source[4:8] == b"ORTM"):
             return "It is in onnxruntime's own format. Use the .onnx file that it was made from."
         if getattr(options, "optimized_model_filepath", ""):
             return "The program wants onnxruntime's optimised copy of it, through optimized_model_filepath."
@@ -378,9 +352,21 @@ def _left_to_onnxruntime(name: str) -> Callable[..., Any]:
     return method
 
 
+def _unless_handed_over(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def choose(self: PatchedSession, *arguments: Any, **keywords: Any) -> Any:
+        if self._original is None:
+            return method(self, *arguments, **keywords)
+        return getattr(self._original, method.__name__)(*arguments, **keywords)
+
+    return choose
+
+
 for _name, _treatment in SESSION.items():
     if _treatment in (Treatment.DELEGATED, Treatment.HANDED_OVER):
         setattr(PatchedSession, _name, _left_to_onnxruntime(_name))
+    elif _name not in ("run", "run_with_ort_values", "io_binding", "run_with_iobinding"):  # which choose for themselves
+        setattr(PatchedSession, _name, _unless_handed_over(getattr(PatchedSession, _name)))
 
 
 def _is_forked() -> bool:

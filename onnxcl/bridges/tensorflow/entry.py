@@ -1,7 +1,5 @@
 """The two ways in from TensorFlow. Nothing here imports it until one of them is used."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """A function that TensorFlow traces and differentiates through, and that a device runs."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +28,7 @@ class DeviceFunction:
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_onnxcl_{owner.__name__}_{name}"
 
-    def __get__(self, instance: Any, owner: type | None = None) -> DeviceFunction:
+    def __get__(self, instance: Any, owner: type | None = None) -> "DeviceFunction":
         """Each object has its own traces of a method, and may make its variables in the first."""
         if instance is None:
             return self
@@ -62,13 +60,13 @@ class DeviceFunction:
         with tf.init_scope(), quiet_tensorflow():
             pure = export_pure(function, [f"input.{index}" for index in range(len(sources))])
         reached = with_gradient(function, function.outputs)
-        wanted = [
+        gradient_inputs = [
             index
             for index, source in enumerate(sources)
             if reached[index] and source.dtype.is_floating and getattr(source, "trainable", True)
         ]
-        weighed = [index for index, output in enumerate(function.outputs) if output.dtype.is_floating]
-        return Program(pure, wanted, weighed, self._options)
+        float_outputs = [index for index, output in enumerate(function.outputs) if output.dtype.is_floating]
+        return Program(pure, gradient_inputs, float_outputs, self._options)
 
 
 def _as_argument(value: Any) -> Any:
@@ -99,17 +97,17 @@ def _call(program: Program, inputs: Sequence[Any]) -> list[Any]:
     function, pure = program.pure.function, program.pure
     specs = [value_spec(tensor) for tensor in function.outputs]
     specs += [value_spec(function.inputs[pure.inputs.index(name)]) for name in pure.updates]
-    if not program.wanted:
+    if not program.gradient_inputs:
         return _on_host(program.forward, inputs, specs)
 
     def forward(*watched: Any) -> Any:
         def backward(*cotangents: Any) -> list[Any]:
-            dense = [tf.convert_to_tensor(cotangents[index]) for index in program.weighed]
+            dense = [tf.convert_to_tensor(cotangents[index]) for index in program.float_outputs]
             return _differentiated_once(program.backward, [*inputs, *dense], [value_spec(x) for x in watched])
 
         return _on_host(program.forward, inputs, specs), backward
 
-    results = tf.custom_gradient(forward)(*(inputs[index] for index in program.wanted))
+    results = tf.custom_gradient(forward)(*(inputs[index] for index in program.gradient_inputs))
     return list(results)
 
 

@@ -1,9 +1,7 @@
 """A Keras layer whose work is done on a device."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
@@ -32,18 +30,17 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
         """The layer inside builds itself when it is first called or traced."""
 
     def compute_output_spec(self, inputs: Any, *others: Any, training: Any = None, **keywords: Any) -> Any:
-        return self.layer(inputs, *others, **self._accepted(keywords, training))
+        return self.layer(inputs, *others, **_with_training(keywords, training))
 
     def call(self, inputs: Any, *others: Any, training: Any = None, **keywords: Any) -> Any:
-        arguments = (inputs, *others), self._accepted(keywords, training)
         if in_symbolic_scope():  # Keras only wants the shapes
-            return self.layer(*arguments[0], **arguments[1])
+            return self.compute_output_spec(inputs, *others, training=training, **keywords)
         if in_stateless_scope():
             raise UnsupportedError("A layer on the device cannot be called statelessly. Call its .layer instead.")
-        arguments = keras.tree.map_structure(_as_tensor, arguments)
-        frozen = tuple(x.trainable for x in (*self.layer._flatten_layers(), *self.layer.variables))
-        outputs, masks, logits, losses = self._run(arguments, _masks(arguments), frozen)
-        _attach(outputs, masks)
+        arguments = keras.tree.map_structure(_as_tensor, ((inputs, *others), _with_training(keywords, training)))
+        trainable = tuple(x.trainable for x in (*self.layer._flatten_layers(), *self.layer.variables))
+        outputs, masks, logits, losses = self._run(arguments, _masks(arguments), trainable)
+        _set_masks(outputs, masks)
         for leaf, found in zip(keras.tree.flatten(outputs), logits, strict=True):
             if found is not None:
                 leaf._keras_logits = found
@@ -54,11 +51,12 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
     def _set_mask_metadata(self, inputs: Any, outputs: Any, previous_mask: Any) -> None:
         """The layer inside has decided already."""
 
-    def _inner_call(self, arguments: Any, masks: list[Any], frozen: tuple[bool, ...]) -> Any:
-        """Masks, logits and losses travel beside tensors in Keras. With `frozen`, a change of `trainable` retraces."""
-        _attach(arguments, masks)
+    def _inner_call(self, arguments: Any, masks: list[Any], trainable: tuple[bool, ...]) -> Any:
+        """Passes on the masks, logits and losses that Keras keeps beside tensors. A change of `trainable` retraces."""
+        _set_masks(arguments, masks)
         earlier = [(layer, list(layer._losses)) for layer in self.layer._flatten_layers()]
-        outputs = self.layer(*arguments[0], **arguments[1])
+        positional, keywords = arguments
+        outputs = self.layer(*positional, **keywords)
         losses = []
         for layer, own in earlier:
             losses += layer._losses[len(own) :]
@@ -66,32 +64,32 @@ class DeviceLayer(keras.layers.Layer):  # type: ignore[misc]
         logits = [getattr(leaf, "_keras_logits", None) for leaf in keras.tree.flatten(outputs)]
         return outputs, _masks(outputs), logits, losses
 
-    def _accepted(self, keywords: dict[str, Any], training: Any) -> dict[str, Any]:
-        return keywords if training is None else {**keywords, "training": training}
-
     def get_config(self) -> dict[str, Any]:
         options = {name: value.name if isinstance(value, Device) else value for name, value in self._options.items()}
         return {"name": self.name, "layer": keras.saving.serialize_keras_object(self.layer), "options": options}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> DeviceLayer:
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
         return cls(keras.saving.deserialize_keras_object(config["layer"]), config["options"], name=config["name"])
 
 
 keras.saving.register_keras_serializable("onnxcl", "keras_layer")(DeviceLayer)
 
 
+def _with_training(keywords: dict[str, Any], training: Any) -> dict[str, Any]:
+    return keywords if training is None else {**keywords, "training": training}
+
+
 def _as_tensor(value: Any) -> Any:
-    return (
-        keras.ops.convert_to_tensor(value) if hasattr(value, "__array__") and not keras.ops.is_tensor(value) else value
-    )
+    is_array = hasattr(value, "__array__") and not keras.ops.is_tensor(value)
+    return keras.ops.convert_to_tensor(value) if is_array else value
 
 
 def _masks(nest: Any) -> list[Any]:
     return [get_keras_mask(leaf) if keras.ops.is_tensor(leaf) else None for leaf in keras.tree.flatten(nest)]
 
 
-def _attach(nest: Any, masks: list[Any]) -> None:
+def _set_masks(nest: Any, masks: list[Any]) -> None:
     for leaf, mask in zip(keras.tree.flatten(nest), masks, strict=True):
         if mask is not None:
             set_keras_mask(leaf, mask)

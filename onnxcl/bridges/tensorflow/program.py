@@ -1,9 +1,8 @@
 """One trace of a TensorFlow function as two sessions, forward and backward, from NumPy to NumPy."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import onnx
@@ -18,9 +17,12 @@ _TRAINING = "ai.onnx.preview.training"
 
 
 class Program:
-    def __init__(self, pure: Pure, wanted: Sequence[int], weighed: Sequence[int], options: Mapping[str, Any]) -> None:
-        """`wanted` are the positions of the inputs that get gradients, and `weighed` of the outputs that bring them."""
-        self.pure, self.wanted, self.weighed, self._options = pure, wanted, weighed, options
+    def __init__(
+        self, pure: Pure, gradient_inputs: Sequence[int], float_outputs: Sequence[int], options: Mapping[str, Any]
+    ) -> None:
+        """The positions are those of the inputs that get a gradient, and of the outputs that bring a cotangent."""
+        self.pure, self._options = pure, options
+        self.gradient_inputs, self.float_outputs = gradient_inputs, float_outputs
         self._names = [value.name for value in pure.model.graph.input]
         self._forward = InferenceSession(pure.model, **options)
         self._backward: InferenceSession | None = None
@@ -37,35 +39,35 @@ class Program:
             return self._forward.run(None, feed)
 
     def backward(self, *values: Data) -> list[Data]:
-        """From the inputs and then the outputs' gradients. It computes the forward pass again, so it keeps nothing."""
+        """The gradients, from the inputs and then the cotangents. It computes the forward pass again."""
         with self._lock:
             if self._backward is None:
                 self.pure.refuse_altered_gradient()
                 self._backward = InferenceSession(self._backward_model(), **self._options)
-            names = [*self._names, *(f"cotangent.{index}" for index in self.weighed)]
+            names = [*self._names, *(f"cotangent.{index}" for index in self.float_outputs)]
             return self._backward.run(None, dict(zip(names, values, strict=True)))
 
     def _backward_model(self) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.pure.model)
+        """A model of the gradients of one total: the sum of every output times its cotangent."""
+        model = deepcopy(self.pure.model)
         model.opset_import.append(helper.make_opsetid(_TRAINING, 1))
         graph = model.graph
-        widest = max(
-            graph.output[index].type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for index in self.weighed
-        )
-        kind = onnx.TensorProto.DOUBLE if widest else onnx.TensorProto.FLOAT
-        for index in self.weighed:
+        types = {graph.output[index].type.tensor_type.elem_type for index in self.float_outputs}
+        kind = onnx.TensorProto.DOUBLE if onnx.TensorProto.DOUBLE in types else onnx.TensorProto.FLOAT
+        terms = []
+        for index in self.float_outputs:
             output, name = graph.output[index], f"cotangent.{index}"
             graph.input.add(name=name, type=output.type)
             graph.node.append(helper.make_node("Mul", [output.name, name], [f"{name}.product"]))
             graph.node.append(helper.make_node("Cast", [f"{name}.product"], [f"{name}.wide"], to=kind))
             graph.node.append(helper.make_node("ReduceSum", [f"{name}.wide"], [f"{name}.sum"], keepdims=0))
-        graph.node.append(helper.make_node("Sum", [f"cotangent.{index}.sum" for index in self.weighed], ["total"]))
-        xs = [self._names[index] for index in self.wanted]
+            terms.append(f"{name}.sum")
+        graph.node.append(helper.make_node("Sum", terms, ["total"]))
+        xs = [self._names[index] for index in self.gradient_inputs]
         zs = [value.name for value in graph.input if value.name not in xs]
-        slopes = [f"{name}.gradient" for name in xs]
-        graph.node.append(helper.make_node("Gradient", xs + zs, slopes, domain=_TRAINING, xs=xs, zs=zs, y="total"))
+        gradients = [f"{name}.gradient" for name in xs]
+        graph.node.append(helper.make_node("Gradient", xs + zs, gradients, domain=_TRAINING, xs=xs, zs=zs, y="total"))
         del graph.output[:]
-        for name, index in zip(slopes, self.wanted, strict=True):
+        for name, index in zip(gradients, self.gradient_inputs, strict=True):
             graph.output.add(name=name, type=graph.input[index].type)
         return model

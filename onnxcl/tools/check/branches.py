@@ -1,6 +1,4 @@
-"""A model as one feed runs it, with the nodes of a branch in the place of its If. A merged decoder is all in one."""
-
-from __future__ import annotations
+"""Replacing each If by the branch that a feed takes, so that its nodes can be checked: a merged decoder is one If."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,15 +13,19 @@ from onnxcl.tools.check.reference import Reference
 
 
 def with_branches_taken(model: Model, feed: Mapping[str, Any]) -> Model:
-    """As far as that goes: the branches of two nodes may use the same names."""
+    """Nested Ifs go too, until a result is invalid: the branches of two nodes may use the same names."""
     with suppress(Error):
-        while choices := {n: x.input[0] for n, x in enumerate(model.nodes) if x.op_type == "If" and not x.domain}:
-            model = Model(_spliced(model, choices, feed))
+        while any(map(_is_if, model.nodes)):
+            model = Model(_spliced(model, feed))
     return model
 
 
-def _spliced(model: Model, choices: dict[int, str], feed: Mapping[str, Any]) -> onnx.ModelProto:
-    names = dict.fromkeys(choices.values())
+def _is_if(node: onnx.NodeProto) -> bool:
+    return node.op_type == "If" and not node.domain
+
+
+def _spliced(model: Model, feed: Mapping[str, Any]) -> onnx.ModelProto:
+    names = dict.fromkeys(node.input[0] for node in model.nodes if _is_if(node))
     proto = cut_short(model, names)
     conditions = Reference(proto).run(feed, names)
 
@@ -31,10 +33,10 @@ def _spliced(model: Model, choices: dict[int, str], feed: Mapping[str, Any]) -> 
     del graph.output[:], graph.node[:]
     graph.output.extend(model.outputs)
     for number, node in enumerate(model.nodes):
-        if number not in choices:
+        if not _is_if(node):
             graph.node.append(node)
             continue
-        branch = model.bodies[number]["then_branch" if conditions[choices[number]].all() else "else_branch"].graph
+        branch = model.bodies[number]["then_branch" if conditions[node.input[0]].all() else "else_branch"].graph
         graph.initializer.extend(branch.initializer)
         graph.node.extend(branch.node)
         for result, name in zip(branch.output, node.output, strict=True):

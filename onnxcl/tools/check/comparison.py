@@ -1,7 +1,5 @@
 """Measuring one result against the expected one."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
@@ -20,7 +18,7 @@ class Difference(NamedTuple):
 
 
 def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Difference:
-    """Tensors, and the sequences, maps and optionals of them that ONNX has."""
+    """Compares tensors, and the sequences, maps and optionals of them that ONNX has."""
     if isinstance(actual, list) and isinstance(expected, list):
         if len(actual) != len(expected):
             return Difference(math.inf, f"has {len(actual)} items instead of {len(expected)}")
@@ -48,8 +46,9 @@ def _compare_tensors(actual: Data, expected: Data, tolerance: Tolerance) -> Diff
         return Difference(math.inf, f"has type {actual.dtype} instead of {expected.dtype}")
     if (found := deviation(actual, expected)) is None:
         return Difference(math.inf, "has NaN or infinity in other places")
-    kind, (gap, largest) = expected.dtype.kind, found
-    if kind in "biu" and not (tolerance.is_quantised and kind != "b" and expected.itemsize <= 2):
+    gap, largest = found
+    is_quantised_result = tolerance.is_quantised and expected.dtype.kind in "iu" and expected.itemsize <= 2
+    if expected.dtype.kind in "biu" and not is_quantised_result:
         # A double cannot tell large integers apart, but those that differ do so by at least one.
         return _exactly(actual, expected, max(gap, 1) / largest if largest else math.inf)
     if gap == 0 or (gap < _SMALLEST_NORMAL and expected.dtype != np.float64):

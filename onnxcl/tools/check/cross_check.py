@@ -1,7 +1,5 @@
 """Cross-checking a model against onnxruntime."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -92,10 +90,10 @@ class Checker:
         notes = [
             f"{name!r} holds no finite value, so its agreement says little. Check with real inputs."
             for name, x in expected.items()
-            if name not in problems and _is_vacuous(x)
+            if name not in problems and _has_no_finite_value(x)
         ]
         if fallen:
-            listed = ", ".join(map(model.label, fallen[:3])) + ", ..." * (len(fallen) > 3)
+            listed = ", ".join(map(model.label, fallen[:3])) + (", ..." if len(fallen) > 3 else "")
             notes.append(
                 f"{len(fallen)} of {len(model.nodes)} nodes ran on the CPU fallback, "
                 f"where onnxruntime is only compared with itself: {listed}."
@@ -108,9 +106,9 @@ class Checker:
                 if diagnosis.is_every_node_right and diagnosis.is_rounding(name, actual[name], expected[name]):
                     del problems[name]
                     sensitivity[name] = diagnosis.spreads[name].worst
-                    notes.append(_excuse(name, diagnosis.spreads[name]))
+                    notes.append(_sensitivity_note(name, diagnosis.spreads[name]))
             if problems:
-                culprit, note = self._blame(diagnosis, next(iter(problems)))
+                culprit, note = self._find_culprit(diagnosis, next(iter(problems)))
                 notes.append(note)
         return Report(
             device=session.device.name,
@@ -124,7 +122,7 @@ class Checker:
             notes=tuple(notes),
         )
 
-    def _blame(self, diagnosis: Diagnosis, output: str) -> tuple[str | None, str]:
+    def _find_culprit(self, diagnosis: Diagnosis, output: str) -> tuple[str | None, str]:
         """The name of the node at fault, if there is one, and what to say."""
         model, number = diagnosis.model, diagnosis.wrong_node
         if number is None:
@@ -146,7 +144,7 @@ class Checker:
             return dict(zip((value.name for value in proto.graph.output), session.run(None, feed), strict=True))
 
 
-def _excuse(name: str, spread: Spread) -> str:
+def _sensitivity_note(name: str, spread: Spread) -> str:
     amount = f"{spread.worst:.2g}" + (f", and its size by {spread.resized}" if spread.resized else "")
     return (
         f"{name!r} is sensitive: rounding alone moves onnxruntime's own result by {amount}. "
@@ -154,5 +152,5 @@ def _excuse(name: str, spread: Spread) -> str:
     )
 
 
-def _is_vacuous(value: Any) -> bool:
+def _has_no_finite_value(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).any()

@@ -1,7 +1,5 @@
 """Why results differ from onnxruntime's: a wrong node, a wrong fusion, or rounding that the model magnifies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -18,7 +16,7 @@ from onnxcl.tools.check.sensitivity import ROUNDINGS, Spread, rounded, spread_of
 from onnxcl.tools.check.tolerance import choose_tolerance
 
 Values: TypeAlias = dict[str, Any]
-_MOST_CASES, _MOST_BYTES = 100, 2**28  # that are judged in one compilation
+_MOST_CASES, _MOST_BYTES = 100, 2**28  # that are checked in one compilation
 
 
 class Diagnosis:
@@ -46,36 +44,38 @@ class Diagnosis:
         return name in self.spreads and self.spreads[name].covers(actual, expected)
 
     def _walk(self, cases: list[NodeCase]) -> None:
+        """Runs the cases in onnxruntime, plainly and under each rounding, and then a group at a time on the device."""
         exact = dict(self._feed)
-        others = {way: {name: rounded(x, way) for name, x in exact.items()} for way in ROUNDINGS}
-        data = set(exact)  # and not sizes, whose arithmetic must stay exact
+        by_rounding = {way: {name: rounded(x, way) for name, x in exact.items()} for way in ROUNDINGS}
+        data = set(exact)  # the values that are rounded: not sizes, whose arithmetic must stay exact
         last_use = {name: case for case in cases for name in case.inputs}
-        waiting: list[NodeCase] = []
-        held: Values = {}
+        group: list[NodeCase] = []
+        group_values: Values = {}
         for case in cases:
             run = self._in_onnxruntime(case, exact)
             exact |= run(exact)
             if self.model.nodes[case.number].op_type not in ("Shape", "Size") and not data.isdisjoint(case.inputs):
                 data.update(case.outputs)
-            for way, values in list(others.items()):
+            for way, values in list(by_rounding.items()):
                 try:
                     values |= {name: rounded(x, way) if name in data else x for name, x in run(values).items()}
                 except Error:  # a size that depends on data has changed, and no longer fits
-                    del others[way]
+                    del by_rounding[way]
             for name in case.outputs:
-                self.spreads[name] = spread_of((values[name] for values in others.values()), exact[name])
+                self.spreads[name] = spread_of((values[name] for values in by_rounding.values()), exact[name])
 
-            waiting.append(case)
-            held |= {name: exact[name] for name in (*case.inputs, *case.outputs)}
-            size = sum(getattr(x, "nbytes", 0) for x in held.values())
-            if len(waiting) == _MOST_CASES or size > _MOST_BYTES or case is cases[-1]:
-                self.wrong_node = self._first_wrong(waiting, held)
+            group.append(case)
+            group_values |= {name: exact[name] for name in (*case.inputs, *case.outputs)}
+            size = sum(getattr(x, "nbytes", 0) for x in group_values.values())
+            if len(group) == _MOST_CASES or size > _MOST_BYTES or case is cases[-1]:
+                self.wrong_node = self._first_wrong(group, group_values)
                 if self.wrong_node is not None:
                     return
-                waiting, held = [], {}
-            for name in (name for name in case.inputs if last_use[name] is case):
-                for values in (exact, *others.values()):
-                    del values[name]
+                group, group_values = [], {}
+            for name in case.inputs:
+                if last_use[name] is case:
+                    for values in (exact, *by_rounding.values()):
+                        del values[name]
         self.is_every_node_right = True
 
     def _first_wrong(self, cases: list[NodeCase], values: Values) -> int | None:
@@ -99,8 +99,9 @@ class Diagnosis:
 
     def _in_onnxruntime(self, case: NodeCase, like: Values) -> Callable[[Values], Values]:
         proto = as_model(self.model, [case], like)
-        for value in (value for value in proto.graph.input if value.type.HasField("tensor_type")):
-            value.type.tensor_type.ClearField("shape")  # rounding may change it
+        for value in proto.graph.input:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")  # rounding may change it
         reference = Reference(proto)
         kinds = dict(zip(case.results, (sample_of(self.model, name) for name in case.outputs), strict=True))
 
@@ -116,10 +117,12 @@ class Diagnosis:
         suspects = model.needed([output])
         used = {name for number in suspects for name in model.reads[number]}
         while len(suspects) > 1:  # the last suspect is known to be wrong
-            names = [name for name in model.nodes[suspects[len(suspects) // 2 - 1]].output if name in used]
+            middle = model.nodes[suspects[len(suspects) // 2 - 1]]
+            names = [name for name in middle.output if name in used]
             wrong = self._wrong_values(*self._in_both(names))
             behind = set(model.needed(wrong or names))
-            suspects = [number for number in suspects if (number in behind) == bool(wrong)]
+            remaining = behind if wrong else set(suspects) - behind
+            suspects = [number for number in suspects if number in remaining]
         return suspects[0] if suspects else None
 
     def only_magnifies(self, number: int) -> bool:
@@ -134,6 +137,7 @@ class Diagnosis:
         return bool(self._wrong_values(run(ours), run(theirs)))
 
     def _in_both(self, names: list[str]) -> tuple[Values, Values]:
+        """These values from the device, and from onnxruntime."""
         cut = cut_short(self.model, names)
         actual = self._on_device(cut, self._feed)
         return actual, Reference(cut).run(self._feed, actual)

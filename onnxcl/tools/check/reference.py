@@ -1,6 +1,4 @@
-"""onnxruntime as the judge of a model's results."""
-
-from __future__ import annotations
+"""onnxruntime as the reference for a model's results."""
 
 import os
 from collections.abc import Mapping
@@ -11,6 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 
+from onnxcl.data.tensor_files import is_outside_numpy
 from onnxcl.engine.isolation import Failure, Isolated, Recipe
 from onnxcl.engine.values import on_host
 from onnxcl.errors import UnsupportedError
@@ -19,7 +18,7 @@ from onnxcl.storage.container import is_container
 from onnxcl.tools.check.unsigned_products import with_unsigned_products
 
 _OLD_IR = 10  # onnxruntime lags behind ONNX, and later versions only add types
-_LARGE = 2**30  # bytes of weights
+_MOST_IN_MEMORY = 2**30  # bytes of weights, beyond which onnxruntime reads the file itself
 _WIDENED = "onnxcl widened "
 
 
@@ -33,7 +32,7 @@ class Reference:
 
     def run(self, feed: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs named in `like`. Those of a type that NumPy lacks come through float32, which holds them all."""
-        narrow = [name for name, x in like.items() if isinstance(x, np.ndarray) and x.dtype.isbuiltin == 2]
+        narrow = [name for name, x in like.items() if isinstance(x, np.ndarray) and is_outside_numpy(x.dtype)]
         names = [_WIDENED + name if name in narrow else name for name in like]
         try:
             values = self._session.run(lambda: self._recipe(narrow), names, {n: on_host(x) for n, x in feed.items()})
@@ -46,7 +45,7 @@ class Reference:
         return {name: x.astype(like[name].dtype) if name in narrow else x for name, x in results.items()}
 
     def _recipe(self, narrow: list[str]) -> Recipe:
-        if self._path is not None and sum(tensor.ByteSize() for tensor in tensors_in(self._proto)) > _LARGE:
+        if self._path is not None and sum(tensor.ByteSize() for tensor in tensors_in(self._proto)) > _MOST_IN_MEMORY:
             return Recipe(str(Path(self._path).absolute()), is_judge=True)
         # Protobuf merges messages that are written end to end, which spares a copy of the weights.
         patch = onnx.ModelProto(ir_version=min(self._proto.ir_version, _OLD_IR))

@@ -1,6 +1,4 @@
-"""How far rounding alone moves a result: the same steps are run again with their last bits rounded in other ways."""
-
-from __future__ import annotations
+"""How far rounding alone moves a result: the same nodes are run again with their last bits rounded in other ways."""
 
 import math
 from collections.abc import Iterable
@@ -35,15 +33,16 @@ def spread_of(results: Iterable[Any], expected: Any) -> Spread:
 
 
 def _difference(result: Any, expected: Any) -> Spread | None:
-    """None where it has no measure, as for a NaN in place of a number."""
+    """How far one result is off, or None where that has no measure, as for a NaN in place of a number."""
     if isinstance(result, np.ndarray) and isinstance(expected, np.ndarray) and result.size != expected.size:
         return Spread(resized=abs(result.size - expected.size))
     error = compare(result, expected, Tolerance(math.inf, "")).error
-    return Spread(error, error and error * _evenness(result, expected)) if math.isfinite(error) else None
+    if not math.isfinite(error):
+        return None
+    return Spread(error, error * _mean_over_worst(result, expected)) if error else Spread()
 
 
-def _evenness(result: Any, expected: Any) -> float:
-    """The mean difference over the largest."""
+def _mean_over_worst(result: Any, expected: Any) -> float:
     if not isinstance(expected, np.ndarray):
         return 1.0
     wide = np.result_type(np.float32, expected.dtype)
@@ -57,9 +56,9 @@ def rounded(value: Any, rounding: str) -> Any:
     if not isinstance(value, np.ndarray) or value.dtype.name not in _DROPPED_BITS:
         return value
     bits = value.view(f"u{value.itemsize}")
-    step = bits.dtype.type(1 << _DROPPED_BITS[value.dtype.name])
-    lower = bits & ~(step - 1)
-    is_odd = lower & step != 0
+    step = bits.dtype.type(2 ** _DROPPED_BITS[value.dtype.name])
+    lower = bits - bits % step  # the neighbour towards zero
+    is_odd = lower // step % 2 == 1
     goes_up = {"towards zero": False, "away from zero": True, "to even": is_odd, "to odd": ~is_odd}[rounding]
-    result = np.asarray(lower + step * (goes_up & (lower != bits))).view(value.dtype)
+    result = np.where(goes_up & (lower != bits), np.add(lower, step), lower).view(value.dtype)
     return np.where(np.isfinite(value) & np.isfinite(result), result, value)

@@ -1,7 +1,5 @@
 """How far two correct runs of a model may differ."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx
@@ -27,19 +25,20 @@ _PRECISIONS = {
     "tf32": Tolerance(1e-2, "precision tf32 rounds the factors of products to 11 bits"),
     "fp16": Tolerance(1e-2, "precision fp16 rounds values to 11 bits"),
 }
-_ROUNDING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+_QUANTISING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
 
 
 def choose_tolerance(model: onnx.ModelProto, precision: str) -> Tolerance:
-    """Narrow weights that are only widened are exact, so they loosen nothing."""
+    """The loosest tolerance that the model's arithmetic calls for. Narrow weights that are only widened are exact."""
     graphs = [graph for graph, _ in graphs_in(model)]
     nodes = [node for graph in graphs for node in graph.node]
-    stored = {tensor.name: tensor.data_type for graph in graphs for tensor in getattr(graph, "initializer", ())}
-    stored |= {y: a.t.data_type for node in nodes for y in node.output[:1] for a in node.attribute if a.HasField("t")}
-    if any(node.op_type.startswith(_ROUNDING) and stored.keys().isdisjoint(node.input[:1]) for node in nodes):
-        return _QUANTISED
-    stored |= {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-    types = {stored.get(name) for node in nodes if node.op_type != "Cast" for name in node.input}
+    type_of = {tensor.name: tensor.data_type for graph in graphs for tensor in getattr(graph, "initializer", ())}
+    for node in nodes:  # a Constant holds a weight too
+        type_of |= {name: a.t.data_type for name in node.output[:1] for a in node.attribute if a.HasField("t")}
+    if any(node.op_type.startswith(_QUANTISING) and type_of.keys().isdisjoint(node.input[:1]) for node in nodes):
+        return _QUANTISED  # it quantises something other than a weight
+    type_of |= {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    types = {type_of.get(name) for node in nodes if node.op_type != "Cast" for name in node.input}
     types |= {a.i for node in nodes for a in node.attribute if a.name in ("to", "dtype")}
     candidates = [*(t for code, t in _NARROW.items() if code in types), _PRECISIONS.get(precision, _FULL)]
     return max(candidates, key=lambda tolerance: tolerance.value)

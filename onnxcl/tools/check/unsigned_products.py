@@ -1,10 +1,10 @@
-"""Integer products that onnxruntime computes exactly.
+"""Rewriting integer products to unsigned bytes, with which onnxruntime computes them exactly.
 
 On an x86 CPU without VNNI it adds pairs of products with signed bytes in 16 bits, which saturate. It does not with
 unsigned bytes, and adding 128 to both a tensor and its zero point changes no product.
 """
 
-from __future__ import annotations
+from copy import deepcopy
 
 import numpy as np
 import onnx
@@ -27,8 +27,7 @@ def with_unsigned_products(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model, or a copy if it has such products."""
     if not any(node.op_type in _FACTORS for graph, _ in graphs_in(model) for node in graph.node):
         return model
-    signed, copy = _signed_values(model), onnx.ModelProto()
-    copy.CopyFrom(model)
+    signed, copy = _signed_values(model), deepcopy(model)
     for graph, _ in reversed(list(graphs_in(copy))):  # a graph before the node that holds it is copied
         nodes = [new for node in graph.node for new in _unsigned(node, signed)]
         del graph.node[:]
@@ -50,8 +49,8 @@ def _unsigned(node: onnx.NodeProto, signed: set[str]) -> list[onnx.NodeProto]:
     if node.domain or node.op_type not in _FACTORS:
         return [node]
     before, after, result = [], [], node.output[0]
-    places = [place for pair in _FACTORS[node.op_type].items() if _holds(node, pair, signed) for place in pair]
-    if _holds(node, (_RESULT_ZERO,), signed):
+    places = [place for pair in _FACTORS[node.op_type].items() if _reads_any(node, pair, signed) for place in pair]
+    if _reads_any(node, (_RESULT_ZERO,), signed):
         places.append(_RESULT_ZERO)
         node.output[0] = f"onnxcl unsigned {result}"
         after = _shifted(node.output[0], -128, TensorProto.INT8, result)
@@ -66,7 +65,7 @@ def _unsigned(node: onnx.NodeProto, signed: set[str]) -> list[onnx.NodeProto]:
     return [*before, node, *after]
 
 
-def _holds(node: onnx.NodeProto, places: tuple[int, ...], names: set[str]) -> bool:
+def _reads_any(node: onnx.NodeProto, places: tuple[int, ...], names: set[str]) -> bool:
     return any(place < len(node.input) and node.input[place] in names for place in places)
 
 
