@@ -15,7 +15,7 @@ from onnxcl.converters.formats import SavedSource
 Config = dict[str, Any]
 
 _ONLY_WEIGHTS = "it holds no model, perhaps only weights. Save the whole model with model.save()."
-_DAMAGED = "it is damaged, or was cut short. Copy it again, or save it again with model.save()."
+DAMAGED = "it is damaged, or was cut short. Copy it again, or save it again with model.save()."
 
 
 class Unloadable(Exception):
@@ -40,7 +40,7 @@ def opened(source: SavedSource) -> Iterator[KerasFile]:
         try:
             file = (_open_archive if source.format == "keras" else _open_hdf5)(source, closing)
         except (OSError, KeyError, ValueError, AttributeError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-            raise Unloadable(_DAMAGED) from error
+            raise Unloadable(DAMAGED) from error
         if file.version.startswith(("0.", "1.")):
             raise Unloadable(
                 f"it is from Keras {file.version}, and onnxcl reads the files of Keras 2 and 3.\n"

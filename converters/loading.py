@@ -18,12 +18,16 @@ from keras.src.saving.serialization_lib import SafeModeScope
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.graph_files import read_graph
-from onnxcl.converters.keras2.activations import KERAS2_ACTIVATIONS
+from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
+from onnxcl.converters.keras2.merging import Keras2Merge
 from onnxcl.converters.keras3_hdf5 import load_keras3_hdf5
 from onnxcl.converters.keras_saved import Unloadable, opened, unsafe
 from onnxcl.converters.settings import Settings
 from onnxcl.converters.startup import import_tf_keras
 from onnxcl.errors import ConversionError
+
+# What a Keras 2 model may hold once it has been trained, and saved by Keras 3.
+_LEFT_BY_TRAINING = {item.__name__: item for item in (keras2_hard_sigmoid, Keras2Merge)}
 
 
 def load(source: SavedSource, settings: Settings) -> Any:
@@ -34,7 +38,7 @@ def load(source: SavedSource, settings: Settings) -> Any:
         with explained(f"Cannot load the SavedModel '{source.path}'", "Export it again with model.export()."):
             return tf.saved_model.load(str(source.path))
     given = _custom_objects(settings.custom_objects)
-    custom = KERAS2_ACTIVATIONS | given
+    custom = _LEFT_BY_TRAINING | given
     with _explained_load(source.path, bool(given)), SafeModeScope(settings.safe_mode), opened(source) as file:
         if file.is_from_keras2:
             tf_keras = import_tf_keras()

@@ -89,14 +89,14 @@ def _keras_callee(model: Any, arguments: list[Any] | None) -> _Callee:
     inputs = known if arguments is None else _named_like(arguments, known)
 
     def call(*tensors: Any) -> Any:
-        with mock.patch.object(keras.layers.TimeDistributed, "call", _over_all_steps), _keras2_inference():
+        with mock.patch.object(keras.layers.TimeDistributed, "call", _over_all_steps), keras2_inference():
             return model(*tensors, training=False)
 
     return _Callee(model.name, call, list(inputs or ()), names, output_names)
 
 
 @contextlib.contextmanager
-def _keras2_inference() -> Iterator[None]:
+def keras2_inference() -> Iterator[None]:
     """Unlike Keras 3, it keeps a `training=True` with which a layer was wired, and updates metrics in every call.
 
     A batch norm that is wired so uses the batch's statistics, as in pix2pix, and that stays. Dropout and noise go.

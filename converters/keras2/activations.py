@@ -8,6 +8,3 @@ import keras
 def keras2_hard_sigmoid(x: Any) -> Any:
     """Keras 3's slope is a sixth."""
     return keras.ops.clip(0.2 * x + 0.5, 0.0, 1.0)
-
-
-KERAS2_ACTIVATIONS = {keras2_hard_sigmoid.__name__: keras2_hard_sigmoid}

@@ -16,7 +16,7 @@ from tf_keras.src.utils.generic_utils import func_load
 
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
 from onnxcl.converters.keras2.layers import Keras3Layer, LegacyUpSampling2D
-from onnxcl.converters.keras_saved import Config, Unloadable, entries, unsafe
+from onnxcl.converters.keras_saved import DAMAGED, Config, Unloadable, entries, unsafe
 
 _MODELS = ("Model", "Functional", "Sequential")
 _WRAPPERS = ("Bidirectional", "RNN", "TimeDistributed")
@@ -55,13 +55,15 @@ class Mender:
             case {"class_name": "__tuple__" | "TensorShape", "items": parts}:
                 return parts and tuple(self.mended(parts))
             case {"class_name": "__tensor__" | "__numpy__", "config": {"value": value, "dtype": dtype}}:
-                return np.array(value, dtype)
+                return _constant(value, dtype)
             case {"type": "ndarray", "value": value}:
-                return np.array(value) if isinstance(value, list) else value
+                return _constant(value) if isinstance(value, list) else _constant(value).item()
             case {"class_name": "function", "config": str(name)}:
                 return self._known_as(item) or name
             case {"class_name": str(), "config": dict() | list()}:
                 return self._entry(item)
+            case {"class_name": dict()}:  # mending could make a name of it, which safe mode has not seen
+                raise Unloadable(DAMAGED)
         return {key: self.mended(value) for key, value in item.items()}
 
     def _known_as(self, entry: Config) -> str | None:
@@ -190,6 +192,14 @@ class Mender:
         if shape := entry["config"].pop("batch_input_shape", None):
             settings["batch_input_shape"] = shape
         return rest | {"class_name": Keras3Layer.__name__, "config": settings}
+
+
+def _constant(value: Any, dtype: str | None = None) -> Any:
+    """An array of objects could hold a layer that safe mode has not seen."""
+    array = np.array(value, dtype)
+    if array.dtype.hasobject:
+        raise Unloadable(DAMAGED)
+    return array
 
 
 def _is_keras3_layer(item: Any) -> bool:

@@ -13,6 +13,7 @@ from keras.src.legacy.saving import legacy_h5_format
 from tf_keras.src.engine import functional
 from tf_keras.src.saving.legacy import hdf5_format, serialization
 from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope
+from tf_keras.src.saving.serialization_lib import SafeModeScope
 from tf_keras.src.utils.generic_utils import to_snake_case
 
 from onnxcl.converters.keras2.config import Mender
@@ -32,7 +33,8 @@ def load_keras2(file: KerasFile, custom: Mapping[str, Any], safe_mode: bool) -> 
     if config["class_name"] == Keras3Layer.__name__:
         model = config["config"]["make"]()
     else:
-        model = _built(config, mender.keras2_objects())
+        with SafeModeScope(safe_mode):  # tf_keras has one of its own
+            model = _built(config, mender.keras2_objects())
     try:
         if file.is_archive:
             _restore_archived(model, file.weights)

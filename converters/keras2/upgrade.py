@@ -7,10 +7,13 @@ import keras
 import tensorflow as tf
 import tf_keras
 from tf_keras.src.engine.keras_tensor import KerasTensor
+from tf_keras.src.layers.merging.base_merge import _Merge
 from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope
 
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
 from onnxcl.converters.keras2.layers import Keras3Layer, call_keras3
+from onnxcl.converters.keras2.masks import agree, has_masks, padded_inputs, results_of
+from onnxcl.converters.keras2.merging import Keras2Merge
 from onnxcl.converters.keras_saved import Config, Unloadable
 
 # Settings that Keras 3 has dropped from some layers: those without effect, and those with a neutral value.
@@ -23,8 +26,28 @@ _RESIZING_AT_RANDOM = ("RandomHeight", "RandomWidth")
 
 
 def upgraded(model: Any) -> Any:
-    copies: dict[Any, Any] = {}
+    """Of Keras 3's own layers wherever those serve, so that Keras alone can load it once it is saved."""
+    plain = _with_weights(model, [])
+    if not has_masks(model):
+        return plain
+    faithful = _with_weights(model, [layer for layer in model._flatten_layers() if isinstance(layer, _Merge)])
+    try:
+        expected = results_of(model, inputs := padded_inputs(model))
+    except (tf.errors.OpError, ValueError):  # it needs inputs of certain sizes or values
+        return faithful
+    for copy in (plain, faithful):
+        if agree(results_of(copy, inputs), expected):
+            return copy
+    raise Unloadable(
+        "Keras 3, with which onnxcl trains, would mask its padded sequences otherwise than Keras 2 did.\n"
+        "Convert the model to ONNX, and train that."
+    )
+
+
+def _with_weights(model: Any, merges: list[Any]) -> Any:
+    """A copy in which the `merges` combine masks as they did."""
     with keras_option_scope(save_traces=False, in_tf_saved_model_scope=True):  # for settings that name no module
+        copies = {old: Keras2Merge(_layer(old, {}), name=_valid(old.name)) for old in merges}
         result = _copy(model, copies)
     for old, new in copies.items():
         holds_model = any(isinstance(layer, tf_keras.Model) for layer in old._flatten_layers())
@@ -74,7 +97,7 @@ def _layer(old: Any, copies: dict[Any, Any]) -> Any:
     if isinstance(old, Keras3Layer):
         return old.inner
     if kind == "Lambda":
-        return keras.layers.Lambda(old.function, arguments=dict(old.arguments), name=name)
+        return keras.layers.Lambda(old.function, mask=old.mask, arguments=dict(old.arguments), name=name)
     if kind == "ThresholdedReLU":
         return keras.layers.ReLU(threshold=float(old.theta), name=name)
     if kind in _RESIZING_AT_RANDOM:

@@ -16,6 +16,7 @@ from tf_keras import layers
 import onnxcl
 from onnxcl import ConversionError, convert
 from onnxcl.converters.formats import identify
+from onnxcl.converters.keras2.merging import Keras2Merge
 from onnxcl.converters.loading import load_as_keras3
 from onnxcl.converters.settings import Settings
 from tests.converters.keras2_files import cases, entry, functional, model_of, shaken, write_hdf5
@@ -49,7 +50,7 @@ def test_a_file_gives_keras_2_s_result(tmp_path, name):
     assert_close(on_device(saved(model, tmp_path / name))(x)[0], model(x, training=False))
 
 
-@pytest.mark.parametrize("name", slow_but(["nested"], [x for x in NAMES if x not in (*NOT_IN_KERAS_3, "masks")]))
+@pytest.mark.parametrize("name", slow_but(["nested"], [x for x in NAMES if x not in NOT_IN_KERAS_3]))
 def test_the_model_that_is_trained_starts_as_the_file_s(tmp_path, name):
     model, x = model_of(name)
     copy = load_as_keras3(identify(saved(model, tmp_path / "m.h5")), Settings())
@@ -69,6 +70,63 @@ def test_a_file_trains_as_in_keras_2(tmp_path, name):
     for learner in (trainer, model):
         learner.fit(x, y, batch_size=8, epochs=3, verbose=0)
     assert_close(trainer.predict(x), model(x))
+
+
+def embedded(x, mask_zero=True):
+    return layers.Embedding(5, 3, mask_zero=mask_zero)(x)
+
+
+def first_step_masked(x, mask):
+    return tf.concat([tf.zeros_like(mask[:, :1]), mask[:, 1:]], 1)
+
+
+MASKED = {
+    "sum": lambda a, b: layers.GlobalAveragePooling1D()(layers.add([embedded(a), embedded(b, False)])),
+    "product": lambda a, b: layers.multiply([embedded(a), embedded(b)]),
+    "loss": lambda a, b: layers.Dense(2)(layers.concatenate([embedded(a), embedded(b)])),
+    "lambda": lambda a, b: layers.Lambda(cube, mask=first_step_masked, name="y")(embedded(a)),
+    "stateful": lambda a, b: layers.SimpleRNN(2, stateful=True)(layers.add([embedded(a), embedded(b)])),
+}
+PADDED = [np.float32([[1, 2, 3, 0], [0, 0, 4, 1]]), np.float32([[1, 0, 0, 0], [2, 3, 4, 1]])]
+
+
+def masked_model(apply):
+    inputs = [tf_keras.Input((4,), 2, name) for name in "ab"]
+    return shaken(tf_keras.Model(inputs, apply(*inputs)))
+
+
+@pytest.mark.parametrize("name", slow_but(["sum", "loss", "lambda"], MASKED))
+def test_the_model_that_is_trained_has_keras_2_s_masks(tmp_path, name):
+    model = masked_model(MASKED[name])
+    settings = Settings(custom_objects={"y_function": cube, "y_mask": first_step_masked})
+    copy = load_as_keras3(identify(saved(model, tmp_path / "m.h5")), settings)
+    actual, expected = copy(PADDED), model(PADDED)
+    assert_close(np.asarray(actual), expected)
+    assert np.array_equal(*(getattr(x, "_keras_mask", None) for x in (actual, expected)))
+
+
+def test_a_merge_that_keras_3_does_alike_stays_its_own_layer(tmp_path):
+    model = masked_model(lambda a, b: layers.GlobalAveragePooling1D()(layers.add([x := embedded(a), x])))
+    saved(load_as_keras3(identify(saved(model, tmp_path / "m.h5")), Settings()), tmp_path / "m.keras")
+    assert_close(np.asarray(keras.saving.load_model(tmp_path / "m.keras")(PADDED)), model(PADDED))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sum", "loss"])
+def test_padded_sequences_train_as_in_keras_2_and_the_result_converts(tmp_path, name):
+    model = masked_model(MASKED[name])
+    model.compile("sgd", "mean_squared_error")
+    copy = load_as_keras3(identify(saved(model, tmp_path / "m.h5")), Settings())
+    copy.compile("sgd", "mean_squared_error")
+    for learner in (onnxcl.Trainer(copy), model):
+        learner.fit(PADDED, normal(*model.output_shape) * 9, batch_size=2, epochs=3, verbose=0)
+    assert_close(on_device(saved(copy, tmp_path / "m.keras"))(*PADDED)[0], model(PADDED))
+
+
+def test_a_copy_that_masks_otherwise_is_not_trained(tmp_path, monkeypatch):
+    monkeypatch.setattr(Keras2Merge, "compute_mask", lambda *_: None)
+    with pytest.raises(ConversionError, match="would mask its padded sequences otherwise"):
+        onnxcl.Trainer(saved(masked_model(MASKED["sum"]), tmp_path / "m.h5"), loss="mean_squared_error")
 
 
 @pytest.mark.parametrize("name", slow_but(["local"], NOT_IN_KERAS_3))
@@ -250,6 +308,24 @@ CODE = {"function": ["", None, None], "function_type": "lambda"}
 def test_safe_mode_keeps_a_file_to_arithmetic(tmp_path, layer, cause):
     with pytest.raises(ConversionError, match=f"{re.escape(cause)}.*safe mode"):
         convert(write_hdf5(tmp_path / "m.h5", functional([2, 2], layer), "2.4.0"))
+
+
+HIDDEN = entry("Lambda", "y", batch_input_shape=[None, 2], **CODE)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [{"type": "ndarray", "value": HIDDEN}],
+        {"type": "ndarray", "value": [HIDDEN]},
+        {"class_name": "__numpy__", "config": {"value": [HIDDEN], "dtype": "object"}},
+        [HIDDEN | {"class_name": {"class_name": "function", "config": "Lambda"}}],
+    ],
+)
+def test_a_layer_cannot_pass_for_a_constant(tmp_path, members):
+    path = write_hdf5(tmp_path / "m.h5", {"class_name": "Sequential", "config": {"layers": members}}, "2.4.0")
+    with pytest.raises(ConversionError, match="it is damaged, or was cut short"):
+        convert(path)
 
 
 def test_a_module_that_a_file_names_is_not_imported(tmp_path):
