@@ -15,6 +15,11 @@ from onnxcl.errors import ConversionError
 from onnxcl.metadata import STATE
 from onnxcl.writing import check_destination, write_file
 
+STATE_IS_LOST = (
+    "The model keeps state between calls, but every run of its export starts afresh. To feed it a sequence "
+    "piece by piece, convert it with stream=True (--stream), and pass each next_state_N on as state_N."
+)
+
 
 def convert(
     source: Any,
@@ -59,12 +64,12 @@ def convert_with(settings: Settings, source: Any, output: str | os.PathLike[str]
         from onnxcl.converters.export import export
 
         model = export(source, settings)
-    if any(entry.key == STATE for entry in model.metadata_props):
-        warnings.warn(
-            "The model keeps state between calls, but every run of its export starts afresh. To feed it a sequence "
-            "piece by piece, convert it with stream=True (--stream), and pass each next_state_N on as state_N.",
-            stacklevel=3,
-        )
+    if loses_state(model):
+        warnings.warn(STATE_IS_LOST, stacklevel=3)
     if output is not None:
         write_file(Path(output), model.SerializeToString(), ConversionError)
     return model
+
+
+def loses_state(model: onnx.ModelProto) -> bool:
+    return any(entry.key == STATE for entry in model.metadata_props)

@@ -18,6 +18,7 @@ from tensorflow.lite.tools import flatbuffer_utils
 from tf2onnx.flexbuffers import read_flexbuffer
 
 from onnxcl.converters.lite.graph import COPY, Graph, Operator, Quantization, Tensor
+from onnxcl.converters.lite.memory import COPIED, check_room
 from onnxcl.converters.lite.micro import widen_svdfs
 from onnxcl.converters.lite.weights import Bytes, decode
 from onnxcl.converters.tracing import choose_signature
@@ -143,6 +144,8 @@ class LiteFile:
         data = self.model.buffers[entry.buffer].data if entry.buffer else None
         if dtype is None:
             return tensor
+        if entry.isVariable or entry.sparsity is not None:
+            check_room(tensor.name, stored, COPIED)
         if entry.isVariable:
             tensor.variable = (subgraph, index)
         elif data is not None and len(data):

@@ -39,12 +39,15 @@ def _respelt(operator: Operator) -> list[Operator]:
 
 
 def _split_activation(operator: Operator) -> list[Operator]:
-    """The kernels only clamp, so they ignore TANH and SIGN_BIT. The exception is the hybrid FULLY_CONNECTED."""
+    """The kernels only clamp, so they ignore TANH and SIGN_BIT. The exception is the hybrid FULLY_CONNECTED.
+
+    CONCATENATION does not even clamp: only XNNPACK takes it with an activation, and ignores that.
+    """
     kind = operator.options.get("fused_activation_function", "NONE")
     if kind == "NONE":
         return []
     operator.options["fused_activation_function"] = "NONE"
-    if kind not in _CLAMPS and operator.kind != "FULLY_CONNECTED":
+    if operator.kind == "CONCATENATION" or (kind not in _CLAMPS and operator.kind != "FULLY_CONNECTED"):
         return []
     if kind != "SIGN_BIT":
         return [_append(operator, kind)]

@@ -6,6 +6,7 @@ from tf2onnx.tflite_utils import op_has_scalar_output
 
 from onnxcl.converters.lite.graph import Graph, Tensor
 from onnxcl.converters.lite.interpreter import Interpreter, Rejected
+from onnxcl.converters.lite.memory import COMPUTED, COPIED, check_room
 
 _Plan = dict[Tensor, list[int] | None]
 
@@ -18,10 +19,13 @@ def settle_shapes(graph: Graph, interpreter: Interpreter | None) -> None:
     is_marked = any(_is_open(x) for operator in graph.all_operators() for x in operator.outputs) or (
         not is_open and any(x.has_rank for x in computed)
     )
+    for tensor in graph.inputs:
+        check_room(tensor.name, _least_sample(tensor.shape or []), COPIED)
     plans = _plans(graph, computed, interpreter) if interpreter else []
     for tensor in computed:
         seen = [shape for plan in plans if (shape := plan[tensor]) is not None]
         marked = tensor.shape or []
+        check_room(tensor.name, seen[0] if seen else marked, COPIED if tensor in graph.outputs else COMPUTED)
         if seen and len(seen) == len(plans):
             seen += [[-1 if x < 0 else y for x, y in zip(marked, seen[0], strict=True)]] * (len(marked) == len(seen[0]))
             is_ranked = len(set(map(len, seen))) == 1
@@ -34,6 +38,11 @@ def settle_shapes(graph: Graph, interpreter: Interpreter | None) -> None:
 
 def _is_open(tensor: Tensor) -> bool:
     return -1 in (tensor.shape or ())
+
+
+def _least_sample(shape: list[int]) -> list[int]:
+    """What the check draws first, or less."""
+    return _filled(shape, 3, 32 if shape[1:].count(-1) <= 3 else 4)
 
 
 def _plans(graph: Graph, tensors: list[Tensor], interpreter: Interpreter) -> list[_Plan]:

@@ -9,11 +9,12 @@ import json
 import shutil
 import sys
 import tempfile
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 
 from onnxcl import converters
-from onnxcl.converters.api import convert_with
+from onnxcl.converters.api import STATE_IS_LOST, convert_with, loses_state
 from onnxcl.converters.dependencies import Dependencies, watching
 from onnxcl.converters.formats import SavedSource, identify
 from onnxcl.converters.settings import Settings, current_settings
@@ -33,15 +34,18 @@ def cached_export(path: str | Path) -> Path:
     origins.claim_for_files(owner := _digest(files), files[0], files[1:])
     key = _key(settings)
     if record := cache.load("exports", key, owner):
-        digest, dependencies = json.loads(record)
+        digest, dependencies, is_state_lost = json.loads(record)
         with contextlib.suppress(OSError):
             # A damaged weight would still parse, so only a checksum can tell.
             entry = _entry(digest, owner)
             if cache.file_digest(entry) == digest and Dependencies(**dependencies).hold():
+                if is_state_lost:
+                    warnings.warn(STATE_IS_LOST, stacklevel=2)
                 return entry
 
     with watching() as found:
-        content = convert_with(settings, source.path).SerializeToString()
+        model = convert_with(settings, source.path)
+    content = model.SerializeToString()
     for file in files:  # the owner stands for them, wherever they lie
         found.files.pop(str(file.absolute()), None)
     entry = _entry(digest := hashlib.sha256(content).hexdigest(), owner)
@@ -51,7 +55,7 @@ def cached_export(path: str | Path) -> Path:
     except OSError:
         return _temporary(content)
     if _digest(files) == owner:
-        cache.store("exports", key, json.dumps([digest, asdict(found)]).encode(), owner)
+        cache.store("exports", key, json.dumps([digest, asdict(found), loses_state(model)]).encode(), owner)
     return entry if entry.exists() else _temporary(content)  # it may be larger than the cache's limit
 
 

@@ -1,7 +1,10 @@
 """TensorFlow Lite files: how they are stored, quantised and damaged."""
 
+import sys
+
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -9,7 +12,9 @@ from keras import layers
 from onnxcl import ConversionError, convert
 from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.lite import interpreter as lite_interpreter
+from onnxcl.converters.lite import memory
 from onnxcl.converters.reference import reference_session
+from onnxcl.inference import exports
 from tests.converters.lite_files import File, interpreted, scaled, schema, table
 from tests.converters.support import assert_close, normal, on_device, python, run, shapes
 
@@ -265,6 +270,15 @@ def test_the_shape_of_a_transposed_convolution_may_be_an_input(tmp_path):
     assert_close(on_device(path)(*inputs)[0], interpreted(path, *inputs)[0])
 
 
+def test_a_concatenation_ignores_its_activation(tmp_path):
+    file, x = File(), normal(2, 3) * 4
+    data, y = file.tensor([2, 3], name="x"), file.tensor([4, 3], name="y")
+    relu = {"fusedActivationFunction": schema.ActivationFunctionType.RELU}
+    file.apply("CONCATENATION", [data, data], y, "ConcatenationOptions", **relu)
+    path = file.ends([data], [y]).save(tmp_path)
+    assert_close(run(convert(path), x=x)["y"], interpreted(path, x)[0])
+
+
 def test_a_cast_and_a_reshape_ignore_scales(tmp_path):
     file = File()
     x = file.tensor([1, 2], "uint8", name="x", quantization=scaled(0.5, 128))
@@ -390,6 +404,30 @@ def test_a_stream_carries_its_state_from_run_to_run(tmp_path):
     assert (first.tolist(), second.tolist(), state.tolist()) == ([14, 26], [45, 67], [5, 7])
 
 
+def recurrent_file(folder):
+    file = File()
+    x, state, y = file.tensor([1, 1], name="x"), file.tensor([1, 1], isVariable=True), file.tensor([1, 1], name="y")
+    weights = [file.constant(np.float32(value)) for value in ([[1]], [[2]], [0])]
+    return file.ends([x], [file.apply("RNN", [x, *weights, state], y, "RNNOptions")]).save(folder)
+
+
+def test_a_cached_export_warns_of_lost_state_again(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="stream=True"):
+        first = exports.cached_export(path := recurrent_file(tmp_path))
+    monkeypatch.delattr(exports, "convert_with")
+    with pytest.warns(UserWarning, match="stream=True"):
+        assert exports.cached_export(path) == first
+
+
+@SLOW
+def test_the_command_line_converts_a_stream(tmp_path):
+    code = "import runpy; runpy.run_module('onnxcl', run_name='__main__')"
+    result = python(code, "convert", recurrent_file(tmp_path), "--stream", "-o", tmp_path / "m.onnx")
+    assert "keeps state" not in result.stderr
+    results = run(onnx.load(tmp_path / "m.onnx"), x=np.float32([[1]]), state_0=np.float32([[3]]))
+    assert results == {"y": 7, "next_state_0": 7}
+
+
 @pytest.mark.parametrize(
     ("kind", "pattern"),
     [("ethos-u", r"custom operator ethos-u \(at 'y'\)"), ("SKIP_GRAM", "SKIP_GRAM"), (999, "operator number 999")],
@@ -459,3 +497,39 @@ def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path):
         (tmp_path / "m.tflite").write_bytes(content[:length])
         with pytest.raises(ConversionError, match="Cannot load"):
             convert(tmp_path / "m.tflite")
+
+
+def oversized(kind, side):
+    """A tiny file with a tensor of at least `side` squared elements."""
+    file = File()
+    if kind == "computed":
+        x, sizes = file.tensor([1, 1]), file.constant(np.int32([side, side]))
+        return file.ends([x], [file.apply("TILE", [x, sizes], file.tensor([1, 1], name="huge"))])
+    if kind == "sparse":
+        weights = sparse(file, np.ones((1, 1), np.float32), (1, 1), name="huge")
+        file.graph.tensors[weights].shape = [side, side]
+        return product(file, weights)
+    if kind == "open":
+        x = file.tensor([1, 1, 1, side**2 // 1024], name="huge", shapeSignature=[-1, -1, -1, side**2 // 1024])
+    else:
+        x = file.tensor([side, side], name="huge", isVariable=kind == "variable")
+    return file.ends([] if kind == "variable" else [x], [file.apply("NEG", [x], file.tensor([1]))])
+
+
+@pytest.mark.parametrize("kind", ["input", "open", "variable", "sparse", "computed"])
+def test_a_tensor_that_memory_cannot_hold_is_named(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(memory, "_memory", lambda: 2**20)
+    with pytest.raises(ConversionError, match=r"tensor 'huge' has the shape .* GB of memory"):
+        convert(oversized(kind, 256).save(tmp_path))
+
+
+@SLOW
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_a_huge_shape_is_refused_under_a_limit_on_memory(tmp_path):
+    code = """
+import resource, sys, onnxcl, pytest
+resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+with pytest.raises(onnxcl.ConversionError, match="tensor 'huge' has the shape"):
+    onnxcl.convert(sys.argv[1])
+"""
+    python(code, oversized("input", 40_000).save(tmp_path))
