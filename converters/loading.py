@@ -19,7 +19,7 @@ from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
 from onnxcl.converters.graph_files import read_graph
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
-from onnxcl.converters.keras2.merging import Keras2Merge
+from onnxcl.converters.keras2.masked_layers import CUSTOM_OBJECTS
 from onnxcl.converters.keras3_hdf5 import load_keras3_hdf5
 from onnxcl.converters.keras_saved import Unloadable, opened, unsafe
 from onnxcl.converters.settings import Settings
@@ -27,7 +27,7 @@ from onnxcl.converters.startup import import_tf_keras
 from onnxcl.errors import ConversionError
 
 # What a Keras 2 model may hold once it has been trained, and saved by Keras 3.
-_LEFT_BY_TRAINING = {item.__name__: item for item in (keras2_hard_sigmoid, Keras2Merge)}
+_LEFT_BY_TRAINING = CUSTOM_OBJECTS | {keras2_hard_sigmoid.__name__: keras2_hard_sigmoid}
 
 
 def load(source: SavedSource, settings: Settings) -> Any:

@@ -1,6 +1,7 @@
 """A model of Keras 2 as one of Keras 3, which is what onnxcl trains."""
 
 import inspect
+import warnings
 from typing import Any
 
 import keras
@@ -12,8 +13,8 @@ from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope
 
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
 from onnxcl.converters.keras2.layers import Keras3Layer, call_keras3
+from onnxcl.converters.keras2.masked_layers import SEQUENCE_LAYERS, Keras2Merge
 from onnxcl.converters.keras2.masks import agree, has_masks, padded_inputs, results_of
-from onnxcl.converters.keras2.merging import Keras2Merge
 from onnxcl.converters.keras_saved import Config, Unloadable
 
 # Settings that Keras 3 has dropped from some layers: those without effect, and those with a neutral value.
@@ -27,27 +28,28 @@ _RESIZING_AT_RANDOM = ("RandomHeight", "RandomWidth")
 
 def upgraded(model: Any) -> Any:
     """Of Keras 3's own layers wherever those serve, so that Keras alone can load it once it is saved."""
-    plain = _with_weights(model, [])
     if not has_masks(model):
-        return plain
-    faithful = _with_weights(model, [layer for layer in model._flatten_layers() if isinstance(layer, _Merge)])
+        return _with_weights(model, keeps_masks=False)
     try:
         expected = results_of(model, inputs := padded_inputs(model))
     except (tf.errors.OpError, ValueError):  # it needs inputs of certain sizes or values
-        return faithful
-    for copy in (plain, faithful):
-        if agree(results_of(copy, inputs), expected):
-            return copy
+        return _with_weights(model, keeps_masks=True)
+    for keeps_masks in (False, True):
+        with warnings.catch_warnings(action="ignore"):  # of masks that a discarded copy drops
+            copy = _with_weights(model, keeps_masks)
+            if agree(results_of(copy, inputs), expected):
+                return copy
     raise Unloadable(
         "Keras 3, with which onnxcl trains, would mask its padded sequences otherwise than Keras 2 did.\n"
         "Convert the model to ONNX, and train that."
     )
 
 
-def _with_weights(model: Any, merges: list[Any]) -> Any:
-    """A copy in which the `merges` combine masks as they did."""
+def _with_weights(model: Any, keeps_masks: bool) -> Any:
+    copies: dict[Any, Any] = {}
     with keras_option_scope(save_traces=False, in_tf_saved_model_scope=True):  # for settings that name no module
-        copies = {old: Keras2Merge(_layer(old, {}), name=_valid(old.name)) for old in merges}
+        if keeps_masks:
+            _copy_masked_layers(model, copies)
         result = _copy(model, copies)
     for old, new in copies.items():
         holds_model = any(isinstance(layer, tf_keras.Model) for layer in old._flatten_layers())
@@ -56,6 +58,15 @@ def _with_weights(model: Any, merges: list[Any]) -> Any:
             if hasattr(new, "finalize_state"):
                 new.finalize_state()
     return result
+
+
+def _copy_masked_layers(model: Any, copies: dict[Any, Any]) -> None:
+    """Inner layers come first, since a wrapper takes their copies."""
+    for old in (layer for layer in reversed(list(model._flatten_layers())) if layer.inbound_nodes):
+        if isinstance(old, _Merge):
+            copies[old] = Keras2Merge(_layer(old, copies), name=_valid(old.name))
+        elif type(old).__name__ in SEQUENCE_LAYERS:
+            copies[old] = _layer(old, copies, SEQUENCE_LAYERS[type(old).__name__])
 
 
 def _copy(old: Any, copies: dict[Any, Any]) -> Any:
@@ -92,7 +103,7 @@ def _functional(old: Any, copies: dict[Any, Any]) -> Any:
     return keras.Model(renewed(old.input), renewed(old.output), name=_valid(old.name))
 
 
-def _layer(old: Any, copies: dict[Any, Any]) -> Any:
+def _layer(old: Any, copies: dict[Any, Any], subclass: Any = None) -> Any:
     kind, name = type(old).__name__, _valid(old.name)
     if isinstance(old, Keras3Layer):
         return old.inner
@@ -110,6 +121,7 @@ def _layer(old: Any, copies: dict[Any, Any]) -> Any:
             f"Keras 3, with which onnxcl trains, has no layer like '{old.name}' ({kind}).\n"
             "Convert the model to ONNX, and train that."
         )
+    built_in = subclass or built_in
     config = _settings(old, built_in)
     inner = [key for key in ("layer", "backward_layer", "cell", "cells") if config.get(key)]
     for key in inner:

@@ -16,7 +16,7 @@ from tf_keras import layers
 import onnxcl
 from onnxcl import ConversionError, convert
 from onnxcl.converters.formats import identify
-from onnxcl.converters.keras2.merging import Keras2Merge
+from onnxcl.converters.keras2.masked_layers import Keras2Merge
 from onnxcl.converters.loading import load_as_keras3
 from onnxcl.converters.settings import Settings
 from tests.converters.keras2_files import cases, entry, functional, model_of, shaken, write_hdf5
@@ -76,15 +76,19 @@ def embedded(x, mask_zero=True):
     return layers.Embedding(5, 3, mask_zero=mask_zero)(x)
 
 
-def first_step_masked(x, mask):
-    return tf.concat([tf.zeros_like(mask[:, :1]), mask[:, 1:]], 1)
+def mirrored(x, mask):
+    return mask[:, ::-1]
 
 
 MASKED = {
     "sum": lambda a, b: layers.GlobalAveragePooling1D()(layers.add([embedded(a), embedded(b, False)])),
     "product": lambda a, b: layers.multiply([embedded(a), embedded(b)]),
     "loss": lambda a, b: layers.Dense(2)(layers.concatenate([embedded(a), embedded(b)])),
-    "lambda": lambda a, b: layers.Lambda(cube, mask=first_step_masked, name="y")(embedded(a)),
+    "lambda": lambda a, b: layers.Lambda(cube, mask=mirrored, name="y")(embedded(a)),
+    "stacked": lambda a, b: layers.GRU(2)(layers.LSTM(2, return_sequences=True)(embedded(a))),
+    "tagger": lambda a, b: layers.TimeDistributed(layers.Dense(2))(
+        layers.Bidirectional(layers.LSTM(2, return_sequences=True))(embedded(a))
+    ),
     "stateful": lambda a, b: layers.SimpleRNN(2, stateful=True)(layers.add([embedded(a), embedded(b)])),
 }
 PADDED = [np.float32([[1, 2, 3, 0], [0, 0, 4, 1]]), np.float32([[1, 0, 0, 0], [2, 3, 4, 1]])]
@@ -98,7 +102,7 @@ def masked_model(apply):
 @pytest.mark.parametrize("name", slow_but(["sum", "loss", "lambda"], MASKED))
 def test_the_model_that_is_trained_has_keras_2_s_masks(tmp_path, name):
     model = masked_model(MASKED[name])
-    settings = Settings(custom_objects={"y_function": cube, "y_mask": first_step_masked})
+    settings = Settings(custom_objects={"y_function": cube, "y_mask": mirrored})
     copy = load_as_keras3(identify(saved(model, tmp_path / "m.h5")), settings)
     actual, expected = copy(PADDED), model(PADDED)
     assert_close(np.asarray(actual), expected)
@@ -112,7 +116,7 @@ def test_a_merge_that_keras_3_does_alike_stays_its_own_layer(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sum", "loss"])
+@pytest.mark.parametrize("name", ["sum", "loss", "stacked", "tagger"])
 def test_padded_sequences_train_as_in_keras_2_and_the_result_converts(tmp_path, name):
     model = masked_model(MASKED[name])
     model.compile("sgd", "mean_squared_error")

@@ -1,4 +1,4 @@
-"""Keras 2's way to merge masked sequences, for a model of Keras 3."""
+"""Layers of Keras 3 that treat masks as Keras 2's did."""
 
 import functools
 from typing import Any
@@ -34,3 +34,16 @@ def _for_each_value(x: Any, mask: Any) -> Any:
     if mask is None:
         return everywhere
     return ops.logical_and(everywhere, mask if ops.ndim(mask) == ops.ndim(x) else ops.expand_dims(mask, -1))
+
+
+def _passing_masks_on(kind: type) -> type:
+    """Some releases of Keras 3 drop the mask behind these layers. A class, unlike a flag, survives saving."""
+    always = keras.Layer.supports_masking.getter(lambda _: True)
+    return type(f"Keras2{kind.__name__}", (kind,), {"supports_masking": always, "__module__": __name__})
+
+
+SEQUENCE_LAYERS = {
+    name: _passing_masks_on(getattr(keras.layers, name))
+    for name in ("Bidirectional", "GRU", "LSTM", "RNN", "SimpleRNN", "TimeDistributed")
+}
+CUSTOM_OBJECTS = {kind.__name__: kind for kind in (Keras2Merge, *SEQUENCE_LAYERS.values())}
