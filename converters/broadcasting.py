@@ -29,13 +29,5 @@ def _infer_equality(operation: Any) -> bool:
 
 
 def _unless_broadcast(guess: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    """It gives the result and the other operand the shape of whichever it knows, even that of a scalar."""
-
-    def guess_if_alike(operation: Any) -> bool:
-        if operation.type in ("SelectV2", "Pow"):
-            ranks = {x.shape.rank for x in operation.inputs[-2:]}
-            if 0 in ranks or len(ranks - {None}) > 1:
-                return False
-        return guess(operation)
-
-    return guess_if_alike
+    """It gives the result and the other operands the shape of whichever it knows, though any may have more axes."""
+    return lambda operation: operation.type not in ("SelectV2", "Pow") and guess(operation)

@@ -9,6 +9,6 @@ TRUSTED = frozenset(
     Identity IdentityN If Invert IsNan LeakyRelu LessEqual LogSoftmax LogicalAnd LogicalNot LogicalOr MatrixDeterminant
     Maximum Mean Minimum Mul Multinomial Neg Prod RandomShuffle RealDiv Reciprocal Relu6 Rint Rsqrt Selu Shape Sigmoid
     Sign Sin Sinh Size Softmax Softplus Softsign Sqrt Square SquaredDifference StopGradient StringToNumber Sub Sum Tan
-    Tanh Tile Unpack""".split()  # noqa: SIM905
+    Tanh Tile""".split()  # noqa: SIM905
 )
 INERT = frozenset(("Const", "NoOp", "Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))  # they compute nothing

@@ -15,6 +15,7 @@ from tf2onnx import tfonnx
 from tf2onnx.graph import Graph
 
 from onnxcl.converters.control.calls import Call
+from onnxcl.converters.control.complex_parts import joined
 from onnxcl.converters.control.frames import has_frames
 from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function
 from onnxcl.converters.control.subgraphs import copied, listed
@@ -34,7 +35,7 @@ def with_control_flow(opset: int) -> Iterator[None]:
             graph.add_graph_input(name, function.dtypes[tensor.name], listed(tensor.shape))
         arguments = {position: Value(graph, name, name) for position, name in enumerate(inputs)}
         results = Call(function, graph, arguments, names_taken=outputs).values(function.outputs)
-        graph.outputs = [copied(x, name=name).name for x, name in zip(results, outputs, strict=True)]
+        graph.outputs = [copied(joined(x), name=name).name for x, name in zip(results, outputs, strict=True)]
         graph.delete_unused_nodes(graph.outputs)
         return graph, []
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tf2onnx import utils
 
 from onnxcl.converters.control import lists
+from onnxcl.converters.control.complex_parts import NOT_IN_LISTS, joined, parted
 from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function, first_argument, origin
 from onnxcl.converters.control.list_operations import LIST_OPERATIONS
 from onnxcl.converters.control.loops import repeat
@@ -39,7 +40,7 @@ class Call:
         self, function: Function, graph: Any, arguments: Mapping[int, Item], names_taken: Collection[str] | None = None
     ) -> None:
         self.function, self.graph, self._names_taken = function, graph, names_taken
-        self._values = {function.inputs[position].name: x for position, x in arguments.items()}
+        self._values = {function.inputs[position].name: joined(x) for position, x in arguments.items()}
 
     def call(self, function: Function, graph: Any, arguments: Mapping[int, Item]) -> Call:
         return Call(function, graph, arguments)
@@ -55,7 +56,7 @@ class Call:
             except ValueError as error:
                 raise Refusal(operation.name, str(error)) from error
             self._values |= {operation.outputs[index].name: x for index, x in results.items()}
-        return list(map(self._value, tensors))
+        return [parted(self._value(x)) for x in tensors]
 
     def known(self, tensor: Any) -> NDArray[Any] | None:
         """The contents, if they are constant."""
@@ -76,21 +77,24 @@ class Call:
     def _results(self, operation: Any, operands: dict[int, Item], wanted: list[int]) -> dict[int, Item]:
         takes_list = not all(isinstance(x, Value) for x in operands.values())
         if operation.type in LOOPS:
-            results = repeat(self, self.function.loop(operation), operands, wanted)
+            results = repeat(self, self.function.loop(operation), {n: parted(x) for n, x in operands.items()}, wanted)
         elif operation.type in (*BRANCHES, *CALLS):
             first, callees = first_argument(operation), self.function.branches(operation)
-            arguments = {n - first: x for n, x in operands.items() if n >= first}
+            arguments = {n - first: parted(x) for n, x in operands.items() if n >= first}
             if operation.type.endswith("If"):
                 conditions = [truth(operands[0])]
             else:  # an index out of range takes the last
                 conditions = [operands[0].equal(number) for number in range(len(callees) - 1)]
             results = dict(zip(wanted, _branch(self.graph, conditions, callees, arguments, wanted), strict=True))
         elif operation.type in LIST_OPERATIONS and (takes_list or operation.type not in ("Identity", "Shape")):
+            if any(x.dtype.is_complex for x in (*operation.inputs, *operation.outputs)):
+                raise ValueError(NOT_IN_LISTS)
             results = dict(enumerate(LIST_OPERATIONS[operation.type](operation, *operands.values())))
         elif takes_list:
             raise ValueError("it cannot take a TensorArray or an encoded ragged tensor")
         else:
             return dict(enumerate(self._copy(operation, list(operands.values()))))
+        results = {n: joined(x) for n, x in results.items()}
         return {n: copied(x, operation.outputs[n].shape) if isinstance(x, Value) else x for n, x in results.items()}
 
     def _copy(self, operation: Any, operands: Sequence[Value]) -> list[Value]:

@@ -16,6 +16,7 @@ from tf2onnx import utils
 
 from onnxcl.converters.control import lists
 from onnxcl.converters.control.cells import as_recurrent_layer
+from onnxcl.converters.control.complex_parts import NOT_IN_LISTS, Parts
 from onnxcl.converters.control.counting import Counting, is_constant
 from onnxcl.converters.control.functions import Loop, origin
 from onnxcl.converters.control.list_operations import write
@@ -146,7 +147,7 @@ class _Translation:
             parts = [collector.pack(x) for x in element.parts]
             return indices, lambda: RaggedList(tuple(read() for read in parts))
         if not isinstance(element, Value):
-            raise ValueError("its TensorArrays must hold plain tensors")
+            raise ValueError(NOT_IN_LISTS if isinstance(element, Parts) else "its TensorArrays must hold plain tensors")
         if self._has_one_shape(position):
             rows = collector.stack(element)
             return indices, lambda: lists.Dense(rows())

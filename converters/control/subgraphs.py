@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
-from onnx import TensorProto
 from tf2onnx import utils
 
 from onnxcl.converters.handlers.values import Value
@@ -46,8 +45,6 @@ def captured(graph: Any, item: Item) -> Item:
     def capture(x: Value) -> Value:
         if (known := small_constant(x)) is not None:
             return Value(graph, x.name, x.scope).constant(known, known.dtype)
-        if x.graph.get_dtype(x.name) in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
-            raise ValueError("it reads a complex tensor from outside. Pass its real and imaginary parts")
         return copied(Value(graph, copied(x).name, x.scope))
 
     return tf.nest.map_structure(capture, item)

@@ -61,11 +61,11 @@ def _below_zero(x: Value) -> Value:
 def depth_to_space(x: Value, *, block_size: int, data_format: str = "NHWC") -> Value:
     b = block_size
     if data_format == "NHWC":
-        batch, rows, columns, depth = _each_size(x)
+        batch, rows, columns, depth = _each_size(x, data_format)
         blocks = x.reshape(batch, rows, columns, b, b, depth / b**2).transpose(0, 1, 3, 2, 4, 5)
         return blocks.reshape(batch, rows * b, columns * b, depth / b**2)
     # NCHW_VECT_C has the last four of its channels on a fifth axis, which just comes along.
-    batch, depth, rows, columns, *vector = _each_size(x)
+    batch, depth, rows, columns, *vector = _each_size(x, data_format)
     blocks = x.reshape(batch, b, b, depth / b**2, rows, columns, *vector).transpose(
         0, 3, 4, 1, 5, 2, *[6] * len(vector)
     )
@@ -76,15 +76,15 @@ def depth_to_space(x: Value, *, block_size: int, data_format: str = "NHWC") -> V
 def space_to_depth(x: Value, *, block_size: int, data_format: str = "NHWC") -> Value:
     b = block_size
     if data_format == "NHWC":
-        batch, rows, columns, depth = _each_size(x)
+        batch, rows, columns, depth = _each_size(x, data_format)
         blocks = x.reshape(batch, rows / b, b, columns / b, b, depth).transpose(0, 1, 3, 2, 4, 5)
         return blocks.reshape(batch, rows / b, columns / b, depth * b**2)
-    batch, depth, rows, columns, *vector = _each_size(x)
+    batch, depth, rows, columns, *vector = _each_size(x, data_format)
     blocks = x.reshape(batch, depth, rows / b, b, columns / b, b, *vector).transpose(
         0, 3, 5, 1, 2, 4, *[6] * len(vector)
     )
     return blocks.reshape(batch, depth * b**2, rows / b, columns / b, *vector)
 
 
-def _each_size(x: Value) -> list[Value]:
-    return [x.sizes(axis, axis + 1) for axis in range(x.rank)]
+def _each_size(x: Value, data_format: str) -> list[Value]:
+    return [x.sizes(axis, axis + 1) for axis in range(5 if data_format == "NCHW_VECT_C" else 4)]

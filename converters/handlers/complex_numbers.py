@@ -11,9 +11,11 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxcl.converters.failures import Refusal
+from onnxcl.converters.handlers.bits import has_sign_bit
+from onnxcl.converters.handlers.transcendental import atan2
 from onnxcl.converters.handlers.values import Value
 
-_PART_TYPES: dict[int, int] = {TensorProto.COMPLEX64: TensorProto.FLOAT, TensorProto.COMPLEX128: TensorProto.DOUBLE}
+PART_TYPES: dict[int, int] = {TensorProto.COMPLEX64: TensorProto.FLOAT, TensorProto.COMPLEX128: TensorProto.DOUBLE}
 
 # These do the same to the real and to the imaginary parts.
 LINEAR = frozenset(
@@ -22,7 +24,7 @@ LINEAR = frozenset(
     Sum Tile Transpose Unpack ZerosLike TFL_CONCATENATION""".split()  # noqa: SIM905
 )
 PRODUCTS = frozenset(("BatchMatMul", "BatchMatMulV2", "Einsum", "MatMul"))
-MEASURES = frozenset(("Shape", "Size"))
+MEASURES = frozenset(("Rank", "Shape", "Size"))
 FORMULAS: dict[str, Callable[..., Complex | Value]] = {}
 
 
@@ -49,13 +51,13 @@ def translates_complex(*operations: str) -> Callable[[_Formula], _Formula]:
 
 
 def split_complex_tensors(graph: Any, nodes: list[Any]) -> list[Any]:
-    if not any(dtype in _PART_TYPES for node in nodes for dtype in node.output_dtypes):
+    if not any(dtype in PART_TYPES for node in nodes for dtype in node.output_dtypes):
         return nodes
     graph.delete_unused_nodes(graph.outputs)
     graph.topological_sort(graph.get_nodes())
     parts: dict[str, Complex] = {}
     for node in list(graph.get_nodes()):
-        if not parts.keys() & set(node.input) and not _PART_TYPES.keys() & set(node.output_dtypes):
+        if not parts.keys() & set(node.input) and not PART_TYPES.keys() & set(node.output_dtypes):
             continue
         inputs = [parts.get(name) or Value(graph, name, node.name) for name in node.input]
         results = list(zip(node.output, node.output_shapes, _lowered(graph, node, inputs), strict=True))
@@ -87,6 +89,9 @@ def _lowered(graph: Any, node: Any, inputs: Sequence[Any]) -> Sequence[Complex |
         real = _repeated(node, [x.real if isinstance(x, Complex) else x for x in inputs])
         imag = _repeated(node, [x.imag if isinstance(x, Complex) else x for x in inputs])
         return list(map(Complex, real, imag))
+    if node.type == "ConjugateTranspose":
+        node.type = "Transpose"
+        return _lowered(graph, node, [conjugate(inputs[0]), inputs[1]])
     if node.type in MEASURES:
         return _repeated(node, [inputs[0].real])
     if node.type in PRODUCTS:
@@ -107,7 +112,7 @@ def _repeated(node: Any, inputs: Sequence[Value]) -> list[Value]:
         len(node.output),
         skip_conversion=False,
         op_name_scope=node.name,
-        dtypes=[_PART_TYPES.get(dtype, dtype) for dtype in node.output_dtypes],
+        dtypes=[PART_TYPES.get(dtype, dtype) for dtype in node.output_dtypes],
         infer_shape_dtype=False,
     )
     for old, new in zip(node.output, copy.output, strict=True):
@@ -146,12 +151,27 @@ def imaginary_part(z: Complex) -> Value:
 
 @translates_complex("Cast")
 def cast(x: Complex | Value, *, to: int) -> Complex | Value:
-    dtype = helper.tensor_dtype_to_np_dtype(_PART_TYPES.get(to, to))
+    dtype = helper.tensor_dtype_to_np_dtype(PART_TYPES.get(to, to))
     if isinstance(x, Value):
         return Complex(x.cast(dtype), x.constant(0, dtype).apply("Expand", x.sizes()))
-    if to in _PART_TYPES:
+    if to in PART_TYPES:
         return x.each(lambda part: part.cast(dtype))
     return x.real.cast(bool) | x.imag.cast(bool) if dtype == np.bool_ else x.real.cast(dtype)
+
+
+@translates_complex("OnesLike")
+def ones_like(z: Complex) -> Complex:
+    return Complex(*(z.real.constant(part, z.real.dtype).apply("Expand", z.real.sizes()) for part in (1, 0)))
+
+
+@translates_complex("Equal")
+def equal(a: Complex, b: Complex) -> Value:
+    return a.real.equal(b.real) & a.imag.equal(b.imag)
+
+
+@translates_complex("NotEqual")
+def not_equal(a: Complex, b: Complex) -> Value:
+    return ~equal(a, b)
 
 
 @translates_complex("Mul")
@@ -171,10 +191,53 @@ def divide(a: Complex, b: Complex) -> Complex:
     return multiply(a, conjugate(b)).each(lambda part: part / denominator)
 
 
+@translates_complex("DivNoNan")
+def divide_or_zero(a: Complex, b: Complex) -> Complex:
+    usable = _is_nonzero(b)
+    return divide(a, b.each(lambda part: usable.where(part, 1))).each(lambda part: usable.where(part, 0))
+
+
+@translates_complex("Reciprocal", "Inv")
+def reciprocal(z: Complex) -> Complex:
+    return divide(ones_like(z), z)
+
+
+@translates_complex("Sign")
+def direction(z: Complex) -> Complex:
+    length = _is_nonzero(z).where(magnitude(z), 1)
+    return z.each(lambda part: part / length)
+
+
+@translates_complex("Sqrt")
+def square_root(z: Complex) -> Complex:
+    """The smaller part is a quotient, since a difference would lose its digits."""
+    larger = (magnitude(z) / 2 + abs(z.real) / 2).apply("Sqrt")
+    smaller, is_left = abs(z.imag) / _is_nonzero(z).where(larger * 2, 1), z.real < 0
+    height = is_left.where(larger, smaller)
+    return Complex(is_left.where(smaller, larger), has_sign_bit(z.imag).where(-height, height))
+
+
+@translates_complex("Log")
+def logarithm(z: Complex) -> Complex:
+    return Complex(magnitude(z).apply("Log"), angle(z))
+
+
+@translates_complex("Pow")
+def power(base: Complex, exponent: Complex) -> Complex:
+    usable = _is_nonzero(base) | ~_is_nonzero(exponent)
+    base = Complex(_is_nonzero(base).where(base.real, 1), base.imag)
+    return exponential(multiply(exponent, logarithm(base))).each(lambda part: usable.where(part, 0))
+
+
 @translates_complex("Exp")
 def exponential(z: Complex) -> Complex:
     radius = z.real.apply("Exp")
     return Complex(radius * z.imag.apply("Cos"), radius * z.imag.apply("Sin"))
+
+
+@translates_complex("Angle")
+def angle(z: Complex) -> Value:
+    return atan2(z.imag, z.real)
 
 
 @translates_complex("ComplexAbs")
@@ -184,6 +247,10 @@ def magnitude(z: Complex) -> Value:
     is_zero = squares.equal(0)  # kept out of the root, whose gradient is infinite there
     length = (~is_zero).where((~is_zero).where(squares, 1).apply("Sqrt") * scale, 0)
     return (~(abs(z.real).equal(np.inf) | abs(z.imag).equal(np.inf))).where(length, np.inf)
+
+
+def _is_nonzero(z: Complex) -> Value:
+    return ~(z.real.equal(0) & z.imag.equal(0))
 
 
 def _normalized(z: Complex) -> tuple[Value, Complex]:

@@ -3,12 +3,16 @@
 import numpy as np
 from onnx import TensorProto
 
+from onnxcl.converters.handlers.joining import sizes_around
 from onnxcl.converters.handlers.scattering import with_spare_row
 from onnxcl.converters.handlers.values import Value, translates
 
 
 @translates("GatherV2")
 def gather(x: Value, indices: Value, axis: Value, *, batch_dims: int = 0) -> Value:
+    if axis.known is None and batch_dims == 0:
+        around = sizes_around(x, axis)
+        return around.fold(x).apply("Gather", indices, axis=1).reshape(around.before, indices.sizes(), around.after)
     place = axis.required("axis").item()
     batch = batch_dims + indices.rank if batch_dims < 0 else batch_dims
     if batch == 0:
@@ -53,8 +57,8 @@ def true_places(x: Value) -> Value:
 
 @translates("DynamicPartition")
 def partition(x: Value, parts: Value, *, num_partitions: int) -> list[Value]:
-    if parts.rank != 1:
-        x, parts = x.reshape(parts.sizes().product(), x.sizes(parts.rank)), parts.reshape(-1)
+    if parts.graph.get_rank(parts.name) != 1:
+        x, parts = x.reshape(parts.sizes().product(), x.sizes_after(parts)), parts.reshape(-1)
     return [x.apply("Compress", parts.equal(part), axis=0) for part in range(num_partitions)]
 
 

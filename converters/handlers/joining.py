@@ -3,15 +3,17 @@
 ONNX wants an axis as an attribute. One that arrives at run time becomes the middle axis of a three-axis reshape.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from onnxcl.converters.handlers.values import Value, translates
 
 
-class _Around(NamedTuple):
+class SizesAround(NamedTuple):
     """The sizes on either side of an axis, whose place is a vector of one number."""
 
     axis: Value
@@ -27,18 +29,19 @@ class _Around(NamedTuple):
         return x.reshape(self.before, x.sizes(1, 2), self.after)
 
 
-def _around(x: Value, axis: Value) -> _Around:
+def sizes_around(x: Value, axis: Value) -> SizesAround:
     # Looking the axis up counts a negative one from the end, and refuses one that is out of range.
-    before = x.sizes().part(0, x.constant(range(x.rank)).apply("Gather", axis.reshape(1)))
+    axes = x.constant(range(x.rank)) if _has_rank(x) else x.sizes().sizes().count_up()
+    before = x.sizes().part(0, axes.apply("Gather", axis.reshape(1)))
     place = before.apply("Shape")  # the same number, but as a size, which is known without asking the device again
-    return _Around(place, before, x.sizes().part(place + 1, x.rank))
+    return SizesAround(place, before, x.sizes().part(place + 1, axes.sizes()))
 
 
 @translates("Concat")
 def concat(axis: Value, *parts: Value) -> Value:
     if (known := axis.known) is not None:
         return parts[0].apply("Concat", *parts[1:], axis=known.item())
-    around = _around(parts[0], axis)
+    around = sizes_around(parts[0], axis)
     first, *rest = map(around.fold, parts)
     return around.unfold(first.apply("Concat", *rest, axis=1))
 
@@ -63,6 +66,13 @@ def stack(*parts: Value, axis: int = 0) -> Value | None:
         return None
     first, *rest = (part.apply("Unsqueeze", [axis]) for part in parts)
     return first.apply("Concat", *rest, axis=axis)
+
+
+@translates("Unpack")
+def unstack(x: Value, *, axis: int = 0, result_types: Sequence[DTypeLike]) -> list[Value] | None:
+    if _has_rank(x):
+        return None
+    return [x.apply("Gather", x.constant(place), axis=axis) for place in range(len(result_types))]
 
 
 def _has_rank(x: Value) -> bool:
@@ -90,7 +100,7 @@ def split(axis: Value, x: Value, *, num_split: int) -> list[Value] | None:
 def _split(x: Value, axis: Value, sizes: Value, count: int) -> list[Value]:
     if (known := axis.known) is not None:
         return x.several(count, "Split", sizes, axis=known.item())
-    around = _around(x, axis)
+    around = sizes_around(x, axis)
     return list(map(around.unfold, around.fold(x).several(count, "Split", sizes, axis=1)))
 
 
@@ -98,7 +108,7 @@ def _split(x: Value, axis: Value, sizes: Value, count: int) -> list[Value]:
 def dynamic_stitch(*inputs: Value) -> Value:
     """Only the indices are scattered, to find each row's source. The data is then gathered in one pass."""
     indices, data = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
-    row = data[0].sizes(indices[0].rank)
+    row = data[0].sizes_after(indices[0])
     rows = [part.reshape(places.sizes().product(), row) for places, part in zip(indices, data, strict=True)]
     sources = _sources(row.vector(*(places.reshape(-1).cast(np.int64) for places in indices)))
     if (known := sources.known) is None or -1 in known:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tf2onnx import utils
 
-from onnxcl.converters.handlers.joining import _around
+from onnxcl.converters.handlers.joining import sizes_around
 from onnxcl.converters.handlers.reductions import for_sums
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -72,7 +72,7 @@ def _running(
     combine: Callable[[Value, Value], Value], neutral: float, x: Value, axis: Value, exclusive: int, reverse: int
 ) -> Value:
     """One element after another, as in TensorFlow: in any other order a product could overflow before it meets a 0."""
-    around = _around(x, axis)
+    around = sizes_around(x, axis)
     lines = around.fold(for_sums(x)).transpose(1, 0, 2)
     start = lines.constant(neutral, lines.dtype).apply("Expand", lines.sizes(1))
     blank = start.apply("Unsqueeze", [0])

@@ -11,7 +11,7 @@ from onnxcl.converters.handlers.values import Value, translates
 def fold_segments(reduction: str, start: float, data: Value, segments: Value, count: Value) -> Value:
     """`count` rows that begin as `start`. Negative segments go to a spare row before them."""
     rows = count.cast(np.int64).reshape(1) + 1
-    starts = data.constant(start, data.dtype).apply("Expand", data.vector(rows, data.sizes(segments.rank)))
+    starts = data.constant(start, data.dtype).apply("Expand", data.vector(rows, data.sizes_after(segments)))
     places = (segments.cast(np.int64) + 1).at_least(0).apply("Unsqueeze", [-1])
     return starts.apply("ScatterND", places, data, reduction=reduction).part(1, rows)
 

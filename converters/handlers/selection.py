@@ -12,7 +12,7 @@ def select(condition: Value, yes: Value, no: Value) -> Value | None:
 @translates("Select")
 def select_rows(condition: Value, yes: Value, no: Value) -> Value | None:
     """A vector of conditions chooses along the first axis."""
-    if condition.graph.get_shape(condition.name) is None:
+    if any(x.graph.get_shape(x.name) is None for x in (condition, yes)):
         ones = yes.sizes() * 0 + 1
         sizes = condition.vector(condition.sizes(), ones).part(0, ones.apply("Shape"))
         return condition.reshape(sizes).where(yes, no)

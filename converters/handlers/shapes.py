@@ -51,9 +51,20 @@ def squeeze(x: Value, *, squeeze_dims: list[int] | None = None) -> Value | None:
 
 @translates("Transpose")
 def transpose(x: Value, order: Value | None = None) -> Value | None:
-    if order is None or ((axes := order.required("order of axes")) >= 0).all():
+    if order is None:
         return None
-    return x.transpose(*(axes % axes.size).tolist())
+    if (axes := order.known) is not None:
+        return None if (axes >= 0).all() else x.transpose(*(axes % axes.size).tolist())
+    # ONNX wants the order as an attribute, so each element is looked up by its coordinates.
+    sizes, steps = x.sizes().apply("Gather", order), strides(x.sizes()).apply("Gather", order)
+    numbers, divisors = x.apply("Size").count_up().apply("Unsqueeze", [1]), sizes.at_least(1)
+    coordinates = (numbers / strides(divisors)).apply("Mod", divisors)
+    return x.reshape(-1).apply("Gather", (coordinates * steps).apply("ReduceSum", [1], keepdims=0)).reshape(sizes)
+
+
+def strides(shape: Value) -> Value:
+    axes = shape.sizes().count_up()
+    return (axes.apply("Unsqueeze", [1]) < axes).where(shape, 1).apply("ReduceProd", [1], keepdims=0)
 
 
 @translates("Snapshot", "PreventGradient")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxcl.converters.handlers.joining import _around
+from onnxcl.converters.handlers.joining import sizes_around
 from onnxcl.converters.handlers.reductions import for_sums
 from onnxcl.converters.handlers.scans import scan
 from onnxcl.converters.handlers.values import Value, translates
@@ -36,7 +36,7 @@ def unique(x: Value, axes: Value | None = None, *, result_types: Sequence[DTypeL
     if axes is None or axes.shape == [0] or x.rank == 1:
         values, _, groups, counts = keys.several(4, "Unique", axis=0, sorted=0)
     else:
-        around = _around(x, axes)
+        around = sizes_around(x, axes)
         folded = around.fold(keys)
         rows = folded.transpose(1, 0, 2).apply("Flatten").apply("Pad", [0, 0, 0, 1])  # onnxruntime aborts on empty rows
         _, firsts, groups, counts = rows.several(4, "Unique", axis=0, sorted=0)

@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxcl.converters.handlers.reductions import for_sums, greatest
 from onnxcl.converters.handlers.segments import checked_rows, fold_segments, segment_sizes
+from onnxcl.converters.handlers.shapes import strides
 from onnxcl.converters.handlers.sorting import ascending
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -40,13 +41,8 @@ def sparse_to_dense(indices: Value, shape: Value, values: Value, default: Value)
 @translates("SparseReshape")
 def sparse_reshape(indices: Value, shape: Value, asked: Value) -> list[Value]:
     new_shape = (asked < 0).where(shape.product() / abs(asked).product().at_least(1), asked)
-    quotients = (indices * _strides(shape)).apply("ReduceSum", [1]) / _strides(new_shape).at_least(1)
+    quotients = (indices * strides(shape)).apply("ReduceSum", [1]) / strides(new_shape).at_least(1)
     return [quotients - shifted(quotients, 0) * new_shape, new_shape]
-
-
-def _strides(shape: Value) -> Value:
-    axes = shape.sizes().count_up()
-    return (axes.apply("Unsqueeze", [1]) < axes).where(shape, 1).apply("ReduceProd", [1], keepdims=0)
 
 
 @translates("SparseReorder")

@@ -1,6 +1,8 @@
 """Fourier transforms over the last one, two or three axes."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from onnxcl.converters.handlers.complex_numbers import Complex, translates_compl
 from onnxcl.converters.handlers.values import Value
 
 
-def complex_transform(count: int, inverse: int, z: Complex) -> Complex:
+def complex_transform(inverse: int, count: int, z: Complex) -> Complex:
     for axis in range(z.real.rank - count, z.real.rank):
         z = _along(axis, z, inverse)
     return z
@@ -17,7 +19,11 @@ def complex_transform(count: int, inverse: int, z: Complex) -> Complex:
 def real_transform(count: int, x: Value, lengths: Value) -> Complex:
     lengths = lengths.cast(np.int64)
     x = _fitted(x, count, lengths)
-    z = _dft(x.apply("Unsqueeze", [-1]), x.rank, lengths.part(count - 1, count) / 2 + 1, onesided=1)
+    length = lengths.part(count - 1, count)
+    z = _dft(x.apply("Unsqueeze", [-1]), x.rank, length / 2 + 1, onesided=1)
+    # The first bin and the middle one are real. Rounding would decide whether their angle is π or -π.
+    bins = (length / 2 + 1).count_up()
+    z = Complex(z.real, _ranked(((bins > 0) & (bins * 2 < length)).where(z.imag, 0), x.rank))
     for axis in range(x.rank - count, x.rank - 1):
         z = _along(axis, z, inverse=0)
     return z
@@ -68,8 +74,26 @@ def _ranked(x: Value, rank: int) -> Value:
     return x
 
 
-for _count, _suffix in enumerate(("", "2D", "3D"), 1):
-    translates_complex(f"FFT{_suffix}")(partial(complex_transform, _count, 0))
-    translates_complex(f"IFFT{_suffix}")(partial(complex_transform, _count, 1))
-    translates_complex(f"RFFT{_suffix}")(partial(real_transform, _count))
-    translates_complex(f"IRFFT{_suffix}")(partial(inverse_real_transform, _count))
+def _of_any_rank(transform: Callable[..., Any], count: int, signal: Complex | Value, *lengths: Value) -> Any:
+    """Where the rank is unknown, the axes that are not transformed become one."""
+    first = signal.real if isinstance(signal, Complex) else signal
+    if first.graph.get_shape(first.name) is not None:
+        return transform(count, signal, *lengths)
+    rows = first.sizes(0, -count)
+    flat = _each(signal, lambda x: _ranked(x.reshape(rows.product(), x.sizes(-count)), count + 1))
+    return _each(transform(count, flat, *lengths), lambda x: x.reshape(rows, x.sizes(1)))
+
+
+def _each(x: Complex | Value, function: Callable[[Value], Value]) -> Complex | Value:
+    return x.each(function) if isinstance(x, Complex) else function(x)
+
+
+_TRANSFORMS: dict[str, Callable[..., Any]] = {
+    "FFT": partial(complex_transform, 0),
+    "IFFT": partial(complex_transform, 1),
+    "RFFT": real_transform,
+    "IRFFT": inverse_real_transform,
+}
+for _name, _transform in _TRANSFORMS.items():
+    for _count, _suffix in enumerate(("", "2D", "3D"), 1):
+        translates_complex(_name + _suffix)(partial(_of_any_rank, _transform, _count))

@@ -100,6 +100,12 @@ class Value:
             return self.constant(np.array(sizes))
         return self.apply("Shape").part(start, 2**31 - 1 if end is None else end)
 
+    def sizes_after(self, leading: Value) -> Value:
+        """Of the axes that follow as many as `leading` has."""
+        if (rank := self.graph.get_rank(leading.name)) is not None:
+            return self.sizes(rank)
+        return self.sizes().part(leading.sizes().sizes(), 2**31 - 1)
+
     def part(self, start: int | Value, end: int | Value) -> Value:
         """Of a vector."""
         if isinstance(start, int) and isinstance(end, int) and (known := self.known) is not None:

@@ -68,7 +68,9 @@ REFUSED = {
     "Digamma": tf.math.digamma,
     "SampleDistortedBoundingBoxV2": boxes,  # tf2onnx offers a translation
     "Tanh.*complex": lambda x: tf.abs(tf.tanh(tf.complex(x, x))),
-    "Transpose.*constant": lambda x: tf.reshape(tf.transpose(tf.reshape(x, [2, 2]), tf.argsort(x[:2])), [4]),
+    "TensorListFromTensor.*complex": lambda x: tf.map_fn(tf.abs, tf.complex(x, x), fn_output_signature=x.dtype),
+    "While.*complex": lambda x: tf.abs(tf.map_fn(lambda y: tf.complex(y, y), x, fn_output_signature=tf.complex64)),
+    "Roll.*constant": lambda x: tf.reshape(tf.roll(tf.reshape(x, [2, 2]), 1, tf.argmax(x[:2])), [4]),
 }
 
 

@@ -91,13 +91,13 @@ ROWS = [
         label="of floats",
         input=ANY,
         types=dict(T="float32 int32", type="float32 int32"),
-        refused={"between a float and another type": lambda f: f.type != f.T},
+        refused={"a float on one side and another type on the other": lambda f: f.type != f.T},
     ),
     Row(
         "Bitcast",
         label="for the sign",
         call=lambda x: tf.bitwise.bitwise_and(tf.bitcast(tf.where(tf.math.is_nan(x), 0.0, x), tf.int32), -(2**31)),
         x=ANY,
-        note="Masked to its sign, as Keras's argmax has it, a float32 converts. NaN counts as positive.",
+        note="A float32 converts if only its sign bit is kept, as in Keras's argmax. NaN counts as positive.",
     ),
 ]

@@ -54,7 +54,12 @@ def switch(x, index):
     return tf.switch_case(index, branches), tf.switch_case(index, branches[:1], tf.function(lambda: x * 2))
 
 
-@row("If Case While Assert PrintV2 StringFormat Print", x=MATRIX, n=Param(2, 0, 1), note="They do nothing.")
+@row(
+    "If Case While Assert PrintV2 StringFormat Print",
+    x=MATRIX,
+    n=Param(2, 0, 1),
+    note="Assertions and prints do nothing.",
+)
 def assertions_and_prints(x, n):
     def noisy(y):
         tf.debugging.Assert(n >= 0, [n])

@@ -59,12 +59,7 @@ ROWS = [
     Moving("EXPAND_DIMS", x=CUBE, axis=Param(0, -1, [2])),
     Moving("SHAPE", x=(CUBE, Data("a")), out_type=("int32", "int64"), gives="out_type"),
     Moving("RANK", x=(CUBE, Data("")), gives="int32"),
-    Moving(
-        "TRANSPOSE",
-        x=CUBE,
-        order=Param([2, 0, 1], [0, 1, 2], [0, -1, 1]),
-        refused={"an order that is not constant": lambda form: form.at_run_time("order")},
-    ),
+    Moving("TRANSPOSE", x=CUBE, order=Param([2, 0, 1], [0, 1, 2], [0, -1, 1])),
     Moving("CONCATENATION", parts=([Data("a b"), Data("a c")], [Data("a b")] * 3), axis=(1, -1)),
     Moving("PACK", parts=([Data("a b")] * 2, [Data("a")] * 2), values_count=2, axis=(0, 1, -1)),
     Moving("UNPACK", x=Data("2 a 2"), num=2, axis=(0, -1), gives="T T"),

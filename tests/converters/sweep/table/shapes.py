@@ -36,6 +36,22 @@ def without_rank(x, rank):
     ]
 
 
+def rearranged_without_rank(x, y, rank, axis):
+    x = tf.reshape(x, tf.shape(x)[:rank])
+    signs = tf.cast(x[..., 0] > 0, tf.int32)
+    places = tf.reshape(tf.range(tf.size(signs))[::-1], tf.shape(signs))
+    image = tf.stack([x[:, 1:]] * 4, -1)
+    return [
+        *(tf.transpose(x), *tf.unstack(x, 2, -1), tf.gather(x, [1, 0], axis=axis), tf.math.cumprod(x, axis)),
+        *(*tf.dynamic_partition(x, signs, 2), tf.dynamic_stitch([places], [x])),
+        tf.math.unsorted_segment_sum(x, signs, 2),
+        *(move(image, 2) for move in (tf.nn.space_to_depth, tf.nn.depth_to_space)),
+        tf.raw_ops.Select(condition=tf.range(tf.shape(x)[0]) > 0, x=x, y=-x),
+        *(tf.shape(z) for z in (tf.where(x > 0, y, -y), tf.where(y > 0, x, y), tf.pow(y, x))),
+        tf.rank(tf.where(x > 0, y, -y)),
+    ]
+
+
 ROWS = [
     Row("Identity StopGradient Snapshot Shape Size", input=ANY_RANK),
     Row("Rank", input=ANY_RANK, types="float32 int64 bool"),
@@ -93,12 +109,7 @@ ROWS = [
         axis=([0], [-2], [2, 0], [2, -2], None),
         types=" ".join(TYPES),
     ),
-    Row(
-        "Transpose",
-        x=(CUBE, Data("a 1 b")),
-        perm=Param([0, 2, 1], [2, 0, 1], [1, 0, 2], [0, 1, 2], [-1, 0, -2]),
-        refused={"an order that arrives at run time": lambda form: form.at_run_time("perm")},
-    ),
+    Row("Transpose", x=(CUBE, Data("a 1 b")), perm=Param([0, 2, 1], [2, 0, 1], [1, 0, 2], [0, 1, 2], [-1, 0, -2])),
     Row("Transpose", label="reversed", call=lambda x: tf.transpose(x), x=ANY_RANK),
     Row("Tile", input=Data("a b"), multiples=Param([2, 1], [1, 3], [0, 2], [1, 1])),
     Row("ConcatV2", values=([Data("a b"), Data("a c")], [Data("a 0"), Data("a b"), Data("a 1")]), axis=Param(1, -1)),
@@ -123,6 +134,15 @@ ROWS = [
     ),
     Row("DynamicStitch DynamicPartition", label="of partitions", call=partitioned, x=CUBE, parts=Index("a", 2)),
     Row("Reshape", label="to an unknown rank", call=without_rank, x=CUBE, rank=Param(3)),
+    Row(
+        "Transpose Unpack GatherV2 Cumprod DynamicPartition Select SelectV2 Pow",
+        label="of an unknown rank",
+        call=rearranged_without_rank,
+        x=Data("a 3 2"),
+        y=Data("2"),
+        rank=Param(3),
+        axis=Param(1, -1),
+    ),
     Row(
         "AsString",
         call=lambda x, width: tf.strings.to_number(tf.strings.as_string(x, width=width), tf.int64),
