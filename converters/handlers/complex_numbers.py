@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +32,7 @@ FORMULAS: dict[str, Callable[..., Complex | Value]] = {}
 class Complex:
     real: Value
     imag: Value
+    stacked: Value | None = None  # both parts on a first axis, if that is how they were computed
 
     def each(self, function: Callable[[Value], Value]) -> Complex:
         return Complex(function(self.real), function(self.imag))
@@ -64,7 +65,7 @@ def split_complex_tensors(graph: Any, nodes: list[Any]) -> list[Any]:
         graph.remove_node(node.name)
         for name, shape, result in results:
             if isinstance(result, Complex):
-                parts[name] = result.each(lambda part: _known_as(part, shape))  # noqa: B023
+                parts[name] = replace(result, real=_known_as(result.real, shape), imag=_known_as(result.imag, shape))
             else:
                 _known_as(result, shape, name)
             if name in parts and name in graph.outputs:
@@ -224,8 +225,8 @@ def logarithm(z: Complex) -> Complex:
 
 @translates_complex("Pow")
 def power(base: Complex, exponent: Complex) -> Complex:
-    usable = _is_nonzero(base) | ~_is_nonzero(exponent)
-    base = Complex(_is_nonzero(base).where(base.real, 1), base.imag)
+    usable = _is_nonzero(base) | (exponent.real <= 0)
+    base = Complex(usable.where(base.real, 1), base.imag)
     return exponential(multiply(exponent, logarithm(base))).each(lambda part: usable.where(part, 0))
 
 
@@ -242,11 +243,17 @@ def angle(z: Complex) -> Value:
 
 @translates_complex("ComplexAbs")
 def magnitude(z: Complex) -> Value:
+    if z.stacked is not None:  # taking the parts apart and scaling them would double a spectrogram's time
+        return _root((z.stacked * z.stacked).apply("ReduceSum", [0], keepdims=0))
     scale, unit = _normalized(z)
-    squares = unit.real * unit.real + unit.imag * unit.imag
-    is_zero = squares.equal(0)  # kept out of the root, whose gradient is infinite there
-    length = (~is_zero).where((~is_zero).where(squares, 1).apply("Sqrt") * scale, 0)
+    length = _root(unit.real * unit.real + unit.imag * unit.imag) * scale
     return (~(abs(z.real).equal(np.inf) | abs(z.imag).equal(np.inf))).where(length, np.inf)
+
+
+def _root(squares: Value) -> Value:
+    """0 is kept out of it, since the gradient is infinite there."""
+    usable = ~squares.equal(0)
+    return usable.where(usable.where(squares, 1).apply("Sqrt"), 0)
 
 
 def _is_nonzero(z: Complex) -> Value:

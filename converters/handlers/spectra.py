@@ -1,6 +1,7 @@
 """Fourier transforms over the last one, two or three axes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ def real_transform(count: int, x: Value, lengths: Value) -> Complex:
     z = _dft(x.apply("Unsqueeze", [-1]), x.rank, length / 2 + 1, onesided=1)
     # The first bin and the middle one are real. Rounding would decide whether their angle is π or -π.
     bins = (length / 2 + 1).count_up()
-    z = Complex(z.real, _ranked(((bins > 0) & (bins * 2 < length)).where(z.imag, 0), x.rank))
+    z = replace(z, imag=_ranked(((bins > 0) & (bins * 2 < length)).where(z.imag, 0), x.rank))
     for axis in range(x.rank - count, x.rank - 1):
         z = _along(axis, z, inverse=0)
     return z
@@ -56,7 +57,8 @@ def _along(axis: int, z: Complex, inverse: int) -> Complex:
     order[axis], order[-1] = order[-1], order[axis]
     real, imag = (part.transpose(*order).apply("Unsqueeze", [-1]) for part in (z.real, z.imag))
     result = _dft(real.apply("Concat", imag, axis=-1), rank, z.real.sizes(axis, axis + 1), inverse=inverse)
-    return result.each(lambda part: part.transpose(*order))
+    stacked = result.stacked and result.stacked.transpose(0, *(axis + 1 for axis in order))
+    return replace(result.each(lambda part: part.transpose(*order)), stacked=stacked)
 
 
 def _dft(signal: Value, rank: int, bins: Value, **attributes: int) -> Complex:
@@ -64,7 +66,8 @@ def _dft(signal: Value, rank: int, bins: Value, **attributes: int) -> Complex:
     rows = signal.sizes(0, rank - 1)
     spectrum = signal.reshape(rows.product(), signal.sizes(rank - 1)).apply("DFT", axis=1, **attributes)
     real, imag = (spectrum.apply("Gather", signal.constant(part), axis=2).reshape(rows, bins) for part in range(2))
-    return Complex(_ranked(real, rank), _ranked(imag, rank))
+    stacked = spectrum.transpose(2, 0, 1).reshape(2, rows, bins)
+    return Complex(_ranked(real, rank), _ranked(imag, rank), _ranked(stacked, rank + 1))
 
 
 def _ranked(x: Value, rank: int) -> Value:

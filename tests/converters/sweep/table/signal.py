@@ -144,6 +144,13 @@ ROWS = [
         empty="a",
     ),
     Row(
+        "ComplexAbs RFFT RFFT2D",
+        call=lambda x: (tf.abs(tf.signal.rfft(x)), tf.abs(tf.signal.rfft2d(x))),
+        label="of a spectrum",
+        x=(Data("a 3 10", without="special"), Data("4 9", without="special")),
+        note="For speed, the magnitude of a transform in float32 overflows above 1e19, and may be 0 below 1e-19.",
+    ),
+    Row(
         "RFFT Angle",
         call=lambda x: tf.math.angle(tf.signal.rfft(x)[:, ::10]),
         label="of the real bins",
