@@ -38,8 +38,8 @@ def _section(family, rows):
 
 
 def _subjects(row):
-    if row.call:
-        return [" with ".join(row.operations[:2]) + (f" ({row.label})" if row.label else "")]
+    if row.call and row.label:
+        return [f"{' and '.join(row.operations[:2])} ({row.label})"]
     return row.operations
 
 
@@ -47,7 +47,7 @@ def _remarks(row):
     if row.refused:
         yield f"refused with {'; '.join(row.refused)}."
     if row.fallback:
-        yield f"{'some forms run' if callable(row.fallback) else 'runs'} partly on the CPU fallback."
+        yield f"the CPU fallback runs a part{' of some forms' if callable(row.fallback) else ''}."
     if row.note:
         yield row.note
 

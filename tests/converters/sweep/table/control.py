@@ -122,7 +122,7 @@ def autograph(x, limit, n):
     x=(Data("a 3"), Data("b c")),
     types=TYPES,
     empty="a",
-    note="TensorFlow cannot stack no elements of an open shape. Here the open sizes are then 0.",
+    note="With no elements to stack, the open sizes are 0, where TensorFlow raises an error.",
 )
 def map_fn(x):
     def halves(line):

@@ -157,7 +157,7 @@ ROWS = [
         label="of floats",
         call=lambda x: tf.strings.to_number(tf.strings.as_string(x, precision=2)),
         x=Data("a b"),
-        refused={"floats": lambda form: True},
+        refused={"any precision": lambda form: True},
     ),
     Row(
         "StringToNumber",
