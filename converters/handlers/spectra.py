@@ -1,6 +1,9 @@
 """Fourier transforms over the last one, two or three axes."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from onnxcl.converters.handlers.complex_numbers import Complex, translates_compl
 from onnxcl.converters.handlers.values import Value
 
 
-def complex_transform(count: int, inverse: int, z: Complex) -> Complex:
+def complex_transform(inverse: int, count: int, z: Complex) -> Complex:
     for axis in range(z.real.rank - count, z.real.rank):
         z = _along(axis, z, inverse)
     return z
@@ -17,7 +20,11 @@ def complex_transform(count: int, inverse: int, z: Complex) -> Complex:
 def real_transform(count: int, x: Value, lengths: Value) -> Complex:
     lengths = lengths.cast(np.int64)
     x = _fitted(x, count, lengths)
-    z = _dft(x.apply("Unsqueeze", [-1]), x.rank, lengths.part(count - 1, count) / 2 + 1, onesided=1)
+    length = lengths.part(count - 1, count)
+    z = _dft(x.apply("Unsqueeze", [-1]), x.rank, length / 2 + 1, onesided=1)
+    # The first bin and the middle one are real. Rounding would decide whether their angle is π or -π.
+    bins = (length / 2 + 1).count_up()
+    z = replace(z, imag=_ranked(((bins > 0) & (bins * 2 < length)).where(z.imag, 0), x.rank))
     for axis in range(x.rank - count, x.rank - 1):
         z = _along(axis, z, inverse=0)
     return z
@@ -50,7 +57,8 @@ def _along(axis: int, z: Complex, inverse: int) -> Complex:
     order[axis], order[-1] = order[-1], order[axis]
     real, imag = (part.transpose(*order).apply("Unsqueeze", [-1]) for part in (z.real, z.imag))
     result = _dft(real.apply("Concat", imag, axis=-1), rank, z.real.sizes(axis, axis + 1), inverse=inverse)
-    return result.each(lambda part: part.transpose(*order))
+    stacked = result.stacked and result.stacked.transpose(0, *(axis + 1 for axis in order))
+    return replace(result.each(lambda part: part.transpose(*order)), stacked=stacked)
 
 
 def _dft(signal: Value, rank: int, bins: Value, **attributes: int) -> Complex:
@@ -58,7 +66,8 @@ def _dft(signal: Value, rank: int, bins: Value, **attributes: int) -> Complex:
     rows = signal.sizes(0, rank - 1)
     spectrum = signal.reshape(rows.product(), signal.sizes(rank - 1)).apply("DFT", axis=1, **attributes)
     real, imag = (spectrum.apply("Gather", signal.constant(part), axis=2).reshape(rows, bins) for part in range(2))
-    return Complex(_ranked(real, rank), _ranked(imag, rank))
+    stacked = spectrum.transpose(2, 0, 1).reshape(2, rows, bins)
+    return Complex(_ranked(real, rank), _ranked(imag, rank), _ranked(stacked, rank + 1))
 
 
 def _ranked(x: Value, rank: int) -> Value:
@@ -68,8 +77,26 @@ def _ranked(x: Value, rank: int) -> Value:
     return x
 
 
-for _count, _suffix in enumerate(("", "2D", "3D"), 1):
-    translates_complex(f"FFT{_suffix}")(partial(complex_transform, _count, 0))
-    translates_complex(f"IFFT{_suffix}")(partial(complex_transform, _count, 1))
-    translates_complex(f"RFFT{_suffix}")(partial(real_transform, _count))
-    translates_complex(f"IRFFT{_suffix}")(partial(inverse_real_transform, _count))
+def _of_any_rank(transform: Callable[..., Any], count: int, signal: Complex | Value, *lengths: Value) -> Any:
+    """Where the rank is unknown, the axes that are not transformed become one."""
+    first = signal.real if isinstance(signal, Complex) else signal
+    if first.graph.get_shape(first.name) is not None:
+        return transform(count, signal, *lengths)
+    rows = first.sizes(0, -count)
+    flat = _each(signal, lambda x: _ranked(x.reshape(rows.product(), x.sizes(-count)), count + 1))
+    return _each(transform(count, flat, *lengths), lambda x: x.reshape(rows, x.sizes(1)))
+
+
+def _each(x: Complex | Value, function: Callable[[Value], Value]) -> Complex | Value:
+    return x.each(function) if isinstance(x, Complex) else function(x)
+
+
+_TRANSFORMS: dict[str, Callable[..., Any]] = {
+    "FFT": partial(complex_transform, 0),
+    "IFFT": partial(complex_transform, 1),
+    "RFFT": real_transform,
+    "IRFFT": inverse_real_transform,
+}
+for _name, _transform in _TRANSFORMS.items():
+    for _count, _suffix in enumerate(("", "2D", "3D"), 1):
+        translates_complex(_name + _suffix)(partial(_of_any_rank, _transform, _count))
