@@ -15,6 +15,7 @@ from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
 from onnxcl.runtime.array import Array
 
+T = TypeVar("T")
 Compiled = TypeVar("Compiled")  # what is kept for a signature
 Prepared = TypeVar("Prepared")  # and for one combination of its sizes
 
@@ -74,8 +75,8 @@ class Variants(Generic[Compiled, Prepared]):
         self._entries, self._calls, self._launches = [], {}, 0
 
     def compile(
-        self, specs: Mapping[str, Spec | None], target: Target, build: Callable[[Patterns], Compiled]
-    ) -> tuple[Signature, Compiled]:
+        self, specs: Mapping[str, Spec | None], target: Target, build: Callable[[Patterns], T]
+    ) -> tuple[Signature, T]:
         """With a symbol for each size that has varied, unless that fails."""
         patterns = Patterns(self.history, specs, is_exact=len(self._entries) < self._exact)
         try:
@@ -122,9 +123,7 @@ def guard_bucket(target: Target, symbols: Sequence[Expr]) -> None:
     assume(low * _BUCKET - 1 - work)
 
 
-def _with_signature(
-    patterns: Patterns, target: Target, build: Callable[[Patterns], Compiled]
-) -> tuple[Signature, Compiled]:
+def _with_signature(patterns: Patterns, target: Target, build: Callable[[Patterns], T]) -> tuple[Signature, T]:
     with recording() as guards:
         compiled = build(patterns)
         guard_bucket(target, patterns.symbols)

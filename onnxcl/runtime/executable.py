@@ -358,8 +358,9 @@ class Executable:
 
 
 def _round_up_to_bucket(size: int) -> int:
-    """By at most a quarter: all but its three highest bits are set."""
-    return size | (2 ** max(size.bit_length() - 3, 0) - 1)
+    """By at most a quarter, so that sizes with the same three highest bits come out equal."""
+    step = 1 << max(size.bit_length() - 3, 0)
+    return size // step * step + step - 1
 
 
 def _retire(context: Context, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
