@@ -76,7 +76,8 @@ def test_outputs_are_rounded_correctly_where_the_driver_does_not_promise_it(monk
     model = make_model([make_node("Div", ["a", "b"], ["q"]), make_node("Sqrt", ["a"], ["r"])], feed, ["q", "r"])
     with np.errstate(all="ignore"):
         expected = a / b, np.sqrt(a)
-    monkeypatch.setattr(open_context(choose_device(None)), "rounds_correctly", False)
+    traits = (context := open_context(choose_device(None))).traits
+    monkeypatch.setattr(context, "traits", replace(traits, target=replace(traits.target, rounds_correctly=False)))
     for ours, theirs in zip(onnxcl.InferenceSession(model, fallback="error").run(None, feed), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0]))
