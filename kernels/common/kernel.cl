@@ -16,9 +16,9 @@ void $name(
     global {{ "const " if argument.const }}{{ argument.type }} *{{ "restrict " if is_restrict }}{{ argument.name }}, uint {{ argument.name }}_at{{ "," if is_function or not loop.last }}
 {% endfor %}
 {% if is_function and is_cpu %}
-    size_t share, size_t shares, uint given_turn
+    size_t worker, size_t workers, uint given_iteration
 {% elif is_function %}
-    size_t share, local uint4 *given_memory{{ ", volatile global int *finished, uint needed" if not is_bundled }}
+    size_t worker, local uint4 *given_memory{{ ", volatile global int *finished, uint needed" if not is_bundled }}
 {% endif %}
 ) {
     typedef {{ index }} idx;
@@ -33,10 +33,10 @@ void $name(
     const idx {{ name }} = ((global const widest *)sizes)[{{ number }}];
 {% endfor %}
 {% if not is_function %}
-    const size_t share = {{ "get_global_id(0), shares = get_global_size(0)" if is_cpu else "get_group_id(0)" }};
+    const size_t worker = {{ "get_global_id(0), workers = get_global_size(0)" if is_cpu else "get_group_id(0)" }};
 {% endif %}
 {% if in_loop %}
-    const idx turn = {{ "given_turn" if is_function else "get_global_id(1)" }};  // a launch's offset, so that a turn binds no argument
+    const idx iteration = {{ "given_iteration" if is_function else "get_global_id(1)" }};  // a launch's offset, so that an iteration binds no argument
 {% endif %}
     {% set early, _, late = body.rpartition("$wait") %}
     {{ early }}

@@ -7,7 +7,7 @@
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, run = {{ c(run) }};
 const idx most = bands <= {{ few }} ? 1 : {{ block }};
 const widest tiles = ({{ c(batch) }}) * bands * panels;
-const idx first = tiles * share / shares, last = tiles * (share + 1) / shares;
+const idx first = tiles * worker / workers, last = tiles * (worker + 1) / workers;
 for (idx item = first; item < last; item++) {
     const idx g = QUO(item, bands * panels), rest = item - g * bands * panels;
     const idx block = QUO(rest, bands * most) * most, width = MIN(most, panels - block);

@@ -1,7 +1,7 @@
 {# Each work-item takes an equal, contiguous share of the chunks. A chunk is some vectors of one line of rows. #}
 {% import "common/row.cl" as common with context %}
 const widest items = {{ c(rows.lines * chunks) }};
-const idx first = items * share / shares, last = items * (share + 1) / shares;
+const idx first = items * worker / workers, last = items * (worker + 1) / workers;
 AS_WRITTEN for (idx item = first; item < last; item++) {
     const idx line = QUO(item, {{ c(chunks) }}), chunk = item - line * ({{ c(chunks) }});
     {{ common.place(rows, "line", rows.lines) }}

@@ -3,12 +3,12 @@
 volatile global uint *claimed = {{ counters }}, *finished = claimed + 32;
 const uint tasks = (uint)({{ c(iterations) }}) * {{ per_iteration }};
 for (uint task = atomic_inc(claimed); task < tasks; task = atomic_inc(claimed)) {
-    const uint turn = task / {{ per_iteration }}, place = task % {{ per_iteration }};
+    const uint iteration = task / {{ per_iteration }}, place = task % {{ per_iteration }};
     {% for step in steps %}
     {{ "else " if not loop.first }}if (place < {{ step.first + step.workers }}) {
         while (*finished < task - (place - {{ step.first }})) {}
         atomic_add(finished, 0);  // which orders what follows after the wait
-        $name_{{ loop.index0 }}({{ step.arguments }}place - {{ step.first }}, {{ step.workers }}, turn);
+        $name_{{ loop.index0 }}({{ step.arguments }}place - {{ step.first }}, {{ step.workers }}, iteration);
     }
     {% endfor %}
     mem_fence(CLK_GLOBAL_MEM_FENCE);

@@ -15,7 +15,7 @@ const int id = get_local_id(0), slice = id / {{ across * down }}, own = id % {{ 
 // 32 neighbouring work-items cover a patch 8 wide, which keeps what they read from local memory small.
 const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own / {{ side }} % {{ down }};
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
-const idx item = share, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
+const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
 {% if not readings.right %}
 global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;

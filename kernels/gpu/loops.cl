@@ -6,12 +6,12 @@
 {{ local(hooks.type(i, rows.lanes), "shared" ~ i, size) }}
 {% endfor %}
 const int id = get_local_id(0), member = id / {{ stride }} % {{ team }};
-const idx wanted = (idx)share * {{ size // team }} + {{ "id / " ~ team if stride == 1 else "id % " ~ stride }};
+const idx wanted = (idx)worker * {{ size // team }} + {{ "id / " ~ team if stride == 1 else "id % " ~ stride }};
 // A team past the end repeats the last row, since every work-item must reach the barriers.
 const bool inside = wanted < {{ items }};
 const idx item = inside ? wanted : {{ items }} - 1;
 {% else %}
-const idx item = (idx)share * {{ size }} + get_local_id(0);
+const idx item = (idx)worker * {{ size }} + get_local_id(0);
 if (item >= {{ items }}) return;
 {% endif %}
 const idx line = QUO(item, {{ c(chunks) }}), chunk = item - line * ({{ c(chunks) }});

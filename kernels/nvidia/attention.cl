@@ -10,7 +10,7 @@
 {{ local("uint4", "value_memory", 16 * value_pitch) }}
 local uint *keys = (local uint *)key_memory, *values = (local uint *)value_memory;
 const int id = get_local_id(0), member = id % 32, quad = member / 4, own = member % 4, row = id / 32 * 16 + quad;
-const idx item = share, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(bands) }})) * 64;
+const idx item = worker, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(bands) }})) * 64;
 {% if emulated %}
 {{ local("float", "weights", 64 * 64) }}
 {{ local("float", "exchange", 128) }}

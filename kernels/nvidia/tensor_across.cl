@@ -9,7 +9,7 @@
 const uint id = get_local_id(0), warp = id / 32, quad = id % 32 / 4, own = id % 4;
 const uint top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }};
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) }};
-const idx item = share, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
+const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 
 {# The swizzle keeps the work-items that use local memory together in different banks. #}
 {% macro place(width, line, vector) %}({{ line }}) * {{ width // 4 }} + (({{ vector }}) ^ (({{ line }}) % 2 * 4 + (({{ line }}) & 2))){% endmacro %}

@@ -29,7 +29,7 @@ const int top = team * {{ 64 * down }} + warp % 4 * 16, edge = 0, spacing = 64;
 const int top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }}, spacing = 16;
 {% endif %}
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) }}, chunks = QUO({{ c(run) }}, {{ lanes }});
-const idx item = QUO(share, {{ tile.split_k }}), slice = REM(share, {{ tile.split_k }});
+const idx item = QUO(worker, {{ tile.split_k }}), slice = REM(worker, {{ tile.split_k }});
 const idx panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx begin = QUO(slice * steps, {{ tile.split_k }}), end = QUO((slice + 1) * steps, {{ tile.split_k }});
 global const {{ hooks.image_type() }} *image = {{ hooks.image() }};

@@ -15,7 +15,7 @@ from onnxcl.graph.dtypes import INT32
 from onnxcl.graph.node import Node
 from onnxcl.graph.primitives import Copy, Primitive, Spec
 
-ITERATION = "turn"  # the symbol that counts a loop's iterations
+ITERATION = "iteration"  # the symbol that counts a loop's iterations
 N = TypeVar("N", bound=Node)
 
 

@@ -43,7 +43,7 @@ class Pass:
     loss: str | None = None  # a scalar
     predictions: Sequence[str] = ()
     updates: Mapping[str, str] = field(default_factory=dict)  # the next value of a variable or of metric state
-    tallies: Values = field(default_factory=dict)  # the metric state before the first batch
+    metric_state: Values = field(default_factory=dict)  # the metric state before the first batch
     finish: Callable[[Mapping[str, Tensor], Callable[[str], Tensor]], Mapping[str, Tensor]] | None = None
 
 

@@ -89,11 +89,11 @@ class TrainingState:
         self._engine = Engine(self.device, options)
         self._store = Store(self._engine.context)
         self._plans: dict[tuple[Job, int], _Plans] = {}
-        self._tallies: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
+        self._metric_starts: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
         self._early: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # set before a pass has used them
         self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
         self.workers: Workers | None = None  # that share each training step; set before the first
-        self.counted: Mode | None = None  # whose tallies a batch has changed, until somebody has seen to them
+        self.counted: Mode | None = None  # whose metrics a batch has changed, until somebody has seen to them
         start = source.read()
         self._names, self.steps = list(start.variables), 0
         self._store.write(start.variables)
@@ -138,21 +138,23 @@ class TrainingState:
         }
 
     def metrics(self, mode: Mode = "train") -> dict[str, float]:
-        tallies = self.tallies(mode)
-        return self.source.results(tallies) if tallies else {}
+        metric_state = self.metric_state(mode)
+        return self.source.results(metric_state) if metric_state else {}
 
     def reset_metrics(self, mode: Mode | None = None) -> None:
-        for each in [mode] if mode else self._tallies:
-            self.set_tallies(each, {})
+        for each in [mode] if mode else self._metric_starts:
+            self.set_metric_state(each, {})
 
-    def tallies(self, mode: Mode) -> dict[str, Data]:
+    def metric_state(self, mode: Mode) -> dict[str, Data]:
         self._settle()
-        return self._early[mode] | {name: self._store.read(_tally_name(mode, name)) for name in self._tallies[mode]}
+        return self._early[mode] | {
+            name: self._store.read(_metric_name(mode, name)) for name in self._metric_starts[mode]
+        }
 
-    def set_tallies(self, mode: Mode, values: Values) -> None:
+    def set_metric_state(self, mode: Mode, values: Values) -> None:
         """Those that are not given start again."""
-        known = self._tallies[mode]
-        self._store.write({_tally_name(mode, name): np.asarray(values.get(name, x)) for name, x in known.items()})
+        known = self._metric_starts[mode]
+        self._store.write({_metric_name(mode, name): np.asarray(values.get(name, x)) for name, x in known.items()})
         self._early[mode] = {name: np.asarray(x) for name, x in values.items() if name not in known}
 
     def weights(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Data]:
@@ -256,7 +258,7 @@ class TrainingState:
         feed = {name: spec for name in patterns.names if (spec := patterns.specs[name])}
         symbols = patterns.symbols
         mode, model, store, trainable = plans.mode, plans.model, self._store, set(self.source.trainable)
-        homes = {name: name for name in self._names} | self._tally_homes(job, mode)
+        homes = {name: name for name in self._names} | self._metric_homes(job, mode)
         if job in ("train", "gradients"):
             self._fixed = set(self._names) - trainable - set(mode.updates)
         specs = {name: store.specs[home] for name, home in homes.items()} | plans.clock
@@ -292,16 +294,16 @@ class TrainingState:
         updates = {step.next_name(name): variable for name, variable in variables.items()}
         return self._engine.compile_step(graph, symbols, partial(step.blame, model.label), variables, updates)
 
-    def _tally_homes(self, job: Job, mode: Pass) -> dict[str, str]:
-        """Training and evaluation keep their tallies apart. A restored one may be there before its pass is."""
+    def _metric_homes(self, job: Job, mode: Pass) -> dict[str, str]:
+        """Training and evaluation keep their metrics apart. A restored one may be there before its pass is."""
         owner: Mode = "evaluate" if job == "evaluate" else "train"
-        homes, early = {name: _tally_name(owner, name) for name in mode.tallies}, self._early[owner]
-        new = {name: x for name, x in mode.tallies.items() if name not in self._tallies[owner]}
+        homes, early = {name: _metric_name(owner, name) for name in mode.metric_state}, self._early[owner]
+        new = {name: x for name, x in mode.metric_state.items() if name not in self._metric_starts[owner]}
         self._store.write({homes[name]: x for name, x in new.items()})
         self._store.write({homes[name]: early[name] for name in new if name in early})
         for name, home in homes.items():
-            self._store.check(home, mode.tallies[name])
-        self._tallies[owner] |= new
+            self._store.check(home, mode.metric_state[name])
+        self._metric_starts[owner] |= new
         self._early[owner] = {name: x for name, x in early.items() if name not in new}
         return homes
 
@@ -312,8 +314,8 @@ def _clock_of(mode: Pass) -> dict[str, Spec]:
     return {name: Spec((), onnx.helper.tensor_dtype_to_np_dtype(kinds[name].elem_type)) for name in names}
 
 
-def _tally_name(mode: Mode, name: str) -> str:
-    return f"\0tally\0{mode}\0{name}"
+def _metric_name(mode: Mode, name: str) -> str:
+    return f"\0metric\0{mode}\0{name}"
 
 
 def _rate_of(optimizer: Optimizer | None) -> float:

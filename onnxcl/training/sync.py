@@ -28,7 +28,7 @@ class ModelSync:
 
     def metric_state(self) -> dict[str, Data]:
         """The metric state from which training would go on."""
-        return self.state.tallies("train")
+        return self.state.metric_state("train")
 
     def batch_logs(self, mode: Mode) -> dict[str, float]:
         return self.state.metrics(mode)

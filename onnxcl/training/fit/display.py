@@ -32,7 +32,7 @@ class Display:
             raise InputError(f'verbose must be 0, 1, 2 or "auto", not {verbose!r}.')
         self._verbose, self._epochs, self._steps = verbose, epochs, steps
         console = Console(stderr=True, force_jupyter=False)
-        self._has_bar = console.is_interactive or console.is_jupyter
+        self._has_bar = console.is_interactive
         self._bar = Progress(
             "{task.description}",
             BarColumn(20),

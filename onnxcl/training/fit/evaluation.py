@@ -47,5 +47,5 @@ def drain(state: TrainingState) -> None:
     """Wait for the steps in flight behind one that failed, and drop their errors, which a later wait would raise."""
     for _ in range(2 * IN_FLIGHT):
         with contextlib.suppress(InputError):
-            state.tallies("train")
+            state.metric_state("train")
             return

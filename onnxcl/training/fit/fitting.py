@@ -164,7 +164,7 @@ class Run:
         self._restore(stored)  # again, since what those callbacks did to the rate or the weights is in it already
         self._callbacks.restore(run["callbacks"])
         if run["tallies"] is not None:
-            self._sync.state.set_tallies("train", run["tallies"])
+            self._sync.state.set_metric_state("train", run["tallies"])
             self._sync.state.counted = "train"
             self._sync.write_metrics()
         self._logs = run["logs"]

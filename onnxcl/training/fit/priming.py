@@ -33,14 +33,14 @@ class Primer:
 
     def _prime(self, state: TrainingState, batch: Batch) -> None:
         """Take a step with each shape, and take them all back."""
-        progress, metric_state = state.progress(), state.tallies("train")
+        progress, metric_state = state.progress(), state.metric_state("train")
         try:
             for shapes in self.shapes:
                 with suppress(InputError):  # the values are made up
                     float(state.train(_resized(batch, shapes)))
         finally:
             state.restore(progress)
-            state.set_tallies("train", metric_state)
+            state.set_metric_state("train", metric_state)
 
 
 def _resized(batch: Batch, shapes: Iterable[Sequence[int]]) -> Batch:

@@ -185,7 +185,7 @@ class KerasSource(Source):
                 value.type.tensor_type.shape.dim[0].dim_param = "batch"
         if mode == "predict":
             return Pass(pure.model, predictions=pure.outputs, updates=pure.updates)
-        return Pass(pure.model, loss=pure.outputs[0], updates=pure.updates, tallies=metric_state)
+        return Pass(pure.model, loss=pure.outputs[0], updates=pure.updates, metric_state=metric_state)
 
     def _trace(self, mode: Mode, batch: Batch, specs: Mapping[str, Any], updated: Sequence[tuple[Any, Any]]) -> Any:
         model = self.keras_model

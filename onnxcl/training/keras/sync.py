@@ -81,22 +81,22 @@ class KerasSync(ModelSync):
         if is_custom:
             self.current()
         self._metrics_mode, self._seen_metrics = mode, self._source.metrics.read()
-        self.state.set_tallies(mode, self._seen_metrics)
+        self.state.set_metric_state(mode, self._seen_metrics)
 
     def write_metrics(self) -> None:
         self._take_metrics()
         if (mode := self.state.counted) is not None:
-            self._source.metrics.write(self.state.tallies(mode))
+            self._source.metrics.write(self.state.metric_state(mode))
             self._metrics_mode, self._seen_metrics = mode, self._source.metrics.read()
             self.state.counted = None
 
     def metric_state(self) -> dict[str, Data]:
         """A metric that is never reset has counted the validation too."""
         self.write_metrics()
-        return self.state.tallies("train") | self._source.metrics.read()
+        return self.state.metric_state("train") | self._source.metrics.read()
 
     def batch_logs(self, mode: Mode) -> dict[str, float]:
-        return self._source.metrics.results(self.state.tallies(mode), of_batch=True)
+        return self._source.metrics.results(self.state.metric_state(mode), of_batch=True)
 
     def check_validation(self) -> None:
         if overrides(self._model, "evaluate"):
@@ -158,7 +158,7 @@ class KerasSync(ModelSync):
         """Take over changes to the model's metrics, as when a callback has reset one."""
         now, seen = self._source.metrics.read(), self._seen_metrics
         if changed := {name: x for name, x in now.items() if name in seen and x.tobytes() != seen[name].tobytes()}:
-            self.state.set_tallies(self._metrics_mode, self.state.tallies(self._metrics_mode) | changed)
+            self.state.set_metric_state(self._metrics_mode, self.state.metric_state(self._metrics_mode) | changed)
             seen.update(changed)
 
     def _remember(self, progress: Progress) -> None:

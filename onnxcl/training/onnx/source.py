@@ -133,7 +133,7 @@ class OnnxSource(Source):
         sums = {name: np.zeros((), FLOAT32) for name in (_COUNT, "\0loss", *(f"\0{x}" for x in self._metrics))}
         updates = {name: f"{name} next" for name in sums} | (self._statistics if mode == "train" else {})
         model = self._training if mode == "train" else self._proto
-        return Pass(model, _BATCH_LOSS, updates=updates, tallies=sums, finish=partial(self._measure, is_weighted))
+        return Pass(model, _BATCH_LOSS, updates=updates, metric_state=sums, finish=partial(self._measure, is_weighted))
 
     def _measure(
         self, is_weighted: bool, outputs: Mapping[str, Tensor], given: Callable[[str], Tensor]
