@@ -3,8 +3,6 @@
 Every state and every written element must be accounted for, so a mask, a clip or any other extra keeps the Loop.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations

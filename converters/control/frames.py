@@ -4,8 +4,6 @@ There, Enter and Exit lead into and out of a loop's frame, Switch and Merge open
 is a handle, with a number called its flow that orders the writes. The flow becomes the list itself.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 Each list has the simplest of three forms that is right for it. An element that was never written reads as zeros.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

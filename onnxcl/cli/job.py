@@ -1,7 +1,5 @@
 """What the commands that run a model begin with: a model on a device, and its inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Attention as one kernel, which never stores the scores."""
 
-from __future__ import annotations
-
 from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered

@@ -1,7 +1,5 @@
 """The tiled matrix product that every matmul and convolution becomes."""
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The unit that becomes one kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

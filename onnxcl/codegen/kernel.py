@@ -1,7 +1,5 @@
 """One kernel's text in the making: its arguments, its index arithmetic, and the template around them."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The kernel that turns a scatter's indices into a gather's."""
 
-from __future__ import annotations
-
 from onnxcl.codegen.block import Block
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered

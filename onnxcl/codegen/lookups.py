@@ -1,7 +1,5 @@
 """The nodes whose addresses depend on data. Every index that they come up with is in range, whatever the data."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from typing import Protocol
 

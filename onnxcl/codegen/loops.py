@@ -3,8 +3,6 @@
 The axes that a reduction keeps are rows, and those that it folds are columns. Elementwise work is all rows.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

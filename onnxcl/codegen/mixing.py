@@ -1,7 +1,5 @@
 """The kernel that takes small squares of vectors into and out of Winograd's form."""
 
-from __future__ import annotations
-
 from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered

@@ -3,8 +3,6 @@
 A relay is a persistent kernel, whose steps wait for each other. A bundle is a horizontal fusion of independent steps.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Pick a group's template. Networks repeat their layers, so groups of one form are rendered once."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import replace
 

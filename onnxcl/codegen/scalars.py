@@ -1,7 +1,5 @@
 """C expressions for constants, casts and scalar functions, one lane or several at a time."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Ways through a shape, as loops over vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A loop of short kernels as one launch, for a CPU, whose threads take longer to wake than such a kernel to run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The passes, a file each. `compile_graph` is their table of contents."""
 
-from __future__ import annotations
-
 from onnxcl.codegen.group import Setting
 from onnxcl.compiler.approximate import approximate
 from onnxcl.compiler.choose_storage import choose_storage

@@ -1,7 +1,5 @@
 """The first half of fusion: each elementwise node joins the anchor that produces its input, to run as that stores."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Mapping
 

@@ -1,7 +1,5 @@
 """Cheaper functions, for the precisions whose own rounding is far coarser than the difference."""
 
-from __future__ import annotations
-
 from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Map

@@ -1,7 +1,5 @@
 """Choose how floats are kept in memory, where that is not as their own type. Arithmetic on them is always float32."""
 
-from __future__ import annotations
-
 from onnxcl.codegen.group import Group
 from onnxcl.graph.contractions import Attend, Contract, Scores
 from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FLOAT32, Data, Element, fits_float16

@@ -1,7 +1,5 @@
 """Turn convolutions, and the gradients of their weights, into products of an image's windows."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxcl.compiler import winograd

@@ -1,7 +1,5 @@
 """Forget what only differentiation needed to know."""
 
-from __future__ import annotations
-
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Marked
 

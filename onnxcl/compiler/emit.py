@@ -1,7 +1,5 @@
 """Write down the plan: each launch with its operands, and how long each tensor lives."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxcl.codegen.group import Group, Setting, buffer_size

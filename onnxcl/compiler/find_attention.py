@@ -1,7 +1,5 @@
 """Find attention where an export has spelled it out, so that a matrix unit can take it whole."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping

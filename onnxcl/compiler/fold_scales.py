@@ -1,7 +1,5 @@
 """Fold per-feature constants, such as batch norm's, into the weights and the bias of the product before them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -4,8 +4,6 @@ Once the anchors have their members, whatever is left is computed inside the ker
 repeat real work.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable

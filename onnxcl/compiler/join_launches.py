@@ -1,7 +1,5 @@
 """Render the groups, with those that take less time than a launch joined into one where the device allows that."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import groupby

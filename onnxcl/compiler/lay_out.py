@@ -1,7 +1,5 @@
 """Bring the graph into the forms that the templates take."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import reduce
 

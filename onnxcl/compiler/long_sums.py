@@ -1,7 +1,5 @@
 """Split long reductions into steps, for accuracy and to give every core some work."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxcl.graph.dims import assume, hint, multiple_of, product, same

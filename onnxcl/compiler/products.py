@@ -1,7 +1,5 @@
 """Turn matrix products into contractions: pick a tile, pack the weights, and copy where a run is broken."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from onnxcl.codegen.contraction import find_run, find_vector, has_overlaps, has_vectors, tile_count

@@ -3,8 +3,6 @@
 OpenCL lets a device be a few bits off. Elsewhere that is as harmless as any other rounding.
 """
 
-from __future__ import annotations
-
 from onnxcl.graph.dtypes import FLOAT32, is_float, widened
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Conv, Correlate, Map, MatMul, Primitive

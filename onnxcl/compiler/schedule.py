@@ -1,7 +1,5 @@
 """Put the kernels in order."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from onnxcl.codegen.group import Group

@@ -1,7 +1,5 @@
 """Spare a gather its checks where the indices cannot be out of range, whatever the data."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from onnxcl.graph.dims import Dim, proven

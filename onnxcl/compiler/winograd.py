@@ -7,8 +7,6 @@ That spreads an infinity, a NaN or the rounding of a huge value over its whole t
 factors of the direct sum, with which it mends such tiles.
 """
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import NamedTuple

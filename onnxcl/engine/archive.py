@@ -1,7 +1,5 @@
 """Compiled stages on disk, in the cache or in a saved model, so that the next process neither lowers nor renders."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

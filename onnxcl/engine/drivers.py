@@ -4,8 +4,6 @@ A sequence is a list of tensors, and an optional is None or its element. Tensors
 conditions, counts and positions.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Running the nodes that have no lowering on the host: in onnxruntime, or in ONNX's reference where that lacks them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any

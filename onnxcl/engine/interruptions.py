@@ -1,7 +1,5 @@
 """How a thread that has other calls to get on with, such as a server's, has a call end between its stages."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 

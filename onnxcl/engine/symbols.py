@@ -1,7 +1,5 @@
 """Noticing which sizes change from call to call, and giving those symbols."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np

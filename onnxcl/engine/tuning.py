@@ -1,7 +1,5 @@
 """The tiles that were measured to be fastest on a device, as JSON: what its owner measured, and what we did."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The values that pass between stages: tensors on the host or the device, lists of them, and None."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

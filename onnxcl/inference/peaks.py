@@ -1,7 +1,5 @@
 """What a device achieves at its best: a large copy's bandwidth, and a large matrix product's rate."""
 
-from __future__ import annotations
-
 import timeit
 from functools import cache
 

@@ -1,7 +1,5 @@
 """The time that each kernel takes on the device, by ONNX node."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """One model on several devices, each of which takes some rows of a batch."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Mapping, Sequence

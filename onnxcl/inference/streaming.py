@@ -1,7 +1,5 @@
 """Keeping a few calls in flight, so that one's transfers overlap another's kernels."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

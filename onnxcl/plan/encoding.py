@@ -1,7 +1,5 @@
 """Plans as JSON. Nothing is unpickled: only the listed types can come back."""
 
-from __future__ import annotations
-
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass

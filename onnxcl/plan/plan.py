@@ -1,7 +1,5 @@
 """A compiled graph: kernel sources, a flat list of launches, and the memory that they use."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """The calls that a plan may serve."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property

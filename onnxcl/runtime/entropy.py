@@ -1,7 +1,5 @@
 """What a session's random operators start from in each call."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from itertools import count

@@ -1,7 +1,5 @@
 """A plan bound to a device. A steady call uploads, enqueues a flat list of launches, reads back, and waits once."""
 
-from __future__ import annotations
-
 import math
 import operator
 import struct

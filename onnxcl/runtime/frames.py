@@ -1,7 +1,5 @@
 """From the sizes of a call to its launches and the shapes of its results."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Give each intermediate tensor a place in an arena, shared with those that are never alive at the same time."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence

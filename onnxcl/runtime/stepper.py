@@ -4,8 +4,6 @@ A variable has two buffers: a step reads one and writes the other, so no kernel 
 launch has a kernel object for even steps and one for odd steps, so that trading the buffers binds nothing.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 

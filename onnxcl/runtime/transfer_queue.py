@@ -1,7 +1,5 @@
 """Uploads and downloads that run beside a device's kernels, rather than in turn with them."""
 
-from __future__ import annotations
-
 from onnxcl.graph.dtypes import Data
 from onnxcl.runtime.array import Array, download
 from onnxcl.runtime.opencl.context import Context, await_all

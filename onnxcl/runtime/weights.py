@@ -1,7 +1,5 @@
 """Weights on a device, where equal ones share a buffer."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from weakref import WeakValueDictionary

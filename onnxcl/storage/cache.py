@@ -4,8 +4,6 @@ An entry is written whole under another name, and never changed. A process that 
 process deletes it, so nothing here needs a lock.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

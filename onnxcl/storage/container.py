@@ -7,8 +7,6 @@
 Saved models must load for ever, so a change to any of this, `checksum` included, needs a new version.
 """
 
-from __future__ import annotations
-
 import hashlib
 import io
 import json

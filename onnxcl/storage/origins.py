@@ -3,8 +3,6 @@
 An entry that holds a part of a model has an owner: a digest of that model. It is kept while a claim names the owner.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import platform

@@ -1,7 +1,5 @@
 """Which files a model may take its external weights from. A stranger wrote its locations, and perhaps its links."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The one way in which onnxcl writes a file: whole or not at all, whatever happens to the process or the disk."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

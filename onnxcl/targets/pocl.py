@@ -3,8 +3,6 @@
 It builds in a folder under the user's home. If it cannot write there it lists no device, or ends the process.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 import shutil

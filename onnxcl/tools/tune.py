@@ -1,7 +1,5 @@
 """Searching for the fastest tile of each product in a model, by running the whole model with one tile after another."""
 
-from __future__ import annotations
-
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Data-parallel steps, whatever carries them: the driver's side, and a worker's."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ tensors on the cut go to the driver, and their cotangents come back. Only a loca
 shard, the shard's statistics stand for the batch's.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace

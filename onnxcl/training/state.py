@@ -1,7 +1,5 @@
 """A model's weights and optimizer state on a device, and the plans that step, test and apply them."""
 
-from __future__ import annotations
-
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The graph of one step: a pass of the model and, in training, its gradients and the update."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NoReturn, TypeAlias

@@ -1,7 +1,5 @@
 """Named tensors, each on the host until a plan first needs it on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

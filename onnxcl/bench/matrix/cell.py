@@ -1,7 +1,5 @@
 """One cell in a process of its own, so that a crash, a hang or a leak ends with it."""
 
-from __future__ import annotations
-
 import signal
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Plain copies from one buffer to another: the most that a kernel which only moves data can hope for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Loading pyopencl, and reporting its errors as our own."""
 
-from __future__ import annotations
-
 import os
 import platform
 import sys

@@ -4,8 +4,6 @@ pyopencl generates Python code for calling each kernel object. That code stays i
 that takes longer to choose the more of them there are: a leak with every session, and quadratic time for a large one.
 """
 
-from __future__ import annotations
-
 import struct
 import threading
 from collections.abc import Callable, Iterable

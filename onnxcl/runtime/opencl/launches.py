@@ -4,8 +4,6 @@ pyopencl asks for an event with every launch. On some drivers, that more than do
 So all but the last go straight to the C function, which pyopencl has already loaded.
 """
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Counting the bytes that are in use on a device."""
 
-from __future__ import annotations
-
 import os
 import threading
 from weakref import WeakSet

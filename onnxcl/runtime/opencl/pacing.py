@@ -1,7 +1,5 @@
 """Ctrl-C interrupts no call into a driver, so long work is handed over in parts, or waited for from a distance."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future

@@ -4,8 +4,6 @@ A card reaches only pinned memory, so a driver copies everything else through so
 threads, each with a pinned piece, do that faster, and one's copy overlaps another's transfer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import cast

@@ -4,8 +4,6 @@ A driver builds many kernels faster together than apart, so the cache holds whol
 name of a program that has it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The time that each launch takes on its device."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from functools import partial

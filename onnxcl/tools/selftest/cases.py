@@ -1,7 +1,5 @@
 """The models, in ONNX's text form. Inputs and weights are drawn at random, and integers lie between 0 and 99."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Taking a device through the cases. The driver runs in another process, so that its crash or hang costs one case."""
 
-from __future__ import annotations
-
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence

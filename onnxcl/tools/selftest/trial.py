@@ -1,7 +1,5 @@
 """Running one case on the device and in onnxruntime."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

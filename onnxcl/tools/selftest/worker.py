@@ -1,7 +1,5 @@
 """What the process that touches the driver does. The supervisor imports this too, so it loads no driver itself."""
 
-from __future__ import annotations
-
 import traceback
 from typing import Any
 

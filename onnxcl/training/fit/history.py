@@ -1,7 +1,5 @@
 """What `fit` returns."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
