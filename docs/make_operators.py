@@ -13,29 +13,29 @@ PAGE = Path(__file__).with_name("operators.md")
 TEXT = """\
 # Operators
 
-`python docs/make_operators.py` writes this page from the registries and the schemas of onnx {version}.
+This page lists the ONNX operators that run on the device. For the nodes of one model, run `onnxcl explain MODEL`.
 
-Of the {total} standard operators, {lowered} are lowered to kernels, {driven} more are driven by the host with
-their data on the device, and {fallen} run on the CPU fallback. `onnxcl explain MODEL` says where each node of a
-model runs, and why. `make conformance` runs the onnx package's node tests; `tests/conformance/exceptions.toml`
-gives the reason for each one that fails or falls back.
+Of the {total} standard operators in onnx {version}, {lowered} are lowered to kernels, {driven} more are driven by the host with
+their data on the device, and {fallen} run on the CPU fallback. `make conformance` runs ONNX's node tests, and
+`tests/conformance/exceptions.toml` gives the reason for each one that fails or falls back.
+`python docs/make_operators.py` generates this page.
 
 ## On the fallback
 
 {fallback}
 
-So does every operator of another domain (`ai.onnx.ml`, `com.microsoft`) unless it is listed below or the model
-defines it as a function. A node of a lowered operator falls back if it has string tensors, a type that the device
-lacks, an attribute that is not listed, or an opset before the first that is listed.
+Operators of other domains (`ai.onnx.ml`, `com.microsoft`) also fall back, unless they are listed below or the model
+defines them as functions. A node of a lowered operator falls back if it has string tensors, a type that the
+device lacks, an attribute that is not listed, or an opset before the first that is listed.
 
 ## Control flow, sequences and optionals
 
 {drivers}
 
 A sequence is passed and returned as a list, and an empty optional as `None`. The host reads back conditions, trip
-counts and positions, and nothing else. A subgraph compiles once; a size that changes between turns gets a symbol.
+counts and positions, and nothing else. A subgraph compiles once, even if a size changes between iterations.
 
-| operator | lowered in line, with no step on the host between turns |
+| operator | runs without the host between iterations |
 | --- | --- |
 | If | when the condition follows from constants and shapes |
 | Scan | from opset 9 |
@@ -43,7 +43,7 @@ counts and positions, and nothing else. A subgraph compiles once; a size that ch
 
 The host drives them otherwise, and whenever a body holds a sequence, a random draw or a fallback node. It also
 drives a loop that holds another loop (sorting, scattering and recurrent layers are loops) or a size that depends
-on the turn.
+on the iteration.
 
 ## Lowered to kernels
 

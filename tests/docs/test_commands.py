@@ -47,6 +47,8 @@ def split(line):
 def sessions():
     """A page's lines run in order, in one folder."""
     for page in PAGES:
+        if page == "docs/getting-started.md":  # test_getting_started.py runs it, on the files that it makes itself
+            continue
         lines = [line for line in lines_of(page) if not any(re.search(pattern, line) for pattern in NOT_RUN)]
         if quick := [line for line in lines if not re.search(SLOW, line)]:
             yield pytest.param(quick, id=page)

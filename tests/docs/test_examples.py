@@ -25,6 +25,7 @@ RUN_HERE = {
     "docs/training.md": 5,
 }
 RUN_ELSEWHERE = {
+    "docs/getting-started.md": 2,  # tests/docs/test_getting_started.py
     "docs/ray.md": 2,  # tests/bridges/ray_cluster.py
     "docs/service.md": 5,  # tests/inference/test_service.py
     "docs/serving.md": 1,  # tests/bridges/test_serve.py
@@ -52,8 +53,9 @@ def test_the_readme():
 
 
 def test_a_session():
-    session, feed = run("docs/python.md", 0, {"onnxcl": onnxcl, "model": classifier()})["session"], {"x": points()[0]}
-    assert_close(session.run(None, feed), run_onnxruntime(classifier(), feed))
+    onnx.save(classifier(), "model.onnx")
+    outputs = run("docs/python.md", 0, {})["outputs"]
+    assert_close(outputs, run_onnxruntime(classifier(), {"x": np.ones((2, 4), np.float32)}))
 
 
 def test_adding_an_operator(monkeypatch):
