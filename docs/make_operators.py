@@ -15,9 +15,9 @@ TEXT = """\
 
 This page lists the ONNX operators that run on the device. For the nodes of one model, run `onnxcl explain MODEL`.
 
-Of the {total} standard operators in onnx {version}, {lowered} are lowered to kernels, {driven} more are driven by the host with
-their data on the device, and {fallen} run on the CPU fallback. `make conformance` runs ONNX's node tests, and
-`tests/conformance/exceptions.toml` gives the reason for each one that fails or falls back.
+Of the {total} standard operators in onnx {version}, {lowered} are lowered to kernels, {driven} more are driven
+by the host with their data on the device, and {fallen} run on the CPU fallback. `make conformance` runs ONNX's node
+tests, and `tests/conformance/exceptions.toml` gives the reason for each one that fails or falls back.
 `python docs/make_operators.py` generates this page.
 
 ## On the fallback
