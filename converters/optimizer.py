@@ -114,6 +114,8 @@ class _Reshapes(optimizer.ReshapeOptimizer):  # type: ignore[misc]
     """It writes a 0 for a size that is kept, so `allowzero` must go, and no size may be known to be 0."""
 
     def _optimize_reshape(self, node: Any, graph: Any) -> bool:
+        if node.output[0] in graph.outputs:  # it may add axes, and a Squeeze that the outputs would pass by
+            return False
         shapes = [graph.get_shape(name) for name in (node.input[0], node.output[0])]
         if any(shape is None or 0 in shape for shape in shapes) or not super()._optimize_reshape(node, graph):
             return False

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import onnxcl
 from tests.converters.support import normal, on_device
 from tests.support import assert_close
 
@@ -83,3 +84,16 @@ def test_a_saturated_sigmoid_passes_the_check():
 
 def test_an_image_becomes_bytes_without_an_example():
     check(lambda x: tf.image.convert_image_dtype(x, tf.uint8), np.float32([[0, 0.25, 0.7, 1]]))
+
+
+def test_a_branch_that_no_sample_takes_keeps_the_rank_of_its_reshape():
+    def merged(x):
+        return tf.reshape(x, [tf.shape(x)[0] * tf.shape(x)[1], tf.shape(x)[2]])
+
+    def rarely(x):
+        return tf.cond(tf.reduce_max(x) > 1e6, lambda: merged(x), lambda: x[0])
+
+    model = onnxcl.convert(tf.function(rarely, input_signature=[tf.TensorSpec([None] * 3, name="x")]))
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4) * 1e6
+    [result] = onnxcl.InferenceSession(model, fallback="error").run(None, {"x": x})
+    np.testing.assert_array_equal(result, x.reshape(6, 4), strict=True)
