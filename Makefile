@@ -39,7 +39,7 @@ test-lowest:
 test-slow: $(VENV)/.installed-slow
 	$(RUN) -m pytest -m slow
 
-# Long runs, large graphs, kills and full disks: see docs/reliability.md.
+# Long runs, large graphs, kills and full disks: what docs/production.md promises.
 test-soak: $(VENV)/.installed-dev
 	$(RUN) -m pytest -m slow -s tests/faults --ignore tests/faults/test_wide_graphs.py
 

@@ -26,7 +26,7 @@ RUN_HERE = {
 }
 RUN_ELSEWHERE = {
     "docs/ray.md": 2,  # tests/bridges/ray_cluster.py
-    "docs/service.md": 5,  # tests/inference/test_service.py
+    "docs/production.md": 5,  # tests/inference/test_service.py
     "docs/serving.md": 1,  # tests/bridges/test_serve.py
 }
 

@@ -20,7 +20,7 @@ from tests.support import assert_close, make_model, open_session, run_onnxruntim
 
 W = weights()
 MODEL = dense(W)
-PAGE = (Path(__file__).parents[2] / "docs/service.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/production.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
