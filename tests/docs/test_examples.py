@@ -27,7 +27,7 @@ RUN_HERE = {
 RUN_ELSEWHERE = {
     "docs/getting-started.md": 2,  # tests/docs/test_getting_started.py
     "docs/ray.md": 2,  # tests/bridges/ray_cluster.py
-    "docs/service.md": 5,  # tests/inference/test_service.py
+    "docs/production.md": 5,  # tests/inference/test_service.py
     "docs/serving.md": 1,  # tests/bridges/test_serve.py
 }
 
