@@ -18,6 +18,7 @@ from onnxcl.converters.control.calls import Call
 from onnxcl.converters.control.complex_parts import joined
 from onnxcl.converters.control.frames import has_frames
 from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function
+from onnxcl.converters.control.loops import translate_loop
 from onnxcl.converters.control.subgraphs import copied, listed
 from onnxcl.converters.handlers.values import Value
 
@@ -34,7 +35,7 @@ def with_control_flow(opset: int) -> Iterator[None]:
         for name, tensor in zip(inputs, function.inputs, strict=True):
             graph.add_graph_input(name, function.dtypes[tensor.name], listed(tensor.shape))
         arguments = {position: Value(graph, name, name) for position, name in enumerate(inputs)}
-        results = Call(function, graph, arguments, names_taken=outputs).values(function.outputs)
+        results = Call(function, graph, arguments, translate_loop, names_taken=outputs).values(function.outputs)
         graph.outputs = [copied(joined(x), name=name).name for x, name in zip(results, outputs, strict=True)]
         graph.delete_unused_nodes(graph.outputs)
         return graph, []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,8 @@ from tf2onnx import utils
 
 from onnxcl.converters.control import lists
 from onnxcl.converters.control.complex_parts import NOT_IN_LISTS, joined, parted
-from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function, first_argument, origin
+from onnxcl.converters.control.functions import BRANCHES, CALLS, LOOPS, Function, Loop, first_argument, origin
 from onnxcl.converters.control.list_operations import LIST_OPERATIONS
-from onnxcl.converters.control.loops import repeat
 from onnxcl.converters.control.subgraphs import (
     Item,
     captured,
@@ -32,18 +31,27 @@ from onnxcl.converters.control.subgraphs import (
 from onnxcl.converters.failures import Refusal
 from onnxcl.converters.handlers.values import Value
 
+# From the caller, the loop, its initial states and the positions of the wanted results, to those results.
+LoopTranslator = Callable[["Call", Loop, Mapping[int, Item], Sequence[int]], dict[int, Item]]
+
 
 class Call:
     """`arguments` are by position. Only the outermost call, which has `names_taken`, keeps its operations' names."""
 
     def __init__(
-        self, function: Function, graph: Any, arguments: Mapping[int, Item], names_taken: Collection[str] | None = None
+        self,
+        function: Function,
+        graph: Any,
+        arguments: Mapping[int, Item],
+        translate_loop: LoopTranslator,
+        names_taken: Collection[str] | None = None,
     ) -> None:
-        self.function, self.graph, self._names_taken = function, graph, names_taken
+        self.function, self.graph = function, graph
+        self._translate_loop, self._names_taken = translate_loop, names_taken
         self._values = {function.inputs[position].name: joined(x) for position, x in arguments.items()}
 
     def call(self, function: Function, graph: Any, arguments: Mapping[int, Item]) -> Call:
-        return Call(function, graph, arguments)
+        return Call(function, graph, arguments, self._translate_loop)
 
     def values(self, tensors: Sequence[Any]) -> list[Item]:
         for operation, wanted in self.function.steps(tensors, self._values):
@@ -77,7 +85,8 @@ class Call:
     def _results(self, operation: Any, operands: dict[int, Item], wanted: list[int]) -> dict[int, Item]:
         takes_list = not all(isinstance(x, Value) for x in operands.values())
         if operation.type in LOOPS:
-            results = repeat(self, self.function.loop(operation), {n: parted(x) for n, x in operands.items()}, wanted)
+            initial = {n: parted(x) for n, x in operands.items()}
+            results = self._translate_loop(self, self.function.loop(operation), initial, wanted)
         elif operation.type in (*BRANCHES, *CALLS):
             first, callees = first_argument(operation), self.function.branches(operation)
             arguments = {n - first: parted(x) for n, x in operands.items() if n >= first}
@@ -85,7 +94,7 @@ class Call:
                 conditions = [truth(operands[0])]
             else:  # an index out of range takes the last
                 conditions = [operands[0].equal(number) for number in range(len(callees) - 1)]
-            results = dict(zip(wanted, _branch(self.graph, conditions, callees, arguments, wanted), strict=True))
+            results = dict(zip(wanted, self._branch(self.graph, conditions, callees, arguments, wanted), strict=True))
         elif operation.type in LIST_OPERATIONS and (takes_list or operation.type not in ("Identity", "Shape")):
             if any(x.dtype.is_complex for x in (*operation.inputs, *operation.outputs)):
                 raise ValueError(NOT_IN_LISTS)
@@ -96,6 +105,37 @@ class Call:
             return dict(enumerate(self._copy(operation, list(operands.values()))))
         results = {n: joined(x) for n, x in results.items()}
         return {n: copied(x, operation.outputs[n].shape) if isinstance(x, Value) else x for n, x in results.items()}
+
+    def _branch(
+        self,
+        graph: Any,
+        conditions: list[Value],
+        callees: list[Function],
+        operands: dict[int, Item],
+        wanted: list[int],
+    ) -> list[Item]:
+        """The results of the first callee whose condition holds. The last callee has no condition."""
+        if not conditions:
+            return self.call(callees[0], graph, operands).values([callees[0].outputs[n] for n in wanted])
+        condition, *others = conditions
+        if (holds := condition.known) is not None:
+            if holds:
+                return self._branch(graph, [], callees, operands, wanted)
+            return self._branch(graph, others, callees[1:], operands, wanted)
+        then_graph, else_graph = subgraph(graph), subgraph(graph)
+        yes = self._branch(then_graph, [], callees, captured(then_graph, operands), wanted)
+        others, operands = captured(else_graph, others), captured(else_graph, operands)
+        no = self._branch(else_graph, others, callees[1:], operands, wanted)
+        yes = list(map(lists.like, yes, no))
+        no = list(map(lists.like, no, yes))
+        kinds = []
+        for a, b in zip(tf.nest.flatten(yes), tf.nest.flatten(no), strict=True):
+            then_graph.outputs.append(copied(a).name)
+            else_graph.outputs.append(copied(b).name)
+            shape = static_shape(a).most_specific_compatible_shape(static_shape(b))
+            kinds.append((then_graph.get_dtype(a.name), shape))
+        results = controlled("If", [condition], kinds, then_branch=then_graph, else_branch=else_graph)
+        return list(tf.nest.pack_sequence_as(yes, results))
 
     def _copy(self, operation: Any, operands: Sequence[Value]) -> list[Value]:
         source, names = self.function.nodes[operation.name], [x.name for x in operation.outputs]
@@ -135,26 +175,3 @@ def _result_shapes(operation: Any, operands: Sequence[Value]) -> list[Any]:
 
 def _within(scope: str, item: Item) -> Item:
     return tf.nest.map_structure(lambda x: replace(x, scope=scope), item)
-
-
-def _branch(
-    graph: Any, conditions: Sequence[Value], callees: Sequence[Function], arguments: dict[int, Item], wanted: list[int]
-) -> list[Item]:
-    """The results of the first callee whose condition holds. The last one has none."""
-    if not conditions:
-        return Call(callees[0], graph, arguments).values([callees[0].outputs[n] for n in wanted])
-    condition, *others = conditions
-    if (known := condition.known) is not None:
-        return _branch(graph, *(([], callees) if known else (others, callees[1:])), arguments, wanted)
-    then_graph, else_graph = subgraph(graph), subgraph(graph)
-    yes = _branch(then_graph, [], callees, captured(then_graph, arguments), wanted)
-    no = _branch(else_graph, captured(else_graph, others), callees[1:], captured(else_graph, arguments), wanted)
-    yes = list(map(lists.like, yes, no))
-    no = list(map(lists.like, no, yes))
-    kinds = []
-    for a, b in zip(tf.nest.flatten(yes), tf.nest.flatten(no), strict=True):
-        then_graph.outputs.append(copied(a).name)
-        else_graph.outputs.append(copied(b).name)
-        kinds.append((then_graph.get_dtype(a.name), static_shape(a).most_specific_compatible_shape(static_shape(b))))
-    results = controlled("If", [condition], kinds, then_branch=then_graph, else_branch=else_graph)
-    return list(tf.nest.pack_sequence_as(yes, results))

@@ -1,20 +1,16 @@
 """What can be proven about a loop's counters: how they move, and how many turns they allow."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from onnxcl.converters.control.calls import Call
 from onnxcl.converters.control.functions import Loop, origin
 from onnxcl.converters.control.subgraphs import Item
 from onnxcl.converters.handlers.values import Value
-
-if TYPE_CHECKING:
-    from onnxcl.converters.control.calls import Call
 
 # The sign that a step must have to bring the left side towards the right, and whether it may reach it.
 _COMPARISONS = {"Less": (1, False), "LessEqual": (1, True), "Greater": (-1, False), "GreaterEqual": (-1, True)}

@@ -7,7 +7,7 @@ element in each turn is not: the Loop collects those elements, and they are all 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +15,7 @@ from onnx import TensorProto
 from tf2onnx import utils
 
 from onnxcl.converters.control import lists
+from onnxcl.converters.control.calls import Call
 from onnxcl.converters.control.cells import as_recurrent_layer
 from onnxcl.converters.control.complex_parts import NOT_IN_LISTS, Parts
 from onnxcl.converters.control.counting import Counting, is_constant
@@ -33,14 +34,11 @@ from onnxcl.converters.control.subgraphs import (
 )
 from onnxcl.converters.handlers.values import Value
 
-if TYPE_CHECKING:
-    from onnxcl.converters.control.calls import Call
-
 _WRITES = ("TensorListSetItem", "TensorListPushBack")  # the list comes first, and the element last
 _READS_ALL = ("TensorListStack", "TensorListGather", "TensorListLength")
 
 
-def repeat(caller: Call, loop: Loop, initial: Mapping[int, Item], wanted: Sequence[int]) -> dict[int, Item]:
+def translate_loop(caller: Call, loop: Loop, initial: Mapping[int, Item], wanted: Sequence[int]) -> dict[int, Item]:
     translation = _Translation(caller, loop, initial, wanted)
     results = translation.as_layer() or translation.as_loop()
     return {position: results.get(position, initial[position]) for position in wanted}

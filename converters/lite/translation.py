@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from tf2onnx import graph as tf2onnx_graph
 from tf2onnx import tf_utils, tfonnx, utils
 
-from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.lite.graph import COPY, Graph, Operator, Tensor
+from onnxcl.converters.lite.handlers import HANDLERS
 from onnxcl.converters.lite.operators import SWEPT
 from onnxcl.converters.lite.stages import node_of
 from onnxcl.converters.tracing import unique

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import onnxcl
-from onnxcl.converters.handlers import HANDLERS
+from onnxcl.converters.lite.handlers import HANDLERS
 from onnxcl.converters.lite.mediapipe import KERNELS
 from onnxcl.converters.lite.operators import SWEPT
 from tests.converters.sweep.cases import Cases

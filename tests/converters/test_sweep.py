@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from onnxcl.converters import convert, export, handlers
+from onnxcl.converters import convert, export
 from onnxcl.converters.handlers.complex_numbers import FORMULAS, LINEAR, MEASURES, PRODUCTS
+from onnxcl.converters.lite.handlers import HANDLERS
 from onnxcl.converters.lite.operators import SWEPT
 from onnxcl.converters.trusted import TRUSTED
 from onnxcl.errors import ConversionError
@@ -24,7 +25,7 @@ ON_DEVICE = 24  # the others go there only if onnxruntime disagrees with TensorF
 
 
 def test_every_operation_that_is_translated_has_a_row():
-    translated = {*handlers.HANDLERS, *TRUSTED, *FORMULAS, *(f"TFL_{name}" for name in SWEPT)}
+    translated = {*HANDLERS, *TRUSTED, *FORMULAS, *(f"TFL_{name}" for name in SWEPT)}
     assert translated - {name for row in ROWS for name in row.operations} == set()
 
 
@@ -53,7 +54,7 @@ def test_every_case_gives_tensorflow_s_results(family):
 
 
 def test_the_sweep_finds_a_translation_that_is_right_only_on_gentle_values(monkeypatch):
-    monkeypatch.setitem(handlers.HANDLERS, "Greater", None)
+    monkeypatch.setitem(HANDLERS, "Greater", None)
     handlers.values.translates("Greater")(lambda x, y: x.cast(np.float32) > y.cast(np.float32))
     row = next(row for row in ROWS if row.name == "Greater")
     faults = (judge(row, case, quick=True) for case in Cases(row) if "int" in case.form.T)
