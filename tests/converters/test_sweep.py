@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from onnxcl.converters import convert, export
 from onnxcl.converters.handlers.complex_numbers import FORMULAS, LINEAR, MEASURES, PRODUCTS
+from onnxcl.converters.handlers.values import translates
 from onnxcl.converters.lite.handlers import HANDLERS
 from onnxcl.converters.lite.operators import SWEPT
 from onnxcl.converters.trusted import TRUSTED
@@ -55,7 +56,7 @@ def test_every_case_gives_tensorflow_s_results(family):
 
 def test_the_sweep_finds_a_translation_that_is_right_only_on_gentle_values(monkeypatch):
     monkeypatch.setitem(HANDLERS, "Greater", None)
-    handlers.values.translates("Greater")(lambda x, y: x.cast(np.float32) > y.cast(np.float32))
+    translates("Greater")(lambda x, y: x.cast(np.float32) > y.cast(np.float32))
     row = next(row for row in ROWS if row.name == "Greater")
     faults = (judge(row, case, quick=True) for case in Cases(row) if "int" in case.form.T)
     assert next(filter(None, faults)).kind == "wrong"
