@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxcl.converters.keras_pixels import wanted_pixels
-from onnxcl.converters.samples import Sample, shares_batch
-from onnxcl.converters.tracing import Traced
+from onnxcl.converters.check.samples import Sample, shares_batch
+from onnxcl.converters.graphs.tracing import Traced
+from onnxcl.converters.keras.pixels import wanted_pixels
 from onnxcl.metadata import PREPROCESS
 
 BATCH = "batch"

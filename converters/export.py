@@ -8,24 +8,24 @@ from typing import Any
 
 import onnx
 
-from onnxcl.converters.description import describe_interface, record_metadata
-from onnxcl.converters.endless import may_not_end
-from onnxcl.converters.formats import SavedSource
-from onnxcl.converters.freezing import casts_to_unsigned, freeze
-from onnxcl.converters.keras_archive import read_metadata
-from onnxcl.converters.lite.model import LiteModel
-from onnxcl.converters.loading import load
-from onnxcl.converters.samples import Sample, draw_samples, read_example
-from onnxcl.converters.settings import Settings
-from onnxcl.converters.tracing import Traced, choose_signature, trace
-from onnxcl.converters.translation import translate
-from onnxcl.converters.validation import (
+from onnxcl.converters.check.endless import may_not_end
+from onnxcl.converters.check.samples import Sample, draw_samples, read_example
+from onnxcl.converters.check.validation import (
     Tolerance,
     check_results,
     check_structure,
     first_difference,
     tolerance_of,
 )
+from onnxcl.converters.description import describe_interface, record_metadata
+from onnxcl.converters.formats import SavedSource
+from onnxcl.converters.graphs.freezing import casts_to_unsigned, freeze
+from onnxcl.converters.graphs.tracing import Traced, choose_signature, trace
+from onnxcl.converters.keras.archive import read_metadata
+from onnxcl.converters.lite.model import LiteModel
+from onnxcl.converters.loading import load
+from onnxcl.converters.settings import Settings
+from onnxcl.converters.translation import translate
 from onnxcl.errors import ConversionError
 
 

@@ -17,11 +17,11 @@ from keras.src.saving.serialization_lib import SafeModeScope
 
 from onnxcl.converters.failures import explained, gist
 from onnxcl.converters.formats import SavedSource
-from onnxcl.converters.graph_files import read_graph
+from onnxcl.converters.graphs.frozen_files import read_graph
+from onnxcl.converters.keras.hdf5 import load_keras3_hdf5
+from onnxcl.converters.keras.saved import Unloadable, opened, unsafe
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
 from onnxcl.converters.keras2.masked_layers import CUSTOM_OBJECTS
-from onnxcl.converters.keras3_hdf5 import load_keras3_hdf5
-from onnxcl.converters.keras_saved import Unloadable, opened, unsafe
 from onnxcl.converters.settings import Settings
 from onnxcl.converters.startup import import_tf_keras
 from onnxcl.errors import ConversionError

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from tf2onnx import tf_utils, tfonnx, utils
 
-from onnxcl.converters import optimizer
-from onnxcl.converters.broadcasting import with_broadcast_shapes
 from onnxcl.converters.control import with_control_flow
+from onnxcl.converters.corrections import optimizer
+from onnxcl.converters.corrections.broadcasting import with_broadcast_shapes
+from onnxcl.converters.corrections.mapping import with_handlers
+from onnxcl.converters.corrections.rewriters import FOR_INFERENCE, Rewriter, with_rewriters
+from onnxcl.converters.corrections.widening import widen
 from onnxcl.converters.failures import Refusal, gist
-from onnxcl.converters.freezing import Frozen, all_nodes
-from onnxcl.converters.mapping import with_handlers
-from onnxcl.converters.rewriters import FOR_INFERENCE, Rewriter, with_rewriters
-from onnxcl.converters.widening import widen
+from onnxcl.converters.graphs.freezing import Frozen, all_nodes
 from onnxcl.errors import ConversionError
 
 OPSET = 18  # the highest that tf2onnx writes

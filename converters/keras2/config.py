@@ -14,9 +14,9 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.util.tf_export import get_symbol_from_name
 from tf_keras.src.utils.generic_utils import func_load
 
+from onnxcl.converters.keras.saved import DAMAGED, Config, Unloadable, entries, unsafe
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
 from onnxcl.converters.keras2.layers import Keras3Layer, LegacyUpSampling2D
-from onnxcl.converters.keras_saved import DAMAGED, Config, Unloadable, entries, unsafe
 
 _MODELS = ("Model", "Functional", "Sequential")
 _WRAPPERS = ("Bidirectional", "RNN", "TimeDistributed")

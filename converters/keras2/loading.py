@@ -16,9 +16,9 @@ from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope
 from tf_keras.src.saving.serialization_lib import SafeModeScope
 from tf_keras.src.utils.generic_utils import to_snake_case
 
+from onnxcl.converters.keras.saved import KerasFile, Unloadable, text
 from onnxcl.converters.keras2.config import Mender
 from onnxcl.converters.keras2.layers import Keras3Layer, LegacyUpSampling2D
-from onnxcl.converters.keras_saved import KerasFile, Unloadable, text
 
 _MEMBERS = ("layers", "_layer_checkpoint_dependencies")  # a model's layers in an archive; the latter up to Keras 2.13
 _CONVOLUTIONS = tuple(

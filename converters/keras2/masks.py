@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 from numpy.typing import NDArray
 
-from onnxcl.converters.tracing import keras2_inference
+from onnxcl.converters.graphs.tracing import keras2_inference
 from onnxcl.deviation import deviation
 
 _BATCH, _OPEN_SIZE = 8, 12

@@ -11,11 +11,11 @@ from tf_keras.src.engine.keras_tensor import KerasTensor
 from tf_keras.src.layers.merging.base_merge import _Merge
 from tf_keras.src.saving.legacy.saved_model.utils import keras_option_scope
 
+from onnxcl.converters.keras.saved import Config, Unloadable
 from onnxcl.converters.keras2.activations import keras2_hard_sigmoid
 from onnxcl.converters.keras2.layers import Keras3Layer, call_keras3
 from onnxcl.converters.keras2.masked_layers import SEQUENCE_LAYERS, Keras2Merge
 from onnxcl.converters.keras2.masks import agree, has_masks, padded_inputs, results_of
-from onnxcl.converters.keras_saved import Config, Unloadable
 
 # Settings that Keras 3 has dropped from some layers: those without effect, and those with a neutral value.
 _WITHOUT_EFFECT = (

@@ -17,11 +17,11 @@ from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 from tf2onnx.flexbuffers import read_flexbuffer
 
+from onnxcl.converters.graphs.tracing import choose_signature
 from onnxcl.converters.lite.graph import COPY, Graph, Operator, Quantization, Tensor
 from onnxcl.converters.lite.memory import COPIED, check_room
 from onnxcl.converters.lite.micro import widen_svdfs
 from onnxcl.converters.lite.weights import Bytes, decode
-from onnxcl.converters.tracing import choose_signature
 from onnxcl.errors import ConversionError
 
 _MOST_ELEMENTS = 2**31  # of one tensor, which the interpreter counts in 32 bits

@@ -10,7 +10,10 @@ import onnx
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from onnxcl.converters.check.samples import Sample
+from onnxcl.converters.check.validation import Tolerance, check_results
 from onnxcl.converters.failures import explained
+from onnxcl.converters.graphs.tracing import Traced, unique
 from onnxcl.converters.lite.file import LiteFile
 from onnxcl.converters.lite.graph import Tensor
 from onnxcl.converters.lite.interpreter import Interpreter, Rejected
@@ -21,9 +24,6 @@ from onnxcl.converters.lite.stages import Stages, is_lacking
 from onnxcl.converters.lite.state import remove_state
 from onnxcl.converters.lite.stream import Stream
 from onnxcl.converters.lite.translation import refuse_unknown_operators, translate_lite
-from onnxcl.converters.samples import Sample
-from onnxcl.converters.tracing import Traced, unique
-from onnxcl.converters.validation import Tolerance, check_results
 from onnxcl.errors import ConversionError
 from onnxcl.metadata import RESET, STATE
 

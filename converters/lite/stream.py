@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxcl.converters.check.reference import reference_session
+from onnxcl.converters.check.samples import Arrays
 from onnxcl.converters.failures import explained
+from onnxcl.converters.graphs.tracing import unique
 from onnxcl.converters.lite.graph import Graph, Tensor
-from onnxcl.converters.reference import reference_session
-from onnxcl.converters.samples import Arrays
-from onnxcl.converters.tracing import unique
 from onnxcl.errors import ConversionError
 
 

@@ -11,13 +11,13 @@ from onnx import helper, numpy_helper
 from tf2onnx import graph as tf2onnx_graph
 from tf2onnx import tf_utils, tfonnx, utils
 
+from onnxcl.converters.corrections.trusted import TRUSTED
+from onnxcl.converters.graphs.tracing import unique
 from onnxcl.converters.lite.graph import COPY, Graph, Operator, Tensor
 from onnxcl.converters.lite.handlers import HANDLERS
 from onnxcl.converters.lite.operators import SWEPT
 from onnxcl.converters.lite.stages import node_of
-from onnxcl.converters.tracing import unique
 from onnxcl.converters.translation import failures_named, finish, process
-from onnxcl.converters.trusted import TRUSTED
 from onnxcl.errors import ConversionError, listing
 
 

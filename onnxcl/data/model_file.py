@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import onnx
 
-from onnxcl.converters.keras_archive import read_metadata
+from onnxcl.converters.keras.archive import read_metadata
 from onnxcl.data.images import image_sizes
 from onnxcl.data.preprocessing_hints import OWN_SCALING, Choice, PreprocessingHints
 from onnxcl.data.processor_config import find_config
@@ -32,7 +32,7 @@ class ModelFile:
 
     def keras_hints(self, model: Any) -> PreprocessingHints:
         def from_layers(port: Port) -> Choice | None:
-            from onnxcl.converters.keras_pixels import wanted_pixels
+            from onnxcl.converters.keras.pixels import wanted_pixels
 
             if (pixels := wanted_pixels(model)) is None:
                 return None

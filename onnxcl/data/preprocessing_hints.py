@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx
 
-from onnxcl.converters.scaling import probe, wanted_mode
+from onnxcl.converters.pixel_scale import probe, wanted_mode
 from onnxcl.data.images import declared_sizes
 from onnxcl.data.preprocessing import MODES, Framing, Preprocessing
 from onnxcl.data.processor_config import find_config, read_config

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
 import onnxcl
-from onnxcl.converters import samples, validation
-from onnxcl.converters.endless import may_not_end
+from onnxcl.converters.check import samples, validation
+from onnxcl.converters.check.endless import may_not_end
 from tests.converters.support import assert_close, normal, on_device, run
 from tests.support import lower_whole
 

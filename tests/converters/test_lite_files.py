@@ -10,10 +10,10 @@ import tensorflow as tf
 from keras import layers
 
 from onnxcl import ConversionError, convert
+from onnxcl.converters.check.reference import reference_session
 from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.lite import interpreter as lite_interpreter
 from onnxcl.converters.lite import memory
-from onnxcl.converters.reference import reference_session
 from onnxcl.inference import exports
 from tests.converters.lite_files import File, interpreted, scaled, schema, table
 from tests.converters.support import assert_close, normal, on_device, python, run, shapes

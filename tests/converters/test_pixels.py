@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from onnxcl.converters.keras_pixels import wanted_pixels
+from onnxcl.converters.keras.pixels import wanted_pixels
 from onnxcl.data.preprocessing import MODES
 
 SHAPE = (96, 96, 3)

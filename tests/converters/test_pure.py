@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import onnxcl
 from onnxcl.converters.handlers import HANDLERS
-from onnxcl.converters.pure import export_pure
-from onnxcl.converters.pure_check import check_pure
+from onnxcl.converters.pure.check import check_pure
+from onnxcl.converters.pure.export import export_pure
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.metadata import STOP_GRADIENT
 from tests.converters.support import normal

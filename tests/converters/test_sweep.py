@@ -10,11 +10,11 @@ import pytest
 import tensorflow as tf
 
 from onnxcl.converters import convert, export
+from onnxcl.converters.corrections.trusted import TRUSTED
 from onnxcl.converters.handlers.complex_numbers import FORMULAS, LINEAR, MEASURES, PRODUCTS
 from onnxcl.converters.handlers.values import translates
 from onnxcl.converters.lite.handlers import HANDLERS
 from onnxcl.converters.lite.operators import SWEPT
-from onnxcl.converters.trusted import TRUSTED
 from onnxcl.errors import ConversionError
 from tests.converters.sweep import page
 from tests.converters.sweep.cases import Cases

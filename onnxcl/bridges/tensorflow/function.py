@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from onnxcl.bridges.tensorflow.program import Program
-from onnxcl.converters.pure import export_pure, portable_tracing, with_gradient
+from onnxcl.converters.pure.export import export_pure, portable_tracing, with_gradient
+from onnxcl.converters.pure.unbinding import value_spec
 from onnxcl.converters.startup import quiet_tensorflow
-from onnxcl.converters.unbinding import value_spec
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 

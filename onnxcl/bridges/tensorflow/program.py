@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from onnxcl.converters.pure import Pure
-from onnxcl.converters.pure_check import check_pure
+from onnxcl.converters.pure.check import check_pure
+from onnxcl.converters.pure.export import Pure
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.session import InferenceSession
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxcl.converters.formats import identify
-from onnxcl.converters.keras_archive import copy_with_metadata
+from onnxcl.converters.keras.archive import copy_with_metadata
 from onnxcl.converters.settings import current_settings
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import ConversionError, InputError

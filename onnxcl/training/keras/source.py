@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from onnxcl.converters import convert
 from onnxcl.converters.failures import gist
-from onnxcl.converters.pure import export_pure, portable_tracing
-from onnxcl.converters.pure_check import check_pure
+from onnxcl.converters.pure.check import check_pure
+from onnxcl.converters.pure.export import export_pure, portable_tracing
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from onnxcl.converters.freezing import all_nodes
-from onnxcl.converters.samples import lacks_cpu_kernel
+from onnxcl.converters.check.samples import lacks_cpu_kernel
+from onnxcl.converters.graphs.freezing import all_nodes
 from tests.converters.sweep import values
 from tests.converters.sweep.forms import definition, factors, implied_attributes
 from tests.converters.sweep.rows import Data, Form, Param, Scope

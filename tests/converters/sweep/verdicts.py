@@ -9,7 +9,7 @@ import numpy as np
 
 import onnxcl
 from onnxcl.converters import export
-from onnxcl.converters.reference import reference_session
+from onnxcl.converters.check.reference import reference_session
 
 # Of a value's own size plus the median size in its tensor. Attributes are float32, even where the data are wider.
 _TOLERANCES = {"float64": 1e-6, "float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util, list_ops
 
-from onnxcl.converters.graph_files import GraphFile
+from onnxcl.converters.graphs.frozen_files import GraphFile
 from tests.converters.sweep.rows import Data, Index, Param, Row
 
 ROWS = []

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from onnxcl.converters.scaling import Values, probe, wanted_mode
-from onnxcl.converters.tracing import keras_of
+from onnxcl.converters.graphs.tracing import keras_of
+from onnxcl.converters.pixel_scale import Values, probe, wanted_mode
 
 
 class Pixels(NamedTuple):

@@ -11,11 +11,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from onnxcl.converters.endless import may_not_end, stopped_after
+from onnxcl.converters.check.endless import may_not_end, stopped_after
+from onnxcl.converters.check.reference import reference_session
+from onnxcl.converters.check.samples import Sample
 from onnxcl.converters.failures import explained
-from onnxcl.converters.freezing import Frozen
-from onnxcl.converters.reference import reference_session
-from onnxcl.converters.samples import Sample
+from onnxcl.converters.graphs.freezing import Frozen
 from onnxcl.converters.translation import translate
 from onnxcl.deviation import deviation
 from onnxcl.errors import ConversionError

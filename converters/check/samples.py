@@ -13,9 +13,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager.cancellation import CancellationManager
 
-from onnxcl.converters.endless import stopped_after
+from onnxcl.converters.check.endless import stopped_after
 from onnxcl.converters.failures import explained, gist
-from onnxcl.converters.tracing import Traced
+from onnxcl.converters.graphs.tracing import Traced
 from onnxcl.errors import ConversionError, listing
 
 Arrays = dict[str, NDArray[Any]]

@@ -12,8 +12,8 @@ from unittest import mock
 from onnx import TensorProto
 from tf2onnx import tflite_rewriters, tfonnx
 
-from onnxcl.converters import conv_fusion
 from onnxcl.converters.control.directions import pair_directions
+from onnxcl.converters.corrections import conv_fusion
 from onnxcl.converters.handlers.complex_numbers import split_complex_tensors
 from onnxcl.converters.handlers.shapes import find_flattening
 

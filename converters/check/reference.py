@@ -12,7 +12,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from onnxcl.converters.widening import WIDER, allowed_by_onnx, widen
+from onnxcl.converters.corrections.widening import WIDER, allowed_by_onnx, widen
 
 _CPU = "CPUExecutionProvider"
 # The check is far coarser than float32.

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from onnxcl.converters.failures import explained
-from onnxcl.converters.graph_files import GraphFile, plain_name
+from onnxcl.converters.graphs.frozen_files import GraphFile, plain_name
 from onnxcl.converters.settings import Spec
 from onnxcl.errors import ConversionError, listing
 

@@ -12,7 +12,7 @@ from tensorflow.python.framework import convert_to_constants
 from tf2onnx import tf_loader
 
 from onnxcl.converters.failures import explained
-from onnxcl.converters.tracing import Traced
+from onnxcl.converters.graphs.tracing import Traced
 from onnxcl.errors import ConversionError
 
 # Grappler and tf2onnx each copy every constant many times: over 12 GB for VGG16. Weights above this size go round

@@ -8,8 +8,8 @@ from unittest import mock
 from tensorflow.python.framework import op_def_registry
 from tf2onnx import tfonnx
 
+from onnxcl.converters.corrections.trusted import INERT, TRUSTED
 from onnxcl.converters.handlers import HANDLERS, Handler
-from onnxcl.converters.trusted import INERT, TRUSTED
 from onnxcl.errors import ConversionError
 
 

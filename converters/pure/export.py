@@ -15,14 +15,14 @@ from onnx import helper
 from tensorflow.python.framework import ops
 from tf2onnx import tf_loader, tf_utils
 
+from onnxcl.converters.check.validation import check_structure
+from onnxcl.converters.corrections.rewriters import FOR_TRAINING
 from onnxcl.converters.failures import explained
-from onnxcl.converters.freezing import Frozen, all_nodes
+from onnxcl.converters.graphs.freezing import Frozen, all_nodes
 from onnxcl.converters.handlers import HANDLERS
-from onnxcl.converters.rewriters import FOR_TRAINING
+from onnxcl.converters.pure.random_crops import gather_random_windows
+from onnxcl.converters.pure.unbinding import as_placeholder, unbind, value_spec
 from onnxcl.converters.translation import translate
-from onnxcl.converters.unbinding import as_placeholder, unbind, value_spec
-from onnxcl.converters.validation import check_structure
-from onnxcl.converters.windows import gather_random_windows
 from onnxcl.errors import ConversionError
 from onnxcl.metadata import STOP_GRADIENT
 

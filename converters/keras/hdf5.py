@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras.src.legacy.saving import legacy_h5_format, saving_options, saving_utils
 
-from onnxcl.converters.keras_saved import Config, KerasFile, entries
+from onnxcl.converters.keras.saved import Config, KerasFile, entries
 
 
 def load_keras3_hdf5(file: KerasFile, custom: Mapping[str, Any]) -> Any:

@@ -9,10 +9,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import record
 
+from onnxcl.converters.check.reference import reference_session
+from onnxcl.converters.check.samples import lacks_cpu_kernel
 from onnxcl.converters.failures import explained, gist
-from onnxcl.converters.pure import Pure
-from onnxcl.converters.reference import reference_session
-from onnxcl.converters.samples import lacks_cpu_kernel
+from onnxcl.converters.pure.export import Pure
 from onnxcl.errors import ConversionError, InputError
 
 Values = Mapping[str, NDArray[Any]]

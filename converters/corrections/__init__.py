@@ -1,0 +1,1 @@
+"""Corrections to tf2onnx: which operations it may translate, and how it infers shapes, rewrites and optimises."""

@@ -1,0 +1,1 @@
+"""The steps inside TensorFlow: a source is traced to a function, which is frozen to one graph."""

@@ -1,0 +1,1 @@
+"""Keras models: their files, how they are called for inference, and which pixels they want."""
