@@ -153,7 +153,9 @@ def _empty_stack(body: Model, output: onnx.ValueInfoProto, axis: int) -> Any:
     """A stack of no values. As in onnxruntime, sizes that the body does not declare are 0."""
     declared = body.type_of(output.name).tensor_type
     if not declared.elem_type:
-        raise UnsupportedError(f"it makes no turn, and the type of {output.name!r} is unknown. Declare it in the model")
+        raise UnsupportedError(
+            f"it never iterates, and the type of {output.name!r} is unknown. Declare it in the model"
+        )
     shape = [max(dim.dim_value, 0) for dim in declared.shape.dim]
     check_shape((0, *shape))
     shape.insert(Tensors.axis(axis, len(shape) + 1), 0)

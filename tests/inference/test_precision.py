@@ -8,7 +8,6 @@ from onnxcl.engine.tuning import load_tiles
 from onnxcl.graph.tiles import Problem
 from onnxcl.importer.model import Model
 from onnxcl.plan.target import Options
-from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.tools import tune as tuning
 from onnxcl.tools.tune import tune
@@ -98,14 +97,15 @@ def test_a_weight_on_the_left_that_no_half_can_hold_stays_float32():
 
 def test_a_short_tuning_keeps_what_a_longer_one_found(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
-    device, problem = open_context(choose_device("cpu")), Problem(1, 5, 20, 1, 12)
-    usual, found, *_ = rank_tiles(problem, target := device.target(Options()))
+    device, problem = choose_device("cpu"), Problem(1, 5, 20, 1, 12)
+    engine = Engine(device, Options())
+    usual, found, *_ = rank_tiles(problem, engine.target)
 
-    def try_tiles(model, feed, device, target, tiles):
+    def try_tiles(model, feed, engine, tiles):
         tile = tiles.get(problem, usual)
         return tuning.Trial({}, {problem: (tile, 1.0 if tile == found else 2.0)})
 
     monkeypatch.setattr(tuning, "try_tiles", try_tiles)
     for budget in (60, 1e-9):
-        tune(Model(layers()), FEED, device, target, budget)
-        assert load_tiles(device.device) == {problem: found}
+        tune(Model(layers()), FEED, engine, budget)
+        assert load_tiles(device) == {problem: found}
