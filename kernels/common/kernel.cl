@@ -10,6 +10,9 @@
 {{ "static WIDE __attribute__((noinline))" if is_cpu else "HELPER" }}
 {% else %}
 kernel WIDE __attribute__((reqd_work_group_size({{ group_size }}, 1, 1)))
+{% if sub_group_size and target.features.sub_groups and target.features.sub_groups.attribute %}
+__attribute__(({{ target.features.sub_groups.attribute.format(sub_group_size) }}))
+{% endif %}
 {% endif %}
 void $name(
 {% for argument in arguments %}
@@ -32,8 +35,10 @@ void $name(
 {% for name, number in sizes %}
     const idx {{ name }} = ((global const widest *)sizes)[{{ number }}];
 {% endfor %}
-{% if not is_function %}
-    const size_t worker = {{ "get_global_id(0), workers = get_global_size(0)" if is_cpu else "get_group_id(0)" }};
+{% if not is_function and is_cpu %}
+    const size_t worker = get_global_id(0), workers = get_global_size(0);
+{% elif not is_function %}
+    const size_t worker = get_group_id(0){{ " + get_global_offset(0) / %d" % group_size if target.splits_launches }};
 {% endif %}
 {% if in_loop %}
     const idx iteration = {{ "given_iteration" if is_function else "get_global_id(1)" }};  // a launch's offset, so that an iteration binds no argument

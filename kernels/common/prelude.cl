@@ -3,6 +3,16 @@
 {% import "common/elementary.cl" as elementary %}
 {% import "common/exact.cl" as exact %}
 {% import (target.units[-1].folder if target.has_native_units else "common") ~ "/conversions.cl" as conversions with context %}
+{% set sub_groups = target.features.sub_groups %}
+{% if sub_groups and sub_groups.build_option %}
+// Build options: {{ sub_groups.build_option }}
+#ifdef cl_khr_subgroups
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#endif
+{% endif %}
+{% if target.features.has_half or (target.features.instruction and not target.features.instruction.is_emulated) %}
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+{% endif %}
 // A value that is computed twice must come out the same twice, so products fuse with sums only where we say so.
 #pragma OPENCL FP_CONTRACT OFF
 {% if "double" not in target.lacking %}

@@ -50,7 +50,16 @@
     total{{ i }} = {{ hooks.combine(i, "total" ~ i, "lanes" ~ i ~ "_1", 1) }};
     {% endif %}
     {% endfor %}
-    {% if team > 1 %}
+    {% if team > 1 and sub_group_size %}
+    if (span > 1) total{{ i }} = {{ hooks.in_sub_group(i, "total" ~ i) }};
+    shared{{ i }}[id] = total{{ i }};
+    barrier(CLK_LOCAL_MEM_FENCE);
+    total{{ i }} = shared{{ i }}[id - member];
+    for (int other = span; other < {{ team }}; other += span) {
+        const {{ hooks.type(i, lanes) }} theirs = shared{{ i }}[id - member + other];
+        total{{ i }} = {{ hooks.combine(i, "total" ~ i, "theirs", lanes) }};
+    }
+    {% elif team > 1 %}
     shared{{ i }}[id] = total{{ i }};
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int reach = {{ team // 2 }}; reach > 0; reach /= 2) {

@@ -3,14 +3,15 @@
    holds its sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With
    split-K, each team multiplies a part of every step, and the parts are added up in local memory. #}
 {% import "common/epilogue.cl" as epilogue with context %}
-{% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
+{% import "gpu/parts.cl" as parts with context %}
+{% set across, down, T = parts.across, parts.down, parts.T %}
 {% set pitch, b_pitch = tile.rows // 4 + 1, tile.columns // 4 + (readings.right == "along") %}
-{% set quads = tile.depth // 4 %}
-{% set a_count, b_count = tile.rows * quads, tile.columns * quads %}
+{% set fours = tile.depth // 4 %}
+{% set a_count, b_count = tile.rows * fours, tile.columns * fours %}
 {% set a_loads, b_loads = -(-a_count // items), -(-b_count // items) %}
 {% set stage = tile.depth * (pitch + b_pitch) %}
 {% set side = [across, 8] | min %}
-{{ local("float4", "memory", local_bytes // 16) }}
+{{ local(T ~ "4", "memory", local_bytes // 16) }}
 const int id = get_local_id(0), slice = id / {{ across * down }}, own = id % {{ across * down }};
 // 32 neighbouring work-items cover a patch 8 wide, which keeps what they read from local memory small.
 const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own / {{ side }} % {{ down }};
@@ -20,11 +21,9 @@ const idx steps = ({{ c(taps) }}) * per_tap;
 {% if not readings.right %}
 global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
 {% endif %}
-float4 a_next[{{ a_loads }}], b_next[{{ b_loads }}], sums[{{ tile.part_rows }}][{{ tile.part_columns // 4 }}];
-#pragma unroll
-for (int i = 0; i < {{ tile.part_rows }}; i++)
-    #pragma unroll
-    for (int j = 0; j < {{ tile.part_columns // 4 }}; j++) sums[i][j] = 0;
+{{ T }}4 a_next[{{ a_loads }}], b_next[{{ b_loads }}];
+float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
+{% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
 {% macro each(loads, count) %}
     #pragma unroll
@@ -39,15 +38,17 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
 {# `line` is m or n. The tile starts at the `first` of the side's `lines`, and repeats the last where it reaches beyond. #}
 {% macro load(to, side, line, first, width, lines) %}
 {% if readings[side] == "along" %}
-    const idx {{ line }} = MIN({{ first }} * {{ width }} + at / {{ quads }}, {{ c(lines - 1) }}), k = along * {{ quads }} + at % {{ quads }};
+    const idx {{ line }} = MIN({{ first }} * {{ width }} + at / {{ fours }}, {{ c(lines - 1) }}), k = along * {{ fours }} + at % {{ fours }};
 {% else %}
     const idx {{ line }} = MIN({{ first }} * {{ width // 4 }} + at % {{ width // 4 }}, {{ c(lines // 4 - 1) }}), k = along * {{ tile.depth }} + at / {{ width // 4 }};
 {% endif %}
-    {{ hooks.load(to, side, "k" if readings[side] == "along" else line) }}
+    float4 loaded;
+    {{ hooks.load("loaded", side, "k" if readings[side] == "along" else line) }}
+    {{ to }} = convert_{{ T }}4(loaded);
 {% endmacro %}
 {% macro stage_in(start, value, side, width, pitch) %}
 {% if readings[side] == "along" %}
-    local float *to = (local float *)(memory + {{ start }}) + at % {{ quads }} * {{ 16 * pitch }} + at / {{ quads }};
+    local {{ T }} *to = (local {{ T }} *)(memory + {{ start }}) + at % {{ fours }} * {{ 16 * pitch }} + at / {{ fours }};
     {% for lane in range(4) %}
     to[{{ lane * 4 * pitch }}] = {{ value }}.s{{ lane }};
     {% endfor %}
@@ -64,7 +65,7 @@ for (int i = 0; i < {{ tile.part_rows }}; i++)
         {% if readings.right %}
         {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
         {% else %}
-        b_next[i] = {{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, items), 4) }};
+        b_next[i] = convert_{{ T }}4({{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, items), 4) }});
         {% endif %}
     {% endcall %}
 {% endmacro %}
@@ -88,42 +89,36 @@ for (idx step = 0; step < steps; step++) {
         {{ fetch("(step + 1)") }}
     }
     {% set part = tile.depth // tile.split_k %}
-    local const float4 *left = memory + (step & 1) * {{ stage }} + slice * {{ part * pitch }} + y;
-    local const float4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ part * b_pitch }} + x;
+    local const {{ T }}4 *left = memory + (step & 1) * {{ stage }} + slice * {{ part * pitch }} + y;
+    local const {{ T }}4 *right = memory + (step & 1) * {{ stage }} + {{ tile.depth * pitch }} + slice * {{ part * b_pitch }} + x;
+    {{ parts.begin_step() }}
     #pragma unroll
     for (int k = 0; k < {{ part }}; k++) {
         {% for j in range(tile.part_columns // 4) %}
-        const float4 b{{ j }} = right[k * {{ b_pitch }} + {{ j * across }}];
+        const {{ T }}4 b{{ j }} = right[k * {{ b_pitch }} + {{ j * across }}];
         {% endfor %}
         {% for i in range(tile.part_rows // 4) %}
-        const float4 a{{ i }} = left[k * {{ pitch }} + {{ i * down }}];
+        const {{ T }}4 a{{ i }} = left[k * {{ pitch }} + {{ i * down }}];
         {% endfor %}
         {% for i in range(tile.part_rows) %}
         {% for j in range(tile.part_columns // 4) %}
-        sums[{{ i }}][{{ j }}] = multiply_add4(a{{ i // 4 }}.s{{ i % 4 }}, b{{ j }}, sums[{{ i }}][{{ j }}]);
+        {{ parts.add_term(i, j, "a%d.s%d" % (i // 4, i % 4), "b%d" % j) }}
         {% endfor %}
         {% endfor %}
     }
-    if (step + 1 < steps) {
-        {{ put("(~step & 1)") }}
-    }
+    {{ parts.end_step() }}
+    // The last step's is needless. But LLVM may move the products behind a condition here, and then they spill.
+    {{ put("(~step & 1)") }}
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-#pragma unroll
-for (int i = 0; i < {{ tile.part_rows }}; i++)
-    #pragma unroll
-    for (int j = 0; j < {{ tile.part_columns // 4 }}; j++) {
-        const int row = (i / 4 * {{ down }} + y) * 4 + i % 4, quad = j * {{ across }} + x;
-        {% if tile.split_k > 1 %}
-        memory[(slice * {{ tile.rows }} + row) * {{ tile.columns // 4 }} + quad] = sums[i][j];
-        {% else %}
-        {{ epilogue.row("band * %d + row" % tile.rows) }}
-        const idx column = panel * {{ tile.columns }} + quad * 4;
-        {{ epilogue.store("sums[i][j]") }}
-        {% endif %}
-    }
-{% if tile.split_k > 1 %}
+{% if tile.split_k == 1 %}
+{{ parts.mend() }}
+{{ parts.store() }}
+{% else %}
+{% call parts.each() %}
+    memory[(slice * {{ tile.rows }} + {{ parts.row("i") }}) * {{ tile.columns // 4 }} + j * {{ across }} + x] = sums[i][j];
+{% endcall %}
 {% set count = tile.rows * tile.columns // 4 %}
 barrier(CLK_LOCAL_MEM_FENCE);
 for (int at = id; at < {{ count }}; at += {{ items }}) {

@@ -9,7 +9,7 @@
 {{ local("uint4", "key_memory", 16 * key_pitch) }}
 {{ local("uint4", "value_memory", 16 * value_pitch) }}
 local uint *keys = (local uint *)key_memory, *values = (local uint *)value_memory;
-const int id = get_local_id(0), member = id % 32, quad = member / 4, own = member % 4, row = id / 32 * 16 + quad;
+const int id = get_local_id(0), member = id % 32, foursome = member / 4, own = member % 4, row = id / 32 * 16 + foursome;
 const idx item = worker, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(bands) }})) * 64;
 {% if emulated %}
 {{ local("float", "weights", 64 * 64) }}
@@ -74,7 +74,7 @@ const idx item = worker, g = QUO(item, {{ c(bands) }}), top = (item - g * ({{ c(
         }
 {% endmacro %}
 
-{{ "uint4" if half else "float8" }} own_queries[{{ depth // 16 }}], next_keys[{{ depth // 16 }}], next_values[{{ columns // 16 }}];
+{{ "uint4" if half else "float8" }} own_queries[{{ depth // 16 }}], next_keys[{{ depth // 16 }}], next_values[{{ width // 16 }}];
 {{ fetch(hooks.queries, "top", "own_queries") }}
 {% if fetches_ahead %}
 {{ fetch(hooks.keys, 0, "next_keys") }}
@@ -91,7 +91,7 @@ uint queries[{{ slabs }}][4];
     queries[block][at] = keys[(row + at % 2 * 8) * {{ key_pitch }} + block * 8 + at / 2 * 4 + own];
 {% endcall %}
 {% endif %}
-float sums[{{ columns // 8 }}][4] = {0}, peak[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
+float sums[{{ width // 8 }}][4] = {0}, peak[2] = {-INFINITY, -INFINITY}, total[2] = {0, 0};
 
 #pragma unroll 1
 for (idx first = 0; first < {{ c(length) }}; first += 64) {
@@ -119,7 +119,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     for (int slab = 0; slab < {{ slabs }}; slab++)
         #pragma unroll
         for (int block = 0; block < 8; block++) {
-            local const uint *key = keys + (block * 8 + quad) * {{ key_pitch }} + slab * 8 + own;
+            local const uint *key = keys + (block * 8 + foursome) * {{ key_pitch }} + slab * 8 + own;
             {{ ptx.mma(operands, "scores[block]", "queries[slab]", "key[0]", "key[4]") }}
         }
 {% endif %}
@@ -142,14 +142,18 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     {% call each(8) %}
         scores[block][at] = native_exp(scores[block][at] - high[at / 2]);
         total[at / 2] += scores[block][at];
+        {% if hooks.factor is not none %}
+        const idx key = first + block * 8 + own * 2 + at % 2, m = MIN(top + row + at / 2 * 8, {{ c(rows - 1) }}), j = key;
+        if (key < {{ c(length) }}) {{ hooks.weigh("scores[block][at]") }}
+        {% endif %}
     {% endcall %}
-    {% call each(columns // 8) %}
+    {% call each(width // 8) %}
         sums[block][at] *= scale[at / 2];
     {% endcall %}
 {% if emulated %}
     for (int at = 0; at < 32; at++) weights[(row + at % 4 / 2 * 8) * 64 + at / 4 * 8 + own * 2 + at % 2] = scores[at / 4][at % 4];
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int at = 0; at < {{ columns // 2 }}; at++)
+    for (int at = 0; at < {{ width // 2 }}; at++)
         for (int k = 0; k < 64; k++)
             sums[at / 4][at % 4] += weights[(row + at % 4 / 2 * 8) * 64 + k] * {{ staged("values", value_pitch, "k", "at / 4 * 8 + own * 2 + at % 2") }};
 {% elif half %}
@@ -158,7 +162,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
         const uint4 words = as_uint4(to_float16_8((float8)({% for k in range(8) %}scores[2 * slab + {{ k // 4 }}][{{ k % 4 }}]{{ ", " if not loop.last }}{% endfor %})));
         const uint a[4] = {words.s0, words.s1, words.s2, words.s3};
         #pragma unroll
-        for (int block = 0; block < {{ columns // 8 }}; block += 2) {
+        for (int block = 0; block < {{ width // 8 }}; block += 2) {
             uint b[4];
             {{ ptx.load_blocks("b", "(uint)(size_t)(values + (slab * 16 + member %% 16) * %d + (block + member / 16) * 4)" % value_pitch, transposed=true) }}
             {{ ptx.mma(operands, "sums[block]", "a", "b[0]", "b[1]") }}
@@ -171,8 +175,8 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     for (int slab = 0; slab < 8; slab++) {
         const uint a[4] = { {% for k in (0, 2, 1, 3) %}as_uint(to_tfloat32_(scores[slab][{{ k }}])), {% endfor %} };
         #pragma unroll
-        for (int block = 0; block < {{ columns // 8 }}; block++) {
-            local const uint *value = values + (slab * 8 + own * 2) * {{ value_pitch }} + block * 8 + quad;
+        for (int block = 0; block < {{ width // 8 }}; block++) {
+            local const uint *value = values + (slab * 8 + own * 2) * {{ value_pitch }} + block * 8 + foursome;
             {{ ptx.mma(operands, "sums[block]", "a", "value[0]", "value[%d]" % value_pitch) }}
         }
     }
@@ -187,10 +191,11 @@ for (int i = 0; i < 2; i++) {
     const idx m = top + row + i * 8;
     if (m < {{ c(rows) }}) {
         #pragma unroll
-        for (int block = 0; block < {{ columns // 8 }}; block += 4) {
+        for (int block = 0; block < {{ width // 8 }}; block += 4) {
             const idx column = block * 8 + own * 8;
-            const float8 sum = (float8)({% for k in range(8) %}sums[block + {{ k // 2 }}][i * 2 + {{ k % 2 }}]{{ ", " if not loop.last }}{% endfor %}) * (1 / total[i]);
-            {{ epilogue.store("sum") }}
+            const float8 sum = (float8)({% for k in range(8) %}sums[block + {{ k // 2 }}][i * 2 + {{ k % 2 }}]{{ ", " if not loop.last }}{% endfor %});
+            const float8 mean = {{ hooks.mean("sum", "total[i]", 8) }};
+            {{ epilogue.store("mean") }}
         }
     }
 }

@@ -6,7 +6,7 @@
 {% set down, blocks, across = tile.part_rows // 16, tile.part_columns // 8, tile.columns // tile.part_columns %}
 {% set stage, ahead = (tile.rows + tile.columns) * 8, tile.stages - 1 %}
 {{ local("uint4", "memory", local_bytes // 16) }}
-const uint id = get_local_id(0), warp = id / 32, quad = id % 32 / 4, own = id % 4;
+const uint id = get_local_id(0), warp = id / 32, foursome = id % 32 / 4, own = id % 4;
 const uint top = warp / {{ across }} * {{ tile.part_rows }}, edge = warp % {{ across }} * {{ tile.part_columns }};
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, steps = {{ c(steps) }};
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
@@ -53,7 +53,7 @@ for (idx step = 0; step < steps; step++) {
 {% if emulated %}
     for (int at = 0; at < {{ down * blocks * 4 * 32 }}; at++) {
         const int k = at % 32, sum = at / 32 % 4, j = at / 128 % {{ blocks }}, i = at / {{ 128 * blocks }};
-        const uint a = *({{ word("left", tile.rows, "k", "top + i * 16 + quad * 2 + own % 2") }});
+        const uint a = *({{ word("left", tile.rows, "k", "top + i * 16 + foursome * 2 + own % 2") }});
         const uint b = *({{ word("right", tile.columns, "k", "edge + j * 8 + own / 2 * 4 + sum") }});
         sums[i][j][sum] += as_float(a & 0xffffe000u) * as_float(b & 0xffffe000u);
     }
@@ -64,12 +64,12 @@ for (idx step = 0; step < steps; step++) {
         {% for half in range(2) %}
         {% for i in range(down) %}
         {
-            const uint2 pair = *(local const uint2 *)({{ word("left + (k + %d) * %d + %d" % (4 * half, tile.rows, i // 2 * 32), tile.rows, "own", "top + %d + quad * 2" % (i % 2 * 16)) }});
+            const uint2 pair = *(local const uint2 *)({{ word("left + (k + %d) * %d + %d" % (4 * half, tile.rows, i // 2 * 32), tile.rows, "own", "top + %d + foursome * 2" % (i % 2 * 16)) }});
             a[{{ i }}][{{ 2 * half }}] = pair.x, a[{{ i }}][{{ 2 * half + 1 }}] = pair.y;
         }
         {% endfor %}
         {% for j in range(blocks) %}
-        b[{{ j }}][{{ half }}] = *({{ word("right + (k + %d) * %d + %d" % (4 * half, tile.columns, j // 4 * 32), tile.columns, "own", "edge + %d + quad" % (j % 4 * 8)) }});
+        b[{{ j }}][{{ half }}] = *({{ word("right + (k + %d) * %d + %d" % (4 * half, tile.columns, j // 4 * 32), tile.columns, "own", "edge + %d + foursome" % (j % 4 * 8)) }});
         {% endfor %}
         {% endfor %}
         {% for i in range(down) %}
@@ -83,7 +83,7 @@ for (idx step = 0; step < steps; step++) {
 
 #pragma unroll
 for (int i = 0; i < {{ down }}; i++) {
-    {{ epilogue.row("band * %d + (int)(top + i * 16 + quad * 2 + own %% 2)" % tile.rows) }}
+    {{ epilogue.row("band * %d + (int)(top + i * 16 + foursome * 2 + own %% 2)" % tile.rows) }}
     #pragma unroll
     for (int j = 0; j < {{ blocks }}; j++) {
         const idx column = panel * {{ tile.columns }} + (int)(edge + j * 8 + own / 2 * 4);

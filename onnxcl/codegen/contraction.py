@@ -29,7 +29,7 @@ from onnxcl.graph.dims import (
 )
 from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.tensor import Tensor, constant
-from onnxcl.graph.tiles import FMA, Tile
+from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Tile
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
 
@@ -231,9 +231,9 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
         work = batch * bands * op.columns * taps * run
         groups, items = smaller(tiles, target.cores * ceil_div(work, target.cores * _TASK)), 1
         template, own = "cpu/contraction", _cpu_variables(hooks, bands, target)
-    elif tile.unit == FMA:
+    elif not target.is_on_unit(tile):
         groups, items = tiles, target.work_items(tile)
-        template, own = "gpu/contraction", {"lanes": _QUAD, "local_bytes": target.staged_bytes(tile)}
+        template, own = _portable_template(op, target)
     else:
         groups, items = tiles * tile.split_k, target.work_items(tile)
         name = "tensor_across" if op.problem.transposed else "tensor_cores"
@@ -271,6 +271,19 @@ def _cpu_variables(hooks: Hooks, bands: Dim, target: Target) -> dict[str, Any]:
         # Panels that fit the cache together are all applied to a band of rows while that band is near.
         "block": max(1, target.cpu_costs.cache_bytes // (4 * hint(taps * run) * op.tile.columns)),
     }
+
+
+def _portable_template(op: Contract, target: Target) -> tuple[str, dict[str, Any]]:
+    tile, instruction = op.tile, target.features.instruction
+    own = {"lanes": _QUAD, "local_bytes": target.staged_bytes(tile), "halves": op.problem.operands == "fp16"}
+    if tile.unit == FMA:
+        return "gpu/contraction", own
+    if tile.unit in PLAIN_UNITS:
+        shared_by = tile.columns // tile.part_columns
+        return "gpu/direct", own | {"sub_group_size": shared_by if tile.unit == SUB_GROUP else 0}
+    assert instruction is not None
+    width = 0 if instruction.is_emulated else instruction.width
+    return "gpu/matrix", {**own, "instruction": instruction, "sub_group_size": width}
 
 
 def _unit_variables(hooks: Hooks, target: Target) -> dict[str, Any]:

@@ -2,8 +2,14 @@
 
 import math
 
-from onnxcl.graph.tiles import FMA, Problem, Tile
+from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Precision, Problem, Tile
+from onnxcl.plan.costs import FmaCosts, TileCosts
 from onnxcl.plan.target import Target
+
+# What is assumed of a GPU until it has been calibrated. Reads are in multiplies, and the rest in cycles.
+_MULTIPLIERS, _HALF_GAIN, _MATRIX_GAIN = 128, 1.5, 4
+_LOCAL_READ, _CACHED_READ, _BROADCAST = 2, 5, 2
+_STAGING, _STORE, _LOAD_LATENCY = 0.1, 0.2, 500
 
 
 def cpu_step_cost(tile: Tile, problem: Problem, target: Target) -> float:
@@ -26,12 +32,53 @@ def cpu_cycles(tile: Tile, problem: Problem, target: Target) -> float:
 
 def gpu_cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """A step takes its work or its wait for memory, which the resident groups hide from each other."""
-    return _fma_cycles(tile, problem, target) if tile.unit == FMA else _unit_cycles(tile, problem, target)
+    if target.is_on_unit(tile):
+        return _unit_cycles(tile, problem, target)
+    if (fitted := target.gpu_costs.fma) is not None:
+        return _fma_cycles(tile, problem, fitted, target)
+    measured = (x for x in target.gpu_costs.measured if (x.operands, x.tile) == (problem.operands, tile))
+    costs = next(measured, None) or assumed_costs(problem.operands, tile, target)
+    steps = problem.taps * math.ceil(problem.run / tile.depth)
+    work, alone = steps * costs.step + costs.ends, steps * costs.step_latency + costs.ends_latency
+    return _time_of_core(work, alone, math.ceil(count_tiles(tile, problem) / target.cores))
+
+
+def _time_of_core(work: float, alone: float, groups: int) -> float:
+    """The other groups on a core fill the first one's waits, and only then add to its time."""
+    return work + math.hypot(work * (groups - 1), max(alone - work, 0))
+
+
+def work_of_group(busy: float, alone: float, groups: int) -> float:
+    """The inverse, by bisection: the work of one group, from the time of a core with that many and with one."""
+    low, high = 0.0, busy / groups
+    for _ in range(20):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _time_of_core(middle, alone, groups) < busy else (low, middle)
+    return max(high, busy / groups / 2)
+
+
+def assumed_costs(operands: Precision, tile: Tile, target: Target) -> TileCosts:
+    """For a tile that has not been timed: a rough guess for a core with 128 multipliers, which only ranks tiles."""
+    area, part = tile.rows * tile.columns, tile.part_rows * tile.part_columns
+    multiplies = area * tile.depth / _MULTIPLIERS
+    if tile.unit not in PLAIN_UNITS:
+        multiplies /= _MATRIX_GAIN
+        loads = _STAGING * (tile.rows + tile.columns) * tile.depth
+    else:
+        read = _LOCAL_READ * target.gpu_costs.local_penalty if tile.unit == FMA else _CACHED_READ
+        left_read = _BROADCAST if tile.unit == SUB_GROUP else read
+        loads = multiplies * (left_read * tile.part_rows + read * tile.part_columns) / part
+        loads += _STAGING * (tile.rows + tile.columns) * tile.depth if tile.unit == FMA else 0
+        if operands == "fp16":
+            multiplies, loads = multiplies / _HALF_GAIN, loads / _HALF_GAIN
+    step, ends = multiplies + loads, _STORE * area * tile.split_k
+    waits = 1 if target.staged_bytes(tile) else tile.depth // 4
+    return TileCosts(operands, tile, step, ends, step + waits * _LOAD_LATENCY, ends + 4 * _LOAD_LATENCY)
 
 
 def relayed_cycles(tile: Tile, problem: Problem, target: Target) -> float:
     """As a step of a relay, whose work-groups land on cores by chance. Infinite where the model does not apply."""
-    costs = None if tile.unit == FMA else target.unit_of(tile).relayed_costs
+    costs = target.unit_of(tile).relayed_costs if target.is_on_unit(tile) else None
     results = problem.batch * problem.rows * problem.columns
     if costs is None or breaks_relay(tile, target) or results > costs.most_results * target.cores:
         return math.inf
@@ -52,7 +99,7 @@ def cycles_to_move(size: int, target: Target) -> float:
 def breaks_relay(tile: Tile, target: Target) -> bool:
     """Whether a tile needs a launch of its own where most others would not."""
     limits = target.gpu_costs.relays
-    usual_items = limits.fma_items if tile.unit == FMA else limits.unit_items
+    usual_items = limits.unit_items if target.is_on_unit(tile) else limits.fma_items
     return target.suits_relays and (
         target.work_items(tile) != usual_items or target.staged_bytes(tile) > limits.local_bytes
     )
@@ -61,7 +108,7 @@ def breaks_relay(tile: Tile, target: Target) -> bool:
 def is_brief(tile: Tile, problem: Problem, target: Target) -> bool:
     """Whether a GPU takes little longer over a product than the host over its launch."""
     limits = target.gpu_costs.relays
-    if tile.unit == FMA:
+    if not target.is_on_unit(tile):
         return gpu_cycles(tile, problem, target) < limits.brief_fma
     relayed = target.unit_of(tile).relayed_costs
     if relayed is not None and relayed_cycles(tile, problem, target) < relayed.brief:
@@ -78,8 +125,8 @@ def count_tiles(tile: Tile, problem: Problem) -> int:
     return problem.batch * math.ceil(problem.rows / tile.rows) * math.ceil(problem.columns / tile.columns)
 
 
-def _fma_cycles(tile: Tile, problem: Problem, target: Target) -> float:
-    costs, items = target.gpu_costs.fma, target.work_items(tile)
+def _fma_cycles(tile: Tile, problem: Problem, costs: FmaCosts, target: Target) -> float:
+    items = target.work_items(tile)
     area, part = tile.rows * tile.columns, tile.part_rows * tile.part_columns
     per_core = math.ceil(count_tiles(tile, problem) / target.cores)
     resident = min(per_core, max(target.gpu_costs.registers // (items * (part + costs.spare_registers)), 1))

@@ -22,7 +22,7 @@ from onnxcl.plan.target import Target
 _INT_LIMIT = 2**31 - 2**20  # with room for a tile or a loop step beyond the end
 _LONG_LIMIT = 2**56
 _LOCAL_ALIGNMENT = 32  # bytes
-_C_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}
+_C_BYTES = {"char": 1, "short": 2, "half": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 
 
 class Fault(NamedTuple):
@@ -52,6 +52,7 @@ class Rendered:
     elastic: bool
     local_bytes: int
     has_barrier: bool
+    sub_group_size: int  # that it counts on, or 0
     as_function: Callable[..., str]  # the same as a function called $name, for another kernel to call. See `render`
 
 
@@ -77,9 +78,7 @@ class Kernel:
     def local(self, c_type: str, name: str, count: int) -> str:
         """Declare an array in local memory. The frame does that, since a function's is part of its caller's."""
         self.locals.append({"type": c_type, "name": name, "count": count, "start": self.local_bytes // 16})
-        scalar = c_type.rstrip(digits)
-        size = count * _C_BYTES[scalar.removeprefix("u")] * int(c_type.removeprefix(scalar) or 1)
-        self.local_bytes += math.ceil(size / _LOCAL_ALIGNMENT) * _LOCAL_ALIGNMENT
+        self.local_bytes += math.ceil(count * size_of(c_type) / _LOCAL_ALIGNMENT) * _LOCAL_ALIGNMENT
         return ""
 
     def text(self, value: Dim, cast: str = "") -> str:
@@ -108,7 +107,8 @@ class Kernel:
     def render(self, template: str, groups: Dim, group_size: int, **variables: Any) -> Rendered:
         """Fill in a template of kernels/. Groups that differ only in their arguments get the same name.
 
-        `functions` go before the kernel. With `is_bundled`, nothing that the launch writes is read in it.
+        `functions` go before the kernel. `sub_group_size` is demanded where a compiler allows that.
+        With `is_bundled`, nothing that the launch writes is read in it.
         """
         body = _template(f"{template}.cl").render(c=self.text, local=self.local, target=self.target, **variables)
         arguments = [
@@ -123,6 +123,7 @@ class Kernel:
             body=body,
             functions=variables.get("functions", ""),
             is_bundled=variables.get("is_bundled", False),
+            sub_group_size=variables.get("sub_group_size", 0),
             arguments=arguments,
             sizes=sizes,
             locals=self.locals,
@@ -142,6 +143,7 @@ class Kernel:
             elastic=self.target.backend == "cpu",
             local_bytes=self.local_bytes,
             has_barrier="barrier(" in source,
+            sub_group_size=variables.get("sub_group_size", 0),
             as_function=partial(framed, is_function=True),
         )
 
@@ -156,6 +158,11 @@ class Kernel:
         if not all(magnitude < _LONG_LIMIT for magnitude in magnitudes):
             raise ModelError("A size, a stride or a padding makes an index beyond 2⁵⁶. Check the model and its inputs.")
         return "long"
+
+
+def size_of(c_type: str) -> int:
+    scalar = c_type.rstrip(digits)
+    return _C_BYTES[scalar.removeprefix("u")] * int(c_type.removeprefix(scalar) or 1)
 
 
 def _rounded_up(number: int) -> int:

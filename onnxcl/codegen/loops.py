@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxcl.codegen.block import Block
 from onnxcl.codegen.group import Group, Setting
-from onnxcl.codegen.kernel import Kernel, Rendered
+from onnxcl.codegen.kernel import Kernel, Rendered, size_of
 from onnxcl.codegen.scalars import Value, c_type, call, literal
 from onnxcl.codegen.walk import Walk, scalar_walk, vector_walks
 from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same, smaller
@@ -43,6 +43,12 @@ class Hooks:
 
     def combine(self, number: int, a: str, b: str, lanes: int) -> str:
         return call(self._op(number).function, [a, b], self.reductions[number].dtype, lanes)
+
+    def in_sub_group(self, number: int, value: str) -> str:
+        function = self._op(number).function
+        reduced = f"sub_group_reduce_{function}({value})"
+        may_drop_nan = function != "add" and self.type(number, 1) == "float"
+        return f"(sub_group_any({value} != {value}) ? NAN : {reduced})" if may_drop_nan else reduced
 
     def accumulate(self, number: int, variable: str, row: int, column: int) -> str:
         (x,) = self.reductions[number].inputs
@@ -95,10 +101,13 @@ def render_loops(group: Group, setting: Setting) -> Rendered:
         tasks = smaller(rows.lines * chunks, ceil_div(product(rows.shape) * folded, _CPU_TASK))
         return kernel.render("cpu/loops", tasks, 1, chunk=chunk, chunks=chunks, **variables)
     chunks = rows.vectors + len(rows.widths) - 1
-    items, size = rows.lines * chunks, min(target.group_size, _GROUP)
+    # Each work-item of a team has a place in local memory for each reduction.
+    shared = sum(size_of(c_type(x.dtype, rows.lanes)) for x in group.anchors)
+    most = min(target.group_size, 2 ** (max(target.local_bytes // max(shared, 1), 1).bit_length() - 1))
+    items, size = rows.lines * chunks, min(most, _GROUP)
     team = _team(rows, columns, size, target)
     # Where long columns leave cores idle, those that work take more work-items.
-    while size < min(target.group_size, _LARGEST_GROUP) and hint(items) * team <= size * target.cores:
+    while size < min(most, _LARGEST_GROUP) and hint(items) * team <= size * target.cores:
         larger = _team(rows, columns, 2 * size, target)
         if larger <= team or 2 * larger > hint(columns.lines * columns.vectors):
             break
@@ -113,8 +122,18 @@ def render_loops(group: Group, setting: Setting) -> Rendered:
         team=team,
         stride=stride,
         size=size,
+        sub_group_size=_sub_group_size(group, rows, team, stride, target),
         **variables,
     )
+
+
+def _sub_group_size(group: Group, rows: Walk, team: int, stride: int, target: Target) -> int:
+    """That of the sub-groups that combine a team's results first, or 0."""
+    sub_groups = target.features.sub_groups
+    if sub_groups is None or team < sub_groups.size or stride > 1 or rows.lanes > 1:
+        return 0
+    has_function = all(isinstance(x.op, Reduce) and x.op.function in ("add", "max", "min") for x in group.anchors)
+    return sub_groups.size if has_function and all(c_type(x.dtype) in ("float", "int") for x in group.anchors) else 0
 
 
 def _strip(hooks: Hooks, target: Target) -> int:

@@ -79,6 +79,7 @@ def _dispatch(
         "firsts": firsts,
         "tasks": tasks,
         "size": steps[0].group_size,
+        "sub_group_size": max(step.sub_group_size for step in steps),
         "local_bytes": max(step.local_bytes for step in steps),
     }
 

@@ -13,7 +13,9 @@ from onnxcl.codegen.cost_model import (
     is_relayed,
     relayed_cycles,
 )
-from onnxcl.graph.tiles import Problem, Tile
+from onnxcl.codegen.portable_tiles import portable_tiles
+from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Problem, Tile
+from onnxcl.plan.costs import FmaCosts
 from onnxcl.plan.target import Target
 
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
@@ -55,7 +57,23 @@ def is_grouped(problem: Problem, target: Target) -> bool:
 def cycles(problem: Problem, target: Target) -> float:
     """About how long a product takes, for choosing between two ways to compute the same thing."""
     tile = rank_tiles(problem, target)[0]
-    return gpu_cycles(tile, problem, target) if target.backend == "gpu" else cpu_cycles(tile, problem, target)
+    if target.backend == "cpu":
+        return cpu_cycles(tile, problem, target)
+    if target.gpu_costs.fma is not None or target.is_on_unit(tile):
+        return gpu_cycles(tile, problem, target)
+    # Tiles are timed with their weights in the cache, and many GPUs have slow memory.
+    weight_bytes = (4 if problem.operands == "fp32" else 2) * problem.batch * problem.terms * problem.columns
+    return math.hypot(gpu_cycles(tile, problem, target), weight_bytes / target.gpu_costs.bytes_per_cycle / target.cores)
+
+
+def prefers_halves(problem: Problem, target: Target) -> bool:
+    """Whether a product of floats is quicker on the portable templates for halves, where those are allowed."""
+    halves = problem._replace(operands="fp16")
+    if target.backend == "cpu" or problem.transposed or not (tiles := rank_tiles(halves, target)):
+        return False
+    if target.options.units is not None:
+        return True
+    return gpu_cycles(tiles[0], halves, target) < gpu_cycles(rank_tiles(problem, target)[0], problem, target)
 
 
 def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int:
@@ -85,15 +103,36 @@ def rank_tiles(problem: Problem, target: Target) -> list[Tile]:
     if target.backend == "cpu":
         return sorted(_cpu_tiles(problem, target), key=lambda tile: cpu_step_cost(tile, problem, target))
 
-    def fits(tile: Tile) -> bool:
-        return target.work_items(tile) <= target.group_size and target.staged_bytes(tile) <= target.local_bytes
-
     def cost(tile: Tile) -> float:
         ending = target.gpu_costs.relays.ending if breaks_relay(tile, target) else 0
         return gpu_cycles(tile, problem, target) + ending
 
-    tiles = _fma_tiles(target) if problem.operands == "fp32" else _unit_tiles(problem, target)
-    return sorted(filter(fits, tiles), key=cost)
+    if problem.operands != "fp32" and target.units:
+        return sorted(filter(target.fits, _unit_tiles(problem, target)), key=cost)
+    if (fitted := target.gpu_costs.fma) is not None:
+        return sorted(filter(target.fits, _fma_tiles(fitted)), key=cost) if problem.operands == "fp32" else []
+    ranked = sorted(_usable_tiles(problem, target), key=cost)
+    if problem.operands != "fp32":
+        return ranked
+    # The rest are left for tuning, which checks their results itself.
+    spare = [*portable_tiles("fp32", target), *_SPLIT_K_TILES]
+    spare = [tile for tile in spare if tile.unit == FMA and tile not in ranked and target.fits(tile)]
+    return [*(ranked or [_LAST_RESORT]), *dict.fromkeys(spare)]
+
+
+def _usable_tiles(problem: Problem, target: Target) -> list[Tile]:
+    """The portable tiles that suit a product: once the device is calibrated, only those that passed."""
+    tiles = portable_tiles(problem.operands, target)
+    if measured := target.gpu_costs.measured:
+        passed = {x.tile for x in measured if x.operands == problem.operands}
+        tiles = [tile for tile in tiles if tile in passed]
+    if problem.transposed:
+        tiles = [tile for tile in tiles if tile.unit != SUB_GROUP and tile.part_rows % 4 == 0]
+    if problem.operands == "fp16" and target.options.precision != "fp16":  # sums of halves would round too much
+        tiles = [tile for tile in tiles if tile.unit not in PLAIN_UNITS]
+    names = {name.removeprefix("emulated ") for name in target.options.units or ()}
+    asked = [tile for tile in tiles if tile.unit in names]
+    return asked or tiles
 
 
 def _cpu_tiles(problem: Problem, target: Target) -> list[Tile]:
@@ -105,8 +144,8 @@ def _cpu_tiles(problem: Problem, target: Target) -> list[Tile]:
     return tiles
 
 
-def _fma_tiles(target: Target) -> list[Tile]:
-    shapes = (*target.gpu_costs.fma.shapes, *target.gpu_costs.fma.small_shapes)
+def _fma_tiles(costs: FmaCosts) -> list[Tile]:
+    shapes = (*costs.shapes, *costs.small_shapes)
     whole = [Tile(rows, columns, depth, down, across) for rows, columns, down, across in shapes for depth in (8, 16)]
     return [*whole, *_SPLIT_K_TILES, _LAST_RESORT]
 

@@ -25,7 +25,7 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = sink_permutes(graph)
     if target.options.fold_scales:
         graph = fold_scales(graph)
-    if target.units and target.options.fuse:
+    if target.options.fuse:
         graph = find_attention(graph, target)
     if target.units and target.options.precision != "fp32":
         graph = approximate(graph)

@@ -1,7 +1,7 @@
 """Choose how floats are kept in memory, where that is not as their own type. Arithmetic on them is always float32."""
 
 from onnxcl.codegen.group import Group
-from onnxcl.graph.contractions import Attend, Contract, Scores
+from onnxcl.graph.contractions import Attend, Contract, Mix, Scores
 from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FLOAT32, Data, Element, fits_float16
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Bitcast, Cast, Map, Reduce, is_arithmetic
@@ -46,13 +46,15 @@ def _narrowed(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor,
         chosen |= {x: AS_FLOAT16 for group in groups if _is_layer(group) for x in group.outputs if _is_activation(x)}
         # A CPU's template reads the left side one scalar at a time, which is far slower from halves.
         lefts = [left for _, left, _ in contractions if target.backend == "cpu"]
-        for x in (*graph.outputs.values(), *lefts):
+        # Winograd's method would magnify the rounding of its mixed weights.
+        mixed = [right for _, left, right in contractions if isinstance(left.op, Mix)]
+        for x in (*graph.outputs.values(), *lefts, *mixed):
             chosen.pop(x, None)
     for op, *sides in contractions:
-        if op.problem.operands != "fp32":
+        if target.is_on_unit(op.tile):
             chosen |= dict.fromkeys(sides, AS_FLOAT16 if op.problem.operands == "fp16" else AS_TFLOAT32)
-    for node in (x for x in graph.nodes if isinstance(x.op, Scores | Attend)):
-        factors = node.inputs if isinstance(node.op, Scores) else node.inputs[1:]
+    for node in (x for x in graph.nodes if isinstance(x.op, Scores | Attend) and target.units):
+        factors = node.inputs if isinstance(node.op, Scores) else node.inputs[1:2]
         chosen |= {x.base: AS_FLOAT16 for x in factors if x.dtype == FLOAT16}
     return chosen
 
@@ -70,11 +72,15 @@ def _is_layer(group: Group) -> bool:
     if isinstance(anchor.op, Reduce):
         anchor = anchor.inputs[0]
         return anchor.op == Map("mul") and any(x.value is not None and x.value.size > 1 for x in anchor.inputs)
-    return len(anchor.inputs) > 1 and anchor.inputs[1].value is not None
+    if isinstance(anchor.op, Mix):
+        return bool(anchor.op.image)
+    return (
+        len(anchor.inputs) > 1 and anchor.inputs[1].value is not None and not isinstance(anchor.inputs[0].base.op, Mix)
+    )
 
 
 def _is_activation(node: Tensor) -> bool:
     """Whether a layer's result is still of the size of activations: not a square, an exponential or a quotient."""
     if node.dtype == FLOAT16 and isinstance(node.op, Cast):
         node = node.inputs[0].base
-    return isinstance(node.op, Contract | Reduce) or (node.op in _MILD and len(set(node.inputs)) > 1)
+    return isinstance(node.op, Contract | Reduce | Mix) or (node.op in _MILD and len(set(node.inputs)) > 1)

@@ -74,6 +74,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 tiling=(product.problem, product.tile) if product else None,
             )
         )
+    may_split = target.splits_launches and target.backend == "gpu"
     return Plan(
         prelude=prelude(target, {x.dtype for x in graph.nodes}),
         kernels=kernels,
@@ -85,6 +86,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         faults=tuple(faults),
         sizes=setting.sizes,
         size_dtype=INT32 if "long" in target.lacking else INT64,
+        pace=target.cores * target.gpu_costs.operations_per_second if may_split else None,
     )
 
 

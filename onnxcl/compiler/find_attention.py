@@ -1,38 +1,38 @@
-"""Find attention where an export has spelled it out, so that a matrix unit can take it whole."""
+"""Turn attention into one primitive, whose kernel never stores the scores, and merge the layers that feed it."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from onnxcl.codegen.attention import BLOCK, ITEMS, pitch
+from onnxcl.codegen.attention import WIDEST_PANEL, fits, padding
+from onnxcl.compiler.match_attention import Arranged, Match, match_attention
 from onnxcl.compiler.products import operands_for
 from onnxcl.graph.contractions import Attend, Scores
-from onnxcl.graph.dims import hint, same
+from onnxcl.graph.dims import assume, hint, same
+from onnxcl.graph.dtypes import FLOAT32, widened
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import coming_from
-from onnxcl.graph.primitives import Cast, Map, MatMul, Reduce
+from onnxcl.graph.primitives import Map, MatMul
 from onnxcl.graph.tensor import Tensor, concat
+from onnxcl.graph.tiles import Precision
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
 
-_STEPS = 8  # elementwise nodes between the scores and the softmax
-
-
-class Match(NamedTuple):
-    scores: Tensor
-    logits: Tensor
+_FEW_QUERIES = 3  # as in a decoder's step, where most of a band of them would be wasted
+_MANY_SCORES = 2**24  # from here on, memory counts for more than the speed of a very wide head
 
 
 def find_attention(graph: Graph, target: Target) -> Graph:
     uses = graph.uses()
-    matches = {node: match for node in graph.nodes if (match := _match(node, uses, target))}
+    found = {node: match for node in graph.nodes if (match := match_attention(node, uses))}
     # One product cannot be both the end of one attention and the start of the next.
-    matches = {node: match for node, match in matches.items() if match.scores not in matches}
-    scores = {match.scores for match in matches.values()}
+    found = {node: match for node, match in found.items() if match.scores not in found}
+    operands = {node: chosen for node, match in found.items() if (chosen := _operands(node, match, target))}
+    ends = {found[node].scores: node for node in operands}
     siblings: dict[Tensor, list[Tensor]] = {}
-    for node, match in matches.items():
-        layers = [layer for x in (*match.scores.inputs, node.inputs[1]) if (layer := _projection(x, uses))]
+    for node in operands:
+        sides = (*found[node].scores.inputs, node.inputs[0 if found[node].has_values_first else 1])
+        layers = [layer for x in sides if (layer := _projection(x, uses))]
         forms = {(_product(layer).inputs[0], layer.op, layer.rank) for layer in layers}
         if len(layers) > 1 and len(forms) == 1:
             siblings |= dict.fromkeys(layers, layers)
@@ -44,17 +44,30 @@ def find_attention(graph: Graph, target: Target) -> Graph:
         layer = _projection(x, uses)
         return _unscaled(x, layer, built) if layer is not None and layer in siblings else (built[x], 1)
 
+    def scores(node: Tensor, end: Tensor) -> Tensor:
+        (left, right), factors = zip(*map(side, node.inputs), strict=True)
+        sides = [x.broadcast_to((*node.shape[:-2], *x.shape[-2:])) for x in (left, right.move_axis(-1, -2))]
+        sides = [x.pad_to_multiple(-1, padding(operands[end], target).depth) for x in sides]
+        is_swapped = found[end].has_keys_first
+        product = _transposed(Tensor.make(Scores(), *(sides[::-1] if is_swapped else sides)), is_swapped)
+        return (product if math.prod(factors) == 1 else product * math.prod(factors)).cast(node.dtype)
+
+    def attend(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        match = found[node]
+        is_swapped = match.has_values_first
+        logits, *factor = (_transposed(_arranged(x, built), is_swapped) for x in (match.logits, match.factor) if x)
+        values = _transposed(inputs[0 if is_swapped else 1], is_swapped)
+        op = Attend(operands[node], int(values.shape[-1]), match.zeros)
+        values = values.broadcast_to((*node.shape[:-2], *values.shape[-2:]))
+        values = values.pad_to_multiple(-1, padding(op.operands, target).width)
+        with coming_from((*node.inputs[1 if is_swapped else 0].origin, *node.origin)):
+            return _transposed(Tensor.make(op, logits, values, *factor), is_swapped).cast(node.dtype)
+
     def replace(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        if node in scores:
-            sides, factors = zip(*map(side, node.inputs), strict=True)
-            queries, keys = (x.broadcast_to((*node.shape[:-2], *x.shape[-2:])) for x in sides)
-            product, factor = Tensor.make(Scores(), queries, keys.move_axis(-1, -2)), math.prod(factors)
-            return (product if factor == 1 else product * factor).cast(node.dtype)
-        if node in matches:
-            logits, values = built[matches[node].logits], inputs[1]
-            values = values.broadcast_to((*node.shape[:-2], *values.shape[-2:]))
-            with coming_from((*node.inputs[0].origin, *node.origin)):
-                return Tensor.make(Attend(operands_for(logits, values, target)), logits, values).cast(node.dtype)
+        if node in ends:
+            return scores(node, ends[node])
+        if node in operands:
+            return attend(node, inputs)
         if node in siblings:
             layers = siblings[node]
             start = sum(layer.shape[-1] for layer in layers[: layers.index(node)])
@@ -63,48 +76,43 @@ def find_attention(graph: Graph, target: Target) -> Graph:
             return merged[layers[0]].slice(-1, start, node.shape[-1])
         return Tensor.make(node.op, *inputs)
 
-    return graph.rewrite(lambda node, inputs: built.setdefault(node, replace(node, inputs))) if matches else graph
+    return graph.rewrite(lambda node, inputs: built.setdefault(node, replace(node, inputs))) if ends else graph
 
 
-def _match(node: Tensor, uses: Counter[Tensor], target: Target) -> Match | None:
-    if not isinstance(node.op, MatMul) or (logits := _softmax_input(node.inputs[0], uses)) is None:
+def _operands(node: Tensor, match: Match, target: Target) -> Precision | None:
+    """What the fused kernel multiplies, or None where separate kernels are better."""
+    if any(widened(x.dtype) != FLOAT32 for x in (node, match.scores, match.logits.tensor)):
         return None
-    if uses[logits] != 2 or (scores := _scores(logits, uses, _STEPS)) is None:
+    values = node.inputs[0 if match.has_values_first else 1]
+    rows, columns = node.shape[-2:][::-1] if match.has_values_first else node.shape[-2:]
+    if hint(rows) <= _FEW_QUERIES:
+        assume(_FEW_QUERIES - rows)
         return None
-    depth, width = scores.inputs[0].shape[-1], node.shape[-1]
-    if not (isinstance(depth, int) and isinstance(width, int) and same(node.shape[:-1], logits.shape[:-1])):
+    depth = match.scores.inputs[0].shape[-1]
+    if not (isinstance(depth, int) and isinstance(columns, int)):
         return None
-    operands = operands_for(logits, node.inputs[1], target)
-    local_bytes = 4 * BLOCK * (pitch(depth, operands) + pitch(width, operands))
-    fits = max(depth, width) <= 128 and local_bytes <= target.local_bytes and target.group_size >= ITEMS
-    # With few queries, as in a decoder's step, most of a block of them would be wasted.
-    suits = operands != "fp32" and depth % 16 == width % 32 == 0 and hint(node.shape[-2]) >= 4
-    return Match(scores, logits) if fits and suits and node.dtype == scores.dtype else None
+    operands = operands_for(match.logits.tensor, values, target) if node.dtype == match.scores.dtype else "fp32"
+
+    def has_room(operands: Precision) -> bool:
+        steps = padding(operands, target)
+        padded = (math.ceil(size / step) * step for size, step in zip((depth, columns), steps, strict=True))
+        return fits(operands, next(padded), next(padded), target)
+
+    if operands != "fp32" and has_room(operands):
+        return operands
+    is_slower = operands != "fp32" or columns > WIDEST_PANEL
+    return "fp32" if has_room("fp32") and not (is_slower and match.scores.size < _MANY_SCORES) else None
 
 
-def _softmax_input(node: Tensor, uses: Counter[Tensor]) -> Tensor | None:
-    """`x`, if `node` is `exp(x - max(x)) / sum(exp(x - max(x)))` over the last axis, and nothing else reads a part."""
-    if isinstance(node.op, Cast) and uses[node] == 1:
-        (node,) = node.inputs
-    if node.op != Map("div") or node.inputs[0].op != Map("exp") or node.inputs[0].inputs[0].op != Map("sub"):
-        return None
-    powers, total = node.inputs
-    (shifted,), last = powers.inputs, (node.rank - 1,)
-    x, peak = shifted.inputs
-    is_total = total.op == Reduce("add", last) and total.inputs == (powers,)
-    is_peak = peak.op == Reduce("max", last) and peak.inputs == (x,)
-    is_private = uses[powers] == 2 and all(uses[part] == 1 for part in (node, total, shifted, peak))
-    return x if is_total and is_peak and is_private else None
+def _transposed(x: Tensor, is_due: bool) -> Tensor:
+    return x.move_axis(-1, -2) if is_due else x
 
 
-def _scores(node: Tensor, uses: Counter[Tensor], steps: int) -> Tensor | None:
-    """The product that `node` is an elementwise function of, if nothing else reads it or a step on the way."""
-    if isinstance(node.op, MatMul):
-        return node
-    if not steps or not isinstance(node.op, Map | Cast):
-        return None
-    found = (_scores(x, uses, steps - 1) for x in node.inputs if uses[x] == 1 and same(x.shape, node.shape))
-    return next(filter(None, found), None)
+def _arranged(given: Arranged, built: Mapping[Tensor, Tensor]) -> Tensor:
+    x = built[given.tensor].widen().broadcast_to(given.shape)
+    for view in given.views:
+        x = Tensor.make(view, x)
+    return x
 
 
 def _projection(x: Tensor, uses: Counter[Tensor]) -> Tensor | None:

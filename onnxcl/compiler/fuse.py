@@ -179,7 +179,7 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
         return Use(use.group, addressed=True)
     if isinstance(node.op, Mix) and position > 0:
         return Use(use.group, (x,), repeats=0)  # read so seldom that nothing is worth storing for it
-    if isinstance(node.op, Reduce | Mix | Latest) or (isinstance(node.op, Attend) and position == 0):
+    if isinstance(node.op, Reduce | Mix | Latest) or (isinstance(node.op, Attend) and position != 1):
         return Use(use.group)
     if isinstance(node.op, Scores | Attend):
         return Use(use.group, (x,), _REPEATS)

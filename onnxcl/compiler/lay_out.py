@@ -22,12 +22,14 @@ _CONCAT_PARTS = 16  # a kernel's arguments are limited
 def lay_out(graph: Graph, target: Target) -> Graph:
     truncated = _truncated(graph)
     fractions = _grouped_fractions(graph) if target.bundles_barriers else {}
+    without_half = replace(target, features=target.features._replace(has_half=False))
 
     def products(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        own = without_half if node in truncated else target  # since sums of halves are not exact
         if isinstance(node.op, MatMul):
-            result = matmul(inputs[0], inputs[1], target)
+            result = matmul(inputs[0], inputs[1], own)
         elif isinstance(node.op, Conv):
-            result = convolution(node.op, inputs[0], inputs[1], target, is_exact=node in truncated)
+            result = convolution(node.op, inputs[0], inputs[1], own, is_exact=node in truncated)
         elif isinstance(node.op, Correlate):
             result = correlation(
                 node.op, inputs[0], inputs[1], replace(target, grouped_fraction=fractions.get(node, 1))
@@ -36,7 +38,8 @@ def lay_out(graph: Graph, target: Target) -> Graph:
             return None
         return result.reshape(node.shape).cast(node.dtype)
 
-    return _own_outputs(_own_sides(graph.rewrite(products).rewrite(_split)))
+    graph = graph.rewrite(products).rewrite(_split)
+    return _own_outputs(_own_sides(graph) if target.units else graph)
 
 
 def _grouped_fractions(graph: Graph) -> dict[Tensor, float]:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from onnxcl.codegen.contraction import find_run, find_vector, has_overlaps, has_vectors, tile_count
 from onnxcl.codegen.group import read_spread
-from onnxcl.codegen.tile_rules import choose_parts, choose_tile, is_grouped
+from onnxcl.codegen.tile_rules import choose_parts, choose_tile, is_grouped, prefers_halves
 from onnxcl.graph.contractions import Contract, Reading
 from onnxcl.graph.dims import Dim, assume, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
 from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Constant, Copy, Input, broadcast_shapes
 from onnxcl.graph.recurrence import Slot
-from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.tiles import Precision, Problem
+from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.graph.tiles import PLAIN_UNITS, Precision, Problem
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.plan import SPLIT_TILES
 from onnxcl.plan.target import Target
@@ -165,6 +167,8 @@ def _problem(left: Tensor, right: Tensor, operands: Precision, reading: Reading,
 def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
     batch, taps, run, columns = right.shape
     problem = _problem(left, right, operands, reading, target)
+    if _may_round(right, target) and prefers_halves(problem, target):
+        return _in_halves(left, right, problem._replace(operands="fp16"), target)
     tile = choose_tile(problem, target)
     if operands != "fp32" and tile.split_k > 1:
         assume(SPLIT_TILES - tile_count((batch, left.shape[1], columns), tile))
@@ -187,3 +191,27 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
     if packed.value is None:
         packed = Tensor.make(Copy(), packed)
     return Tensor.make(Contract(problem, tile, columns), left, packed)
+
+
+def _may_round(right: Tensor, target: Target) -> bool:
+    """Whether the portable templates may multiply as halves. They do that only with weights."""
+    is_asked = target.options.precision == "fp16" or right.dtype == FLOAT16
+    return is_asked and not target.units and right.value is not None and fits_float16(right.value)
+
+
+def _in_halves(left: Tensor, right: Tensor, problem: Problem, target: Target) -> Tensor:
+    tile, (batch, taps, _, columns) = choose_tile(problem, target), right.shape
+    scales = None
+    if tile.unit in PLAIN_UNITS:
+        # A small product would vanish as a half. So each column is scaled by a power of two, to below 1.
+        _, exponents = np.frexp(np.abs(right.numpy()).max((1, 2), keepdims=True).astype(FLOAT32))
+        scales = np.ldexp(np.float32(1), exponents)
+        right = constant(right.numpy().astype(FLOAT32) / scales)
+    left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
+    right = right.pad_to_multiple(3, tile.columns)
+    panels = ceil_div(columns, tile.columns)
+    if scales is None:
+        steps = right.reshape((batch, taps * right.shape[2] // tile.depth, tile.depth, panels, tile.columns))
+        return Tensor.make(Contract(problem, tile, columns), left, steps.permute((0, 3, 1, 4, 2)))
+    packed = right.reshape((*right.shape[:3], panels, tile.columns)).permute((0, 3, 1, 2, 4))
+    return Tensor.make(Contract(problem, tile, columns), left, packed) * constant(scales[:, 0])

@@ -8,6 +8,7 @@ factors of the direct sum, with which it mends such tiles.
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from onnxcl.codegen.contraction import has_vectors
 from onnxcl.codegen.cost_model import cycles_to_move
-from onnxcl.codegen.tile_rules import cycles
+from onnxcl.codegen.tile_rules import cycles, prefers_halves
 from onnxcl.compiler.products import is_shallow, matmul
 from onnxcl.graph.contractions import Matrix, Mix
 from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same
@@ -41,14 +42,19 @@ class Matrices(NamedTuple):
 def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Target) -> int | None:
     """The size of the tiles, or None where the direct way is better. Known weights are mixed beforehand."""
     is_plain = op == Conv((1, 1), (1, 1)) and same(weights[:2], (3, 3)) and x.dtype == FLOAT32
-    is_exact = target.options.precision == "fp32" or (target.options.precision == "tf32" and not target.units)
+    # It needs floats, so it cannot compete with a matrix unit, nor with a CPU's weights in half the bytes.
+    precision = target.options.precision
+    is_exact = precision == "fp32" or not (target.units or (precision == "fp16" and target.backend == "cpu"))
     if not (target.options.winograd and is_plain and is_exact and all(multiple_of(n, 16) for n in weights[2:])):
         return None
     (batch, height, width, _), (_, _, channels, features) = map(hint, x.shape), map(hint, weights)
 
     def cost(size: int | None) -> float:
         if size is None:
-            return _MARGIN * cycles(Problem(1, batch * (height - 2) * (width - 2), features, 9, channels), target)
+            direct = Problem(1, batch * (height - 2) * (width - 2), features, 9, channels)
+            if precision == "fp16" and prefers_halves(direct, target):
+                direct = direct._replace(operands="fp16")
+            return _MARGIN * cycles(direct, target)
         places, squares = (size + 2) ** 2, batch * math.ceil((height - 2) / size) * math.ceil((width - 2) / size)
         mixed = [squares * channels, squares * features, *([] if is_known else [channels * features])]
         mixing = sum(cycles_to_move(8 * places * count, target) for count in mixed)
@@ -69,7 +75,7 @@ def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
         width = 16 if target.backend == "cpu" and multiple_of(features, 16) else features
         panels = weights.reshape((3, 3, channels, features // width, width)).permute((3, 2, 0, 1, 4))
         right = _mix(matrices.weights, panels).permute((2, 3, 1, 0, 4))
-    products = matmul(_by_place(squares), right.reshape((places, channels, features)), target)
+    products = matmul(_by_place(squares), right.reshape((places, channels, features)), _in_floats(target))
     products = _by_square(products, (*squares.shape[:-1], features), target)
     run = _RUN if multiple_of(channels, _RUN) else 1
     runs = (3, 3, channels // run, run)
@@ -85,6 +91,10 @@ def correlate(x: Tensor, g: Tensor, size: int, target: Target) -> Tensor:
     products = matmul(left.move_axis(1, 2), right, target)
     products = _by_square(products, (channels, size + 2, size + 2, features), target)
     return _mix(matrices.weights.T, products, _windows(x).permute((5, 3, 4, 0, 1, 2)), g).move_axis(0, 2)
+
+
+def _in_floats(target: Target) -> Target:
+    return replace(target, options=replace(target.options, precision="fp32"))
 
 
 def _windows(x: Tensor) -> Tensor:

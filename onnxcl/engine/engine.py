@@ -33,7 +33,8 @@ class Engine:
         self, device: Device, options: Options, threads: int | None = None, draws: Iterator[int] | None = None
     ) -> None:
         self.context = open_context(device)
-        self.target = replace(self.context.target(options), tuned=load_tiles(device) if options.tuned else {})
+        target = self.context.target(options)
+        self.target = replace(target, tuned=load_tiles(device, target.options.portable) if options.tuned else {})
         self._threads, self._draws, self._weights = threads, draws or numbered_keys(), Weights()
         self._group_size = self.target.group_size  # the largest that its kernels have proved to allow
 
@@ -67,9 +68,9 @@ class Engine:
     def _build(self, graph: Graph, symbols: Sequence[Expr], bind: Callable[[Plan], Bound]) -> Bound:
         # A start from stored plans does without these.
         from onnxcl.compiler import compile_graph
-        from onnxcl.engine.probe import with_matrix_units
+        from onnxcl.engine.probe import with_features, with_matrix_units
 
-        target, sizes = self.target, tuple(symbol.key for symbol in symbols)
+        target, sizes = with_features(self.context, self.target), tuple(symbol.key for symbol in symbols)
         if target.options.precision != "fp32" or any(x.dtype == FLOAT16 for x in graph.nodes):
             target = with_matrix_units(self.context, target)
         while True:

@@ -16,9 +16,9 @@ _FORMAT = {"format": "onnxcl tuning", "version": 1}
 _STORED_NAMES = {"split_k": "slices"}  # of a tile's fields, where they differ
 
 
-def load_tiles(device: Device) -> dict[Problem, Tile]:
+def load_tiles(device: Device, portable: bool = False) -> dict[Problem, Tile]:
     """A tile that the device cannot run is passed over where tiles are chosen."""
-    return read_tiles(device._traits.tuned) | read_tiles(_path(device))
+    return read_tiles(None if portable else device._traits.tuned) | read_tiles(_path(device))
 
 
 def read_tiles(path: Path | None) -> dict[Problem, Tile]:

@@ -8,9 +8,11 @@ import numpy as np
 from onnxcl.graph.dims import Dim, Shape, product
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.primitives import Primitive, Spec
-from onnxcl.graph.tiles import FMA, Precision, Problem, Tile
+from onnxcl.graph.tiles import PLAIN_UNITS, Precision, Problem, Tile
 
 Reading: TypeAlias = Literal["along", "across"]  # which way a side's vectors lie in memory: along the sum, or across it
+# When attention gives a query zeros, and not NaN: if all of its keys are masked out, or if its softmax has any NaN.
+Zeros: TypeAlias = Literal["never", "if masked", "if undefined"]
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 
@@ -39,7 +41,7 @@ class Contract(Primitive):
         a, b = inputs
         if self.right is not None:
             b = b[:, None]
-        elif self.tile.unit != FMA:
+        elif self.tile.unit not in PLAIN_UNITS:
             b = b.swapaxes(3, 4)
         a = a.reshape(*a.shape[:2], -1)
         b = np.moveaxis(b, 1, 3).reshape(len(b), b.shape[2] * b.shape[3], -1)
@@ -65,16 +67,26 @@ class Scores(Primitive):
 
 @dataclass(frozen=True)
 class Attend(Primitive):
-    """The softmax of an elementwise function of `Scores`, by values […, N, E]."""
+    """The softmax of an elementwise function of `Scores`, by the first `columns` of values […, N, E].
+
+    A third input, of the shape of the scores, is a factor of the weights after the softmax.
+    """
 
     operands: Precision
+    columns: int
+    zeros: Zeros = "never"
 
     def infer(self, *inputs: Spec) -> Spec:
-        return Spec((*inputs[0].shape[:-1], inputs[1].shape[-1]), FLOAT32)
+        return Spec((*inputs[0].shape[:-1], self.columns), FLOAT32)
 
     def evaluate(self, *inputs: Data) -> Data:
-        powers: Data = np.exp(inputs[0] - inputs[0].max(-1, keepdims=True))
-        return np.asarray(powers / powers.sum(-1, keepdims=True) @ inputs[1])
+        logits, values, *factor = inputs
+        peak = logits.max(-1, keepdims=True)
+        powers: Data = np.exp(logits - peak)
+        weights = powers / powers.sum(-1, keepdims=True)
+        is_zero = {"never": False, "if masked": peak == -np.inf, "if undefined": np.isnan(weights)}[self.zeros]
+        weights = np.where(is_zero, 0, weights)
+        return np.asarray((weights * factor[0] if factor else weights) @ values[..., : self.columns])
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:
         return 2 * product(inputs[0].shape) * result.shape[-1]

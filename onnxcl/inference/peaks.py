@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from onnxcl.compiler import compile_graph
-from onnxcl.engine.probe import with_matrix_units
+from onnxcl.engine.probe import with_features, with_matrix_units
 from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Input
@@ -33,7 +33,7 @@ def bytes_per_second(context: Context) -> float:
 
 @cache
 def flops_per_second(context: Context, operands: Precision) -> float:
-    target = context.target(Options(operands, relays=False))
+    target = with_features(context, context.target(Options(operands, relays=False)))
     target = target if operands == "fp32" else with_matrix_units(context, target)
     for side in _SIDES:
         a, b = np.random.default_rng(0).standard_normal((2, side, side), FLOAT32)

@@ -6,6 +6,8 @@ its start to its end.
 
 from typing import NamedTuple, TypeAlias
 
+from onnxcl.graph.tiles import Precision, Tile
+
 TileShape: TypeAlias = tuple[int, int, int, int]  # rows and columns, of the tile and of its part
 
 
@@ -22,7 +24,7 @@ class CpuCosts(NamedTuple):
 
 
 class FmaCosts(NamedTuple):
-    """Of a GPU's product by ordinary multiply-adds."""
+    """Of a product by ordinary multiply-adds, on a GPU to which the model has been fitted."""
 
     shapes: tuple[TileShape, ...]
     small_shapes: tuple[TileShape, ...]  # for devices with small work-groups
@@ -37,6 +39,17 @@ class FmaCosts(NamedTuple):
     store: float  # for each result
     start_latency: float
     store_latency: float  # for each result
+
+
+class TileCosts(NamedTuple):
+    """Of one tile on any other GPU: what it adds to the time of a busy core, and how long it takes on an idle one."""
+
+    operands: Precision
+    tile: Tile
+    step: float
+    ends: float  # starting and storing
+    step_latency: float
+    ends_latency: float
 
 
 class UnitCosts(NamedTuple):
@@ -98,10 +111,14 @@ class GroupedLimits(NamedTuple):
 
 
 class GpuCosts(NamedTuple):
-    launch: int
-    bytes_per_cycle: int
+    launch: float
+    bytes_per_cycle: float
     registers: int  # of a core
     busy_items: int  # the work-items that keep a core busy
-    fma: FmaCosts
     relays: RelayLimits
     grouped: GroupedLimits
+    most_sums: int  # that a work-item can hold without spilling
+    local_penalty: float  # how much more local memory is assumed to cost than where it is quick, until that is measured
+    operations_per_second: float  # of a core in a large product; a multiply-add is two
+    fma: FmaCosts | None = None  # without these, the device is calibrated
+    measured: tuple[TileCosts, ...] = ()  # by that

@@ -60,3 +60,4 @@ class Plan:
     faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame
     sizes: tuple[str, ...]  # the symbols whose values kernels read
     size_dtype: DType  # what those are stored as
+    pace: float | None  # operations a second, if the kernels may be launched in pieces

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self, TypeAlias
 
-from onnxcl.graph.tiles import FMA, Precision, Problem, Tile
+from onnxcl.graph.tiles import FMA, PLAIN_UNITS, Precision, Problem, Tile
 from onnxcl.plan.costs import CpuCosts, GpuCosts, RelayedCosts, TileShape, UnitCosts
+from onnxcl.plan.features import Features
 
 Backend: TypeAlias = Literal["cpu", "gpu"]  # a family of kernel templates. Any device can run either
 
@@ -24,11 +25,13 @@ class Options:
     relays: bool | None = None  # whether short kernels share a launch on a GPU; None where that is known to be safe
     bundles: bool | None = None  # whether independent kernels do; None for those where that is known to be safe
     backend: Backend | None = None  # None picks the device's own
-    units: frozenset[str] | None = None  # the names of the matrix units to use; None picks those that the device has
+    portable: bool = False  # whether to treat the device as a GPU of which nothing is known but its driver's answers
+    # The names of the units to use, with "half" for arithmetic on halves. None leaves that to probes and calibration.
+    units: frozenset[str] | None = None
 
 
 class MatrixUnit(NamedTuple):
-    """A maker's instruction for products of small matrices, such as that of a tensor core."""
+    """A maker's hardware for products of small matrices, with templates and a layout of operands of its own."""
 
     name: str  # in tiles, and so in tuning results
     folder: str  # in kernels/, with the templates that use it
@@ -60,12 +63,14 @@ class Target:
     suits_relays: bool = False  # whether those counters order memory, which OpenCL 1.2 does not promise
     allows_barriers_in_branches: bool = False  # OpenCL does, but not every compiler gets them right
     units: tuple[MatrixUnit, ...] = ()  # the best last
+    features: Features = field(default_factory=Features)
+    splits_launches: bool = False  # whether a long launch is cut up, since the device may drive a display
     tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device
     grouped_fraction: float = 1  # one product's part of the work of those that will run as one launch
     options: Options = field(default_factory=Options)
 
     def with_options(self, options: Options) -> Self:
-        backend = options.backend or self.backend
+        backend = options.backend or ("gpu" if options.portable else self.backend)
         return replace(self, options=options, backend=backend, lanes=self.lanes if backend == "cpu" else 4)
 
     def with_units(self, units: tuple[MatrixUnit, ...]) -> Self:
@@ -93,16 +98,34 @@ class Target:
     def unit_of(self, tile: Tile) -> MatrixUnit:
         return next(unit for unit in self.units if unit.name == tile.unit)
 
+    def is_on_unit(self, tile: Tile) -> bool:
+        return any(unit.name == tile.unit for unit in self.units)
+
+    def fits(self, tile: Tile) -> bool:
+        return self.work_items(tile) <= self.group_size and self.staged_bytes(tile) <= self.local_bytes
+
     def work_items(self, tile: Tile) -> int:
         """The size of the GPU work-group that computes a tile."""
         parts = tile.rows // tile.part_rows * (tile.columns // tile.part_columns)
-        return parts * (tile.split_k if tile.unit == FMA else self.unit_of(tile).width)
+        if tile.unit in PLAIN_UNITS:
+            return parts * tile.split_k
+        if self.is_on_unit(tile):
+            return parts * self.unit_of(tile).width
+        assert self.features.instruction is not None
+        return parts * self.features.instruction.width
 
     def staged_bytes(self, tile: Tile) -> int:
         """The local memory of that work-group."""
-        if tile.unit != FMA:
+        if tile.unit == FMA:
+            staged = tile.stages * tile.depth * (tile.rows + 4 + tile.columns + 4)  # a spare vector in each line
+            partial_sums = tile.split_k * tile.rows * tile.columns if tile.split_k > 1 else 0
+            return 4 * max(staged, partial_sums)
+        if tile.unit in PLAIN_UNITS:
+            return 0
+        if self.is_on_unit(tile):
             unit = self.unit_of(tile)
             return tile.stages * (tile.rows + tile.columns) * unit.row_bytes + unit.alignment
-        staged = tile.stages * tile.depth * (tile.rows + 4 + tile.columns + 4)  # a spare vector in each line
-        partial_sums = tile.split_k * tile.rows * tile.columns if tile.split_k > 1 else 0
-        return 4 * max(staged, partial_sums)
+        assert self.features.instruction is not None
+        staged = tile.stages * (tile.rows + tile.columns) * (tile.depth + 8)
+        leaving = tile.rows // tile.part_rows * self.features.instruction.rows * tile.columns
+        return max(2 * staged, 4 * leaving)

@@ -17,10 +17,10 @@ from onnxcl.graph.primitives import ENTROPY
 from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.entropy import numbered_keys
-from onnxcl.runtime.frames import PATTERN, Frame, Framer
+from onnxcl.runtime.frames import Frame, Framer
 from onnxcl.runtime.opencl.context import Context, await_all
 from onnxcl.runtime.opencl.driver import Buffer, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
-from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, set_arguments
+from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, private_bytes, set_arguments
 from onnxcl.runtime.opencl.program import Binary, binaries_of, build
 from onnxcl.runtime.opencl.stopwatch import time_launches
 from onnxcl.runtime.plan_memory import plan_memory
@@ -99,7 +99,7 @@ class Executable:
             for number, data in enumerate(plan.weights):
                 self._weights.append(upload(context, data, digests[number] if digests else None, weights))
                 self._bind(Binding("weight", number), self._weights[-1].buffer)
-            self._bind(Binding("sizes"), context.allocate(8 * len(plan.sizes) + PATTERN))
+            self._bind(Binding("sizes"), context.allocate(8 * len(plan.sizes)))
             if Binding("counters") in self._readers:
                 self._bind(Binding("counters"), context.allocate(4 * COUNTER_WORDS, np.zeros(COUNTER_WORDS, np.int32)))
         self.plan = replace(plan, weights=tuple(weight.outline for weight in self._weights))
@@ -114,6 +114,11 @@ class Executable:
             data = np.empty(self.plan.weights[number].nbytes, np.uint8)
             self.context.read(data, self._weights[number].buffer)
             return data
+
+    def private_bytes(self) -> int:
+        """The most that any of its kernels keeps outside registers, as the driver has it."""
+        with driver_errors("asking about kernels"):
+            return max(private_bytes(kernel, self.context.handle) for kernel in self._kernels)
 
     def binaries(self) -> list[Binary]:
         self.context.check()
@@ -257,8 +262,8 @@ class Executable:
             self._make_room(needs)
         buffer = self._bound[Binding("sizes")]
         assert buffer is not None
-        for number, row in enumerate(frame.sizes):
-            self.context.fill(buffer, number * PATTERN, row)
+        if frame.sizes.size:
+            self.context.post(buffer, frame.sizes)
         self._frame = frame
 
     def _make_room(self, needs: list[int]) -> None:

@@ -1,6 +1,5 @@
 """From the sizes of a call to its launches and the shapes of its results."""
 
-import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from onnxcl.runtime.opencl.driver import Kernel, Queue
 from onnxcl.runtime.opencl.launches import Enqueued, Launches
 from onnxcl.runtime.opencl.pacing import Pacer
 
-PATTERN = 128  # bytes: the longest that a fill takes
 _WORKERS_PER_CORE = 8  # of an elastic launch, so that a core that falls behind is not waited for
 
 
@@ -24,11 +22,11 @@ _WORKERS_PER_CORE = 8  # of an elastic launch, so that a core that falls behind 
 class Frame:
     """Everything about a call that follows from its sizes."""
 
-    launches: Launches  # with the loops unrolled
+    launches: Launches  # with the loops unrolled, and long ones in pieces
     places: list[int]  # of each of those among the plan's launches
     shapes: list[tuple[int, ...]]  # of the outputs
     values: list[int]  # of the plan's distinct sizes
-    sizes: Data  # the symbols' values, in rows of `PATTERN` bytes
+    sizes: Data  # the symbols' values
 
 
 class Framer:
@@ -77,9 +75,8 @@ class Framer:
             else:  # a launch's offset counts the iterations
                 launches += [(*once[place][:3], (0, n)) for n in range(values[iterations]) for place in body]
                 places += list(body) * values[iterations]
-        row = PATTERN // self._dtype.itemsize
-        symbols = np.zeros((math.ceil(len(self._symbols) / row), row), self._dtype)
-        symbols.flat[: len(self._symbols)] = [sizes[name] for name in self._symbols]
+        symbols = np.array([sizes[name] for name in self._symbols], self._dtype)
         shapes = [tuple(map(values.__getitem__, shape)) for shape in self._shapes]
-        cuts = self._pacer.cuts([values[groups] for groups, _, _ in self._ranges], places)
+        counts = [values[groups] for groups, _, _ in self._ranges]
+        launches, places, cuts = self._pacer.pace(launches, places, counts)
         return Frame(Launches(queue, launches, cuts), places, shapes, values, symbols)

@@ -19,7 +19,16 @@ from onnxcl.storage.container import Blocks, Container, write_container
 from onnxcl.storage.writing import DRAFT, replacing
 
 OWNED_KINDS = ("plans", "weights", "models", "exports")  # these hold parts of models: see origins.py
-KINDS = ("kernels", "programs", "probes", *OWNED_KINDS, "digests", "origins", "leases")  # tuning results stay
+KINDS = (
+    "kernels",
+    "programs",
+    "probes",
+    "calibrations",
+    *OWNED_KINDS,
+    "digests",
+    "origins",
+    "leases",
+)  # tuning results stay
 _HEADER = b"onnxcl cache 1\n"
 _ENTRY = re.compile(r"([0-9a-f]{32}-)?[0-9a-f]{32,64}(\.onnx|\.sha256)?|" + DRAFT)  # no other file is ours to delete
 _SLACK = 32  # the cache is measured again once this part of its limit has been written

@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 from functools import cache
 
+from onnxcl.plan.features import MatrixInstruction
 from onnxcl.plan.target import MatrixUnit
 from onnxcl.targets.family import Description, Family, Traits
 from onnxcl.targets.standard import standard_traits
@@ -30,3 +31,9 @@ def traits_of(device: Description) -> Traits:
 
 def units_named(names: frozenset[str]) -> tuple[MatrixUnit, ...]:
     return tuple(unit for family in families() for unit in family.units if unit.name in names)
+
+
+def emulated_instruction(names: frozenset[str]) -> MatrixInstruction | None:
+    """The plain twin of an instruction, if one of `names` is "emulated" and then the instruction's."""
+    known = (row for family in families() for row in family.instructions)
+    return next((row._replace(is_emulated=True) for row in known if f"emulated {row.name}" in names), None)

@@ -10,4 +10,5 @@ class Emulators(Family):
         return any(name in device.name.lower() for name in ("oclgrind", "llvmpipe"))
 
     def amend(self, traits: Traits, device: Description) -> Traits:
-        return replace(traits, kind="emulator", target=replace(traits.target, backend="gpu", is_processor=False))
+        target = replace(traits.target, backend="gpu", is_processor=False, splits_launches=False)
+        return replace(traits, kind="emulator", target=target)

@@ -1,10 +1,11 @@
 """What a file of `targets/` is told of a device, and what it can say of one."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onnxcl.plan.features import Features, MatrixInstruction
 from onnxcl.plan.target import MatrixUnit, Target
 
 
@@ -22,13 +23,17 @@ class Description:
     local_bytes: int
     has_long: bool
     rounds_correctly: bool
-    query: Callable[[str], Any]  # any other property, by pyopencl's name for it
+    query: Callable[[str], Any]  # any other property, by pyopencl's name for it; None if the driver does not know it
+    vendor: int = 0  # as PCI numbers them
+    version: str = "OpenCL 1.2"
 
 
 @dataclass(frozen=True)
 class Traits:
     kind: str  # as `Device.kind` gives it
     target: Target
+    claims: Features = field(default_factory=Features)  # to be checked before they are used
+    multipliers: int = 64  # of floats in each of the target's cores, by which devices are ranked
     units: tuple[MatrixUnit, ...] = ()  # to probe in this order, until one fails
     tuned: Path | None = None  # tuning results that come with onnxcl
     alias: str = ""  # a further word by which a user may choose the device
@@ -43,6 +48,7 @@ class Family:
     """Chips or drivers that have something in common. A device may belong to several."""
 
     units: tuple[MatrixUnit, ...] = ()  # all that it defines, the best last
+    instructions: tuple[MatrixInstruction, ...] = ()
 
     def before_loading(self) -> None:
         """Called once, before the OpenCL library is loaded."""

@@ -1,13 +1,57 @@
-"""Intel's CPU driver, which the `cpu` extra installs."""
+"""Intel's CPU driver, which the `cpu` extra installs; and its GPUs, whose kernels have been compiled but never run."""
 
 import ctypes
 import os
 import site
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from onnxcl.targets.family import Family
+from onnxcl.plan.features import Fragment, MatrixInstruction
+from onnxcl.targets.family import Description, Family, Traits
+
+_VENDOR = 0x8086
+
+# Xe HPG. A work-item holds two terms of each row, and a whole column.
+DPAS_8 = MatrixInstruction(
+    name="dpas8",
+    width=8,
+    rows=8,
+    columns=8,
+    depth=16,
+    left=Fragment(16, "{} / 2", "lane * 2 + {} % 2", run=2),
+    right=Fragment(16, "lane", "{}", run=8),
+    sums=Fragment(8, "{}", "lane"),
+    call="intel_sub_group_f16_f16_matrix_mad_k16(as_int8({left}), as_int8({right}), {sums})",
+)
+# Xe2 and Xe HPC.
+DPAS_16 = DPAS_8._replace(
+    name="dpas16",
+    width=16,
+    columns=16,
+    left=Fragment(8, "{}", "lane"),
+    call="intel_sub_group_f16_f16_matrix_mad_k16(as_short8({left}), as_int8({right}), {sums})",
+)
+
+
+class IntelGpu(Family):
+    instructions = (DPAS_8, DPAS_16)
+
+    def includes(self, device: Description) -> bool:
+        return device.kind == "gpu" and device.vendor == _VENDOR
+
+    def amend(self, traits: Traits, device: Description) -> Traits:
+        """Its compute units are vector engines, of which a core has 8 or 16. Mesa's driver counts cores."""
+        is_wide = device.query("max_num_sub_groups") == device.group_size // 16  # as it has no sub-groups of 8
+        engines = 16 if device.group_size >= 512 and not is_wide else 8
+        cores = max(device.compute_units // engines, 1) if "Intel" in device.platform else device.compute_units
+        costs = traits.target.gpu_costs._replace(most_sums=64 if is_wide else 32, local_penalty=2)
+        claims = traits.claims
+        if "cl_intel_subgroup_matrix_multiply_accumulate" in device.extensions:
+            claims = claims._replace(instruction=DPAS_16 if is_wide else DPAS_8)
+        target = replace(traits.target, cores=cores, gpu_costs=costs)
+        return replace(traits, target=target, claims=claims, multipliers=engines * (16 if is_wide else 8))
 
 
 class IntelCpu(Family):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from onnxcl.plan.costs import FmaCosts, GpuCosts, GroupedLimits, RelayedCosts, RelayLimits, UnitCosts
+from onnxcl.plan.costs import FmaCosts, RelayedCosts, UnitCosts
 from onnxcl.plan.target import MatrixUnit
 from onnxcl.targets.family import Description, Family, Traits
 
@@ -19,24 +19,15 @@ _AMPERE, _HOPPER = 8, 9  # compute capabilities
 _HIDDEN = "// sm_90a: "  # hides one of Hopper's instructions from the first of two builds
 
 # fmt: off
-HOPPER_COSTS = GpuCosts(
-    launch=7000, bytes_per_cycle=10, registers=65536, busy_items=512,
-    fma=FmaCosts(
-        shapes=(
-            (128, 128, 8, 8), (128, 64, 8, 8), (64, 128, 8, 8), (64, 64, 8, 8), (128, 32, 8, 4), (64, 64, 8, 4),
-            (128, 16, 4, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 16, 4, 4),
-        ),
-        small_shapes=((64, 32, 8, 8), (64, 32, 8, 4), (32, 64, 4, 8), (32, 32, 8, 4), (32, 16, 4, 4)),
-        small_penalty=1 + 1 / 3, spare_registers=66, multiplies_per_cycle=356, local_read=2.6, staging=0.184,
-        load_latency=252, latency_per_multiply=1.55, exposed_work=0.53,
-        store=0.176, start_latency=2480, store_latency=0.212,
+HOPPER_COSTS = FmaCosts(
+    shapes=(
+        (128, 128, 8, 8), (128, 64, 8, 8), (64, 128, 8, 8), (64, 64, 8, 8), (128, 32, 8, 4), (64, 64, 8, 4),
+        (128, 16, 4, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 16, 4, 4),
     ),
-    # A core holds three work-groups of a relay at once, and takes two rounds of them. It holds two of grouped products.
-    relays=RelayLimits(
-        unit_items=128, fma_items=256, local_bytes=75_000, brief_unit=17_000, brief_fma=12_000,
-        items_per_core=768, bytes_per_core=2**16, ending=3000,
-    ),
-    grouped=GroupedLimits(items=128, stages=3, groups_per_core=4),
+    small_shapes=((64, 32, 8, 8), (64, 32, 8, 4), (32, 64, 4, 8), (32, 32, 8, 4), (32, 16, 4, 4)),
+    small_penalty=1 + 1 / 3, spare_registers=66, multiplies_per_cycle=356, local_read=2.6, staging=0.184,
+    load_latency=252, latency_per_multiply=1.55, exposed_work=0.53,
+    store=0.176, start_latency=2480, store_latency=0.212,
 )
 
 MMA = MatrixUnit(
@@ -88,11 +79,21 @@ class Nvidia(Family):
         generation = device.query("compute_capability_major_nv")
         # The driver says 256 of every kernel, but builds each for the size that it requires.
         traits = replace(traits, reports_group_limits=False, units=(MMA,) if generation >= _AMPERE else ())
+        traits = replace(traits, multipliers=128)
         if generation != _HOPPER:
             return traits
+        target = replace(
+            traits.target,
+            gpu_costs=traits.target.gpu_costs._replace(fma=HOPPER_COSTS),
+            local_bytes=device.local_bytes,
+            counters="nvidia",
+            suits_relays=True,
+            allows_barriers_in_branches=True,
+            splits_launches=False,  # it drives no display
+        )
         return replace(
             traits,
-            target=replace(traits.target, counters="nvidia", suits_relays=True, allows_barriers_in_branches=True),
+            target=target,
             units=(MMA, WGMMA),
             tuned=Path(__file__).with_name("tuned") / "hopper.json" if re.search("G?H[12]00", device.name) else None,
             patch_binary=_uncover_instructions,

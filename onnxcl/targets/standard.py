@@ -7,9 +7,9 @@ vectorises a loop that loads under nested conditions, which is what `AS_WRITTEN`
 
 import platform
 
-from onnxcl.plan.costs import CpuCosts
+from onnxcl.plan.costs import CpuCosts, GpuCosts, GroupedLimits, RelayLimits
+from onnxcl.plan.features import Features, SubGroups
 from onnxcl.plan.target import Target
-from onnxcl.targets import nvidia
 from onnxcl.targets.family import Description, Traits
 
 CPU_COSTS = CpuCosts(
@@ -23,7 +23,29 @@ CPU_COSTS = CpuCosts(
     tile_overhead=12,
     uneven_penalty=1.06,
 )
-GPU_COSTS = nvidia.HOPPER_COSTS  # no other GPU has been measured
+GPU_COSTS = GpuCosts(
+    launch=7000,
+    bytes_per_cycle=10,
+    registers=65536,
+    busy_items=512,
+    # For a family that has relays or grouped products: a core holds three work-groups of the one, or two of the other.
+    relays=RelayLimits(
+        unit_items=128,
+        fma_items=256,
+        local_bytes=75_000,
+        brief_unit=17_000,
+        brief_fma=12_000,
+        items_per_core=768,
+        bytes_per_core=2**16,
+        ending=3000,
+    ),
+    grouped=GroupedLimits(items=128, stages=3, groups_per_core=4),
+    most_sums=64,
+    local_penalty=1,
+    operations_per_second=1e10,
+)
+_RESERVED_LOCAL_BYTES = 1024  # for what a compiler adds to a kernel's own
+_HALF_ROUNDING = 0b110  # CL_FP_INF_NAN and CL_FP_ROUND_TO_NEAREST
 
 
 def standard_traits(device: Description) -> Traits:
@@ -36,11 +58,25 @@ def standard_traits(device: Description) -> Traits:
         lanes=lanes,
         registers=32 if lanes == 16 or is_arm else 16,
         group_size=2 ** (device.group_size.bit_length() - 1),
-        local_bytes=device.local_bytes,
+        local_bytes=max(device.local_bytes - _RESERVED_LOCAL_BYTES, 0),
         cpu_costs=CPU_COSTS,
         gpu_costs=GPU_COSTS,
         is_processor=device.kind == "cpu",
         rounds_correctly=device.rounds_correctly,
+        splits_launches=device.kind == "gpu",
         lacking=frozenset(name for name, is_present in present.items() if not is_present),
     )
-    return Traits(device.kind, target)
+    half_config = device.query("half_fp_config") if "cl_khr_fp16" in device.extensions else None
+    has_half = (half_config or 0) & _HALF_ROUNDING == _HALF_ROUNDING
+    return Traits(device.kind, target, Features(_sub_groups(device), has_half))
+
+
+def _sub_groups(device: Description) -> SubGroups | None:
+    if "cl_intel_subgroups" in device.extensions and "cl_intel_required_subgroup_size" in device.extensions:
+        return SubGroups(16, attribute="intel_reqd_sub_group_size({})")  # a size that all such devices have
+    is_listed = any(name.startswith("cl_khr_subgroup") for name in device.extensions)
+    if not is_listed or device.version.startswith("OpenCL 1"):
+        return None
+    language = "CL2.0 -cl-uniform-work-group-size" if device.version.startswith("OpenCL 2") else "CL3.0"
+    likely = device.query("preferred_work_group_size_multiple")
+    return SubGroups(likely if likely in (8, 16, 32, 64) else 32, build_option=f"-cl-std={language}")

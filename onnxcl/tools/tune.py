@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from onnxcl.codegen.cost_model import breaks_relay, is_brief, is_relayed
 from onnxcl.codegen.tile_rules import rank_tiles
 from onnxcl.engine.engine import Engine
-from onnxcl.engine.probe import with_matrix_units
+from onnxcl.engine.probe import with_features, with_matrix_units
 from onnxcl.engine.runner import Runner
 from onnxcl.engine.source import Source
 from onnxcl.engine.tuning import load_tiles, store_tiles
@@ -90,7 +90,8 @@ def tune(
     progress: Callable[[float], None] = lambda fraction: None,
 ) -> Tuning:
     """Each round gives every product another tile, until there are no more or `budget` seconds have passed."""
-    start, target, device = time.monotonic(), engine.target, engine.context.device
+    target, device = with_features(engine.context, engine.target, afresh=True), engine.context.device
+    start = time.monotonic()
     first = try_tiles(model, feed, engine, {})
     equipped = with_matrix_units(engine.context, target)
     searches = {
@@ -100,7 +101,9 @@ def tune(
     tolerance, rounds, rejected = choose_tolerance(model.proto, target.options.precision), 1, 0
     total = 1 + max((len(search.untried) for search in searches.values()), default=0)
     # What was found before defends its place, however short the time.
-    stored = {problem: tile for problem, tile in load_tiles(device).items() if problem in searches}
+    stored = {
+        problem: tile for problem, tile in load_tiles(device, target.options.portable).items() if problem in searches
+    }
     while stored or (rounds < total and time.monotonic() - start < budget):
         progress(max(rounds / total, (time.monotonic() - start) / budget))
         rounds += 1

@@ -1,11 +1,15 @@
-"""The fused attention kernel: its twin on PoCL, and the real instructions wherever the best device has them."""
+"""Fused attention: the portable kernels, the twin of the one on tensor cores, and that itself where there are some."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx.helper import make_node
 
+from onnxcl.compiler import compile_graph, find_attention
+from onnxcl.graph.dims import recording
 from onnxcl.models.bert import Sizes, bert, bert_feed
-from tests.support import assert_close, make_model, open_session, run_onnxruntime
+from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
+from tests.targets.devices import described_target
 
 EMULATED = {"device": "pocl", "backend": "gpu", "units": frozenset({"emulated"})}
 ON_EACH = pytest.mark.parametrize(
@@ -88,3 +92,112 @@ def test_the_factors_of_projected_queries_and_keys_reach_the_scores(case, option
     session = open_session(model, precision="fp16", **options)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed), 3e-3)
     assert options is not EMULATED or "attention" in session.explain(feed).launches[-1].kernel
+
+
+BACKENDS = {"cpu": {"backend": "cpu"}, "gpu": {"backend": "gpu"}, "unit": {"precision": "tf32", **EMULATED}}
+
+
+def check_fused(model, feed, backend, expected=None):
+    session = open_session(model, **BACKENDS[backend])
+    assert_close(session.run(None, feed), expected or run_onnxruntime(model, feed), 3e-3 if backend == "unit" else 1e-5)
+    assert any(launch.kernel.startswith("attention") for launch in session.explain(feed).launches)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(67, 70, 5, 3), (9, 7, 160, 80), (100, 131, 40, 128)])
+def test_heads_of_any_size_are_fused(backend, queries, keys, depth, width):
+    check_fused(*attention(queries, keys, depth, width), backend)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_a_head_wider_than_a_panel_is_fused_where_its_scores_are_many(backend, monkeypatch):
+    monkeypatch.setitem(find_attention.__globals__, "_MANY_SCORES", 100)
+    check_fused(*attention(20, 70, 16, 300), backend)
+
+
+def test_a_matrix_unit_takes_heads_that_fill_no_block():
+    check_fused(*attention(19, 21, 20, 12), "unit")
+
+
+def drawn(**shapes):
+    random = np.random.default_rng(0)
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_operator_is_fused_with_groups_a_past_and_a_query_that_sees_nothing(backend):
+    feed = drawn(q=(2, 4, 9, 16), k=(2, 2, 9, 16), v=(2, 2, 9, 32), old_k=(2, 2, 70, 16), old_v=(2, 2, 70, 32))
+    feed["mask"] = np.random.default_rng(0).random((9, 79)) < 0.8
+    feed["mask"][4] = False
+    inputs, outputs = ["q", "k", "v", "mask", "old_k", "old_v"], ["y", "new_k", "new_v"]
+    model = make_model([make_node("Attention", inputs, outputs, is_causal=1, softcap=5.0)], feed, outputs, opset=23)
+    keys, values = (np.concatenate([feed[f"old_{name}"], feed[name]], 2) for name in "kv")
+    logits = 5 * np.tanh(feed["q"] @ keys.repeat(2, 1).swapaxes(2, 3) / 4 / 5)
+    powers = np.exp(logits) * (feed["mask"] & np.tri(9, 79, 70, bool))
+    y = powers / np.maximum(powers.sum(-1, keepdims=True), 1e-30) @ values.repeat(2, 1)
+    check_fused(model, feed, backend, [y.astype(np.float32), keys, values])
+
+
+SPELLINGS = {
+    "without NaN, as PyTorch has it": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  l = Add(s, hidden)  p = Softmax(l)
+        bad = IsNaN(p)  zero = Constant<value_float=0.0>()  w = Where(bad, zero, p)  y = MatMul(w, v)""",
+    "by Einsum, and masked again, as Keras has it": """
+        s = Einsum<equation="abed,abcd->abce">(k, q)  p = Softmax(s)  w = Mul(p, mask)
+        y = Einsum<equation="abce,abed->acbd">(w, v)""",
+    "with heads merged into the batch and parted again": """
+        three = Constant<value_ints=[6, -1, 16]>()  four = Constant<value_ints=[2, 3, 20, 35]>()
+        flat = Constant<value_ints=[6, 20, 35]>()  a = Reshape(q, three)  b = Reshape(k, three)  c = Reshape(v, three)
+        t = Transpose<perm=[0, 2, 1]>(b)  s = MatMul(a, t)  r = Reshape(s, four)  l = Add(r, mask)  f = Reshape(l, flat)
+        p = Softmax(f)  y = MatMul(p, c)""",
+    "transposed throughout": """
+        t = Transpose<perm=[0, 1, 3, 2]>(q)  s = MatMul(k, t)  p = Softmax<axis=2>(s)
+        u = Transpose<perm=[0, 1, 3, 2]>(v)  y = MatMul(u, p)""",
+}
+LOOKALIKES = {
+    "a softmax over the queries": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax<axis=2>(s)  y = MatMul(p, v)""",
+    "weights that change heads": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  u = Transpose<perm=[1, 0, 2, 3]>(p)
+        four = Constant<value_ints=[2, 3, 20, 35]>()  w = Reshape(u, four)  y = MatMul(w, v)""",
+    "weights that are rounded": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  i = Cast<to=6>(p)  w = Cast<to=1>(i)
+        y = MatMul(w, v)""",
+}
+
+
+def spelled(text):
+    feed = drawn(q=(2, 3, 20, 16), k=(2, 3, 35, 16), v=(2, 3, 35, 16), mask=(2, 1, 20, 35), hidden=(20, 35))
+    feed["hidden"][3] = -np.inf
+    nodes = onnx.parser.parse_graph(f"g () => () {{ {text} }}").node
+    feed = {name: x for name, x in feed.items() if any(name in node.input for node in nodes)}
+    return make_model(nodes, feed), feed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_is_fused(spelling, backend):
+    check_fused(*spelled(SPELLINGS[spelling]), backend)
+
+
+@pytest.mark.parametrize("text", LOOKALIKES.values(), ids=LOOKALIKES)
+def test_what_only_looks_like_attention_keeps_its_meaning(text):
+    model, feed = spelled(text)
+    assert_close(open_session(model).run(None, feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_one_plan_serves_other_lengths(backend):
+    session = open_session(attention(5, 6)[0], backend=backend)
+    for queries, keys in ((5, 6), (40, 41), (35, 64), (100, 17)):
+        model, feed = attention(queries, keys)
+        assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("name", ["avx512", "unknown gpu", "h100"])
+def test_8192_tokens_need_no_memory_for_their_scores(name):
+    feed = {side: np.broadcast_to(np.float32(0), (1, 4, 8192, 64)) for side in "qkv"}
+    model = make_model([make_node("Attention", list("qkv"), ["y"], is_causal=1)], feed, opset=23)
+    with recording():
+        plan = compile_graph(lower_whole(model, feed), described_target(name))
+    assert sum(tensor.size for tensor in plan.scratch) <= 3 * feed["q"].nbytes

@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 from onnxcl.codegen.tile_rules import rank_tiles
 from onnxcl.compiler import compile_graph
-from onnxcl.engine.probe import with_matrix_units
+from onnxcl.engine.probe import with_features, with_matrix_units
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Input
 from onnxcl.graph.tensor import Tensor
@@ -21,14 +21,16 @@ from onnxcl.runtime.weights import Weights
 from tests.support import lower_whole, make_model, run_onnxruntime
 
 
-def check_tiles(device, options, chosen=slice(None), channels=40, features=70, **limits):
+def check_tiles(device, options, chosen=slice(None), channels=40, features=70, operands=None, **limits):
     """Small whole numbers are exact in every precision, so any difference is a fault in the indexing."""
     random = np.random.default_rng(0)
     feed = {"x": random.integers(-4, 5, (2, channels, 17, 9)).astype(np.float32)}
     weights = {"w": random.integers(-4, 5, (features, channels, 3, 2)).astype(np.float32)}
     nodes = [make_node("Conv", ["x", "w"], ["c"], pads=[1, 0, 1, 1], strides=[2, 1]), make_node("Relu", ["c"], ["y"])]
     model = make_model(nodes, feed, constants=weights)
-    check_each(lower_whole(model, feed), feed, run_onnxruntime(model, feed)[0], device, options, chosen, limits)
+    (expected,) = run_onnxruntime(model, feed)
+    problem = check_each(lower_whole(model, feed), feed, expected, device, options, chosen, limits)
+    assert operands in (None, problem.operands)
 
 
 def check_transposed_tiles(device, options, chosen=slice(None), batch=5):
@@ -46,7 +48,8 @@ def check_transposed_tiles(device, options, chosen=slice(None), batch=5):
 
 def check_each(graph, feed, expected, device, options, chosen, limits):
     connection = open_context(choose_device(device))
-    target = replace(with_matrix_units(connection, connection.target(replace(options, relays=False))), **limits)
+    target = with_features(connection, connection.target(replace(options, relays=False)))
+    target = replace(with_matrix_units(connection, target), **limits)
     (problem,) = [launch.tiling[0] for launch in compile_graph(graph, target).launches if launch.tiling]
     tiles = rank_tiles(problem, target)
     tiles = tiles[chosen] if isinstance(chosen, slice) else chosen(tiles)

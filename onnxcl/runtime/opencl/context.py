@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 from weakref import WeakSet
@@ -27,6 +29,8 @@ from onnxcl.runtime.opencl.driver import (
 )
 from onnxcl.runtime.opencl.ledger import Lease
 from onnxcl.storage.container import ALIGNMENT, aligned_bytes
+from onnxcl.targets.family import Traits
+from onnxcl.targets.standard import standard_traits
 
 if TYPE_CHECKING:
     from onnxcl.runtime.opencl.pinned_staging import PinnedStaging
@@ -60,6 +64,7 @@ class Context:
         self.driver: tuple[str, ...] = (self.handle.platform.name, self.handle.name, self.handle.driver_version)
         self.process, self._is_closed = os.getpid(), False
         self._holders, self._lock = WeakSet[Holder](), threading.RLock()
+        self._posted = deque[cl.Event]()
 
     def check(self) -> None:
         if self.process != os.getpid():
@@ -126,9 +131,13 @@ class Context:
         if data.size:
             cl.enqueue_copy(queue or self.queue, buffer, as_bytes(data)).wait()
 
-    def fill(self, buffer: cl.Buffer, offset: int, pattern: Data) -> None:
-        """Write a few bytes. The driver takes them at once, so nothing has to wait for it."""
-        cl.enqueue_fill_buffer(self.queue, buffer, pattern, offset, pattern.nbytes)
+    def post(self, buffer: cl.Buffer, data: Data) -> None:
+        """Write a few bytes that will not change, without waiting. Not by a fill, which may write zeros."""
+        with self._lock:
+            # An event keeps its bytes alive, and dropping it waits for the copy.
+            while self._posted and self._posted[0].command_execution_status <= cl.command_execution_status.COMPLETE:
+                self._posted.popleft()
+            self._posted.append(cl.enqueue_copy(self.queue, buffer, data, is_blocking=False))
 
     def copy_rows(self, target: Rows, source: Rows, count: int, length: int) -> None:
         cl.enqueue_copy(
@@ -211,7 +220,12 @@ class Context:
             return MemoryPool(DeferredAllocator(self.cl_context))
 
     def target(self, options: Options) -> Target:
-        return self.traits.target.with_options(options)
+        if os.environ.get("ONNXCL_PORTABLE") == "1":
+            options = replace(options, portable=True)
+        return self.traits_for(options).target.with_options(options)
+
+    def traits_for(self, options: Options) -> Traits:
+        return standard_traits(self.device._description) if options.portable else self.traits
 
 
 _contexts: dict[Device, Context] = {}

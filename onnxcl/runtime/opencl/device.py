@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
 from numbers import Integral
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 from onnxcl.errors import DeviceError, InputError
 from onnxcl.runtime.opencl.driver import cl, driver_errors, install_advice
@@ -33,7 +33,8 @@ class Device:
         self.platform: str = handle.platform.name.strip()
         self.memory: int = handle.global_mem_size
         self._ledger = Ledger(self.name, self.memory)
-        self._traits = traits_of(_describe(handle))
+        self._description = _describe(handle)
+        self._traits = traits_of(self._description)
         self.kind: str = self._traits.kind
         self._close: Callable[[], None] | None = None  # its context, while it has one
 
@@ -120,15 +121,25 @@ def _describe(handle: cl.Device) -> Description:
         local_bytes=handle.local_mem_size,
         has_long=handle.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         rounds_correctly=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        query=partial(getattr, handle),
+        query=partial(_query, handle),
+        vendor=handle.vendor_id,
+        version=handle.version,
     )
+
+
+def _query(handle: cl.Device, name: str) -> Any:
+    try:
+        return getattr(handle, name)
+    except cl.Error:
+        return None
 
 
 def _rank(device: Device) -> tuple[int, bool, bool, int]:
     """By kind; then a card before a chip that shares the host's memory, a maker's own driver first, and by speed."""
     handle = device._handle
     # A CPU's driver may complain on stderr when it is asked for a clock that Linux does not tell it.
-    speed = handle.max_compute_units * (1 if device.kind == "cpu" else handle.max_clock_frequency)
+    clock = 1 if device.kind == "cpu" else handle.max_clock_frequency
+    speed = device._traits.target.cores * device._traits.multipliers * clock
     return _KINDS.index(device.kind), bool(handle.host_unified_memory), device._traits.is_generic_driver, -speed
 
 

@@ -36,6 +36,11 @@ def largest_group(kernel: cl.Kernel, device: cl.Device) -> int:
     return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
 
 
+def private_bytes(kernel: cl.Kernel, device: cl.Device) -> int:
+    """Of each work-item, in memory. That is where registers spill to."""
+    return int(kernel.get_work_group_info(cl.kernel_work_group_info.PRIVATE_MEM_SIZE, device))
+
+
 def set_arguments(arguments: Iterable[Argument], buffer: cl.Buffer, offset: int | None) -> None:
     """`offset` is in bytes, and None where it stays as it was."""
     for kernel, position, item_bytes in arguments:

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -50,7 +51,7 @@ def build(
 ) -> Built:
     if kernels and context.traits.check_before_build:
         context.traits.check_before_build()
-    flags, setting = _flags(context), _setting(context, prelude)
+    flags, setting = _flags(context, prelude), _setting(context, prelude)
     homes: dict[str, str] = {}
     codes: dict[str, bytes] = {}
     for binary in binaries:
@@ -80,7 +81,7 @@ def binary_for(setting: str, prelude: str, source: str) -> bytes:
     """What a helper process does."""
     cpus = (open_context(device) for device in devices() if device.kind == "cpu")
     device = next(device for device in cpus if _setting(device, prelude) == setting)
-    return bytes(_compile(device, f"{prelude}\n{source}", _flags(device)).binaries[0])
+    return bytes(_compile(device, f"{prelude}\n{source}", _flags(device, prelude)).binaries[0])
 
 
 def _build_parts(
@@ -98,7 +99,7 @@ def _build_parts(
     head_start, names = names[: _LEAST_PART // 2], names[_LEAST_PART // 2 :]
     parts = [names[number::count] for number in range(count)]
     parts[0] += head_start
-    flags, sources = _flags(context), ["\n".join(kernels[name] for name in part) for part in parts]
+    flags, sources = _flags(context, prelude), ["\n".join(kernels[name] for name in part) for part in parts]
     with contextlib.ExitStack() as stack:
         helpers = [None, *(_start_helper(stack, context, prelude, source) for source in sources[1:])]
         for part, source, binary in zip(parts, sources, helpers, strict=True):
@@ -136,15 +137,21 @@ def binaries_of(context: Context, prelude: str, programs: Mapping[str, cl.Progra
         return [Binary(_setting(context, prelude), tuple(x), bytes(programs[x[0]].binaries[0])) for x in names.values()]
 
 
-def _flags(context: Context) -> list[str]:
-    return ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if context.traits.target.rounds_correctly else ["-w"]
+def build_options(prelude: str, rounds_correctly: bool) -> list[str]:
+    """A prelude names those that it needs in a comment."""
+    options = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if rounds_correctly else ["-w"]
+    return options + " ".join(re.findall("^// Build options: (.*)", prelude, re.MULTILINE)).split()
+
+
+def _flags(context: Context, prelude: str) -> list[str]:
+    return build_options(prelude, context.traits.target.rounds_correctly)
 
 
 def _setting(context: Context, prelude: str) -> str:
     handle = context.handle
     driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
     instructions = _instruction_sets() if context.device.kind == "cpu" else ""
-    return _digest(f"{driver} {platform.machine()} {instructions} {_flags(context)} {prelude}")
+    return _digest(f"{driver} {platform.machine()} {instructions} {_flags(context, prelude)} {prelude}")
 
 
 @lru_cache(1)

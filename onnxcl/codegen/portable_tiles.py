@@ -1,0 +1,85 @@
+"""The tiles that any GPU may be given, by family. Calibration times them in this order, as far as its time allows."""
+
+from onnxcl.graph.tiles import DIRECT, SUB_GROUP, Precision, Tile
+from onnxcl.plan.features import MatrixInstruction
+from onnxcl.plan.target import Target
+
+_HALF_DEPTH = 16  # terms that are added up as halves
+_LEAST_ITEMS, _MOST_ITEMS = 64, 256
+
+_LOCAL = (
+    Tile(64, 64, 16, 8, 4),
+    Tile(32, 32, 32, 4, 4, split_k=4),
+    Tile(128, 64, 16, 8, 8),
+    Tile(64, 32, 8, 4, 4),
+    Tile(16, 16, 64, 4, 4, split_k=16),
+    Tile(64, 32, 32, 8, 4, split_k=4),
+    Tile(128, 32, 8, 8, 4),
+    Tile(32, 32, 16, 4, 4),
+    Tile(128, 128, 8, 8, 8),
+    Tile(16, 32, 64, 4, 4, split_k=8),
+    Tile(64, 64, 32, 8, 4, split_k=2),
+    Tile(128, 16, 8, 4, 4),
+    Tile(64, 32, 16, 4, 4),
+    Tile(32, 32, 64, 8, 4, split_k=8),
+    Tile(64, 64, 16, 8, 8),
+    Tile(64, 64, 8, 8, 4),
+    Tile(64, 32, 32, 4, 4, split_k=2),
+    Tile(128, 128, 16, 8, 8),
+)
+_LOCAL_HALVES = (Tile(64, 64, _HALF_DEPTH, 8, 4), Tile(64, 32, _HALF_DEPTH, 4, 4), Tile(128, 64, _HALF_DEPTH, 8, 4))
+_DIRECT = tuple(
+    Tile(rows, columns, 4, down, across, unit=DIRECT)
+    for rows, columns, down, across in (
+        (32, 64, 4, 8),
+        (32, 32, 4, 4),
+        (64, 32, 4, 8),
+        (64, 16, 4, 4),
+        (16, 32, 2, 4),
+        (8, 32, 1, 4),
+    )
+)
+_MATRIX_SHAPES = ((64, 64), (128, 64), (64, 32), (32, 32), (128, 128))
+_MATRIX_PARTS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
+_MATRIX_DEPTH = 32
+
+
+def portable_tiles(operands: Precision, target: Target) -> list[Tile]:
+    """Those that the device's features and limits allow."""
+    sub_groups, has_half, instruction = target.features
+    tiles = [*_LOCAL, *_DIRECT] if operands == "fp32" else []
+    if operands == "fp32" and sub_groups is not None:
+        tiles += _sub_group_tiles(sub_groups.size, 4)
+    if operands == "fp16" and instruction is not None:
+        tiles += _matrix_tiles(instruction, target)
+    if operands == "fp16" and has_half:
+        tiles += [*_LOCAL_HALVES, *(tile._replace(depth=_HALF_DEPTH) for tile in _DIRECT[:4])]
+        tiles += _sub_group_tiles(sub_groups.size, _HALF_DEPTH) if sub_groups is not None else []
+    return [tile for tile in tiles if target.fits(tile) and _sums(tile, target) <= target.gpu_costs.most_sums]
+
+
+def _sums(tile: Tile, target: Target) -> int:
+    """Of one work-item."""
+    return tile.rows * tile.columns * tile.split_k // target.work_items(tile)
+
+
+def _sub_group_tiles(size: int, least_depth: int) -> list[Tile]:
+    """A sub-group lies across the tile, and a step is deep enough for each of its work-items to load four terms."""
+    down = max(_LEAST_ITEMS // size, 1)
+    depths = {rows: max(4 * size // rows, least_depth) for rows in (8, 4)}
+    return [
+        Tile(down * rows, 4 * size, min(depth, _HALF_DEPTH), rows, 4, unit=SUB_GROUP) for rows, depth in depths.items()
+    ]
+
+
+def _matrix_tiles(instruction: MatrixInstruction, target: Target) -> list[Tile]:
+    """For each shape, the largest part that leaves enough work-items to fetch the operands."""
+    tiles = []
+    for rows, columns in _MATRIX_SHAPES:
+        for down, across in _MATRIX_PARTS:
+            tile = Tile(rows, columns, _MATRIX_DEPTH, down, across, unit=instruction.name)
+            items = target.work_items(tile)
+            if _LEAST_ITEMS <= items <= _MOST_ITEMS and _sums(tile, target) <= target.gpu_costs.most_sums // 2:
+                tiles.append(tile)
+                break
+    return tiles

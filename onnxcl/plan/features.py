@@ -1,0 +1,43 @@
+"""What a GPU may have beyond OpenCL 1.2. A driver's word is not enough: calibration checks each on the device."""
+
+from typing import NamedTuple
+
+
+class SubGroups(NamedTuple):
+    size: int
+    attribute: str = ""  # that holds a kernel to a size, which replaces its {}. Without one, kernels check theirs
+    build_option: str = ""  # without which the driver's compiler does not know their functions
+
+
+class Fragment(NamedTuple):
+    """The elements of a matrix that one work-item holds for an instruction.
+
+    `row` and `column` are C expressions of the work-item's `lane`, and of the element's number, which replaces {}.
+    Both operands have the terms of the sum as their columns.
+    """
+
+    count: int
+    row: str
+    column: str
+    run: int = 1  # how many elements in a row are neighbours along the sum
+
+
+class MatrixInstruction(NamedTuple):
+    """Adds the product of two small matrices of halves to one of floats. A row of data for `gpu/matrix.cl`."""
+
+    name: str  # in tiles, and so in tuning results
+    width: int  # the work-items that execute it together
+    rows: int
+    columns: int
+    depth: int
+    left: Fragment
+    right: Fragment
+    sums: Fragment
+    call: str  # gives the new sums, from {left} and {right}, which are vectors of ushort, and {sums}
+    is_emulated: bool = False  # in plain C with the same fragments, which lets any device check their use
+
+
+class Features(NamedTuple):
+    sub_groups: SubGroups | None = None
+    has_half: bool = False  # arithmetic on halves, which rounds to the nearest and overflows to infinity
+    instruction: MatrixInstruction | None = None
