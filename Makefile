@@ -8,7 +8,7 @@ else
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
+.PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm test-chips
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
@@ -70,6 +70,15 @@ build/arm/bin/python: tests/arm/prepare.sh pyproject.toml | $(VENV)/pyvenv.cfg
 build/arm/demo.onnx: models/data/fashion.keras | $(VENV)/.installed-demo
 	mkdir -p $(@D)
 	$(RUN) -m onnxcl convert $< -o $@
+
+# Kernels through AMD's, Intel's and Mesa's compilers. MODELS="a.onnx b.onnx" takes other models, CHIPS=dg2 fewer chips.
+test-chips: build/chips/.unpacked $(VENV)/.installed-dev
+	$(RUN) -m tests.chips $(MODELS) --workers $(WORKERS) $(if $(CHIPS),--chips $(CHIPS))
+
+build/chips/.unpacked: tests/chips/packages.txt
+	rm -rf build/chips/results
+	tests/debian_unstable.sh build/chips $$(cat $<)
+	touch $@
 
 # The onnx package's node tests. `make conformance ONLY=resize` runs those whose names match.
 conformance: $(VENV)/.installed-dev

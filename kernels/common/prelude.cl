@@ -58,7 +58,7 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
     return mad(a, b, c);
 {% endif %}
 }
-{{ exact.functions(n) }}
+{{ exact.functions(n, target.has_fma) }}
 {% if target.backend == "cpu" %}
 {{ elementary.functions(n) }}
 {% else %}

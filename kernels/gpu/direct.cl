@@ -1,13 +1,13 @@
 {# A product without local memory or barriers. Each work-item loads the terms for its own part of the tile, four at a
-   time, and leaves it to the caches that its neighbours want the same. Where the work-items that share rows are a
-   sub-group, each loads a piece of those rows, and broadcasts it to the others. #}
+   time, and leaves it to the caches that its neighbours want the same. Where the work-items that have the same rows are
+   a sub-group, each loads only one of those rows, and broadcasts it to the others. #}
 {% import "gpu/parts.cl" as parts with context %}
 {% set across, T, fours = parts.across, parts.T, tile.depth // 4 %}
-{% set pieces = -(-tile.part_rows * fours // across) %}
+{% set may_differ = broadcasts and not target.features.sub_groups.attribute %}
 const int id = get_local_id(0);
-{% if sub_group_size %}
+{% if broadcasts %}
 // A compiler that chooses the size of sub-groups may choose another for each kernel.
-const bool shares = {{ "true" if target.features.sub_groups.attribute else "get_max_sub_group_size() == %d" % across }};
+const bool shares = {{ "get_max_sub_group_size() == %d" % across if may_differ else "true" }};
 const int x = shares ? (int)get_sub_group_local_id() : id % {{ across }}, y = shares ? (int)get_sub_group_id() : id / {{ across }};
 {% else %}
 const int x = id % {{ across }}, y = id / {{ across }};
@@ -17,6 +17,7 @@ const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels)
 float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
+{# Four terms of row `i`, which are in `a`. #}
 {% macro multiply(i) %}
     {% for term in range(4) %}
     {% for j in range(parts.vectors) %}
@@ -24,67 +25,56 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
     {% endfor %}
     {% endfor %}
 {% endmacro %}
-{% macro shared_step() %}
-    {{ T }}4 pieces[{{ pieces }}];
-    #pragma unroll
-    for (int piece = 0; piece < {{ pieces }}; piece++) {
-        const int at = (x + piece * {{ across }}) % {{ tile.part_rows * fours }};
-        float4 loaded;
-        {{ parts.load_left("loaded", parts.row("at / %d" % fours), "step * %d + at %% %d" % (fours, fours)) }}
-        pieces[piece] = convert_{{ T }}4(loaded);
-    }
-    {% for four in range(fours) %}
+{% macro by_broadcasts() %}
+    {% set words = 2 if halves else 4 %}
+    float4 loaded;
+    {{ parts.load_left("loaded", parts.row("x %% %d" % tile.part_rows), "four") }}
+    const uint{{ words }} held = as_uint{{ words }}(convert_{{ T }}4(loaded));
+    {% for i in range(tile.part_rows) %}
     {
-        {{ parts.load_right("step * %d + %d" % (fours, four)) }}
-        {% for i in range(tile.part_rows) %}
-        {% set at, words = i * fours + four, 2 if halves else 4 %}
-        {
-            const uint{{ words }} held = as_uint{{ words }}(pieces[{{ at // across }}]);
-            const {{ T }}4 a = as_{{ T }}4((uint{{ words }})({% for word in range(words) %}sub_group_broadcast(held.s{{ word }}, {{ at % across }}){{ ", " if not loop.last }}{% endfor %}));
-            {{ multiply(i) }}
-        }
-        {% endfor %}
+        const {{ T }}4 a = as_{{ T }}4((uint{{ words }})({% for word in range(words) %}sub_group_broadcast(held.s{{ word }}, {{ i }}){{ ", " if not loop.last }}{% endfor %}));
+        {{ multiply(i) }}
     }
     {% endfor %}
 {% endmacro %}
-{% macro own_step() %}
-    #pragma unroll 1
-    for (idx four = step * {{ fours }}; four < (step + 1) * {{ fours }}; four++) {
-        {{ parts.load_right("four") }}
-        {% if readings.left == "along" %}
-        #pragma unroll
-        for (int i = 0; i < {{ tile.part_rows }}; i++) {
-            float4 loaded;
-            {{ parts.load_left("loaded", parts.row("i"), "four") }}
-            const {{ T }}4 a = convert_{{ T }}4(loaded);
-            {{ multiply("i") }}
-        }
-        {% else %}
-        #pragma unroll
-        for (int block = 0; block < {{ tile.part_rows // 4 }}; block++)
-            #pragma unroll
-            for (int term = 0; term < 4; term++) {
-                const idx m = MIN(band * {{ tile.rows // 4 }} + block * {{ parts.down }} + y, {{ c(rows // 4 - 1) }}), k = four * 4 + term;
-                float4 a;
-                {{ hooks.load("a", "left", "m") }}
-                {% for i in range(4) %}
-                {% for j in range(parts.vectors) %}
-                {{ parts.add_term("block * 4 + %d" % i, j, "a.s%d" % i, "b[term][%d]" % j) }}
-                {% endfor %}
-                {% endfor %}
-            }
-        {% endif %}
+{% macro along_rows() %}
+    #pragma unroll
+    for (int i = 0; i < {{ tile.part_rows }}; i++) {
+        float4 loaded;
+        {{ parts.load_left("loaded", parts.row("i"), "four") }}
+        const {{ T }}4 a = convert_{{ T }}4(loaded);
+        {{ multiply("i") }}
     }
 {% endmacro %}
+{% macro across_rows() %}
+    #pragma unroll
+    for (int block = 0; block < {{ tile.part_rows // 4 }}; block++)
+        #pragma unroll
+        for (int term = 0; term < 4; term++) {
+            const idx m = MIN(band * {{ tile.rows // 4 }} + block * {{ parts.down }} + y, {{ c(rows // 4 - 1) }}), k = four * 4 + term;
+            float4 a;
+            {{ hooks.load("a", "left", "m") }}
+            {% for i in range(4) %}
+            {% for j in range(parts.vectors) %}
+            {{ parts.add_term("block * 4 + %d" % i, j, "a.s%d" % i, "b[term][%d]" % j) }}
+            {% endfor %}
+            {% endfor %}
+        }
+{% endmacro %}
 
-{{ "if (shares)" if sub_group_size }}
+{{ "if (shares)" if broadcasts }}
 #pragma unroll 1
 for (idx tap = 0; tap < {{ c(taps) }}; tap++)
     #pragma unroll 1
     for (idx step = 0; step < {{ c(run // tile.depth) }}; step++) {
         {{ parts.begin_step() }}
-        {{ shared_step() if sub_group_size else own_step() }}
+        #pragma unroll 1
+        for (int part = 0; part < {{ fours }}; part++) {
+            const idx four = step * {{ fours }} + part;
+            {{ parts.load_right("four") }}
+            {{ by_broadcasts() if broadcasts else along_rows() if readings.left == "along" else across_rows() }}
+        }
         {{ parts.end_step() }}
     }
-{{ parts.mend("!shares" if sub_group_size and not target.features.sub_groups.attribute) }}
+{{ parts.mend("!shares" if may_differ) }}
 {{ parts.store() }}

@@ -87,7 +87,10 @@ for (int term = 0; term < 4; term++)
 {% macro recompute() %}
 #pragma unroll 1
 for (int mine = 0; mine < {{ tile.part_rows }}; mine++) {
-    float4 totals[{{ vectors }}] = {0};
+    float4 totals[{{ vectors }}];
+    {% for j in range(vectors) %}
+    totals[{{ j }}] = 0;
+    {% endfor %}
     #pragma unroll 1
     for (idx tap = 0; tap < {{ c(taps) }}; tap++)
         #pragma unroll 1

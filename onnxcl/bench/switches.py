@@ -15,9 +15,10 @@ SWITCHES = {
     "bundles": "bundles",
     "tuning": "tuned",
     "memory-reuse": "reuse_memory",
+    "target": "portable",
 }
 
 
 def options_without(off: Sequence[str]) -> Options:
-    fields: dict[str, Any] = {SWITCHES[name]: False for name in off}
+    fields: dict[str, Any] = {SWITCHES[name]: name == "target" for name in off}
     return Options(**fields)

@@ -48,7 +48,7 @@ def bench(
         option(
             "--peer",
             "NAME",
-            "onnxruntime, pytorch, pytorch-eager, tensorflow, openvino, jax or tinygrad. Repeatable. "
+            "onnxruntime, pytorch, pytorch-eager, tensorflow, openvino, webgpu, jax or tinygrad. Repeatable. "
             "[default: the strongest for the device]",
         ),
     ] = None,

@@ -279,8 +279,9 @@ def _portable_template(op: Contract, target: Target) -> tuple[str, dict[str, Any
     if tile.unit == FMA:
         return "gpu/contraction", own
     if tile.unit in PLAIN_UNITS:
-        shared_by = tile.columns // tile.part_columns
-        return "gpu/direct", own | {"sub_group_size": shared_by if tile.unit == SUB_GROUP else 0}
+        # The size is demanded also without broadcasts, or a compiler may take the widest, and spill.
+        size = sub_groups.size if (sub_groups := target.features.sub_groups) else 0
+        return "gpu/direct", own | {"broadcasts": tile.unit == SUB_GROUP, "sub_group_size": size}
     assert instruction is not None
     width = 0 if instruction.is_emulated else instruction.width
     return "gpu/matrix", {**own, "instruction": instruction, "sub_group_size": width}

@@ -47,14 +47,14 @@ _MATRIX_DEPTH = 32
 def portable_tiles(operands: Precision, target: Target) -> list[Tile]:
     """Those that the device's features and limits allow."""
     sub_groups, has_half, instruction = target.features
-    tiles = [*_LOCAL, *_DIRECT] if operands == "fp32" else []
-    if operands == "fp32" and sub_groups is not None:
-        tiles += _sub_group_tiles(sub_groups.size, 4)
+    without_local = [*_DIRECT, *(_sub_group_tiles(sub_groups.size) if sub_groups else ())]
+    tiles = [*_LOCAL, *without_local] if operands == "fp32" else []
     if operands == "fp16" and instruction is not None:
         tiles += _matrix_tiles(instruction, target)
     if operands == "fp16" and has_half:
-        tiles += [*_LOCAL_HALVES, *(tile._replace(depth=_HALF_DEPTH) for tile in _DIRECT[:4])]
-        tiles += _sub_group_tiles(sub_groups.size, _HALF_DEPTH) if sub_groups is not None else []
+        # Sums in halves take registers beside those in floats.
+        small = [tile for tile in without_local if 16 <= _sums(tile, target) <= target.gpu_costs.most_sums // 2]
+        tiles += [*_LOCAL_HALVES, *(tile._replace(depth=_HALF_DEPTH) for tile in small)]
     return [tile for tile in tiles if target.fits(tile) and _sums(tile, target) <= target.gpu_costs.most_sums]
 
 
@@ -63,13 +63,10 @@ def _sums(tile: Tile, target: Target) -> int:
     return tile.rows * tile.columns * tile.split_k // target.work_items(tile)
 
 
-def _sub_group_tiles(size: int, least_depth: int) -> list[Tile]:
-    """A sub-group lies across the tile, and a step is deep enough for each of its work-items to load four terms."""
+def _sub_group_tiles(size: int) -> list[Tile]:
+    """A sub-group lies across the tile."""
     down = max(_LEAST_ITEMS // size, 1)
-    depths = {rows: max(4 * size // rows, least_depth) for rows in (8, 4)}
-    return [
-        Tile(down * rows, 4 * size, min(depth, _HALF_DEPTH), rows, 4, unit=SUB_GROUP) for rows, depth in depths.items()
-    ]
+    return [Tile(down * rows, 4 * size, 4, rows, 4, unit=SUB_GROUP) for rows in (8, 4)]
 
 
 def _matrix_tiles(instruction: MatrixInstruction, target: Target) -> list[Tile]:

@@ -48,6 +48,9 @@ class IntelGpu(Family):
         cores = max(device.compute_units // engines, 1) if "Intel" in device.platform else device.compute_units
         costs = traits.target.gpu_costs._replace(most_sums=64 if is_wide else 32, local_penalty=2)
         claims = traits.claims
+        if claims.sub_groups is not None and claims.sub_groups.attribute and not is_wide:
+            # With 16, a work-item would have only 64 registers.
+            claims = claims._replace(sub_groups=claims.sub_groups._replace(size=8))
         if "cl_intel_subgroup_matrix_multiply_accumulate" in device.extensions:
             claims = claims._replace(instruction=DPAS_16 if is_wide else DPAS_8)
         target = replace(traits.target, cores=cores, gpu_costs=costs)

@@ -29,4 +29,6 @@ class Mobile(Family):
         if sub_groups is not None:
             sub_groups = sub_groups._replace(size=size)
         claims = traits.claims._replace(sub_groups=sub_groups)
-        return replace(traits, target=replace(traits.target, gpu_costs=costs), claims=claims, multipliers=multipliers)
+        has_fma = traits.target.has_fma and not re.search(_ADRENO, device.name)
+        target = replace(traits.target, gpu_costs=costs, has_fma=has_fma)
+        return replace(traits, target=target, claims=claims, multipliers=multipliers)

@@ -45,6 +45,7 @@ GPU_COSTS = GpuCosts(
     operations_per_second=1e10,
 )
 _RESERVED_LOCAL_BYTES = 1024  # for what a compiler adds to a kernel's own
+_FMA = 0b100000  # CL_FP_FMA
 _HALF_ROUNDING = 0b110  # CL_FP_INF_NAN and CL_FP_ROUND_TO_NEAREST
 
 
@@ -63,6 +64,7 @@ def standard_traits(device: Description) -> Traits:
         gpu_costs=GPU_COSTS,
         is_processor=device.kind == "cpu",
         rounds_correctly=device.rounds_correctly,
+        has_fma=bool((device.query("single_fp_config") or _FMA) & _FMA),
         splits_launches=device.kind == "gpu",
         lacking=frozenset(name for name, is_present in present.items() if not is_present),
     )

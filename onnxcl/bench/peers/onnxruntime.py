@@ -40,17 +40,22 @@ def simplified(workload: Workload) -> onnx.ModelProto:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    model = copy.deepcopy(workload.model)
-    for value in model.graph.input:
-        if value.name in workload.feed:
-            for axis, size in zip(value.type.tensor_type.shape.dim, workload.feed[value.name].shape, strict=False):
-                axis.dim_value = size
+    model = with_fixed_sizes(workload)
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(Path(folder, "model.onnx"))
         onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         model = onnx.load(options.optimized_model_filepath)
     del model.opset_import[:]  # it lists every domain that onnxruntime knows, and others refuse some of those
     model.opset_import.extend(workload.model.opset_import)
+    return model
+
+
+def with_fixed_sizes(workload: Workload) -> onnx.ModelProto:
+    model = copy.deepcopy(workload.model)
+    for value in model.graph.input:
+        if value.name in workload.feed:
+            for axis, size in zip(value.type.tensor_type.shape.dim, workload.feed[value.name].shape, strict=False):
+                axis.dim_value = size
     return model
 
 

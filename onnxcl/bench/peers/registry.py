@@ -32,6 +32,7 @@ PEERS = {
     ),
     "pytorch-eager": Peer("torch", {"training": "torch.training.enter_eager"}),
     "openvino": Peer("openvino", {"inference": "openvino.enter"}),
+    "webgpu": Peer("onnxruntime_ep_webgpu", {"inference": "webgpu.enter"}),
     "jax": Peer("jax", {"inference": "jax.enter"}),
     "tinygrad": Peer("tinygrad", {"inference": "tinygrad.enter"}),
     "tensorflow": Peer(
