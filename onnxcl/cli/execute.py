@@ -13,6 +13,7 @@ import typer
 from onnxcl.cli import options
 from onnxcl.cli.startup import sitecustomize
 from onnxcl.errors import InputError
+from onnxcl.keyword_groups import ungrouped
 
 Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")]
 Only = Annotated[
@@ -21,22 +22,10 @@ Only = Annotated[
 ]
 
 
-def execute(
-    command: Command,
-    only: Only = None,
-    device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
-    fallback: options.Fallback = options.Policy.warn,
-    threads: options.Threads = None,
-) -> None:
+@ungrouped
+def execute(command: Command, only: Only = None, *, session: options.Session) -> None:
     """Run a Python program written for onnxruntime on OpenCL."""
-    settings = {
-        "only": only or [],
-        "device": device,
-        "precision": precision.value,
-        "fallback": fallback.value,
-        "threads": threads,
-    }
+    settings = {"only": only or [], **session.keywords()}
     folders = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         sitecustomize.SETTINGS: json.dumps(settings),

@@ -19,29 +19,14 @@ from onnxcl.tools.tune import Tuning, tune
 
 
 class Job:
-    def __init__(
-        self,
-        model: Path,
-        sources: list[str] | None,
-        shapes: list[str] | None,
-        preprocess: options.Preprocessing | None,
-        crop: float | None,
-        device: str | None,
-        precision: options.Arithmetic,
-        fallback: options.Policy,
-        threads: int | None,
-    ) -> None:
+    def __init__(self, model: Path, given: options.Inputs, target: options.Target) -> None:
         # What fails at once comes before a conversion, which may take a minute.
-        sizes = options.parse_shapes(shapes)
-        self._options: dict[str, Any] = {
-            "device": choose_device(device),
-            "precision": precision.value,
-            "fallback": fallback.value,
-            "threads": threads,
-        }
+        sizes = options.parse_shapes(given.shapes)
+        self._options: dict[str, Any] = target.keywords() | {"device": choose_device(target.device)}
         self._path = options.onnx_path(model)
         self._model = Model(self._path)
-        self.inputs = read_inputs(self._model, sources or [], sizes, preprocess and preprocess.value, crop, model)
+        preprocess = given.preprocess.value if given.preprocess else None
+        self.inputs = read_inputs(self._model, given.sources or [], sizes, preprocess, given.crop, model)
         for notice in self.inputs.notices:
             notify(notice)
         self.session = InferenceSession(self._path, **self._options)

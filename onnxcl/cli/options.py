@@ -1,9 +1,9 @@
 """The arguments and options that several commands share."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 
 from onnxcl.cli.terminal import notify
 from onnxcl.errors import InputError
+from onnxcl.keyword_groups import with_parameters
 
 
 class Policy(StrEnum):
@@ -71,6 +72,34 @@ Crop = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """The options that say what a model is fed."""
+
+    sources: Sources = None
+    shapes: Shapes = None
+    preprocess: Preprocess = None
+    crop: Crop = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """The options that say what a model is compiled for."""
+
+    device: Device = None
+    precision: Precision = Arithmetic.fp32
+    fallback: Fallback = Policy.warn
+
+    def keywords(self) -> dict[str, Any]:
+        """As `InferenceSession` takes them."""
+        return vars(self) | {"precision": self.precision.value, "fallback": self.fallback.value}
+
+
+@dataclass(frozen=True)
+class Session(Target):
+    threads: Threads = None
+
+
 class Command(TyperCommand):
     """typer has no options whose value may be left out, as that of --crop may."""
 
@@ -108,7 +137,6 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
         return command
     offered = _LOADING if command.__name__ == "train" else _CONVERSION
 
-    @functools.wraps(command)
     def with_settings(**arguments: Any) -> None:
         from onnxcl.converters.settings import Settings, exporting_with, parse_spec
 
@@ -126,16 +154,11 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
         with exporting_with(settings):
             command(**arguments)
 
-    # typer reads a command's options from its signature and its annotations.
     added = [
         inspect.Parameter(f"convert_{name}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_CONVERSION[name])
         for name in offered
     ]
-    with_settings.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
-    with_settings.__annotations__ = command.__annotations__ | {
-        parameter.name: parameter.annotation for parameter in added
-    }
-    return with_settings
+    return with_parameters(with_settings, command, [*own.values(), *added])
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -10,23 +10,20 @@ import typer
 from onnxcl.cli import options
 from onnxcl.cli.terminal import notify, show, show_json
 from onnxcl.errors import InputError
+from onnxcl.keyword_groups import ungrouped
 
 Trace = Annotated[
     Path | None, typer.Option("--trace", metavar="FILE", help="Write a trace for Perfetto or chrome://tracing.")
 ]
 
 
+@ungrouped
 def profile(
     model: options.ModelPath,
-    sources: options.Sources = None,
-    shapes: options.Shapes = None,
-    preprocess: options.Preprocess = None,
-    crop: options.Crop = None,
+    *,
+    inputs: options.Inputs,
     trace: Trace = None,
-    device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
-    fallback: options.Fallback = options.Policy.warn,
-    threads: options.Threads = None,
+    session: options.Session,
     as_json: options.Json = False,
 ) -> None:
     """Show the device's time in each kernel."""
@@ -37,7 +34,7 @@ def profile(
         if trace.suffix.lower() != ".json" and trace.is_file():
             raise InputError(f"The trace would replace '{trace}'. Name a .json file.")
         check_destination(trace)
-    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads)
+    job = Job(model, inputs, session)
     result = job.session.profile(next(job.inputs.batches()).feed)
     if trace is not None:
         write_file(trace, json.dumps(result.chrome_trace()).encode())

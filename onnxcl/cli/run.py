@@ -7,14 +7,14 @@ import typer
 
 from onnxcl.cli import options
 from onnxcl.cli.terminal import MISMATCH, notify, show, show_json
+from onnxcl.keyword_groups import ungrouped
 
 
+@ungrouped
 def run(
     model: options.ModelPath,
-    sources: options.Sources = None,
-    shapes: options.Shapes = None,
-    preprocess: options.Preprocess = None,
-    crop: options.Crop = None,
+    *,
+    inputs: options.Inputs,
     labels: Annotated[
         Path | None, typer.Option("--labels", exists=True, metavar="FILE", help="The names of the classes, one a line.")
     ] = None,
@@ -23,10 +23,7 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the outputs as .npz, or one as .npy.")
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Compare with onnxruntime; exit 1 on a mismatch.")] = False,
-    device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
-    fallback: options.Fallback = options.Policy.warn,
-    threads: options.Threads = None,
+    session: options.Session,
     as_json: options.Json = False,
 ) -> None:
     """Run a model, converting it first if need be."""
@@ -35,7 +32,7 @@ def run(
     from onnxcl.data.tensor_files import check_tensor_file, write_tensors
     from onnxcl.inference.batches import run_batches
 
-    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, threads)
+    job = Job(model, inputs, session)
     if output is not None:
         check_tensor_file(output, len(job.session.get_outputs()))
     results = run_batches(job.session, job.inputs.batches())

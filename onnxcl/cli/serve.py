@@ -13,8 +13,10 @@ from onnxcl.cli import options
 from onnxcl.cli.options import option
 from onnxcl.cli.terminal import notify, show
 from onnxcl.errors import InputError, UnsupportedError
+from onnxcl.keyword_groups import ungrouped
 
 
+@ungrouped
 def serve(
     models: Annotated[
         list[Path], typer.Argument(metavar="MODEL...", help="The models. Each is named by its file's stem.")
@@ -35,10 +37,8 @@ def serve(
     ] = 0,
     max_queue: Annotated[int, option("--max-queue", "N", "Requests that wait for each model.", min=1)] = 128,
     max_body: Annotated[int, option("--max-body", "MB", "The size of a request.", min=1, max=2**20)] = 64,
-    device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
-    fallback: options.Fallback = options.Policy.warn,
-    threads: options.Threads = None,
+    *,
+    session: options.Session,
 ) -> None:
     """Serve models over HTTP, by the Open Inference Protocol."""
     from onnxcl.inference.session import InferenceSession
@@ -58,16 +58,8 @@ def serve(
     with bind(host, port) as listener:
         if token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notify(f"warning: Anyone who can reach {host} can use these models. Set ONNXCL_TOKEN to ask for a token.")
-        sessions = {
-            name: InferenceSession(
-                options.onnx_path(path),
-                device=device,
-                precision=precision.value,
-                fallback=fallback.value,
-                threads=threads,
-            )
-            for name, path in paths.items()
-        }
+        keywords = session.keywords()
+        sessions = {name: InferenceSession(options.onnx_path(path), **keywords) for name, path in paths.items()}
         service = Service(sessions, limits, token)
         notify(f"Serving {', '.join(sessions)} on {next(iter(sessions.values())).device.name}.")
         serve_on(listener, service.app, max_queue * len(sessions), show)

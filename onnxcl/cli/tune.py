@@ -8,20 +8,18 @@ import typer
 from onnxcl.cli import options
 from onnxcl.cli.terminal import progress_bar, show, show_json
 from onnxcl.errors import InputError
+from onnxcl.keyword_groups import ungrouped
 
 Seconds = Annotated[float, typer.Option("--seconds", metavar="S", help="Start no new round after this long.")]
 
 
+@ungrouped
 def tune(
     model: options.ModelPath,
-    sources: options.Sources = None,
-    shapes: options.Shapes = None,
-    preprocess: options.Preprocess = None,
-    crop: options.Crop = None,
+    *,
+    inputs: options.Inputs,
     seconds: Seconds = 120.0,
-    device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
-    fallback: options.Fallback = options.Policy.warn,
+    target: options.Target,
     as_json: options.Json = False,
 ) -> None:
     """Find and store this device's fastest tiles for a model."""
@@ -29,7 +27,7 @@ def tune(
 
     if not seconds > 0:
         raise InputError(f"--seconds must be more than 0, not {seconds:g}.")
-    job = Job(model, sources, shapes, preprocess, crop, device, precision, fallback, None)
+    job = Job(model, inputs, target)
     with progress_bar("Tuning") as progress:
         result = job.tune(seconds, progress)
     if as_json:

@@ -1,6 +1,7 @@
 """Convolutions. The primitive is channels-last and unpadded, so each is wrapped in permutes and pads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dims import Dim, larger
@@ -8,23 +9,12 @@ from onnxcl.graph.primitives import Conv
 from onnxcl.graph.tensor import Tensor, conv
 from onnxcl.graph.transposed import transposed_in_parts
 from onnxcl.operators.registry import operator
-from onnxcl.operators.windows import Ints, kernel_of, per_axis, split_padding, window_axes
+from onnxcl.operators.windows import Ints, Window, per_axis, split_padding
 
 
 @operator("Conv")
-def convolution(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    axes = window_axes(x, kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+def convolution(x: Tensor, w: Tensor, bias: Tensor | None = None, *, window: Window, group: int = 1) -> Tensor:
+    axes = window.axes(x, window.kernel_of(w))
     x = x.move_axis(1, -1)
     for axis, geometry in enumerate(axes, 1):
         x = x.pad(axis, geometry.before, geometry.after)
@@ -38,20 +28,16 @@ def transposed_convolution(
     w: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
+    window: Window,
     group: int = 1,
-    kernel_shape: Ints = None,
     output_padding: Ints = None,
     output_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
 ) -> Tensor:
-    axes = window_axes(x, kernel_of(w, kernel_shape), strides, dilations, None if output_shape else pads, auto_pad)
+    axes = (replace(window, pads=None) if output_shape else window).axes(x, window.kernel_of(w))
     extras = per_axis("output_padding", output_padding, len(axes), 0)
     if group < 1 or x.shape[1] != w.shape[0] or w.shape[0] % group:
         raise ModelError(f"weights of shape {w.shape} in {group} group(s) do not fit an input of shape {x.shape}")
-    wanted: Sequence[Dim] = [s.length * s.stride for s in axes] if auto_pad.startswith("SAME") else []
+    wanted: Sequence[Dim] = [s.length * s.stride for s in axes] if window.auto_pad.startswith("SAME") else []
     if output_shape:
         # Some exporters list the batch and the channels too.
         spatial = output_shape[2:] if len(output_shape) == x.rank else output_shape
@@ -63,7 +49,7 @@ def transposed_convolution(
         if wanted:
             # An output longer than the taps can reach grows at its end, as with output_padding.
             surplus = uncropped - wanted[axis]
-            before = split_padding(larger(surplus, 0), auto_pad)[0]
+            before = split_padding(larger(surplus, 0), window.auto_pad)[0]
             after = surplus - before
         margins.append(before)
         sizes.append(uncropped - before - after)

@@ -10,7 +10,7 @@ from onnxcl.operators.axes import along
 from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
 from onnxcl.operators.sampling import linear_samples
-from onnxcl.operators.windows import Ints, kernel_of, window_axes
+from onnxcl.operators.windows import Ints, Window
 
 
 @operator("MaxUnpool", since=9)
@@ -23,7 +23,7 @@ def max_unpool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    axes = window_axes(x, kernel_shape, strides, None, pads, "NOTSET")
+    axes = Window(pads=pads, strides=strides).axes(x, kernel_shape)
     shape = [*x.shape[:2], *((s.length - 1) * s.stride + s.size - s.before - s.after for s in axes)]
     shape = output_shape.dims() if output_shape else shape
     if len(shape) != x.rank or any(size < 0 for size in shape):
@@ -47,7 +47,8 @@ def columns_to_image(
     if any(size < 1 for size in (*image, *block)) or x.rank != 3 or x.shape[1] % product(block):
         raise ModelError(f"shape {x.shape} does not hold blocks of shape {block} for an image of shape {image}")
     batch, channels = x.shape[0], x.shape[1] // product(block)
-    axes = window_axes(full((batch, channels, *image), 0, x.dtype), block, strides, dilations, pads, "NOTSET")
+    blank = full((batch, channels, *image), 0, x.dtype)
+    axes = Window(dilations=dilations, pads=pads, strides=strides).axes(blank, block)
     counts = [geometry.count for geometry in axes]
     if x.shape[2] != product(counts):
         raise ModelError(f"the image holds {product(counts)} blocks, not {x.shape[2]}")
@@ -80,8 +81,9 @@ def deformable_convolution(
     strides: Ints = None,
 ) -> Tensor:
     """Sample every tap of every window, and multiply those by the weights as a matrix."""
-    kernel = kernel_of(w, kernel_shape)
-    axes = window_axes(x, kernel, strides, dilations, pads, "NOTSET")
+    window = Window(dilations=dilations, kernel_shape=kernel_shape, pads=pads, strides=strides)
+    kernel = window.kernel_of(w)
+    axes = window.axes(x, kernel)
     (batch, channels), features, rank = x.shape[:2], w.shape[0], len(axes)
     if min(group, offset_group) < 1 or w.shape[1] * group != channels or features % group or channels % offset_group:
         raise ModelError(f"weights of shape {w.shape} and their groups do not fit an input of shape {x.shape}")

@@ -8,23 +8,12 @@ from onnxcl.graph.dtypes import INT64, extremes, is_float
 from onnxcl.graph.tensor import Tensor, constant, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.registry import operator
-from onnxcl.operators.windows import Ints, WindowAxis, spatial_rank, window_axes
+from onnxcl.operators.windows import Window, WindowAxis, spatial_rank
 
 
 @operator("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    kernel_shape: Sequence[int],
-    pads: Ints = None,
-    storage_order: int = 0,
-    strides: Ints = None,
-    outputs: int,
-) -> list[Tensor]:
-    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def max_pool(x: Tensor, *, window: Window, ceil_mode: int = 0, storage_order: int = 0, outputs: int) -> list[Tensor]:
+    pool = _Pool(x, window, ceil_mode)
     windows = pool.windows(x, extremes(x.dtype)[0])
     if outputs == 1:
         return [windows.max(pool.taps)]
@@ -40,18 +29,8 @@ def max_pool(
 
 
 @operator("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    kernel_shape: Sequence[int],
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def average_pool(x: Tensor, *, window: Window, ceil_mode: int = 0, count_include_pad: int = 0) -> Tensor:
+    pool = _Pool(x, window, ceil_mode)
     total = pool.windows(x.widen(), 0).sum(pool.taps)
     divisor = constant(1, total.dtype)
     for axis, geometry in enumerate(pool.window_axes, 2):
@@ -66,18 +45,8 @@ def average_pool(
 
 
 @operator("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    kernel_shape: Sequence[int],
-    p: int = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+def lp_pool(x: Tensor, *, window: Window, ceil_mode: int = 0, p: int = 2) -> Tensor:
+    pool = _Pool(x, window, ceil_mode)
     return _norm(pool.windows(x, 0), p, pool.taps, keepdims=False)
 
 
@@ -97,12 +66,10 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 
 
 class _Pool:
-    def __init__(
-        self, x: Tensor, kernel: Sequence[int], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str, ceil: int
-    ) -> None:
-        self.window_axes = window_axes(x, kernel, strides, dilations, pads, auto_pad)
+    def __init__(self, x: Tensor, window: Window, ceil_mode: int) -> None:
+        self.window_axes = window.axes(x, window.kernel_shape or ())
         # With auto_pad, the specification's two formulas for the number of windows come to the same.
-        self.ceil = ceil and auto_pad in ("", "NOTSET")
+        self.ceil = ceil_mode and window.auto_pad in ("", "NOTSET")
         self.taps = range(3, 2 + 2 * spatial_rank(x), 2)  # the axes of `windows` that run inside one window
 
     def after(self, geometry: WindowAxis) -> Dim:

@@ -10,7 +10,7 @@ from onnxcl.operators.exact_sums import Factor, centred, exact_convolution, exac
 from onnxcl.operators.linear import as_matrices, product_shape
 from onnxcl.operators.quantization import quantized
 from onnxcl.operators.registry import operator
-from onnxcl.operators.windows import Ints
+from onnxcl.operators.windows import Window
 
 
 @operator("MatMulInteger", since=10)
@@ -45,29 +45,14 @@ def qlinear_matmul(
 
 @operator("ConvInteger", since=10)
 def integer_convolution(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor | None = None,
-    w_zero: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, *, window: Window, group: int = 1
 ) -> Tensor:
-    def convolve(x: Tensor, w: Tensor, n: int) -> Tensor:
-        return convolution(
-            x, w, auto_pad=auto_pad, dilations=dilations, group=n, kernel_shape=kernel_shape, pads=pads, strides=strides
-        )
-
     if w.rank < 3:
         raise ModelError(f"weights of shape {w.shape} have no spatial axis")
     # Padding comes after the shift, and so stands for the zero point.
     image = _factor(x, scalar(x_zero, "x_zero_point") if x_zero else None)
     filters = _factor(w, _per_feature(w_zero, w, 0, "w_zero_point") if w_zero else None)
-    return exact_convolution(image, filters, group, convolve)
+    return exact_convolution(image, filters, group, lambda x, w, n: convolution(x, w, window=window, group=n))
 
 
 @operator("QLinearConv", since=10)
@@ -82,15 +67,10 @@ def qlinear_convolution(
     y_zero: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
+    window: Window,
     group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
 ) -> Tensor:
-    windows = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    total = integer_convolution(x, w, x_zero, w_zero, auto_pad=auto_pad, group=group, **windows)
+    total = integer_convolution(x, w, x_zero, w_zero, window=window, group=group)
     if bias:
         if bias.shape != w.shape[:1]:
             raise ModelError(f"a bias of shape {bias.shape} does not fit {w.shape[0]} features")

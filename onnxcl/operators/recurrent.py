@@ -1,10 +1,9 @@
 """RNN, GRU and LSTM. One product projects every input, and one loop advances both directions together."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.algorithms import scan
@@ -17,7 +16,6 @@ from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
 
 Activation = Callable[[Tensor], Tensor]
-Floats = Sequence[float]
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # Each function, and the defaults of the parameters that it consumes.
@@ -36,6 +34,19 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Attributes:
+    """Those that RNN, GRU and LSTM all have."""
+
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: int = 0
+
+
 @operator("RNN")
 def rnn(
     x: Tensor,
@@ -45,18 +56,13 @@ def rnn(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    attributes: _Attributes,
 ) -> list[Tensor]:
-    layer = _Layer.checked(1, x, w, r, bias, direction, hidden_size, layout)
+    layer = _Layer.checked(1, x, w, r, bias, attributes)
     # The specification's default lists two functions, whatever the direction.
-    names = activations[: layer.directions] if len(activations) == 2 else activations
-    (f,) = layer.activations(names, ["Tanh"], activation_alpha, activation_beta, clip)
+    if len(attributes.activations) == 2:
+        attributes = replace(attributes, activations=attributes.activations[: layer.directions])
+    (f,) = layer.activations(attributes, ["Tanh"])
 
     def cell(projected: Tensor, h: Tensor) -> list[Tensor]:
         return [f(projected + h @ layer.r)]
@@ -73,17 +79,11 @@ def gru(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    attributes: _Attributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer.checked(3, x, w, r, bias, direction, hidden_size, layout)
-    f, g = layer.activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, clip)
+    layer = _Layer.checked(3, x, w, r, bias, attributes)
+    f, g = layer.activations(attributes, ["Sigmoid", "Tanh"])
     gate = layer.gate
 
     def cell(projected: Tensor, h: Tensor) -> list[Tensor]:
@@ -106,20 +106,14 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
+    attributes: _Attributes,
     input_forget: int = 0,
-    layout: int = 0,
 ) -> list[Tensor]:
-    layer = _Layer.checked(4, x, w, r, bias, direction, hidden_size, layout)
-    choose = partial(layer.activations, activations, ["Sigmoid", "Tanh", "Tanh"], activation_alpha, activation_beta)
+    layer = _Layer.checked(4, x, w, r, bias, attributes)
+    defaults = ["Sigmoid", "Tanh", "Tanh"]
     # The threshold bounds the gates' inputs. As in onnxruntime, the cell's own state passes unclipped.
-    f, g, _ = choose(clip)
-    _, _, squash = choose(None)
+    f, g, _ = layer.activations(attributes, defaults)
+    _, _, squash = layer.activations(replace(attributes, clip=None), defaults)
     if peepholes:
         shaped(peepholes, (layer.directions, 3 * layer.hidden), "P")
         peepholes = peepholes.widen().reshape((layer.directions, 1, 3 * layer.hidden))
@@ -153,23 +147,14 @@ class _Layer:
     batch_first: bool
 
     @classmethod
-    def checked(
-        cls,
-        gates: int,
-        x: Tensor,
-        w: Tensor,
-        r: Tensor,
-        bias: Tensor | None,
-        direction: str,
-        hidden_size: int | None,
-        layout: int,
-    ) -> _Layer:
+    def checked(cls, gates: int, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, attributes: _Attributes) -> Self:
+        direction, layout = attributes.direction, attributes.layout
         if direction not in _BACKWARDS or layout not in (0, 1):
             raise ModelError(f"there is no direction {direction!r} with layout {layout}")
         if x.rank != 3 or r.rank != 3:
             raise ModelError(f"X and R must have three axes, not shapes {x.shape} and {r.shape}")
         directions = len(_BACKWARDS[direction])
-        hidden = r.shape[2] if hidden_size is None else hidden_size
+        hidden = r.shape[2] if attributes.hidden_size is None else attributes.hidden_size
         width = gates * hidden
         w, r = shaped(w, (directions, width, x.shape[2]), "W"), shaped(r, (directions, width, hidden), "R")
         bias = shaped(bias, (directions, 2 * width), "B") if bias else full((directions, 2 * width), 0, x.dtype)
@@ -188,14 +173,12 @@ class _Layer:
     def gate(self, x: Tensor, first: int, count: int = 1) -> Tensor:
         return x.slice(-1, first * self.hidden, count * self.hidden)
 
-    def activations(
-        self, names: Sequence[str], defaults: list[str], alphas: Floats, betas: Floats, clip: float | None
-    ) -> list[Activation]:
+    def activations(self, attributes: _Attributes, defaults: list[str]) -> list[Activation]:
         """One function for each of `defaults`, which serves all directions."""
-        names = names or defaults * self.directions
+        names, clip = attributes.activations or defaults * self.directions, attributes.clip
         if len(names) != len(defaults) * self.directions or any(name.lower() not in _ACTIVATIONS for name in names):
             raise ModelError(f"{list(names)} are not {len(defaults)} activation(s) for each direction")
-        supply = {"alpha": iter(alphas), "beta": iter(betas)}
+        supply = {"alpha": iter(attributes.activation_alpha), "beta": iter(attributes.activation_beta)}
         functions = [
             partial(function, **{key: next(supply[key], default) for key, default in parameters.items()})
             for function, parameters in (_ACTIVATIONS[name.lower()] for name in names)

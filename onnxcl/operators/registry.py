@@ -10,6 +10,7 @@ import onnx
 from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.tensor import Tensor
+from onnxcl.keyword_groups import ungrouped
 
 OLDEST_OPSET = 7
 Subgraph: TypeAlias = Callable[..., list[Tensor]]
@@ -43,13 +44,15 @@ def operator(name: str, *, since: int | None = None) -> Callable[[Function], Fun
     Inputs are positional, and None where the node leaves one out. Attributes are keywords with ONNX's defaults: strings
     arrive as `str`, tensors as arrays and graphs as functions. A keyword `opset` or `outputs` receives the model's
     opset or the node's number of outputs, and `evaluate(name, given)` lowers a value of the model from others.
+    Attributes that several operators have may come together, in a keyword whose type is a dataclass such as `Window`.
 
     Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
     """
     first = since or (1 if "." in name else OLDEST_OPSET)
 
     def register(function: Function) -> Function:
-        LOWERINGS.setdefault(name, []).append(Lowering(function, first, inspect.signature(function)))
+        flat = ungrouped(function)
+        LOWERINGS.setdefault(name, []).append(Lowering(flat, first, inspect.signature(flat)))
         LOWERINGS[name].sort(key=lambda lowering: -lowering.since)
         return function
 

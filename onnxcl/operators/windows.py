@@ -32,31 +32,39 @@ class WindowAxis:
         return window_count(self.before + self.length + self.after, self.size, self.stride, self.dilation)
 
 
-def window_axes(
-    x: Tensor, kernel: Sequence[Dim], strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
-) -> list[WindowAxis]:
-    """The window's geometry along each axis of `x` after the batch and the channels."""
-    rank = spatial_rank(x)
-    if len(kernel) != rank:
-        raise ModelError(f"a kernel of shape {tuple(kernel)} does not fit an input of shape {x.shape}")
-    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"there is no auto_pad {auto_pad!r}")
-    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
-    pads = per_axis("pads", pads if auto_pad in ("", "NOTSET") else None, 2 * rank, 0)
-    result = []
-    for axis, (length, size) in enumerate(zip(x.shape[2:], kernel, strict=True)):
-        padding: tuple[Dim, Dim] = pads[axis], pads[rank + axis]
-        if auto_pad.startswith("SAME"):
-            # The last window starts (length - 1) % stride before the last element.
-            padding = split_padding(larger((size - 1) * dilations[axis] - (length - 1) % strides[axis], 0), auto_pad)
-        result.append(WindowAxis(length, size, strides[axis], dilations[axis], *padding))
-    return result
+@dataclass(frozen=True)
+class Window:
+    """The attributes that describe a window."""
 
+    auto_pad: str = "NOTSET"
+    dilations: Ints = None
+    kernel_shape: Ints = None
+    pads: Ints = None
+    strides: Ints = None
 
-def kernel_of(w: Tensor, kernel_shape: Ints) -> Shape:
-    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
-        raise ModelError(f"kernel_shape {list(kernel_shape)} does not fit weights of shape {w.shape}")
-    return w.shape[2:]
+    def kernel_of(self, w: Tensor) -> Shape:
+        if self.kernel_shape and tuple(self.kernel_shape) != w.shape[2:]:
+            raise ModelError(f"kernel_shape {list(self.kernel_shape)} does not fit weights of shape {w.shape}")
+        return w.shape[2:]
+
+    def axes(self, x: Tensor, kernel: Sequence[Dim]) -> list[WindowAxis]:
+        """The window's geometry along each axis of `x` after the batch and the channels."""
+        rank, auto_pad = spatial_rank(x), self.auto_pad
+        if len(kernel) != rank:
+            raise ModelError(f"a kernel of shape {tuple(kernel)} does not fit an input of shape {x.shape}")
+        if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+            raise ModelError(f"there is no auto_pad {auto_pad!r}")
+        strides, dilations = per_axis("strides", self.strides, rank, 1), per_axis("dilations", self.dilations, rank, 1)
+        pads = per_axis("pads", self.pads if auto_pad in ("", "NOTSET") else None, 2 * rank, 0)
+        result = []
+        for axis, (length, size) in enumerate(zip(x.shape[2:], kernel, strict=True)):
+            padding: tuple[Dim, Dim] = pads[axis], pads[rank + axis]
+            if auto_pad.startswith("SAME"):
+                # The last window starts (length - 1) % stride before the last element.
+                total = larger((size - 1) * dilations[axis] - (length - 1) % strides[axis], 0)
+                padding = split_padding(total, auto_pad)
+            result.append(WindowAxis(length, size, strides[axis], dilations[axis], *padding))
+        return result
 
 
 def spatial_rank(x: Tensor) -> int:
