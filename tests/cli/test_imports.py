@@ -1,5 +1,8 @@
 """A command imports only what it needs, since every import delays its start."""
 
+import importlib
+import inspect
+import re
 import subprocess
 import sys
 
@@ -7,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxcl
 from onnxcl.cli import app
 from tests.bench.made_up import case, results, timed, tiny_model
 
@@ -63,3 +67,10 @@ def test_a_command_imports_only_what_it_needs(line, status, needed, tmp_path):
 def test_every_command_has_a_line():
     names = {command.name or command.callback.__name__ for command in app.registered_commands}
     assert names <= {line.split()[0] for line, _, _ in LINES}
+
+
+def test_type_checkers_see_the_names_that_are_loaded_on_first_use():
+    imports = re.findall(r"from (onnxcl\S*) import (\w+) as \2", inspect.getsource(onnxcl))
+    assert sorted(name for _, name in imports) == onnxcl.__all__
+    for module, name in imports:
+        assert getattr(onnxcl, name) is getattr(importlib.import_module(module), name)
