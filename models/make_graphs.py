@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from onnxcl.converters import convert
+from onnxcl.importer.editing import attribute, remove
 from onnxcl.models import keras_network
 from onnxcl.models.networks import GRAPHS, KERAS_NETWORKS, RECIPES_KEY
 from onnxcl.models.seeding import Recipe
@@ -50,9 +51,7 @@ def _strip_weights(graph: onnx.GraphProto) -> dict[str, list[int]]:
         for tensor in graph.initializer
         if tensor.data_type == onnx.TensorProto.FLOAT and tensor.dims and np.ptp(numpy_helper.to_array(tensor)) > 0
     }
-    kept = [tensor for tensor in graph.initializer if tensor.name not in learnt]
-    del graph.initializer[:]
-    graph.initializer.extend(kept)
+    remove(graph.initializer, lambda tensor: tensor.name in learnt)
     del graph.value_info[:]
     used = dict.fromkeys(name for node in graph.node for name in node.input if name in learnt)
     names = {name: f"weight_{index}" for index, name in enumerate(used)}
@@ -86,12 +85,11 @@ def _calibrate(model: onnx.ModelProto, shapes: dict[str, list[int]]) -> dict[str
 
 
 def _uncalibrated(node: onnx.NodeProto, position: int, activated: bool) -> Recipe:
-    transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
     match node.op_type, position:
         case "Conv", 1:
             return Recipe(0, 1, output_axis=0)
         case "MatMul" | "Gemm", 1:
-            return Recipe(0, 1, output_axis=0 if transposed else 1)
+            return Recipe(0, 1, output_axis=0 if attribute(node, "transB") else 1)
         case ("Conv" | "Gemm" | "LayerNormalization", 2) | ("Add" | "Sub", _):
             return _BIAS_BEFORE_ACTIVATION if activated else _BIAS
         case ("LayerNormalization", 1) | ("Mul", _):

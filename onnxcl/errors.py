@@ -1,7 +1,7 @@
 """Every failure that onnxcl reports. A message says what went wrong, where, and what to do."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 
@@ -56,6 +56,11 @@ def one_line(name: str) -> str:
 
 def listing(names: Iterable[str]) -> str:
     return ", ".join(map(one_line, names))
+
+
+def abridged(names: Collection[str], most: int = 3) -> str:
+    shown = listing(list(names)[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def harmless(text: str) -> str:

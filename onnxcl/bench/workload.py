@@ -12,6 +12,7 @@ from onnxcl.engine.feeds import Port, random_feed
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import read_proto
+from onnxcl.importer.protos import required_inputs
 from onnxcl.inference.exports import cached_export
 from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
 from onnxcl.models.demo import CLASS_NAMES
@@ -62,11 +63,6 @@ def tolerance_for(workload: Workload, precision: str) -> float:
         return LOSS_TOLERANCES[precision]
     own = BUILT_INS[workload.name].tolerance if workload.name in BUILT_INS else 0
     return max(own, choose_tolerance(workload.model, precision).value)
-
-
-def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [value for value in model.graph.input if value.name not in weights]
 
 
 def _training_step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:

@@ -63,6 +63,7 @@ def train(
 ) -> None:
     """Train a model. After an interruption, the same command goes on from where it was."""
     from onnxcl.converters import needs_conversion
+    from onnxcl.converters.keras_archive import read_metadata
     from onnxcl.converters.settings import current_settings
     from onnxcl.training.checkpoint import locate
     from onnxcl.training.fit.display import describe
@@ -90,6 +91,7 @@ def train(
         frozen=freeze or (),
         trainable=trainable or (),
     )
+    inherited = read_metadata(model)
     if learning_rate is not None:
         trainer.learning_rate = learning_rate
     dataset = onnxcl.load_dataset(
@@ -122,9 +124,7 @@ def train(
         notify(f"Interrupted. Run the same command again to go on from '{locate(kept)}'.")
         raise typer.Exit(INTERRUPTED) from None
     if output.suffix == ".keras":
-        save_model(
-            trainer.keras_model, output, {**trainer._origin.metadata, **entries(dataset.classes, dataset.preprocess)}
-        )
+        save_model(trainer.keras_model, output, inherited | entries(dataset.classes, dataset.preprocess))
     else:
         trainer.export(output, classes=dataset.classes, preprocess=dataset.preprocess)
     logs.save(history)

@@ -10,7 +10,7 @@ from onnxcl.data.images import Crop, ImageFormat, image_format, image_sizes, lis
 from onnxcl.data.preprocessing_hints import PreprocessingHints
 from onnxcl.data.tensor_files import TENSOR_SUFFIXES, read_tensors
 from onnxcl.engine.feeds import Port, check_names, random_feed
-from onnxcl.errors import InputError, check_the_path
+from onnxcl.errors import InputError, abridged, check_the_path
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import Model
 
@@ -137,10 +137,7 @@ def _read(name: str | None, path: Path, names: list[str], notices: list[str]) ->
     if path.is_dir():
         images, others = list_images(path)
         if others:
-            listed = ", ".join(other.name for other in others[:3])
-            if len(others) > 3:
-                listed += f" and {len(others) - 3} more"
-            notices.append(f"Skipped what is not an image in '{path}': {listed}.")
+            notices.append(f"Skipped what is not an image in '{path}': {abridged([x.name for x in others])}.")
         return [(name, images)]
     if path.suffix.lower() not in TENSOR_SUFFIXES:
         return [(name, [path])]

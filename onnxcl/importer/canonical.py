@@ -1,12 +1,13 @@
 """Ways to write a model that ONNX's checker refuses, although onnxruntime takes them and their meaning is clear."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import onnx
 
 from onnxcl.errors import ModelError
-from onnxcl.importer.protos import graphs_in
+from onnxcl.importer.protos import graphs_in, nodes_in
 from onnxcl.operators.registry import array_of
 
 
@@ -14,8 +15,7 @@ def canonicalize(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model, or a copy in which the default domain has no name and no initializer is given twice."""
     if not any(_named_defaults(model)) and not any(_repeats(graph) for graph, _ in graphs_in(model)):
         return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for item in _named_defaults(copy):
         item.domain = ""
     for graph, _ in graphs_in(copy):
@@ -29,8 +29,7 @@ def canonicalize(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _named_defaults(model: onnx.ModelProto) -> Iterator[Any]:
     imports = [entry for owner in (model, *model.functions) for entry in owner.opset_import]
-    nodes = [node for graph, _ in graphs_in(model) for node in graph.node]
-    return (item for item in (*imports, *model.functions, *nodes) if item.domain == "ai.onnx")
+    return (item for item in (*imports, *model.functions, *nodes_in(model)) if item.domain == "ai.onnx")
 
 
 def _repeats(graph: onnx.GraphProto | onnx.FunctionProto) -> list[int]:

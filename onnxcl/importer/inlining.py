@@ -1,13 +1,13 @@
 """Inlining a model's local functions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from onnxcl.errors import ModelError
-from onnxcl.importer.protos import graphs_in, graphs_of, outline, tensors_in
+from onnxcl.importer.protos import graphs_of, nodes_in, outline, tensors_in
 from onnxcl.importer.validation import MOST_NESTING
 
 _Key = tuple[str, str, str]  # a function's domain, name and overload
@@ -40,12 +40,12 @@ def _inline_by_levels(model: onnx.ModelProto) -> onnx.ModelProto:
     """ONNX's inliner ignores the defaults of attributes. So each level of calls is given them, and then inlined."""
     library = onnx.ModelProto(functions=model.functions)
     functions = _functions(library)
-    for node in _nodes(library):
+    for node in nodes_in(library):
         if _callee(node) in functions:
             node.op_type = _LATER + node.op_type
     for _ in range(MOST_NESTING):
         del model.functions[:]
-        calls = [node for node in _nodes(model) if _callee(node) in functions]
+        calls = [node for node in nodes_in(model) if _callee(node) in functions]
         if not calls:
             break
         for node in calls:
@@ -53,7 +53,7 @@ def _inline_by_levels(model: onnx.ModelProto) -> onnx.ModelProto:
             node.attribute.extend(item for item in functions[_callee(node)].attribute_proto if item.name not in given)
         model.functions.extend(library.functions)
         model = _inline(model)
-        for node in _nodes(model):
+        for node in nodes_in(model):
             node.op_type = node.op_type.removeprefix(_LATER)
     return model
 
@@ -64,10 +64,6 @@ def _functions(model: onnx.ModelProto) -> dict[_Key, onnx.FunctionProto]:
 
 def _callee(node: onnx.NodeProto) -> _Key:
     return node.domain, node.op_type, node.overload
-
-
-def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    return (node for graph, _ in graphs_in(model) for node in graph.node)
 
 
 def _check_size(model: onnx.ModelProto) -> None:

@@ -21,6 +21,15 @@ def graphs_in(model: onnx.ModelProto) -> Iterator[tuple[onnx.GraphProto | onnx.F
     return _nested([model.graph, *model.functions])
 
 
+def nodes_in(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for graph, _ in graphs_in(model) for node in graph.node)
+
+
+def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
 def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every tensor that a runtime might read, whatever its attribute says of its own type."""
     return _tensors([model.graph, *model.functions])

@@ -15,7 +15,6 @@ import onnxruntime
 from onnxcl.engine.source import Source, open_source
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.ort_api import USUAL_CONFIG, WEIGHTS_FOLDER
 from onnxcl.inference.ort_probes import (
     BLANK,
     array_in,
@@ -35,6 +34,16 @@ if TYPE_CHECKING:
     import onnx
 
     from onnxcl.importer.model import ModelSource
+
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# With any value but this one, the model is read in another way, takes other inputs, or a file is written.
+USUAL_CONFIG = {
+    "session.load_model_format": "ONNX",
+    "session.gqa_value_layout": "BNSH",
+    "session.compile_only": "0",
+    "session.collect_node_memory_stats_to_file": "",
+    "ep.context_enable": "0",
+}
 
 
 class ConfiguredModel:
@@ -87,8 +96,9 @@ class ConfiguredModel:
         from onnx.helper import make_tensor_value_info
 
         from onnxcl.importer.model import Model
+        from onnxcl.importer.protos import required_inputs
 
-        for value, sizes in zip(_required(proto), _fixed_sizes(probe.get_inputs()), strict=True):
+        for value, sizes in zip(required_inputs(proto), _fixed_sizes(probe.get_inputs()), strict=True):
             for axis, size in sizes.items():
                 value.type.tensor_type.shape.dim[axis].dim_value = size
         inputs = {value.name for value in proto.graph.input}
@@ -169,8 +179,10 @@ def _options_probe(proto: onnx.ModelProto) -> bytes:
     """A probe with the shapes of the model's inputs, its external weights, and a blank for each of the others."""
     import onnx
 
+    from onnxcl.importer.protos import required_inputs
+
     inputs = []
-    for number, value in enumerate(_required(proto)):
+    for number, value in enumerate(required_inputs(proto)):
         kind = onnx.TypeProto.Tensor(elem_type=onnx.TensorProto.FLOAT, shape=value.type.tensor_type.shape)
         inputs.append(onnx.ValueInfoProto(name=f"onnxcl input {number}", type=onnx.TypeProto(tensor_type=kind)))
     tensors = {name: blank(name) for name in _weight_names(proto)}
@@ -207,11 +219,6 @@ def _possible_originals(copies: Sequence[Any]) -> list[Any]:
     return [x for x in others if id(x) not in known and x.is_tensor() and tuple(x.shape()) in shapes]
 
 
-def _required(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    optional = {tensor.name for tensor in proto.graph.initializer}
-    return [value for value in proto.graph.input if value.name not in optional]
-
-
 def _external_weights(proto: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     """The external tensors by their names in the probe. Only the first, the main graph's, have unique names."""
     from onnxcl.importer.protos import tensors_in
@@ -238,12 +245,10 @@ def _weight_names(proto: onnx.ModelProto) -> Iterator[str]:
 
 def _replace_weights(proto: onnx.ModelProto, tensors: Sequence[onnx.TensorProto]) -> None:
     """Adds the tensors to the main graph's initializers, and removes the weights of their names from every graph."""
+    from onnxcl.importer.editing import remove
+
     names = {tensor.name for tensor in tensors}
     for graph in _graphs(proto):
-        for number in reversed(range(len(graph.initializer))):
-            if graph.initializer[number].name in names:
-                del graph.initializer[number]
-        for number in reversed(range(len(graph.node))):
-            if graph.node[number].op_type == "Constant" and names.intersection(graph.node[number].output):
-                del graph.node[number]
+        remove(graph.initializer, lambda tensor: tensor.name in names)
+        remove(graph.node, lambda node: node.op_type == "Constant" and names.intersection(node.output))
     proto.graph.initializer.extend(tensors)

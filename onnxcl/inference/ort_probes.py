@@ -179,7 +179,6 @@ def _seeds_probe() -> bytes:
 
 
 def _has_dropout(model: onnx.ModelProto) -> bool:
-    from onnxcl.importer.protos import graphs_in
+    from onnxcl.importer.protos import nodes_in
 
-    nodes = (node for graph, _ in graphs_in(model) for node in graph.node)
-    return any(node.op_type == "Dropout" and any(node.input[2:]) for node in nodes)  # which gives it a training mode
+    return any(node.op_type == "Dropout" and any(node.input[2:]) for node in nodes_in(model))  # it has a training mode

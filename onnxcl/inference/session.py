@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, cast, get_args
 
@@ -28,7 +27,7 @@ from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 
 # These are imported where they are used, since a start from stored plans does without them.
 if TYPE_CHECKING:
-    from onnxcl.importer.model import Model, ModelSource
+    from onnxcl.importer.model import ModelSource
     from onnxcl.inference.explain import Explanation
     from onnxcl.inference.ort_options import ConfiguredModel
     from onnxcl.inference.ort_probes import Adapters
@@ -221,10 +220,6 @@ class InferenceSession:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @cached_property
-    def _model(self) -> Model:
-        return self._origin.model
 
     def _open(self) -> list[Runner]:
         if not (runners := self._runners):

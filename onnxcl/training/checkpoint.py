@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from onnxcl.data.tensor_files import is_outside_numpy
 from onnxcl.errors import InputError, TrainingError, listing
 from onnxcl.graph.dtypes import Data
 from onnxcl.storage.writing import write_file
@@ -23,7 +24,6 @@ from onnxcl.training.source import Owner, Progress
 from onnxcl.training.state import TrainingState
 
 _FORMAT, _VERSION = "onnxcl.checkpoint", 2
-_USER_DEFINED = 2  # NumPy's `isbuiltin` for a type that another library has added
 ELSEWHERE = "Choose another place for this run's checkpoint, or delete that one to start again."
 
 
@@ -204,7 +204,7 @@ def _encode(value: Any, where: str, arrays: dict[str, Data]) -> Any:
         while where in arrays:
             where += "'"
         # Safetensors cannot give NumPy the types that it lacks, such as bfloat16.
-        is_extension = value.dtype.isbuiltin == _USER_DEFINED
+        is_extension = is_outside_numpy(value.dtype)
         arrays[where] = np.asarray(value.view(f"u{value.itemsize}") if is_extension else value, order="C")
         return {"$array": where, "dtype": value.dtype.name}
     prefix = f"{where}/" if where else ""

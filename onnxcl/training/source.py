@@ -86,6 +86,3 @@ class Source(ABC):
     @abstractmethod
     def export(self, variables: Values) -> onnx.ModelProto:
         """The model for inference, with these weights."""
-
-    def write_back(self, progress: Progress) -> None:  # noqa: B027
-        """Update the object that the model came from, if there is one."""

@@ -127,21 +127,17 @@ class TrainingState:
 
     def gradients(self, batch: Batch) -> dict[str, Data]:
         """Of the loss in training mode, before any clipping. Nothing is changed."""
-        by_weight, specs = self._gradients_in(self._run("gradients", batch, {}).result()), self._store.specs
+        results = self._run("gradients", batch, {}).result()
         return {
-            name: by_weight[name]
-            if name in by_weight
-            else np.zeros(tuple(map(int, specs[name].shape)), specs[name].dtype)
+            name: plain(results[name].transpose(inverse(self._store.variable(name).order)))
+            if name in results
+            else self._zeros_like(name)
             for name in self.source.trainable
         }
 
     def metrics(self, mode: Mode = "train") -> dict[str, float]:
         metric_state = self.metric_state(mode)
         return self.source.results(metric_state) if metric_state else {}
-
-    def reset_metrics(self, mode: Mode | None = None) -> None:
-        for each in [mode] if mode else self._metric_starts:
-            self.set_metric_state(each, {})
 
     def metric_state(self, mode: Mode) -> dict[str, Data]:
         self._settle()
@@ -173,15 +169,11 @@ class TrainingState:
     def restore(self, progress: Progress) -> None:
         slots = {}
         for slot, name in self._slots():
-            spec = self._store.specs[name]
-            value = progress.slots.get((slot, name), np.zeros(tuple(map(int, spec.shape)), spec.dtype))
+            value = progress.slots.get((slot, name), self._zeros_like(name))
             slots[step.slot_name(slot, name)] = self._fitting(name, value)
         self.set_weights(progress.variables)
         self._store.write(slots)
         self.steps = progress.steps
-
-    def write_back(self) -> None:
-        self.source.write_back(self.progress())
 
     def export(self) -> onnx.ModelProto:
         return self.source.export(self.weights())
@@ -195,15 +187,16 @@ class TrainingState:
     def _rates(self) -> Data:
         """For the next step. Plans that were made for another optimizer are dropped."""
         if self._optimizer is not self._compiled_for:
-            if self._compiled_for != replace(self._optimizer, learning_rate=_rate_of(self._compiled_for)):
+            earlier = self._compiled_for
+            if earlier is None or earlier != replace(self._optimizer, learning_rate=earlier.learning_rate):
                 self._forget_plans()
             self._compiled_for = self._optimizer
         rate = self.learning_rate
         return np.array([rate, self._optimizer._step_size(rate, self.steps)], FLOAT32)
 
-    def _gradients_in(self, results: Values) -> dict[str, Data]:
-        found = (name for name in self.source.trainable if name in results)
-        return {name: plain(results[name].transpose(inverse(self._store.variable(name).order))) for name in found}
+    def _zeros_like(self, name: str) -> Data:
+        spec = self._store.specs[name]
+        return np.zeros(tuple(map(int, spec.shape)), spec.dtype)
 
     def _slots(self) -> list[tuple[str, str]]:
         slots = self.source.optimizer._slots if self.source.optimizer else ()
@@ -314,7 +307,3 @@ def _clock_of(mode: Pass) -> dict[str, Spec]:
 
 def _metric_name(mode: Mode, name: str) -> str:
     return f"\0metric\0{mode}\0{name}"
-
-
-def _rate_of(optimizer: Optimizer | None) -> float:
-    return cast(float, optimizer.learning_rate) if optimizer else 0

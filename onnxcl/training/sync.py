@@ -21,7 +21,7 @@ class ModelSync:
         self.is_ahead = False
 
     def reset_metrics(self, mode: Mode) -> None:
-        self.state.reset_metrics(mode)
+        self.state.set_metric_state(mode, {})
 
     def write_metrics(self) -> None:
         """Bring the model's own metrics up to date."""

@@ -75,11 +75,11 @@ def assert_steps_match(make, data, steps=5):
     state = TrainingState(KerasSource(ours))
     for batch in map(data, range(steps)):
         theirs.reset_metrics()
-        state.reset_metrics()
+        state.set_metric_state("train", {})
         expected = theirs.train_on_batch(*batch, return_dict=True)
         assert float(state.train(batch)) == pytest.approx(expected["loss"], abs=1e-4)
         assert state.metrics() == about(expected)
-    state.write_back()
+    state.source.write_back(state.progress())
     assert_trained_alike(ours, theirs, start)
     return state, theirs
 
@@ -189,7 +189,7 @@ def test_an_optimizer_takes_over_from_keras_and_hands_back(optimizer):
     state = TrainingState(KerasSource(ours))
     for step in range(1, 5):
         state.train(rows(step))
-    state.write_back()
+    state.source.write_back(state.progress())
     ours.train_on_batch(*rows(5))
     assert_trained_alike(ours, theirs, start)
 
@@ -198,7 +198,7 @@ def test_the_learning_rate_travels_both_ways():
     model = classifier((5,), optimizer=optimizers.Adam(0.01))
     state = TrainingState(source := KerasSource(model))
     state.learning_rate = 0.25
-    state.write_back()
+    state.source.write_back(state.progress())
     assert model.optimizer.learning_rate == 0.25
     model.optimizer.learning_rate = 0.003
     source.read()

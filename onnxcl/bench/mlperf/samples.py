@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxcl.bench.workload import make_workload, required_inputs
+from onnxcl.bench.workload import make_workload
 from onnxcl.engine.feeds import Port
 from onnxcl.errors import InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.protos import required_inputs
 from onnxcl.training.datasets.loading import Dataset
 
 _FEWEST_SEEDED = 16

@@ -16,7 +16,7 @@ from onnxcl.bench.workload import Workload
 
 def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     threads = conditions.threads or cpu_threads(conditions.device)
-    session = _open(workload, threads, spinning=True)
+    session = open_reference(workload, threads, spinning=True)
     feed = dict(workload.feed)
 
     def run() -> Any:
@@ -29,10 +29,6 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
 
 def expected_outputs(workload: Workload, threads: int) -> list[Any]:
     return list(open_reference(workload, threads).run(None, dict(workload.feed)))
-
-
-def open_reference(workload: Workload, threads: int) -> Any:
-    return _open(workload, threads, spinning=False)
 
 
 def simplified(workload: Workload) -> onnx.ModelProto:
@@ -54,7 +50,7 @@ def simplified(workload: Workload) -> onnx.ModelProto:
     return model
 
 
-def _open(workload: Workload, threads: int, *, spinning: bool) -> Any:
+def open_reference(workload: Workload, threads: int, *, spinning: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads

@@ -11,7 +11,6 @@ import numpy as np
 from onnxcl.engine.feeds import check_names
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
-from onnxcl.inference.ort_api import IO_BINDING
 
 
 class HostBinding:
@@ -128,8 +127,9 @@ def extend_io_binding() -> None:
         return choose
 
     IOBinding.__init__ = initialize_either
-    for name in IO_BINDING:
-        setattr(IOBinding, name, either(getattr(IOBinding, name)))
+    for name in vars(HostBinding).keys() & vars(IOBinding).keys():
+        if not name.startswith("_"):
+            setattr(IOBinding, name, either(getattr(IOBinding, name)))
 
 
 def host_binding(iobinding: Any) -> HostBinding | None:

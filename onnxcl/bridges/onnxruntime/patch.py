@@ -24,7 +24,6 @@ from onnxcl.engine.feeds import NodeArg
 from onnxcl.engine.source import Fallen
 from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
 from onnxcl.importer.operator_sets import RANDOM
-from onnxcl.inference.ort_api import SESSION, Treatment
 from onnxcl.inference.session import FallbackPolicy, InferenceSession, check_options
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.opencl.device import Device, check_process, devices
@@ -33,6 +32,11 @@ from onnxcl.runtime.opencl.device import Device, check_process, devices
 
 # Inputs and outputs are in the host's memory, and that is what libraries conclude from this name.
 _PROVIDER = "CPUExecutionProvider"
+# These methods are not about the model, so onnxruntime's own code answers them.
+DELEGATED = (
+    *("create_ortvalue_from_shape_and_type", "release_captured_graph", "set_ep_dynamic_options"),
+    *("get_tuning_results", "set_tuning_results", "end_profiling", "get_profiling_start_time_ns"),
+)
 _FORKED = "OpenCL does not survive fork. Start processes with multiprocessing's 'spawn' method."
 
 
@@ -91,7 +95,7 @@ class _SeededPolicy(FallbackPolicy):
 class PatchedSession(InferenceSession):
     """onnxcl's session with onnxruntime's signature and methods. What OpenCL cannot take goes to onnxruntime whole.
 
-    From then on its methods call onnxruntime's: the loop below the class wraps each one that `SESSION` lists.
+    From then on its methods call onnxruntime's: the loops below the class wrap them.
     """
 
     def __init__(
@@ -346,7 +350,7 @@ class PatchedSession(InferenceSession):
 
 def _left_to_onnxruntime(name: str) -> Callable[..., Any]:
     def method(self: PatchedSession, *arguments: Any, **keywords: Any) -> Any:
-        if self._original is None and SESSION.get(name) is not Treatment.DELEGATED:
+        if self._original is None and name not in DELEGATED:
             self._hand_over(f"The program calls {name}.")
         return getattr(self._original or self._seeds.probe, name)(*arguments, **keywords)
 
@@ -363,11 +367,12 @@ def _unless_handed_over(method: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-for _name, _treatment in SESSION.items():
-    if _treatment in (Treatment.DELEGATED, Treatment.HANDED_OVER):
-        setattr(PatchedSession, _name, _left_to_onnxruntime(_name))
-    elif _name not in ("run", "run_with_ort_values", "io_binding", "run_with_iobinding"):  # which choose for themselves
+_CHOOSE_FOR_THEMSELVES = ("run", "run_with_ort_values", "io_binding", "run_with_iobinding")
+for _name in [*vars(PatchedSession), "get_inputs", "get_outputs", "get_modelmeta"]:
+    if not _name.startswith("_") and _name not in _CHOOSE_FOR_THEMSELVES:
         setattr(PatchedSession, _name, _unless_handed_over(getattr(PatchedSession, _name)))
+for _name in (*DELEGATED, "get_provider_graph_assignment_info"):
+    setattr(PatchedSession, _name, _left_to_onnxruntime(_name))
 
 
 def _is_forked() -> bool:

@@ -11,6 +11,7 @@ from onnx import helper
 from onnxcl.converters.pure import Pure
 from onnxcl.converters.pure_check import check_pure
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.editing import NodeBuilder
 from onnxcl.inference.session import InferenceSession
 
 _TRAINING = "ai.onnx.preview.training"
@@ -54,15 +55,13 @@ class Program:
         graph = model.graph
         types = {graph.output[index].type.tensor_type.elem_type for index in self.float_outputs}
         kind = onnx.TensorProto.DOUBLE if onnx.TensorProto.DOUBLE in types else onnx.TensorProto.FLOAT
-        terms = []
+        builder, terms = NodeBuilder("cotangent term"), []
         for index in self.float_outputs:
-            output, name = graph.output[index], f"cotangent.{index}"
-            graph.input.add(name=name, type=output.type)
-            graph.node.append(helper.make_node("Mul", [output.name, name], [f"{name}.product"]))
-            graph.node.append(helper.make_node("Cast", [f"{name}.product"], [f"{name}.wide"], to=kind))
-            graph.node.append(helper.make_node("ReduceSum", [f"{name}.wide"], [f"{name}.sum"], keepdims=0))
-            terms.append(f"{name}.sum")
-        graph.node.append(helper.make_node("Sum", terms, ["total"]))
+            cotangent = graph.input.add(name=f"cotangent.{index}", type=graph.output[index].type)
+            product = builder.add("Mul", graph.output[index].name, cotangent.name)
+            terms.append(builder.add("ReduceSum", builder.add("Cast", product, to=kind), keepdims=0))
+        builder.add("Sum", *terms, result="total")
+        graph.node.extend(builder.nodes)
         xs = [self._names[index] for index in self.gradient_inputs]
         zs = [value.name for value in graph.input if value.name not in xs]
         gradients = [f"{name}.gradient" for name in xs]

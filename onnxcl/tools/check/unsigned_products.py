@@ -9,9 +9,9 @@ from copy import deepcopy
 import numpy as np
 import onnx
 from onnx import TensorProto
-from onnx.helper import make_node
 
-from onnxcl.importer.protos import graphs_in, outline
+from onnxcl.importer.editing import NodeBuilder
+from onnxcl.importer.protos import graphs_in, nodes_in, outline
 
 # The place of each factor among a node's inputs, and that of its zero point.
 _FACTORS = {
@@ -25,7 +25,7 @@ _RESULT_ZERO = 7  # the place of the zero point of a QLinear node's result
 
 def with_unsigned_products(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model, or a copy if it has such products."""
-    if not any(node.op_type in _FACTORS for graph, _ in graphs_in(model) for node in graph.node):
+    if not any(node.op_type in _FACTORS for node in nodes_in(model)):
         return model
     signed, copy = _signed_values(model), deepcopy(model)
     for graph, _ in reversed(list(graphs_in(copy))):  # a graph before the node that holds it is copied
@@ -48,36 +48,25 @@ def _signed_values(model: onnx.ModelProto) -> set[str]:
 def _unsigned(node: onnx.NodeProto, signed: set[str]) -> list[onnx.NodeProto]:
     if node.domain or node.op_type not in _FACTORS:
         return [node]
-    before, after, result = [], [], node.output[0]
+    result = node.output[0]
+    before, after = NodeBuilder(f"onnxcl before {result}"), NodeBuilder(f"onnxcl after {result}")
     places = [place for pair in _FACTORS[node.op_type].items() if _reads_any(node, pair, signed) for place in pair]
     if _reads_any(node, (_RESULT_ZERO,), signed):
         places.append(_RESULT_ZERO)
-        node.output[0] = f"onnxcl unsigned {result}"
-        after = _shifted(node.output[0], -128, TensorProto.INT8, result)
+        node.output[0] = after.name()
+        after.add("Cast", _shifted(after, node.output[0], -128), to=TensorProto.INT8, result=result)
     node.input.extend([""] * (max(places, default=0) + 1 - len(node.input)))
     for place in places:
-        name = f"onnxcl input {place} of {result}"
         if node.input[place]:
-            before += _shifted(node.input[place], 128, TensorProto.UINT8, name)
+            node.input[place] = before.add("Cast", _shifted(before, node.input[place], 128), to=TensorProto.UINT8)
         else:
-            before.append(_constant(np.uint8(128), name))
-        node.input[place] = name
-    return [*before, node, *after]
+            node.input[place] = before.constant(np.uint8(128))
+    return [*before.nodes, node, *after.nodes]
 
 
 def _reads_any(node: onnx.NodeProto, places: tuple[int, ...], names: set[str]) -> bool:
     return any(place < len(node.input) and node.input[place] in names for place in places)
 
 
-def _shifted(source: str, amount: int, to: int, target: str) -> list[onnx.NodeProto]:
-    wide, shift, total = (f"onnxcl {part} for {target}" for part in ("wide", "shift", "total"))
-    return [
-        make_node("Cast", [source], [wide], to=TensorProto.INT32),
-        _constant(np.int32(amount), shift),
-        make_node("Add", [wide, shift], [total]),
-        make_node("Cast", [total], [target], to=to),
-    ]
-
-
-def _constant(value: np.generic, name: str) -> onnx.NodeProto:
-    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(np.asarray(value)))
+def _shifted(builder: NodeBuilder, source: str, amount: int) -> str:
+    return builder.add("Add", builder.add("Cast", source, to=TensorProto.INT32), builder.constant(np.int32(amount)))

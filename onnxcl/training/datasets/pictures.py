@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from onnxcl.data.images import IMAGE_SUFFIXES, ImageFormat
-from onnxcl.errors import InputError
+from onnxcl.errors import InputError, abridged
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.batches import THREADS, Lazy, prefetched
 
@@ -104,6 +104,4 @@ def _raise(error: OSError) -> None:
 
 def _note_skipped(what: str, paths: Sequence[Path], folder: Path, notices: list[str]) -> None:
     if paths:
-        listed = ", ".join(str(path.relative_to(folder)) for path in paths[:3])
-        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-        notices.append(f"Skipped {what} in '{folder}': {listed}{more}.")
+        notices.append(f"Skipped {what} in '{folder}': {abridged([str(x.relative_to(folder)) for x in paths])}.")

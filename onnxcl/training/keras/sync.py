@@ -60,7 +60,7 @@ class KerasSync(ModelSync):
             check_finite(progress, self.state)
             self.is_ahead = False  # first, since writing calls the assignment hooks
             try:
-                self.state.source.write_back(progress)
+                self._source.write_back(progress)
             except BaseException:
                 self.is_ahead = True
                 raise

@@ -7,10 +7,10 @@ import onnx
 from onnx import numpy_helper
 
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.editing import constant_value, nested, remove
 from onnxcl.importer.model import Model
 from onnxcl.importer.operator_sets import RANDOM
 from onnxcl.importer.protos import graphs_of
-from onnxcl.training.onnx.editing import constant_value, nested, remove
 
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 VIEWS = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand", "Tile")

@@ -6,10 +6,10 @@ from itertools import count
 
 import onnx
 
+from onnxcl.importer.editing import constant_value, nested, remove
 from onnxcl.importer.model import weights_of
 from onnxcl.importer.protos import graphs_of
 from onnxcl.training.onnx.dataflow import FLOATS
-from onnxcl.training.onnx.editing import constant_value, nested, remove
 from onnxcl.training.onnx.roles import LEARNT, is_uniform
 
 

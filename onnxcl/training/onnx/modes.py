@@ -8,10 +8,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcl.errors import ModelError
+from onnxcl.importer.editing import NodeBuilder, attribute, remove, set_attribute
 from onnxcl.importer.model import Model
 from onnxcl.importer.protos import graphs_in
 from onnxcl.training.onnx.dataflow import Dataflow
-from onnxcl.training.onnx.editing import NodeBuilder, attribute, remove, set_attribute
 from onnxcl.training.onnx.roles import Damage, Role, Survey
 
 FOR_INFERENCE = (
@@ -28,7 +28,7 @@ class ExportedMode(NamedTuple):
 
 
 def leave_training(proto: onnx.ModelProto) -> ExportedMode:
-    """Switch off scope BatchNormalization and Dropout node. What only served training leaves the model's interface."""
+    """Switch off each BatchNormalization and Dropout node. What only served training leaves the model's interface."""
     flow = Dataflow(proto)
     training_norms, switches, statistics = set[str](), set[str](), set[str]()
     for scope, _ in graphs_in(proto):
@@ -98,7 +98,7 @@ def stuck_norms(flow: Dataflow, found: Survey) -> list[Damage]:
 def enter_training(
     proto: onnx.ModelProto, exported: ExportedMode, found: Survey, trainable: Collection[str]
 ) -> dict[str, str]:
-    """Switch on dropout, and scope batch norm that is not frozen. Returns the output that updates scope statistic."""
+    """Switch on dropout, and each batch norm that is not frozen. Returns the output that updates each statistic."""
     flow, updates = Dataflow(proto), dict[str, str]()
     after_trained = flow.downstream(trainable)
     trains_all = all(name in trainable for name in found.having(Role.WEIGHT))
@@ -134,7 +134,7 @@ def _gains_of(flow: Dataflow, found: Survey, norm: onnx.NodeProto) -> set[str]:
 
 def _switch_norm_on(model: Model, norm: onnx.NodeProto, updates: dict[str, str]) -> None:
     statistics = {name: f"\0next {updates.get(name, name)}" for name in norm.input[3:]}
-    norm.input[3:] = [updates.get(name, name) for name in statistics]  # a shared layer moves them at scope use
+    norm.input[3:] = [updates.get(name, name) for name in statistics]  # a shared layer moves them at each use
     norm.output[1:] = statistics.values()
     if model.opset >= 14:
         set_attribute(norm, "training_mode", 1)

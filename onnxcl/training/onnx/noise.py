@@ -7,10 +7,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcl.errors import ModelError
+from onnxcl.importer.editing import attribute, remove
 from onnxcl.importer.operator_sets import RANDOM
 from onnxcl.importer.protos import graphs_in
 from onnxcl.training.onnx.dataflow import Dataflow, prune
-from onnxcl.training.onnx.editing import attribute, remove
 from onnxcl.training.onnx.modes import FOR_INFERENCE, ExportedMode
 from onnxcl.training.onnx.roles import Role, Survey
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.editing import attribute
 from onnxcl.training.onnx.dataflow import VIEWS, Dataflow, operands
-from onnxcl.training.onnx.editing import attribute
 
 # The inputs of each operator that are learnt.
 LEARNT = {

@@ -1,9 +1,9 @@
 """Choosing the weights to train, from what the file says and from the user's patterns."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from onnxcl.errors import InputError, ModelError, listing
+from onnxcl.errors import InputError, ModelError, abridged, listing
 from onnxcl.training.onnx.roles import Role, Survey
 
 _MOST_LISTED = 40
@@ -44,11 +44,6 @@ def choose_trainable(found: Survey, trainable: Sequence[str], frozen: Sequence[s
             "full names in trainable= (--trainable)."
         )
     return [name for name in found.roles if name in chosen]
-
-
-def abridged(names: Collection[str], most: int = 3) -> str:
-    shown = listing(list(names)[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def _matches(found: Survey, pattern: str) -> list[str]:

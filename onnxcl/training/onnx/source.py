@@ -14,12 +14,12 @@ from onnxcl.errors import InputError, ModelError, listing
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, Data, is_float
 from onnxcl.graph.node import coming_from
 from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.importer.editing import remove
 from onnxcl.importer.model import Model, ModelSource
 from onnxcl.runtime.array import plain
 from onnxcl.training import fingerprints
 from onnxcl.training.losses import LOSSES, accuracy
 from onnxcl.training.onnx.dataflow import Dataflow, prune
-from onnxcl.training.onnx.editing import remove
 from onnxcl.training.onnx.exporters import exporter_of
 from onnxcl.training.onnx.initializers import hoist
 from onnxcl.training.onnx.modes import enter_training, leave_training, stuck_norms

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxcl.errors import abridged
+from onnxcl.importer.editing import NodeBuilder, attribute, set_attribute
 from onnxcl.importer.model import weights_of
 from onnxcl.metadata import STOP_GRADIENT
 from onnxcl.training.onnx.dataflow import Dataflow
-from onnxcl.training.onnx.editing import NodeBuilder, attribute, set_attribute
 from onnxcl.training.onnx.exporters.pytorch import TORCH_EXPORT, Torch, transposed
 from onnxcl.training.onnx.roles import Damage, Role, Survey, is_uniform, is_vector
-from onnxcl.training.onnx.selection import abridged
 from onnxcl.training.source import Owner
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"

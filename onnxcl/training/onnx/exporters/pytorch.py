@@ -8,10 +8,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.editing import NodeBuilder, remove
 from onnxcl.importer.model import weights_of
 from onnxcl.metadata import STOP_GRADIENT
 from onnxcl.training.onnx.dataflow import FLOATS, Dataflow
-from onnxcl.training.onnx.editing import NodeBuilder, remove
 from onnxcl.training.onnx.exporters.base import Exporter
 from onnxcl.training.onnx.initializers import untie
 from onnxcl.training.onnx.roles import is_uniform

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnxcl.errors import ModelError
+from onnxcl.errors import ModelError, abridged
+from onnxcl.importer.editing import attribute
 from onnxcl.training.onnx.dataflow import VIEWS, Dataflow
-from onnxcl.training.onnx.editing import attribute
 from onnxcl.training.onnx.exporters.base import MATRIX_PRODUCTS, Exporter, by_scope, scope_of
 from onnxcl.training.onnx.roles import Damage, Role, Survey
-from onnxcl.training.onnx.selection import abridged
 
 _REMEDY = "Train the Keras model or the .keras file itself."
 

@@ -5,14 +5,14 @@ import re
 import numpy as np
 import onnx
 
+from onnxcl.errors import abridged
 from onnxcl.graph.dtypes import Data
+from onnxcl.importer.editing import attribute
 from onnxcl.importer.model import weights_of
 from onnxcl.training.onnx.dataflow import Dataflow
-from onnxcl.training.onnx.editing import attribute
 from onnxcl.training.onnx.exporters.base import MATRIX_PRODUCTS, by_scope, scope_of
 from onnxcl.training.onnx.exporters.pytorch import TORCH_EXPORT, Torch
 from onnxcl.training.onnx.roles import Damage, Role, Survey, is_sparse, is_uniform, is_vector
-from onnxcl.training.onnx.selection import abridged
 from onnxcl.training.source import Owner
 
 
