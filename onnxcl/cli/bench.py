@@ -11,8 +11,10 @@ from onnxcl.cli import options
 from onnxcl.cli.options import option
 from onnxcl.cli.terminal import FAILURE, MISMATCH, notify, show, show_json
 from onnxcl.errors import InputError
+from onnxcl.storage.writing import check_destination, write_file
 
 if TYPE_CHECKING:
+    from onnxcl.bench.matrix.file import Cell
     from onnxcl.bench.results import Results
 
 # The options that choose a mode, the strongest first, each with the others that it takes.
@@ -118,12 +120,11 @@ def bench(
     from onnxcl.converters.settings import current_settings
     from onnxcl.models import NETWORKS
     from onnxcl.runtime.opencl.device import choose_device
-    from onnxcl.storage.writing import write_file
 
     sources = models or []
     if matrix:
-        output = output or Path(f"{matrix.stem}.results.json")
-        sources = [cell.source for cell in read_matrix(matrix)]
+        cells, output = read_matrix(matrix), output or Path(f"{matrix.stem}.results.json")
+        sources = [cell.source for cell in cells]
     if not any(map(needs_conversion, sources)):
         current_settings().check("onnx")
     _check_destinations([output, html], svg, [matrix, accuracy, *(results or ()), *map(Path, sources)])
@@ -139,7 +140,7 @@ def bench(
         models or NETWORKS, batches or [None], precisions or ["fp32"], peers or None, threads, seconds, switched
     )
     if matrix and output:
-        updates = _run_matrix(matrix, output)
+        updates = _run_matrix(cells, output)
     elif mlperf or accuracy:
         from onnxcl.bench.mlperf.suite import Request, run_loadgen
 
@@ -181,7 +182,6 @@ def _check_mode(context: typer.Context) -> None:
 
 
 def _check_destinations(files: Iterable[Path | None], folder: Path | None, inputs: Iterable[Path | None]) -> None:
-    from onnxcl.storage.writing import check_destination
 
     taken = [path.resolve() for path in inputs if path]
     for path in filter(None, files):
@@ -193,12 +193,10 @@ def _check_destinations(files: Iterable[Path | None], folder: Path | None, input
         raise InputError(f"--svg takes a folder, since there are several charts, and not the file '{folder}'.")
 
 
-def _run_matrix(path: Path, output: Path) -> Iterator["Results"]:
-    from onnxcl.bench.matrix.file import read_matrix
+def _run_matrix(cells: Sequence["Cell"], output: Path) -> Iterator["Results"]:
     from onnxcl.bench.matrix.run import resume, start
     from onnxcl.bench.results import plural
 
-    cells = read_matrix(path)
     first = start(cells, output)
     verb = f"Resuming after {len(first.cases)} of" if first.cases else "Running"
     notify(f"{verb} {plural(len(cells), 'cell')}, into '{output}'. If it is interrupted, run it again.")
@@ -216,7 +214,6 @@ def _draw(runs: Sequence["Results"], html: Path | None, folder: Path | None) -> 
     from onnxcl.bench.report.charts import charts
     from onnxcl.bench.report.figures import WIDE
     from onnxcl.bench.report.page import page
-    from onnxcl.storage.writing import write_file
 
     contents = {html: page(runs)} if html else {}
     if folder:

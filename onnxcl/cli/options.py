@@ -16,26 +16,9 @@ from onnxcl.cli.terminal import notify
 from onnxcl.errors import InputError
 from onnxcl.keyword_groups import with_parameters
 
-
-class Policy(StrEnum):
-    allow = "allow"
-    warn = "warn"
-    error = "error"
-
-
-class Arithmetic(StrEnum):
-    fp32 = "fp32"
-    tf32 = "tf32"
-    fp16 = "fp16"
-
-
-class Preprocessing(StrEnum):
-    raw = "raw"
-    unit = "unit"
-    tf = "tf"
-    caffe = "caffe"
-    torch = "torch"
-    bgr = "bgr"
+Policy = StrEnum("Policy", ["allow", "warn", "error"])
+Arithmetic = StrEnum("Arithmetic", ["fp32", "tf32", "fp16"])
+Preprocessing = StrEnum("Preprocessing", ["raw", "unit", "tf", "caffe", "torch", "bgr"])
 
 
 def option(flags: str, metavar: str | None, text: str, **more: Any) -> Any:

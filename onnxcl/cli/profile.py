@@ -11,6 +11,7 @@ from onnxcl.cli import options
 from onnxcl.cli.terminal import notify, show, show_json
 from onnxcl.errors import InputError
 from onnxcl.keyword_groups import ungrouped
+from onnxcl.storage.writing import check_destination, write_file
 
 Trace = Annotated[
     Path | None, typer.Option("--trace", metavar="FILE", help="Write a trace for Perfetto or chrome://tracing.")
@@ -28,7 +29,6 @@ def profile(
 ) -> None:
     """Show the device's time in each kernel."""
     from onnxcl.cli.job import Job
-    from onnxcl.storage.writing import check_destination, write_file
 
     if trace is not None:
         if trace.suffix.lower() != ".json" and trace.is_file():

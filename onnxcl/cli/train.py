@@ -12,13 +12,9 @@ from onnxcl.cli.options import option
 from onnxcl.cli.terminal import INTERRUPTED, notify, show, show_json
 from onnxcl.errors import check_the_path
 from onnxcl.metadata import entries
+from onnxcl.storage.writing import check_destination
 
-
-class Method(StrEnum):
-    sgd = "sgd"
-    adam = "adam"
-    adamw = "adamw"
-    rmsprop = "rmsprop"
+Method = StrEnum("Method", ["sgd", "adam", "adamw", "rmsprop"])
 
 
 def train(
@@ -58,7 +54,9 @@ def train(
     plot: Annotated[Path | None, option("--plot", "FILE", "The curves as .png or .svg; else beside it too.")] = None,
     seed: Annotated[int | None, option("--seed", "N", "Makes the run repeat exactly.", min=0)] = None,
     device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
+    precision: Annotated[
+        str, option("--precision", "<fp32|tf32>", "tf32 trades accuracy for speed on a GPU.")
+    ] = "fp32",
     as_json: options.Json = False,
 ) -> None:
     """Train a model. After an interruption, the same command goes on from where it was."""
@@ -84,7 +82,7 @@ def train(
     trainer = onnxcl.Trainer(
         model,
         device,
-        precision.value,
+        precision,
         seed,
         loss=loss or (None if is_keras else "cross_entropy"),
         optimizer=None if keeps_own else _optimizer(optimizer or Method.adam, momentum, weight_decay),
@@ -151,7 +149,6 @@ def _optimizer(method: Method, momentum: float | None, weight_decay: float | Non
 def _check_destinations(model: Path, output: Path, history: Path, plot: Path) -> None:
     """Refuse a file that cannot be written now, and not after the hours of training."""
     from onnxcl.converters import needs_conversion
-    from onnxcl.storage.writing import check_destination
     from onnxcl.training.fit.plot import SUFFIXES
 
     models = (".onnx", ".keras") if needs_conversion(model) else (".onnx",)
