@@ -79,6 +79,11 @@ def test_what_may_be_either_is_asked_for(text, c):
         trainer_of(text, {"c": c})
 
 
+def test_a_product_with_a_scalar_is_reported_as_an_invalid_node():
+    with pytest.raises(onnxcl.ModelError, match="MatMul node 'p'"):
+        trainer_of("p = MatMul(h, c) y = Add(p, b)", {"c": 2, "b": 0.3}).step(X, X)
+
+
 def test_a_layer_that_predicts_a_mask_is_trained_whatever_it_is_called():
     constants = {"W_mask": V, "b_mask": B, "soft_mask": V}
     trainer = trainer_of("p = MatMul(h, W_mask) s = Add(p, b_mask) y = Mul(s, soft_mask)", constants)
