@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 MODEL_PATH = Path(__file__).parent / "data" / "fashion.keras"
 IMAGES_PATH = MODEL_PATH.with_name("fashion-images.npz")
 CLASS_NAMES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
-TEST_ACCURACY = 0.9152  # on all 10,000 test images, as printed by train_demo
 
 
 def load_images() -> tuple[NDArray[np.float32], NDArray[np.int64]]:

@@ -13,49 +13,10 @@ from onnxcl.graph.tensor import Tensor, constant, full, where
 from onnxcl.operators.checks import scalar
 from onnxcl.operators.registry import operator
 
-# The operators that are one row of `FUNCTIONS`, or that row folded over their inputs.
-_UNARY = {
-    "Abs": "abs",
-    "Acos": "acos",
-    "Acosh": "acosh",
-    "Asin": "asin",
-    "Asinh": "asinh",
-    "Atan": "atan",
-    "Atanh": "atanh",
-    "BitwiseNot": "not",
-    "Ceil": "ceil",
-    "Cos": "cos",
-    "Cosh": "cosh",
-    "Exp": "exp",
-    "Expm1": "expm1",
-    "Floor": "floor",
-    "Log1p": "log1p",
-    "Neg": "neg",
-    "Not": "not",
-    "Round": "round",
-    "Sin": "sin",
-    "Sinh": "sinh",
-    "Sqrt": "sqrt",
-    "Tan": "tan",
-    "Tanh": "tanh",
-}
-_FOLDED = {
-    "Add": "add",
-    "And": "and",
-    "BitwiseAnd": "and",
-    "BitwiseOr": "or",
-    "BitwiseXor": "xor",
-    "Div": "div",
-    "Equal": "equal",
-    "Less": "less",
-    "LessOrEqual": "less_equal",
-    "Max": "max",
-    "Min": "min",
-    "Mul": "mul",
-    "Or": "or",
-    "Sub": "sub",
-    "Xor": "xor",
-}
+# The operators that are the row of `FUNCTIONS` with their name, or that row folded over their inputs.
+_TRIGONOMETRIC = ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")
+_UNARY = ("Abs", "Neg", "Ceil", "Floor", "Round", "Sqrt", "Exp", "Expm1", "Log1p", "Not", *_TRIGONOMETRIC)
+_FOLDED = ("Add", "Sub", "Mul", "Div", "Max", "Min", "And", "Or", "Xor", "Equal", "Less")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MOST_FACTORS = 8  # each multiplication rounds, so a longer product is less exact than `pow`
 
@@ -71,10 +32,15 @@ def _folded(function: str) -> Callable[..., Tensor]:
     return lambda *inputs: reduce(lambda a, b: a.map(function, b), inputs)
 
 
-for _name, _function in _UNARY.items():
-    operator(_name, since=1)(_unary(_function))
-for _name, _function in _FOLDED.items():
-    operator(_name)(_folded(_function))
+for _name in _UNARY:
+    operator(_name, since=1)(_unary(_name.lower()))
+for _name in _FOLDED:
+    operator(_name)(_folded(_name.lower()))
+operator("BitwiseNot", since=1)(_unary("not"))
+operator("BitwiseAnd")(_folded("and"))
+operator("BitwiseOr")(_folded("or"))
+operator("BitwiseXor")(_folded("xor"))
+operator("LessOrEqual")(_folded("less_equal"))
 
 
 @operator("Greater")
@@ -158,8 +124,6 @@ def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
 
 @operator("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    if fmod not in (0, 1):
-        raise ModelError(f"fmod must be 0 or 1, not {fmod}")
     rest = a.map("rem", b)
     if fmod or element(a.dtype).kind == "unsigned":
         return rest

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
@@ -151,9 +151,9 @@ class TrainingState:
         self._store.write({_metric_name(mode, name): np.asarray(values.get(name, x)) for name, x in known.items()})
         self._early[mode] = {name: np.asarray(x) for name, x in values.items() if name not in known}
 
-    def weights(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Data]:
+    def weights(self) -> dict[str, Data]:
         self._settle()
-        return {name: self._store.read(name) for name in filter(wanted, self._names)}
+        return {name: self._store.read(name) for name in self._names}
 
     def set_weights(self, values: Values) -> None:
         check_names(values, self._names, "weight")

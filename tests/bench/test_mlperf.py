@@ -9,7 +9,6 @@ import pytest
 
 import onnxcl
 from onnxcl.bench.mlperf.scenarios import Demands, first_settings, next_settings
-from onnxcl.models.demo import TEST_ACCURACY
 from tests.bench.made_up import tiny_model
 
 pytest.importorskip("mlperf_loadgen", reason="LoadGen has no wheel for Arm Linux")
@@ -102,6 +101,6 @@ def test_an_invalid_run_is_followed_by_one_that_can_be_valid():
 @pytest.mark.skipif(not FASHION.is_dir(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_the_bundled_network_scores_on_fashion_mnist_as_in_keras_and_onnxruntime(loadgen):
     status, [run] = loadgen(f"fashion --accuracy {FASHION} --batch 100")
-    correct = round(TEST_ACCURACY * 10_000)
+    correct = 9152  # of the 10,000 test images, as train_demo printed
     assert status == 0
     assert run["score"] == {"samples": 10_000, "correct": correct, "onnxruntime_correct": correct, "differing": 0}
