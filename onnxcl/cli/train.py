@@ -61,7 +61,7 @@ def train(
 ) -> None:
     """Train a model. After an interruption, the same command goes on from where it was."""
     from onnxcl.converters import needs_conversion
-    from onnxcl.converters.keras_archive import read_metadata
+    from onnxcl.converters.keras.archive import read_metadata
     from onnxcl.converters.settings import current_settings
     from onnxcl.training.checkpoint import locate
     from onnxcl.training.fit.display import describe
