@@ -15,8 +15,7 @@ def bias_add(x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
 @translates("BiasAddGrad")
 def bias_add_grad(gradient: Value, *, data_format: str = "NHWC") -> Value:
     channels = 1 if data_format == "NCHW" else gradient.rank - 1
-    # ONNX cannot sum short integers, and TensorFlow sums short floats in float32.
-    dtype = gradient.dtype
-    wide = dtype if dtype.itemsize >= 4 else np.dtype(np.int32 if dtype.kind in "iu" else np.float32)
+    is_short_integer = gradient.is_integer and gradient.dtype.itemsize < 4  # which ONNX cannot sum
+    wide = gradient.cast(np.int32) if is_short_integer else gradient.widened()
     axes = [axis for axis in range(gradient.rank) if axis != channels]
-    return gradient.cast(wide).apply("ReduceSum", axes, keepdims=0).cast(dtype)
+    return wide.apply("ReduceSum", axes, keepdims=0).cast(gradient.dtype)

@@ -40,13 +40,20 @@ def cast(x: Value, *, to: int, Truncate: bool = False) -> None:
         raise ValueError("ONNX rounds to the nearest float, so it has no Truncate=True")
 
 
+@translates("AsString")
+def as_string(x: Value, *, width: int = -1, fill: str = "") -> None:
+    """ONNX leaves the spelling to the runtime, and runtimes agree only on plain integers."""
+    if not x.is_integer or width > 0 or fill:
+        raise ValueError("only integers without a width or a fill can become text, so format others after the model")
+
+
 @translates("Bitcast")
 def bitcast(x: Value, *, type: int) -> Value:
     """This opset cannot show a float's bits, but for the sign, with which Keras's argmax tells -0 from 0."""
     dtype = helper.tensor_dtype_to_np_dtype(type)
     if dtype == x.dtype:
         return x
-    if dtype.kind in "iu" and x.dtype.kind in "iu":
+    if dtype.kind in "iu" and x.is_integer:
         return _regrouped(x, dtype)
     if x.dtype == np.float32 and type == TensorProto.INT32 and _keeps_only_sign(x.graph, x.scope):
         return has_sign_bit(x).cast(dtype) * np.iinfo(dtype).min
@@ -60,7 +67,7 @@ def _regrouped(x: Value, dtype: np.dtype[Any]) -> Value:
         return x.cast(dtype)
     places = x.constant(range(0, 8 * long, 8 * short), f"u{long}")
     if dtype.itemsize == short:
-        return x.cast(places.dtype).apply("Unsqueeze", [-1]).apply("BitShift", places, direction="RIGHT").cast(dtype)
+        return x.cast(places.dtype).unsqueeze(-1).apply("BitShift", places, direction="RIGHT").cast(dtype)
     parts = x.cast(f"u{short}").cast(places.dtype).apply("BitShift", places, direction="LEFT")
     first, *rest = parts.cast(dtype).several(long // short, "Split", axis=-1, num_outputs=long // short)
     return sum(rest, first).apply("Squeeze", [-1])

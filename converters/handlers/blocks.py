@@ -18,7 +18,7 @@ def space_to_batch(x: Value, paddings: Value, *, block_size: int) -> Value:
 @translates("BatchToSpaceND")
 def batch_to_space_nd(x: Value, block: Value, crops: Value) -> Value:
     count, block = _block_axes(block), block.cast(np.int64)
-    batch, space, rest = x.sizes(0, 1) / block.product(), x.sizes(1, count + 1), x.sizes(count + 1)
+    batch, space, rest = x.size(0) / block.product(), x.sizes(1, count + 1), x.sizes(count + 1)
     pairs = [axis for number in range(count) for axis in (count + 1 + number, number)]
     order = count, *pairs, *range(2 * count + 1, x.rank + count)
     whole = x.reshape(block, batch, space, rest).transpose(*order).reshape(batch, space * block, rest)
@@ -31,7 +31,7 @@ def batch_to_space_nd(x: Value, block: Value, crops: Value) -> Value:
 def space_to_batch_nd(x: Value, block: Value, paddings: Value) -> Value:
     count, block = _block_axes(block), block.cast(np.int64)
     before, after = _margins(paddings, count)
-    batch, space, rest = x.sizes(0, 1), (x.sizes(1, count + 1) + before + after) / block, x.sizes(count + 1)
+    batch, space, rest = x.size(0), (x.sizes(1, count + 1) + before + after) / block, x.sizes(count + 1)
     untouched = [0] * (x.rank - count - 1)
     padded = x.apply("Pad", x.vector(0, before, *untouched, 0, after, *untouched))
     pairs = [sizes.part(number, number + 1) for number in range(count) for sizes in (space, block)]
@@ -61,14 +61,14 @@ def _below_zero(x: Value) -> Value:
 def depth_to_space(x: Value, *, block_size: int, data_format: str = "NHWC") -> Value:
     b = block_size
     if data_format == "NHWC":
-        batch, rows, columns, depth = _each_size(x, data_format)
+        batch, rows, columns, depth = map(x.size, range(4))
         blocks = x.reshape(batch, rows, columns, b, b, depth / b**2).transpose(0, 1, 3, 2, 4, 5)
         return blocks.reshape(batch, rows * b, columns * b, depth / b**2)
     # NCHW_VECT_C has the last four of its channels on a fifth axis, which just comes along.
-    batch, depth, rows, columns, *vector = _each_size(x, data_format)
-    blocks = x.reshape(batch, b, b, depth / b**2, rows, columns, *vector).transpose(
-        0, 3, 4, 1, 5, 2, *[6] * len(vector)
-    )
+    rank = 5 if data_format == "NCHW_VECT_C" else 4
+    batch, depth, rows, columns, *vector = map(x.size, range(rank))
+    blocks = x.reshape(batch, b, b, depth / b**2, rows, columns, *vector)
+    blocks = blocks.transpose(0, 3, 4, 1, 5, 2, *range(6, rank + 2))
     return blocks.reshape(batch, depth / b**2, rows * b, columns * b, *vector)
 
 
@@ -76,15 +76,11 @@ def depth_to_space(x: Value, *, block_size: int, data_format: str = "NHWC") -> V
 def space_to_depth(x: Value, *, block_size: int, data_format: str = "NHWC") -> Value:
     b = block_size
     if data_format == "NHWC":
-        batch, rows, columns, depth = _each_size(x, data_format)
+        batch, rows, columns, depth = map(x.size, range(4))
         blocks = x.reshape(batch, rows / b, b, columns / b, b, depth).transpose(0, 1, 3, 2, 4, 5)
         return blocks.reshape(batch, rows / b, columns / b, depth * b**2)
-    batch, depth, rows, columns, *vector = _each_size(x, data_format)
-    blocks = x.reshape(batch, depth, rows / b, b, columns / b, b, *vector).transpose(
-        0, 3, 5, 1, 2, 4, *[6] * len(vector)
-    )
+    rank = 5 if data_format == "NCHW_VECT_C" else 4
+    batch, depth, rows, columns, *vector = map(x.size, range(rank))
+    blocks = x.reshape(batch, depth, rows / b, b, columns / b, b, *vector)
+    blocks = blocks.transpose(0, 3, 5, 1, 2, 4, *range(6, rank + 2))
     return blocks.reshape(batch, depth * b**2, rows / b, columns / b, *vector)
-
-
-def _each_size(x: Value, data_format: str) -> list[Value]:
-    return [x.sizes(axis, axis + 1) for axis in range(5 if data_format == "NCHW_VECT_C" else 4)]

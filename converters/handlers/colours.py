@@ -1,5 +1,6 @@
 """Hue, saturation and value. Red, green and blue are the last axis, and may have any range."""
 
+from onnxcl.converters.handlers.arithmetic import divide_where
 from onnxcl.converters.handlers.values import Value, translates
 
 
@@ -16,9 +17,9 @@ def hsv_to_rgb(images: Value) -> Value:
 
 
 @translates("AdjustHue")
-def adjust_hue(images: Value, turn: Value) -> Value:
+def adjust_hue(images: Value, delta: Value) -> Value:
     value, chroma = _value_and_chroma(images)
-    hue = _hue(images, value, chroma) + turn.cast(images.dtype) * 6
+    hue = _hue(images, value, chroma) + delta.cast(images.dtype) * 6
     return value - chroma * (1 - _pure_colour(hue - (hue / 6).apply("Floor") * 6))
 
 
@@ -40,13 +41,11 @@ def _value_and_chroma(images: Value) -> tuple[Value, Value]:
 
 
 def _ratio(part: Value, whole: Value) -> Value:
-    """Zero, unless the whole is positive."""
-    is_positive = whole > 0
-    return is_positive.where(part / is_positive.where(whole, 1), 0)
+    return divide_where(whole > 0, part, whole)
 
 
 def _hue(images: Value, value: Value, chroma: Value) -> Value:
-    """In sixths of a turn: red is 0, green 2 and blue 4."""
+    """In sixths of the circle: red is 0, green 2 and blue 4."""
     red, green, blue = _channels(images)
     not_red = green.equal(value).where(_ratio(blue - red, chroma) + 2, _ratio(red - green, chroma) + 4)
     hue = red.equal(value).where(_ratio(green - blue, chroma), not_red)
@@ -55,5 +54,5 @@ def _hue(images: Value, value: Value, chroma: Value) -> Value:
 
 def _pure_colour(hue: Value) -> Value:
     """Red grows with the distance from cyan. Green and blue fade with that from themselves."""
-    centre, slope, start = (hue.constant(row, hue.dtype) for row in ([3, 2, 4], [1, -1, -1], [-1, 2, 2]))
-    return (abs(hue - centre) * slope + start).apply("Clip", 0, 1)
+    centre, sign, start = (hue.constant(row, hue.dtype) for row in ([3, 2, 4], [1, -1, -1], [-1, 2, 2]))
+    return (abs(hue - centre) * sign + start).apply("Clip", 0, 1)

@@ -1,9 +1,6 @@
 """Comparisons, each in its operands' own type. tf2onnx makes floats of integers, and integers of bfloat16."""
 
 import math
-from collections.abc import Sequence
-
-import numpy as np
 
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -20,7 +17,7 @@ def less(x: Value, y: Value) -> Value:
 
 @translates("Equal")
 def equal(x: Value, y: Value, *, incompatible_shape_error: bool = True) -> Value:
-    if not incompatible_shape_error and _never_broadcast(x.graph.get_shape(x.name), y.graph.get_shape(y.name)):
+    if not incompatible_shape_error and x.has_rank and y.has_rank and _never_broadcast(x, y):
         return x.constant(False, bool)
     return x.equal(y)
 
@@ -30,9 +27,9 @@ def not_equal(x: Value, y: Value, *, incompatible_shape_error: bool = True) -> V
     return ~equal(x, y, incompatible_shape_error=incompatible_shape_error)
 
 
-def _never_broadcast(one: Sequence[int] | None, other: Sequence[int] | None) -> bool:
-    pairs = zip(reversed(one or ()), reversed(other or ()), strict=False)
-    return any(a != b and {a, b}.isdisjoint((1, -1, None)) for a, b in pairs)
+def _never_broadcast(x: Value, y: Value) -> bool:
+    pairs = zip(reversed(x.shape), reversed(y.shape), strict=False)
+    return any(a != b and {a, b}.isdisjoint((1, None)) for a, b in pairs)
 
 
 @translates("ApproximateEqual")
@@ -42,7 +39,7 @@ def approximately_equal(x: Value, y: Value, *, tolerance: float = 1e-5) -> Value
 
 @translates("IsInf")
 def is_infinite(x: Value) -> Value:
-    return (x if x.dtype == np.float64 else x.cast(np.float32)).apply("IsInf")
+    return x.widened().apply("IsInf")
 
 
 @translates("IsFinite")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from onnx import TensorProto, helper
 from onnxcl.converters.failures import Refusal
 from onnxcl.converters.handlers.bits import has_sign_bit
 from onnxcl.converters.handlers.transcendental import atan2
-from onnxcl.converters.handlers.values import Value
+from onnxcl.converters.handlers.values import Value, keywords
 
 PART_TYPES: dict[int, int] = {TensorProto.COMPLEX64: TensorProto.FLOAT, TensorProto.COMPLEX128: TensorProto.DOUBLE}
 
@@ -74,8 +73,8 @@ def split_complex_tensors(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def _known_as(x: Value, shape: list[int] | None, name: str | None = None) -> Value:
-    """With the shape that TensorFlow found, and perhaps with its name."""
-    outputs, dtypes = name and [name], [x.graph.get_dtype(x.name)]
+    """A copy that has the shape that TensorFlow found, and perhaps its name."""
+    outputs, dtypes = [name] if name else None, [x.graph.get_dtype(x.name)]
     node = x.graph.make_node("Identity", [x.name], outputs=outputs, op_name_scope=x.scope, dtypes=dtypes)
     if shape is not None:
         x.graph.set_shape(node.output[0], shape)
@@ -99,8 +98,7 @@ def _lowered(graph: Any, node: Any, inputs: Sequence[Any]) -> Sequence[Complex |
         return [_product(node, *inputs)]
     if (formula := FORMULAS.get(node.type)) is None:
         raise Refusal(node.name, "it has no translation for complex numbers")
-    keywords = [name for name, p in inspect.signature(formula).parameters.items() if p.kind == p.KEYWORD_ONLY]
-    return [formula(*inputs, **{name: node.get_attr_value(name) for name in keywords})]
+    return [formula(*inputs, **keywords(formula, node))]
 
 
 def _repeated(node: Any, inputs: Sequence[Value]) -> list[Value]:
@@ -154,7 +152,7 @@ def imaginary_part(z: Complex) -> Value:
 def cast(x: Complex | Value, *, to: int) -> Complex | Value:
     dtype = helper.tensor_dtype_to_np_dtype(PART_TYPES.get(to, to))
     if isinstance(x, Value):
-        return Complex(x.cast(dtype), x.constant(0, dtype).apply("Expand", x.sizes()))
+        return Complex(x.cast(dtype), x.sizes().full(0, dtype))
     if to in PART_TYPES:
         return x.each(lambda part: part.cast(dtype))
     return x.real.cast(bool) | x.imag.cast(bool) if dtype == np.bool_ else x.real.cast(dtype)
@@ -162,7 +160,7 @@ def cast(x: Complex | Value, *, to: int) -> Complex | Value:
 
 @translates_complex("OnesLike")
 def ones_like(z: Complex) -> Complex:
-    return Complex(*(z.real.constant(part, z.real.dtype).apply("Expand", z.real.sizes()) for part in (1, 0)))
+    return Complex(z.real.sizes().full(1, z.real.dtype), z.real.sizes().full(0, z.real.dtype))
 
 
 @translates_complex("Equal")
@@ -251,7 +249,7 @@ def magnitude(z: Complex) -> Value:
 
 
 def _root(squares: Value) -> Value:
-    """0 is kept out of it, since the gradient is infinite there."""
+    """A square root that 0 is kept out of, since the gradient is infinite there."""
     usable = ~squares.equal(0)
     return usable.where(usable.where(squares, 1).apply("Sqrt"), 0)
 

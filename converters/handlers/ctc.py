@@ -5,7 +5,7 @@ import numpy as np
 from onnxcl.converters.handlers.reductions import greatest
 from onnxcl.converters.handlers.scans import scan
 from onnxcl.converters.handlers.segments import fold_segments, segment_sizes
-from onnxcl.converters.handlers.sparse import column, packed, shifted
+from onnxcl.converters.handlers.sparse import packed, shifted
 from onnxcl.converters.handlers.values import Value, translates
 
 _NEVER = -1e30  # the logarithm of probability 0; with an infinity, gradients would be NaN
@@ -13,8 +13,8 @@ _NEVER = -1e30  # the logarithm of probability 0; with an infinity, gradients wo
 
 def live_steps(logits: Value, lengths: Value) -> Value:
     """Whether a step lies within its sequence, as [time, batch, 1]."""
-    steps = logits.sizes(0, 1).count_up().apply("Unsqueeze", [1])
-    return (steps < lengths.cast(np.int64)).apply("Unsqueeze", [2])
+    steps = logits.size(0).count_up().unsqueeze(1)
+    return (steps < lengths.cast(np.int64)).unsqueeze(2)
 
 
 @translates("CTCGreedyDecoder")
@@ -42,19 +42,19 @@ def loss(
     ctc_merge_repeated: int = 1,
 ) -> list[Value]:
     """The forward-backward algorithm of Graves et al. (2006). The second result is the gradient."""
-    rows, batch, blank = column(indices, 0), logits.sizes(1, 2), logits.sizes(2) - 1
+    rows, batch, blank = indices.pick(0, axis=1), logits.size(1), logits.sizes(2) - 1
     states, last = _states(rows, labels.cast(np.int64), batch, blank, preprocess_collapse_repeated)
     logarithms, is_live = logits.apply("LogSoftmax", axis=2), live_steps(logits, lengths)
-    classes = states.apply("Expand", logits.vector(logits.sizes(0, 1), 1, 1))
+    classes = states.apply("Expand", logits.vector(logits.size(0), 1, 1))
     emitted = logarithms.apply("GatherElements", classes, axis=2).apply("Max", _NEVER)
     numbers = states.sizes(1).count_up()
 
     def paths(start: Value, reverse: int) -> list[Value]:
         """A path stays in its state, moves on by one, or skips the blank between two labels."""
         moves = numbers.constant([0, 1, 2])
-        wanted = numbers.apply("Unsqueeze", [1]) + (moves if reverse else -moves)
-        sources = wanted.at_least(0).apply("Min", states.sizes(1) - 1)
-        own = states.apply("Unsqueeze", [2])
+        wanted = numbers.unsqueeze(1) + (moves if reverse else -moves)
+        sources = wanted.at_least(0).at_most(states.sizes(1) - 1)
+        own = states.unsqueeze(2)
         if ctc_merge_repeated:
             is_allowed = (moves < 2) | ~own.equal(states.apply("Gather", sources, axis=1))
         else:
@@ -72,7 +72,7 @@ def loss(
     # More labels than steps are either an error or to be ignored.
     counts = (lengths > 0) & (segment_sizes(rows, batch) <= lengths.cast(np.int64))
     losses = is_possible.where(-total, np.inf).apply("Squeeze", [1])
-    return [counts.where(losses, 0), (is_live & counts.apply("Unsqueeze", [1])).where(gradient, 0)]
+    return [counts.where(losses, 0), (is_live & counts.unsqueeze(1)).where(gradient, 0)]
 
 
 def _states(rows: Value, labels: Value, batch: Value, blank: Value, collapse: int) -> tuple[Value, Value]:
@@ -83,9 +83,9 @@ def _states(rows: Value, labels: Value, batch: Value, blank: Value, collapse: in
     ones = is_kept.cast(np.int64)
     counts = fold_segments("add", 0, ones, rows, batch)
     ranks = ones.apply("CumSum", 0, exclusive=1) - counts.apply("CumSum", 0, exclusive=1).apply("Gather", rows)
-    places = rows.apply("Unsqueeze", [1]).apply("Concat", ((ranks * 2 + 1) * ones).apply("Unsqueeze", [1]), axis=1)
+    places = rows.unsqueeze(1).apply("Concat", ((ranks * 2 + 1) * ones).unsqueeze(1), axis=1)
     blanks = blank.apply("Expand", batch.vector(batch, greatest(counts) * 2 + 1))
-    return blanks.apply("ScatterND", places, is_kept.where(labels, blank)), (counts * 2).apply("Unsqueeze", [1])
+    return blanks.apply("ScatterND", places, is_kept.where(labels, blank)), (counts * 2).unsqueeze(1)
 
 
 def _extend_paths(totals: Value, emitted: Value, is_live: Value, sources: Value, penalties: Value) -> list[Value]:

@@ -1,22 +1,9 @@
 """The operations that a GradientTape inside a function leaves for elementwise functions."""
 
-import numpy as np
-
 from onnxcl.converters.handlers.arithmetic import multiply_or_zero, zero_or_divide
 from onnxcl.converters.handlers.values import Value, translates
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-
-
-@translates("BroadcastGradientArgs")
-def broadcast_axes(one: Value, other: Value) -> list[Value]:
-    """For each shape, the axes over which its gradient is summed: those of size 1, unless the two are equal."""
-    dtype, one, other = one.dtype, one.cast(np.int64), other.cast(np.int64)
-    longest = one.sizes().apply("Max", other.sizes())
-    differ = (one.sizes() - other.sizes()).apply("Abs")
-    one, other = (x.apply("Pad", x.vector(longest - x.sizes(), 0), 1) for x in (one, other))
-    differ = differ + abs(one - other).apply("ReduceSum") > 0
-    return [(x.equal(1) & differ).apply("NonZero").reshape(-1).cast(dtype) for x in (one, other)]
 
 
 @translates("ReluGrad")

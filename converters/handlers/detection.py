@@ -1,9 +1,8 @@
 """Non-maximum suppression: keeping the best of boxes that overlap."""
 
 import numpy as np
-from onnx import TensorProto
-from tf2onnx import utils
 
+from onnxcl.converters.handlers.scans import scan
 from onnxcl.converters.handlers.values import Value, translates
 
 
@@ -11,8 +10,8 @@ from onnxcl.converters.handlers.values import Value, translates
 def suppress(boxes: Value, scores: Value, limit: Value, overlap: Value, least: Value | None = None) -> Value:
     """`overlap` is the most that a box may have with a better one, and a score must exceed `least`."""
     least = scores.constant(np.finfo(np.float32).min, np.float32) if least is None else least
-    rows = _selected(boxes.apply("Unsqueeze", [0]), scores.apply("Unsqueeze", [0, 1]), limit, overlap, least)
-    return _column(rows, 2).cast(np.int32)
+    rows = _selected(boxes.unsqueeze(0), scores.unsqueeze(0, 1), limit, overlap, least)
+    return rows.pick(2, axis=1).cast(np.int32)
 
 
 @translates("NonMaxSuppressionV4")
@@ -54,25 +53,25 @@ def suppress_by_class(
     clip_boxes: int = 1,
 ) -> list[Value]:
     """Each class is suppressed alone, and the best of all classes are an image's results."""
-    batch, count, classes = (scores.sizes(axis, axis + 1) for axis in range(3))
+    batch, count, classes = map(scores.size, range(3))
     per_class, total = (x.cast(np.int64).reshape(1) for x in (per_class, total))
     scores = scores.transpose(0, 2, 1)
     if boxes.shape[2] == 1:
         boxes = boxes.apply("Squeeze", [2])
         rows = _selected(boxes, scores, per_class, overlap, least)
-        image, kind = _column(rows, 0), _column(rows, 1)
+        image, kind = rows.pick(0, axis=1), rows.pick(1, axis=1)
     else:
         boxes = boxes.transpose(0, 2, 1, 3).apply("Expand", boxes.vector(1, classes, 1, 1))
         boxes, scores = boxes.reshape(batch * classes, count, 4), scores.reshape(batch * classes, 1, count)
         rows = _selected(boxes, scores, per_class, overlap, least)
-        image, kind = _column(rows, 0) / classes, _column(rows, 0).apply("Mod", classes)
+        image, kind = rows.pick(0, axis=1) / classes, rows.pick(0, axis=1).apply("Mod", classes)
     corners = boxes.apply("GatherND", rows.apply("Gather", [0, 2], axis=1))
     corners = corners.apply("Clip", 0, 1) if clip_boxes else corners
     scores = scores.apply("GatherND", rows)
 
     # The rows come image by image. Slots that an image leaves empty point to a further row, of zeros.
     size = total.apply("Min", per_class * classes) if pad_per_class else total
-    images, spare = batch.count_up().apply("Unsqueeze", [1]), rows.sizes(0, 1)
+    images, spare = batch.count_up().unsqueeze(1), rows.size(0)
     start, end = (before.cast(np.int64).apply("ReduceSum", [1]) for before in (image < images, image <= images))
     slots = start + (per_class.apply("Min", count) * classes).apply("Max", size).count_up()
     slots = (slots < end).where(slots, spare)
@@ -89,10 +88,6 @@ def _selected(boxes: Value, scores: Value, limit: Value, overlap: Value, least: 
     return boxes.apply("NonMaxSuppression", scores, limit.cast(np.int64), overlap, least)
 
 
-def _column(rows: Value, number: int) -> Value:
-    return rows.apply("Gather", rows.constant(number), axis=1)
-
-
 def _counted(vectors: list[Value], limit: Value, is_padded: int) -> list[Value]:
     count = vectors[0].sizes()
     if is_padded:
@@ -103,39 +98,23 @@ def _counted(vectors: list[Value], limit: Value, is_padded: int) -> list[Value]:
 def _suppress_softly(
     limit: Value, boxes: Value, scores: Value, overlap: Value, least: Value, sigma: Value
 ) -> list[Value]:
-    """Soft-NMS: each turn picks the best box, and lowers the scores of the others by how much they overlap it."""
-    # A further box that is never picked gives every turn something to look at.
+    """Soft-NMS: each iteration picks the best box, and lowers the scores of the others by how much they overlap it."""
+    # A further box that is never picked gives every iteration something to look at.
     boxes, scores = boxes.apply("Pad", [0, 0, 1, 0]), (scores > least).where(scores, -np.inf)
     scores = scores.apply("Pad", [0, 1], -np.inf)
-    body = boxes.graph.create_new_graph_with_same_config()
-    body.parent_graph = boxes.graph
-
-    def given(code: int, shape: list[int]) -> Value:
-        body.add_graph_input(name := utils.make_name(f"{boxes.scope}/state"), code, shape)
-        return Value(body, name, boxes.scope)
-
-    _, going, left = given(TensorProto.INT64, []), given(TensorProto.BOOL, []), given(TensorProto.FLOAT, [-1])
-    numbers, is_soft = scores.sizes().count_up(), sigma > 0
-    pick = left.apply("ArgMax", keepdims=0)
-    shared = _overlaps(Value(body, boxes.name, boxes.scope), pick)
-    lowered = left * (shared * shared * (-0.5 / is_soft.where(sigma, np.inf))).apply("Exp")
-    stays = (lowered > least) & ((shared <= overlap) | is_soft) & ~pick.equal(numbers)
-    results = going.apply("Identity"), stays.where(lowered, -np.inf), pick, left.apply("Gather", pick)
-    body.outputs = [x.name for x in results]
-
-    turns = limit.apply("Min", scores.sizes().reshape()).at_least(1)
-    loop = boxes.graph.make_node(
-        "Loop",
-        [turns.name, "", scores.name],
-        output_count=3,
-        op_name_scope=boxes.scope,
-        shapes=[[-1]] * 3,
-        dtypes=[TensorProto.FLOAT, TensorProto.INT64, TensorProto.FLOAT],
-        branches={"body": body},
-    )
-    picks, best = (Value(boxes.graph, name, boxes.scope) for name in loop.output[1:])
+    iterations = limit.at_most(scores.sizes().reshape()).at_least(1).count_up()
+    _, picks, best = scan(_take_best, [scores], [iterations], [boxes, overlap, least, sigma])
     count = (best > least).cast(np.int64).apply("ReduceSum").apply("Min", limit)
     return [picks.part(0, count), best.part(0, count)]
+
+
+def _take_best(scores: Value, _step: Value, boxes: Value, overlap: Value, least: Value, sigma: Value) -> list[Value]:
+    """The scores that are left, the best box, and its score."""
+    pick, is_soft = scores.apply("ArgMax", keepdims=0), sigma > 0
+    iou = _overlaps(boxes, pick)
+    lowered = scores * (iou * iou * (-0.5 / is_soft.where(sigma, np.inf))).apply("Exp")
+    stays = (lowered > least) & ((iou <= overlap) | is_soft) & ~pick.equal(boxes.size(0).count_up())
+    return [stays.where(lowered, -np.inf), pick, scores.apply("Gather", pick)]
 
 
 def _overlaps(boxes: Value, pick: Value) -> Value:
@@ -143,5 +122,5 @@ def _overlaps(boxes: Value, pick: Value) -> Value:
     first, second = boxes.several(2, "Split", axis=1, num_outputs=2)
     low, high = first.apply("Min", second), first.apply("Max", second)
     sides = high.apply("Min", high.apply("Gather", pick)) - low.apply("Max", low.apply("Gather", pick))
-    shared, area = (x.apply("ReduceProd", [1], keepdims=0) for x in (sides.apply("Max", 0), high - low))
-    return (shared > 0).where(shared / (area + area.apply("Gather", pick) - shared), 0)
+    common, area = (x.apply("ReduceProd", [1], keepdims=0) for x in (sides.apply("Max", 0), high - low))
+    return (common > 0).where(common / (area + area.apply("Gather", pick) - common), 0)

@@ -37,35 +37,31 @@ class _Band:
 
     @property
     def extra_axes(self) -> Value:
-        return _least(self.high - self.low, self.low.constant([1]))
+        return (self.high - self.low).at_most(1)
 
     def longest(self, rows: Value, columns: Value) -> Value:
-        return _least(rows - (0 - self.high).at_least(0), columns - self.low.at_least(0))
+        return (rows - (0 - self.high).at_least(0)).at_most(columns - self.low.at_least(0))
 
     def extent(self, diagonal: Value, rows: Value, columns: Value) -> tuple[Value, Value]:
         """Where these diagonals start in their rows, and their lengths."""
         length = _Band(diagonal, diagonal, self.align).longest(rows, columns)
         spare = self.longest(rows, columns) - length
         above, below = (spare if side == "RIGHT" else spare.constant(0) for side in self.align.split("_"))
-        return (diagonal > 0).where(above, (diagonal < 0).where(below, _least(above, below))), length
+        return (diagonal > 0).where(above, (diagonal < 0).where(below, above.at_most(below))), length
 
     def written(self, packed: Value, background: Value, rows: Value, columns: Value) -> Value:
-        row, column = rows.count_up().apply("Unsqueeze", [1]), columns.count_up()
-        diagonal, width = column - row, packed.sizes(-1)
+        row, column = rows.count_up().unsqueeze(1), columns.count_up()
+        diagonal, width = column - row, packed.size(-1)
         if self.count.known == 1:  # each column has one element at most, so nothing need be looked up
             before = self.low.at_least(0)
             line = packed.apply("Pad", packed.vector(before, columns - width - before), None, [-1])
-            return diagonal.equal(self.low).where(line.apply("Unsqueeze", [-2]), background)
+            return diagonal.equal(self.low).where(line.unsqueeze(-2), background)
         start, _ = self.extent(diagonal, rows, columns)
         inside = (diagonal >= self.low) & (diagonal <= self.high)
-        places = inside.where((self.high - diagonal) * width + start + _least(row, column), 0)
+        places = inside.where((self.high - diagonal) * width + start + row.at_most(column), 0)
         flat = packed.reshape(_leading(packed, self.extra_axes + 1), self.count * width)
         # One more element gives the places outside the band something to read, even if the band is empty.
         return inside.where(flat.apply("Pad", [0, 1], None, [-1]).apply("Gather", places, axis=-1), background)
-
-
-def _least(a: Value, b: Value) -> Value:
-    return a.apply("Min", b) if a.known is None or b.known is None else a.constant(np.minimum(a.known, b.known))
 
 
 def _leading(x: Value, dropped: Value) -> Value:
@@ -77,24 +73,24 @@ def _leading(x: Value, dropped: Value) -> Value:
 def from_diagonals(packed: Value, *options: Value, align: str = "LEFT_LEFT") -> Value:
     """Of the sizes that are -1, one alone is as small as it can be, and both make a square."""
     if not options:
-        rows = packed.sizes(-1)
+        rows = packed.size(-1)
         return _Band.of(packed, None, align).written(packed, packed.constant(0, packed.dtype), rows, rows)
     k, rows, columns, fill = options
     band, rows, columns = _Band.of(packed, k, align), rows.cast(np.int64), columns.cast(np.int64)
-    tall, wide = packed.sizes(-1) + (0 - band.high).at_least(0), packed.sizes(-1) + band.low.at_least(0)
+    tall, wide = packed.size(-1) + (0 - band.high).at_least(0), packed.size(-1) + band.low.at_least(0)
     square = ((rows < 0) & (columns < 0)).where(tall.apply("Max", wide), 0)
     return band.written(packed, fill, tall.apply("Max", rows, square), wide.apply("Max", columns, square))
 
 
 @translates("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
 def set_diagonals(x: Value, packed: Value, k: Value | None = None, *, align: str = "LEFT_LEFT") -> Value:
-    return _Band.of(x, k, align).written(packed, x, x.sizes(-2, -1), x.sizes(-1))
+    return _Band.of(x, k, align).written(packed, x, x.size(-2), x.size(-1))
 
 
 @translates("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
 def diagonals(x: Value, k: Value | None = None, fill: Value | None = None, *, align: str = "LEFT_LEFT") -> Value:
-    band, batch, rows, columns = _Band.of(x, k, align), x.sizes(0, -2), x.sizes(-2, -1), x.sizes(-1)
-    diagonal, width = (band.high - band.count.count_up()).apply("Unsqueeze", [1]), band.longest(rows, columns)
+    band, batch, rows, columns = _Band.of(x, k, align), x.sizes(0, -2), x.size(-2), x.size(-1)
+    diagonal, width = (band.high - band.count.count_up()).unsqueeze(1), band.longest(rows, columns)
     start, length = band.extent(diagonal, rows, columns)
     step = width.count_up() - start
     inside = (step >= 0) & (step < length)

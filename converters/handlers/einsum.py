@@ -19,7 +19,7 @@ class _Term:
     labels: list[str]
 
     def sizes(self, labels: Sequence[str]) -> list[Value]:
-        return [self.x.sizes(axis, axis + 1) for axis in map(self.labels.index, labels)]
+        return [self.x.size(self.labels.index(label)) for label in labels]
 
     def summed(self, axes: list[int]) -> _Term:
         if not axes:
@@ -31,26 +31,25 @@ class _Term:
         return self.summed([axis for axis, label in enumerate(self.labels) if label not in labels])
 
     def arranged(self, labels: Sequence[str]) -> Value:
-        """With its axes in this order. A repeat, or a label that it lacks, has size 1."""
+        """The tensor with its axes in this order. A repeat, or a label that it lacks, has size 1."""
         order = [self.labels.index(label) for label in dict.fromkeys(labels) if label in self.labels]
         x = self.x if order == sorted(order) else self.x.transpose(*order)
         new = [axis for axis, label in enumerate(labels) if label not in self.labels or label in labels[:axis]]
-        return x.apply("Unsqueeze", new) if new else x
+        return x.unsqueeze(*new) if new else x
 
     def matrices(self, leading: list[str], rows: list[str], columns: list[str]) -> Value:
         x = self.arranged([*leading, *rows, *columns])
         if len(rows) == len(columns) == 1:
             return x
-        return x.reshape(
-            *self.sizes(leading), *(x.vector(1, *self.sizes(group)).product() for group in (rows, columns))
-        )
+        height, width = (x.vector(1, *self.sizes(group)).product() for group in (rows, columns))
+        return x.reshape(*self.sizes(leading), height, width)
 
 
 @translates("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
     left, right = equation.split("->")
     texts = list(zip(operands, left.split(","), strict=True))
-    if any("..." in text and x.graph.get_shape(x.name) is None for x, text in texts):
+    if any("..." in text and not x.has_rank for x, text in texts):
         return operands[0].apply("Einsum", *operands[1:], equation=equation)
     hidden = [x.rank - len(text.replace("...", "")) if "..." in text else 0 for x, text in texts]
     terms = [_diagonal(_Term(x, _labels(text, count))) for (x, text), count in zip(texts, hidden, strict=True)]
@@ -76,7 +75,7 @@ def _zero_off_diagonals(x: Value, labels: list[str]) -> Value:
     """The axis of a repeated label may have size 1, and then grows."""
     for repeat in _repeats(labels):
         first = labels.index(labels[repeat])
-        size = x.sizes(first, first + 1)
+        size = x.size(first)
         one, other = (size.count_up().reshape(size, *[1] * (len(labels) - 1 - axis)) for axis in (first, repeat))
         x = one.equal(other).where(x, 0)
     return x

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxcl.converters.handlers.reductions import for_sums
 from onnxcl.converters.handlers.segments import segment_sizes
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -14,7 +13,7 @@ from onnxcl.converters.handlers.values import Value, translates
 def bucketize(x: Value, *, boundaries: Sequence[float] = ()) -> Value:
     """How many boundaries a value is not below, which puts NaN in the last bucket."""
     x = x if x.dtype == np.float64 else x.cast(np.float32)
-    below = x.apply("Unsqueeze", [-1]) < x.constant(boundaries, x.dtype)
+    below = x.unsqueeze(-1) < x.constant(boundaries, x.dtype)
     return below.apply("Not").cast(np.int32).apply("ReduceSum", [-1], keepdims=0)
 
 
@@ -23,8 +22,8 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 
     """A negative index is all `off` in TensorFlow, whereas ONNX's OneHot counts it from the end."""
     classes = depth.cast(np.int64).count_up()
     if axis != -1 and axis < indices.rank:
-        classes = classes.apply("Unsqueeze", list(range(1, indices.rank - axis + 1)))
-    return indices.cast(np.int64).apply("Unsqueeze", [axis]).apply("Equal", classes).where(on, off)
+        classes = classes.unsqueeze(*range(1, indices.rank - axis + 1))
+    return indices.cast(np.int64).unsqueeze(axis).equal(classes).where(on, off)
 
 
 @translates("Bincount")
@@ -41,20 +40,19 @@ def dense_bincount(bins: Value, size: Value, weights: Value, *, binary_output: i
 
 def _count_in_rows(bins: Value, size: Value, weights: Value) -> Value:
     """Bins from `size` on go to a spare column, and a negative one is an error. Without weights, each counts 1."""
-    bins, size, wide = bins.cast(np.int64), size.cast(np.int64).reshape(1), for_sums(weights).reshape(-1)
+    bins, size, wide = bins.cast(np.int64), size.cast(np.int64).reshape(1), weights.widened().reshape(-1)
     count = bins.sizes().product()
-    ones = wide.constant(1, wide.dtype).apply("Expand", count)
-    amounts = wide.apply("Concat", ones, axis=0).part(0, count).reshape(bins.sizes())
-    zeros = wide.constant(0, wide.dtype).apply("Expand", size.vector(bins.sizes(0, 1), size + 1))
+    amounts = wide.apply("Concat", count.full(1, wide.dtype), axis=0).part(0, count).reshape(bins.sizes())
+    zeros = size.vector(bins.size(0), size + 1).full(0, wide.dtype)
     places = (bins < 0).where(size + 1, bins.apply("Min", size))
     totals = zeros.apply("ScatterElements", places, amounts, axis=1, reduction="add")
     return totals.apply("Slice", [0], size, [1]).cast(weights.dtype)
 
 
 @translates("HistogramFixedWidth")
-def histogram(x: Value, limits: Value, size: Value, *, result_types: Sequence[DTypeLike]) -> Value:
+def histogram(x: Value, limits: Value, size: Value, *, result_dtype: DTypeLike) -> Value:
     """In float64, as in TensorFlow, or a value at the edge of a bin would land in its neighbour."""
     low, high = (limits.cast(np.float64).part(end, end + 1) for end in (0, 1))
     count = size.cast(np.float64)
     bins = (x.cast(np.float64).reshape(-1) - low) / (high / count - low / count)
-    return segment_sizes(bins.apply("Max", 0).apply("Min", count - 1).cast(np.int64), size).cast(result_types[0])
+    return segment_sizes(bins.apply("Max", 0).apply("Min", count - 1).cast(np.int64), size).cast(result_dtype)

@@ -4,6 +4,8 @@ A rounding error before the rounding becomes a whole step after it, so these fol
 ONNX's QuantizeLinear would take ties to the other side, and has neither narrow ranges nor other numbers of bits.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from onnxcl.converters.handlers.values import Value, translates
@@ -36,47 +38,29 @@ def _fake_quant(x: Value, low: Value, high: Value, bits: int, first: int, *, div
     return (steps + 0.5).apply("Floor") * is_trained.where(step, 0)
 
 
-@translates("QuantizeAndDequantizeV3")
-def quantize_and_dequantize_v3(
-    x: Value,
-    low: Value,
-    high: Value,
-    bits: Value,
-    *,
-    signed_input: int = 1,
-    range_given: int = 1,
-    narrow_range: int = 0,
-    axis: int = -1,
-) -> Value:
-    limits = (low, high) if range_given else None
-    return _symmetric(x, limits, bits, signed_input, narrow_range, axis, "HALF_TO_EVEN")
+class _Quantizer(NamedTuple):
+    signed_input: int = 1
+    narrow_range: int = 0
+    axis: int = -1  # which stands for none
+    round_mode: str = "HALF_TO_EVEN"
 
 
 @translates("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")
-def quantize_and_dequantize(
-    x: Value,
-    low: Value,
-    high: Value,
-    *,
-    signed_input: int = 1,
-    num_bits: int = 8,
-    range_given: int = 0,
-    round_mode: str = "HALF_TO_EVEN",
-    narrow_range: int = 0,
-    axis: int = -1,
+def symmetric_with_fixed_bits(
+    x: Value, low: Value, high: Value, *, quantizer: _Quantizer, num_bits: int = 8, range_given: int = 0
 ) -> Value:
-    limits = (low, high) if range_given else None
-    return _symmetric(x, limits, x.constant(num_bits), signed_input, narrow_range, axis, round_mode)
+    return symmetric(x, low, high, x.constant(num_bits), quantizer=quantizer, range_given=range_given)
 
 
-def _symmetric(
-    x: Value, limits: tuple[Value, Value] | None, bits: Value, signed: int, narrow: int, axis: int, rounding: str
-) -> Value:
-    """Zero stays zero, and the side of the range that needs the coarser step sets it. An axis of -1 is none."""
+@translates("QuantizeAndDequantizeV3")
+def symmetric(x: Value, low: Value, high: Value, bits: Value, *, quantizer: _Quantizer, range_given: int = 1) -> Value:
+    """Zero stays zero, and the side of the range that needs the coarser step sets it."""
+    signed, narrow, axis, rounding = quantizer
     dtype = np.float64 if x.dtype == np.float64 else np.float32
-    wide, others = x.cast(dtype), [] if axis == -1 else [other for other in range(x.rank) if other != axis]
-    if limits is not None:
-        low, high = (end.cast(dtype).apply("Unsqueeze", others) if others else end.cast(dtype) for end in limits)
+    wide = x.cast(dtype)
+    others = [] if axis == -1 else [other for other in range(x.rank) if other != axis]
+    if range_given:
+        low, high = (end.cast(dtype).unsqueeze(*others) if others else end.cast(dtype) for end in (low, high))
     elif axis == -1:
         low, high = wide.apply("ReduceMin"), wide.apply("ReduceMax")
     else:
@@ -88,7 +72,7 @@ def _symmetric(
     )
     is_low = below < above
     density, step = is_low.where(below, above), is_low.where(low / first, high / last)
-    if limits is not None:
+    if range_given:
         wide = wide.apply("Min", is_low.where(last * step, high)).apply("Max", is_low.where(low, first * step))
     steps = (wide * density).apply("Round") if rounding == "HALF_TO_EVEN" else (wide * density + 0.5).apply("Floor")
     return (steps * step).cast(x.dtype)

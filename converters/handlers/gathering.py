@@ -18,7 +18,7 @@ def gather(x: Value, indices: Value, axis: Value, *, batch_dims: int = 0) -> Val
     if batch == 0:
         return x.apply("Gather", indices, axis=place)
     place = place + x.rank if place < 0 else place
-    vectors = indices.cast(np.int64).apply("Unsqueeze", [-1])
+    vectors = indices.cast(np.int64).unsqueeze(-1)
     if place == batch:
         return x.apply("GatherND", vectors, batch_dims=batch)
     # GatherND indexes the axis that follows the batch, so the axes in between step aside.
@@ -57,14 +57,14 @@ def true_places(x: Value) -> Value:
 
 @translates("DynamicPartition")
 def partition(x: Value, parts: Value, *, num_partitions: int) -> list[Value]:
-    if parts.graph.get_rank(parts.name) != 1:
+    if not parts.has_rank or parts.rank != 1:
         x, parts = x.reshape(parts.sizes().product(), x.sizes_after(parts)), parts.reshape(-1)
     return [x.apply("Compress", parts.equal(part), axis=0) for part in range(num_partitions)]
 
 
 @translates("ListDiff")
 def difference(x: Value, unwanted: Value, *, out_idx: int = TensorProto.INT32) -> list[Value]:
-    matches = x.apply("Unsqueeze", [1]).equal(unwanted).cast(np.int32).apply("ReduceSum", [1], keepdims=0)
+    matches = x.unsqueeze(1).equal(unwanted).cast(np.int32).apply("ReduceSum", [1], keepdims=0)
     places = matches.equal(0).apply("NonZero").reshape(-1)
     return [x.apply("Gather", places), places.apply("Cast", to=out_idx)]
 
@@ -73,7 +73,7 @@ def difference(x: Value, unwanted: Value, *, out_idx: int = TensorProto.INT32) -
 def unravel(numbers: Value, shape: Value) -> Value:
     if (rank := shape.shape[0]) is None:
         raise ValueError("the length of its shape must be fixed")
-    rest = numbers.apply("Unsqueeze", [0])
+    rest = numbers.unsqueeze(0)
     coordinates: list[Value] = []
     for axis in reversed(range(rank)):
         size = shape.part(axis, axis + 1)

@@ -11,13 +11,13 @@ from onnxcl.converters.handlers.values import Value, translates
 def crop_and_resize(
     images: Value, boxes: Value, owners: Value, size: Value, *, method: str = "bilinear", extrapolation_value: float = 0
 ) -> Value:
-    batch, height, width, channels = (images.sizes(axis, axis + 1) for axis in range(4))
+    batch, height, width, channels = map(images.size, range(4))
     top, left, bottom, right = boxes.several(4, "Split", axis=1, num_outputs=4)
     y, has_row = _across_box(top, bottom, height, size.part(0, 1))
     x, has_column = _across_box(left, right, width, size.part(1, 2))
-    y, x = y.apply("Unsqueeze", [2]), x.apply("Unsqueeze", [1])
-    pixels, owners = images.reshape(batch * height * width, channels), owners.cast(np.int64)
-    owners = (owners < 0).where(batch, owners).apply("Unsqueeze", [1, 2])  # an error, where a gather would wrap
+    y, x = y.unsqueeze(2), x.unsqueeze(1)
+    pixels = images.reshape(batch * height * width, channels)
+    owners = owners.cast(np.int64).checked_indices(batch).unsqueeze(1, 2)
 
     def read(row: Value, column: Value) -> Value:
         place = (owners * height + row.cast(np.int64)) * width + column.cast(np.int64)
@@ -26,13 +26,13 @@ def crop_and_resize(
     def between(position: Value, read_at: Callable[[Value], Value]) -> Value:
         low = position.apply("Floor")
         first, second = read_at(low), read_at(position.apply("Ceil"))
-        return first + (second - first) * (position - low).apply("Unsqueeze", [3])
+        return first + (second - first) * (position - low).unsqueeze(3)
 
     if method == "nearest":
         result = read(_rounded(y), _rounded(x))
     else:
         result = between(y, lambda row: between(x, lambda column: read(row, column)))
-    inside = has_row.apply("Unsqueeze", [2, 3]) & has_column.apply("Unsqueeze", [1, 3])
+    inside = has_row.unsqueeze(2, 3) & has_column.unsqueeze(1, 3)
     return inside.where(result, extrapolation_value)
 
 
@@ -57,19 +57,19 @@ def projective_transform(
     fill_mode: str = "CONSTANT",
 ) -> Value:
     """Not GridSample, which has no wrapping and no fill value, and mirrors and rounds otherwise."""
-    batch, height, width, channels = (images.sizes(axis, axis + 1) for axis in range(4))
+    batch, height, width, channels = map(images.size, range(4))
     tall, wide = height.cast(np.float32), width.cast(np.float32)
     rows, columns = (size.part(axis, axis + 1).cast(np.int64).count_up().cast(np.float32) for axis in range(2))
-    rows, columns = rows.apply("Unsqueeze", [0, 2, 3]), columns.apply("Unsqueeze", [0, 1, 3])
-    t = transforms.apply("Unsqueeze", [1, 2]).several(8, "Split", axis=3, num_outputs=8)
+    rows, columns = rows.unsqueeze(0, 2, 3), columns.unsqueeze(0, 1, 3)
+    t = transforms.unsqueeze(1, 2).several(8, "Split", axis=3, num_outputs=8)
     depth = t[6] * columns + t[7] * rows + 1
-    finite = depth.apply("Equal", 0).apply("Not")
+    finite = ~depth.equal(0)
     depth = finite.where(depth, 1)
     x = _folded((t[0] * columns + t[1] * rows + t[2]) / depth, wide, fill_mode)
     y = _folded((t[3] * columns + t[4] * rows + t[5]) / depth, tall, fill_mode)
 
     pixels = images.reshape(batch, height * width, channels)
-    tops = (batch.count_up() * 0).apply("Unsqueeze", [1, 2, 3])  # one transform may serve every image
+    tops = (batch.count_up() * 0).unsqueeze(1, 2, 3)  # one transform may serve every image
     exact = images.dtype if interpolation == "NEAREST" else np.float32
     outside = images.constant(0, exact) if fill is None else fill.cast(images.dtype).cast(exact)
 
@@ -79,7 +79,7 @@ def projective_transform(
         value = pixels.apply("GatherND", place, batch_dims=1).cast(exact)
         if fill_mode != "CONSTANT":  # a neighbour beyond the edge then has no weight
             return value
-        return (near_row.apply("Equal", row) & near_column.apply("Equal", column)).where(value, outside)
+        return (near_row.equal(row) & near_column.equal(column)).where(value, outside)
 
     if interpolation == "NEAREST":
         result = read(_rounded(y), _rounded(x))
@@ -117,6 +117,6 @@ def _clamped(position: Value, length: Value) -> Value:
 
 def _rounded(position: Value) -> Value:
     """Halves go away from zero."""
-    distance = position.apply("Abs")
+    distance = abs(position)
     whole = distance.apply("Floor")
     return (distance - whole < 0.5).where(whole, whole + 1) * position.apply("Sign")

@@ -26,12 +26,12 @@ class SizesAround(NamedTuple):
         return x.reshape(self.before.product(), length, self.after.product())
 
     def unfold(self, x: Value) -> Value:
-        return x.reshape(self.before, x.sizes(1, 2), self.after)
+        return x.reshape(self.before, x.size(1), self.after)
 
 
 def sizes_around(x: Value, axis: Value) -> SizesAround:
     # Looking the axis up counts a negative one from the end, and refuses one that is out of range.
-    axes = x.constant(range(x.rank)) if _has_rank(x) else x.sizes().sizes().count_up()
+    axes = x.constant(range(x.rank)) if x.has_rank else x.sizes().sizes().count_up()
     before = x.sizes().part(0, axes.apply("Gather", axis.reshape(1)))
     place = before.apply("Shape")  # the same number, but as a size, which is known without asking the device again
     return SizesAround(place, before, x.sizes().part(place + 1, axes.sizes()))
@@ -49,7 +49,7 @@ def concat(axis: Value, *parts: Value) -> Value:
 @translates("ConcatV2")
 def concat_v2(*inputs: Value) -> Value | None:
     *parts, axis = inputs
-    return None if axis.known is not None and _has_rank(parts[0]) else concat(axis, *parts)
+    return None if axis.known is not None and parts[0].has_rank else concat(axis, *parts)
 
 
 @translates("ConcatOffset")
@@ -62,22 +62,18 @@ def concat_offsets(axis: Value, *shapes: Value) -> list[Value]:
 
 @translates("Pack")
 def stack(*parts: Value, axis: int = 0) -> Value | None:
-    if _has_rank(parts[0]):
+    """tf2onnx needs the rank for a negative axis, here as in ConcatV2 and Unpack."""
+    if parts[0].has_rank:
         return None
-    first, *rest = (part.apply("Unsqueeze", [axis]) for part in parts)
+    first, *rest = (part.unsqueeze(axis) for part in parts)
     return first.apply("Concat", *rest, axis=axis)
 
 
 @translates("Unpack")
 def unstack(x: Value, *, axis: int = 0, result_types: Sequence[DTypeLike]) -> list[Value] | None:
-    if _has_rank(x):
+    if x.has_rank:
         return None
-    return [x.apply("Gather", x.constant(place), axis=axis) for place in range(len(result_types))]
-
-
-def _has_rank(x: Value) -> bool:
-    """tf2onnx needs it for a negative axis."""
-    return x.graph.get_rank(x.name) is not None
+    return [x.pick(place, axis) for place in range(len(result_types))]
 
 
 @translates("SplitV")
@@ -85,7 +81,7 @@ def split_v(x: Value, sizes: Value, axis: Value, *, num_split: int) -> list[Valu
     sizes = sizes.cast(np.int64)
     if (known := sizes.known) is None or -1 in known:
         remainder = x.sizes().apply("Gather", axis.reshape(1)) - (sizes.apply("ReduceSum") + 1)
-        sizes = sizes.apply("Equal", -1).where(remainder, sizes)
+        sizes = sizes.equal(-1).where(remainder, sizes)
     return _split(x, axis, sizes, num_split)
 
 
@@ -112,7 +108,7 @@ def dynamic_stitch(*inputs: Value) -> Value:
     rows = [part.reshape(places.sizes().product(), row) for places, part in zip(indices, data, strict=True)]
     sources = _sources(row.vector(*(places.reshape(-1).cast(np.int64) for places in indices)))
     if (known := sources.known) is None or -1 in known:
-        rows.append(row.constant(0, data[0].dtype).apply("Expand", row.vector(1, row)))
+        rows.append(row.vector(1, row).full(0, data[0].dtype))
     return rows[0].apply("Concat", *rows[1:], axis=0).apply("Gather", sources)
 
 
@@ -125,7 +121,5 @@ def _sources(places: Value) -> Value:
         np.maximum.at(sources, known, np.arange(known.size))
         return places.constant(sources)
     length = places.vector(places, -1).apply("ReduceMax") + 1
-    # ONNX would count a negative index from the end, whereas TensorFlow refuses it.
-    checked = (places < 0).where(length, places)
     positions = places.sizes().count_up()
-    return places.constant(-1).apply("Expand", length).apply("ScatterElements", checked, positions, reduction="max")
+    return length.full(-1).apply("ScatterElements", places.checked_indices(length), positions, reduction="max")

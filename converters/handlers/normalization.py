@@ -1,40 +1,15 @@
 """Batch normalisation and local response normalisation."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import DTypeLike
 
 from onnxcl.converters.handlers.sliding import Slide, Windows, channels_first, in_format, spatial_axes
 from onnxcl.converters.handlers.values import Value, translates
 
 
-@translates("FusedBatchNormV3")
-def batch_norm_v3(
-    x: Value,
-    scale: Value,
-    offset: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-4,
-    exponential_avg_factor: float = 1,
-    data_format: str = "NHWC",
-    is_training: int = 1,
-) -> list[Value]:
-    """The last result is room for cuDNN, and holds nothing."""
-    results = batch_norm(
-        x,
-        scale,
-        offset,
-        mean,
-        variance,
-        epsilon=epsilon,
-        exponential_avg_factor=exponential_avg_factor,
-        data_format=data_format,
-        is_training=is_training,
-    )
-    return [*results, x.constant(0, scale.dtype)]
-
-
-@translates("FusedBatchNorm", "FusedBatchNormV2")
+@translates("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 def batch_norm(
     x: Value,
     scale: Value,
@@ -46,8 +21,9 @@ def batch_norm(
     exponential_avg_factor: float = 1,
     data_format: str = "NHWC",
     is_training: int = 1,
+    result_types: Sequence[DTypeLike],
 ) -> list[Value]:
-    """The result, the moving mean and variance, and the mean and variance that were used."""
+    """The result, the moving mean and variance, the mean and variance that were used, and V3's unused workspace."""
     rank, wide = len(data_format), x.cast(scale.dtype)
     moving = used = [mean, variance]
     if is_training:
@@ -56,12 +32,13 @@ def batch_norm(
         centre = wide.apply("ReduceMean", axes)
         deviation = wide - centre
         used = [centre.apply("Squeeze", axes), (deviation * deviation).apply("ReduceMean", axes, keepdims=0)]
-        count = (x.sizes(0, 1) * x.sizes(space.start, space.stop).product()).cast(scale.dtype)
+        count = (x.size(0) * x.sizes(space.start, space.stop).product()).cast(scale.dtype)
         moving = [used[0], used[1] * (count / (count - 1).apply("Max", 1))]
-        if (share := exponential_avg_factor) != 1:
-            moving = [old * (1 - share) + new * share for old, new in zip((mean, variance), moving, strict=True)]
+        if (rate := exponential_avg_factor) != 1:
+            moving = [old * (1 - rate) + new * rate for old, new in zip((mean, variance), moving, strict=True)]
     y = channels_first(wide, data_format, rank).apply("BatchNormalization", scale, offset, *used, epsilon=epsilon)
-    return [in_format(y, data_format, rank).cast(x.dtype), *moving, *used]
+    results = [in_format(y, data_format, rank).cast(x.dtype), *moving, *used, x.constant(0, scale.dtype)]
+    return results[: len(result_types)]
 
 
 @translates("LRN")

@@ -21,7 +21,7 @@ def _mirrored_with_edge(x: Value, paddings: Value) -> Value:
     """ONNX's mirror does not repeat the element at the edge."""
     pads, known = paddings.reshape(-1), paddings.known
     for axis in range(x.rank) if known is None else np.flatnonzero(known.any(1)).tolist():
-        length = x.sizes(axis, axis + 1)
+        length = x.size(axis)
         before, after = pads.part(2 * axis, 2 * axis + 1), pads.part(2 * axis + 1, 2 * axis + 2)
         places = (before + length + after).count_up() - before
         x = x.apply("Gather", places.apply("Max", -1 - places).apply("Min", length * 2 - 1 - places), axis=axis)

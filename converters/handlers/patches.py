@@ -18,5 +18,5 @@ def extract_patches(
     windows = Windows(x, rank, slides)
     starts = [axis - 1 for axis in windows.taps]
     patches = windows.masked(windows.of(x), 0).transpose(0, *starts, *windows.taps, windows.taps[-1] + 1)
-    depth = x.vector(*ksizes, x.sizes(rank - 1, rank)).product()
-    return patches.reshape(x.sizes(0, 1), *(slide.count(x) for slide in slides), depth)
+    depth = x.vector(*ksizes, x.size(rank - 1)).product()
+    return patches.reshape(x.size(0), *(slide.count(x) for slide in slides), depth)

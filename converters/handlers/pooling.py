@@ -4,52 +4,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxcl.converters.handlers.sliding import (
-    Slide,
-    Windows,
-    lowest,
-    paddings,
-    refuse_ambiguous,
-    spatial_axes,
-    suits_auto_pad,
-)
+from onnxcl.converters.handlers.sliding import Geometry, Slide, Windows, refuse_ambiguous, suits_auto_pad
 from onnxcl.converters.handlers.values import Value, translates
 
 
 @translates("MaxPool", "MaxPool3D")
-def max_pool(
-    x: Value,
-    *,
-    ksize: Sequence[int],
-    strides: Sequence[int],
-    padding: str,
-    explicit_paddings: Sequence[int] = (),
-    data_format: str = "NHWC",
-) -> Value | None:
-    margins = paddings(padding, explicit_paddings, len(ksize))
-    slides = _slides(ksize, strides, margins)
-    refuse_ambiguous(x, len(ksize), slides)
-    return None if _suits_tf2onnx(x, slides, data_format) else _greatest(x, slides)
+def max_pool(x: Value, *, ksize: Sequence[int], geometry: Geometry) -> Value | None:
+    slides = _slides(x, ksize, geometry)
+    return None if _suits_tf2onnx(x, slides, geometry) else _greatest(x, slides)
 
 
 @translates("MaxPoolV2")
 def max_pool_v2(x: Value, ksize: Value, strides: Value, *, padding: str, data_format: str = "NHWC") -> Value | None:
     if (sizes := ksize.known) is not None and (steps := strides.known) is not None:
-        return max_pool(x, ksize=sizes.tolist(), strides=steps.tolist(), padding=padding, data_format=data_format)
-    window, step = ([vector.cast(np.int64).part(axis, axis + 1) for axis in range(4)] for vector in (ksize, strides))
-    return _greatest(x, _slides(window, step, [padding] * 4))
+        return max_pool(x, ksize=sizes.tolist(), geometry=Geometry(steps.tolist(), padding, data_format=data_format))
+    ksize, strides = ksize.cast(np.int64), strides.cast(np.int64)
+    return _greatest(x, [Slide(n, ksize.part(n, n + 1), strides.part(n, n + 1), padding=padding) for n in (1, 2, 3)])
 
 
 @translates("MaxPoolWithArgmax")
 def max_pool_with_argmax(
-    x: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str, include_batch_in_index: int = 0
+    x: Value, *, ksize: Sequence[int], geometry: Geometry, include_batch_in_index: int = 0
 ) -> list[Value] | None:
     """The first of equal values wins."""
-    slides = _slides(ksize, strides, [padding] * 4)
-    if _suits_tf2onnx(x, slides, "NHWC"):
+    slides = _slides(x, ksize, geometry)
+    if _suits_tf2onnx(x, slides, geometry):
         return None
     windows, counted = Windows(x, 4, slides), x.sizes(0 if include_batch_in_index else 1, 4)
-    places = counted.product().count_up().reshape(*[] if include_batch_in_index else [1], counted)
+    places = counted.product().count_up().reshape(counted if include_batch_in_index else x.vector(1, counted))
     values = windows.of(x)
     best = values.apply("ReduceMax", windows.taps)
     candidates = (values < best).where(counted.product(), windows.of(places))
@@ -57,16 +39,13 @@ def max_pool_with_argmax(
 
 
 @translates("AvgPool", "AvgPool3D")
-def average_pool(
-    x: Value, *, ksize: Sequence[int], strides: Sequence[int], padding: str, data_format: str = "NHWC"
-) -> Value | None:
-    slides = _slides(ksize, strides, [padding] * len(ksize))
-    refuse_ambiguous(x, len(ksize), slides)
-    if _suits_tf2onnx(x, slides, data_format):
+def average_pool(x: Value, *, ksize: Sequence[int], geometry: Geometry) -> Value | None:
+    slides = _slides(x, ksize, geometry)
+    if _suits_tf2onnx(x, slides, geometry):
         return None
     windows = Windows(x, len(ksize), slides)
-    values = windows.of(x.cast(np.float64 if x.dtype == np.float64 else np.float32))
-    if padding == "VALID":
+    values = windows.of(x if x.dtype == np.float64 else x.cast(np.float32))
+    if geometry.padding == "VALID":
         return values.apply("ReduceMean", windows.taps, keepdims=0).cast(x.dtype)
     total = windows.masked(values, 0).apply("ReduceSum", windows.taps, keepdims=0)
     return (total / windows.inside.cast(total.dtype).apply("ReduceSum", windows.taps, keepdims=0)).cast(x.dtype)
@@ -74,24 +53,24 @@ def average_pool(
 
 @translates("Dilation2D")
 def dilation(x: Value, kernel: Value, *, strides: Sequence[int], rates: Sequence[int], padding: str) -> Value:
-    """Morphology's: the greatest sum of a pixel and the kernel."""
-    slides = [Slide(axis, kernel.sizes(axis - 1, axis), strides[axis], rates[axis], padding) for axis in (1, 2)]
+    """Morphological dilation: the greatest sum of a pixel and the kernel."""
+    slides = [Slide(axis, kernel.size(axis - 1), strides[axis], rates[axis], padding) for axis in (1, 2)]
     windows = Windows(x, 4, slides)
-    sums = windows.of(x) + kernel.apply("Unsqueeze", [1])
-    return windows.masked(sums, lowest(x.dtype)).apply("ReduceMax", windows.taps, keepdims=0)
+    sums = windows.of(x) + kernel.unsqueeze(1)
+    lowest = np.iinfo(x.dtype).min if x.is_integer else -np.inf
+    return windows.masked(sums, lowest).apply("ReduceMax", windows.taps, keepdims=0)
 
 
-def _slides(
-    sizes: Sequence[int | Value], strides: Sequence[int | Value], margins: Sequence[str | Sequence[int]]
-) -> list[Slide]:
-    """For every axis but the batch, since TensorFlow also pools over channels."""
-    return [Slide(axis, sizes[axis], strides[axis], padding=margins[axis]) for axis in range(1, len(sizes))]
+def _slides(x: Value, ksize: Sequence[int], geometry: Geometry) -> list[Slide]:
+    """One for every axis but the batch, since TensorFlow also pools over channels."""
+    slides = [geometry.slide(axis, ksize[axis]) for axis in range(1, geometry.rank)]
+    refuse_ambiguous(x, geometry.rank, slides)
+    return slides
 
 
-def _suits_tf2onnx(x: Value, slides: Sequence[Slide], data_format: str) -> bool:
+def _suits_tf2onnx(x: Value, slides: Sequence[Slide], geometry: Geometry) -> bool:
     """It pools over space only, and takes other types through float32."""
-    rank = len(slides) + 1
-    spatial = [slide for slide in slides if slide.axis in spatial_axes(data_format, rank)]
+    spatial = [slide for slide in slides if slide.axis != geometry.channel_axis]
     if any(slide.size != 1 or slide.stride != 1 for slide in slides if slide not in spatial):
         return False
     return x.dtype in (np.float16, np.float32, np.float64) and suits_auto_pad(x, spatial, widest_gap=0)

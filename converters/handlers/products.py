@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.converters.handlers.transcendental import widened
 from onnxcl.converters.handlers.values import Value, translates
 
 
@@ -27,20 +26,20 @@ def batch_matmul(
 
 
 def _transposed(x: Value) -> Value:
-    if x.graph.get_shape(x.name) is None:
+    if not x.has_rank:
         return x.apply("Einsum", equation="...ij->...ji")
     return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2)
 
 
 @translates("Cross")
 def cross(a: Value, b: Value) -> Value:
-    def turned(x: Value, steps: int) -> Value:
+    def rolled(x: Value, steps: int) -> Value:
         return x.apply("Gather", [(axis + steps) % 3 for axis in range(3)], axis=-1)
 
-    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
+    return rolled(a, 1) * rolled(b, 2) - rolled(a, 2) * rolled(b, 1)
 
 
 @translates("L2Loss")
 def l2_loss(x: Value) -> Value:
-    wide = widened(x)
+    wide = x.widened()
     return ((wide * wide).apply("ReduceSum", keepdims=0) * 0.5).cast(x.dtype)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxcl.converters.handlers.reductions import greatest, is_float
+from onnxcl.converters.handlers.reductions import greatest
 from onnxcl.converters.handlers.segments import checked_rows, segment_sizes
 from onnxcl.converters.handlers.values import Value, translates
 
@@ -34,8 +34,8 @@ def _lay_out(lengths: Value) -> _Layout:
 
 
 @translates("RaggedRange")
-def ragged_range(starts: Value, limits: Value, deltas: Value, *, result_types: Sequence[DTypeLike]) -> list[Value]:
-    if is_float(starts):
+def ragged_range(starts: Value, limits: Value, deltas: Value, *, result_dtype: DTypeLike) -> list[Value]:
+    if starts.is_float:
         lengths = ((limits - starts) / deltas).apply("Ceil").cast(np.int64)
     else:
         spans, steps = limits.cast(np.int64) - starts.cast(np.int64), deltas.cast(np.int64)
@@ -43,7 +43,7 @@ def ragged_range(starts: Value, limits: Value, deltas: Value, *, result_types: S
     lengths = lengths.reshape(-1).at_least(0)
     splits, rows, columns = _lay_out(lengths)
     start, delta = (x.apply("Expand", lengths.sizes()).apply("Gather", rows) for x in (starts, deltas))
-    return [splits.cast(result_types[0]), start + columns.cast(starts.dtype) * delta]
+    return [splits.cast(result_dtype), start + columns.cast(starts.dtype) * delta]
 
 
 @translates("RaggedGather")
@@ -51,8 +51,7 @@ def ragged_gather(*inputs: Value) -> list[Value]:
     """The further axes of the indices become ragged axes whose rows are all alike."""
     *nested_splits, values, indices = inputs
     results = [
-        (indices.sizes(0, axis).product() + 1).count_up() * indices.sizes(axis, axis + 1)
-        for axis in range(1, indices.rank)
+        (indices.sizes(0, axis).product() + 1).count_up() * indices.size(axis) for axis in range(1, indices.rank)
     ]
     places = indices.reshape(-1)
     for splits in nested_splits:
@@ -68,11 +67,11 @@ def ragged_to_sparse(*inputs: Value) -> list[Value]:
     levels = [_lengths(splits) for splits in nested_splits]
     shape = values.vector(levels[0].sizes(), *map(greatest, levels), values.sizes(1))
     for axis in range(1, values.rank):
-        levels.append(values.sizes(axis, axis + 1).apply("Expand", values.sizes(0, axis).product()))
-    indices = shape.part(0, 1).count_up().apply("Unsqueeze", [1])
+        levels.append(values.size(axis).apply("Expand", values.sizes(0, axis).product()))
+    indices = shape.part(0, 1).count_up().unsqueeze(1)
     for lengths in levels:
         _, rows, columns = _lay_out(lengths)
-        indices = indices.apply("Gather", rows).apply("Concat", columns.apply("Unsqueeze", [1]), axis=1)
+        indices = indices.apply("Gather", rows).apply("Concat", columns.unsqueeze(1), axis=1)
     return [indices, values.reshape(-1), shape]
 
 
@@ -104,7 +103,7 @@ def ragged_to_dense(
     places = columns(0, levels[0].sizes())
     places = (places < levels[0].sizes()).where(places, -1)
     for axis, lengths in enumerate(levels, 1):
-        offsets, rows = columns(axis, greatest(lengths)), places.apply("Unsqueeze", [-1])
+        offsets, rows = columns(axis, greatest(lengths)), places.unsqueeze(-1)
         is_inside = offsets < lengths.vector(lengths, 0).apply("Gather", rows)
         places = is_inside.where(_splits(lengths).apply("Gather", rows) + offsets, -1)
     padding = default.apply("Expand", values.vector(1, values.sizes(1)))

@@ -48,7 +48,7 @@ def normal(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Valu
     if dtype == TensorProto.DOUBLE:
         first, second = map(_long_fraction, _blocks(_stream(*source), shape, 2))
     else:
-        pairs = _pairs(_blocks(_stream(*source), shape, 4)).reshape(-1).apply("Unsqueeze", [1])
+        pairs = _pairs(_blocks(_stream(*source), shape, 4)).reshape(-1).unsqueeze(1)
         first, second = _fraction(pairs), _fraction(_shifted(pairs, 32))
     radius, angle = (first.apply("Max", 1e-7).apply("Log") * -2).apply("Sqrt"), second * math.tau
     numbers = shape.constant([True, False], bool).where(angle.apply("Sin"), angle.apply("Cos")) * radius
@@ -83,7 +83,7 @@ def _blocks(stream: _Stream, shape: Value, each: int) -> tuple[Value, Value]:
     low = count.count_up().cast(np.uint64) + stream.low
     carry = _shifted(low.apply("BitwiseXor", 2**64 - 1).apply("BitwiseAnd", stream.low), 63)
     first, second = _philox(_Stream(stream.key, low, stream.high + carry))
-    return first.apply("Unsqueeze", [1]), second.apply("Unsqueeze", [1])
+    return first.unsqueeze(1), second.unsqueeze(1)
 
 
 def _philox(stream: _Stream) -> tuple[Value, Value]:

@@ -1,6 +1,5 @@
 """Reductions along axes. tf2onnx's sums, products and means are right as they are."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,22 +9,13 @@ from numpy.typing import DTypeLike
 from onnxcl.converters.handlers.values import Value, translates
 
 
-def is_float(x: Value) -> bool:
-    return x.dtype.kind == "f" or x.dtype.name == "bfloat16"
-
-
-def for_sums(x: Value) -> Value:
-    """Short floats as float32. A long sum would lose their digits, and onnxruntime cannot add them in a scatter."""
-    return x.cast(np.float32) if is_float(x) and x.dtype.itemsize == 2 else x
-
-
 def finite_limits(x: Value) -> tuple[float, float]:
     dtype = tf.as_dtype(x.dtype)  # NumPy does not know bfloat16's
     return dtype.min, dtype.max
 
 
 def greatest(counts: Value) -> Value:
-    """Of an int64 vector that may be empty, and at least 0. It is a vector too."""
+    """The greatest of 0 and an int64 vector's elements, as a vector."""
     if (known := counts.known) is not None:
         return counts.constant([known.max(initial=0)])
     return counts.vector(counts, 0).apply("ReduceMax")
@@ -47,20 +37,20 @@ translates("Min")(partial(_extreme, "ReduceMin"))
 
 
 @translates("ArgMax")
-def arg_max(x: Value, axis: Value, *, result_types: Sequence[DTypeLike]) -> Value:
+def arg_max(x: Value, axis: Value, *, result_dtype: DTypeLike) -> Value:
     """TensorFlow looks for what exceeds the lowest finite number, so a NaN never wins."""
-    if is_float(x):
+    if x.is_float:
         lowest, _ = finite_limits(x)
         x = (x > lowest).where(x, lowest)
-    return _first_place("Max", x, axis).cast(result_types[0])
+    return _first_place("Max", x, axis).cast(result_dtype)
 
 
 @translates("ArgMin")
-def arg_min(x: Value, axis: Value, *, result_types: Sequence[DTypeLike]) -> Value:
-    if is_float(x):
+def arg_min(x: Value, axis: Value, *, result_dtype: DTypeLike) -> Value:
+    if x.is_float:
         _, highest = finite_limits(x)
         x = (x < highest).where(x, highest)
-    return _first_place("Min", x, axis).cast(result_types[0])
+    return _first_place("Min", x, axis).cast(result_dtype)
 
 
 def _first_place(extreme: str, x: Value, axis: Value) -> Value:
@@ -68,12 +58,12 @@ def _first_place(extreme: str, x: Value, axis: Value) -> Value:
     if (known := axis.known) is not None:
         return x.apply(f"Arg{extreme}", axis=known.item(), keepdims=0)
     axes = axis.cast(np.int64).reshape(1)
-    places = x.constant(1).apply("Expand", x.sizes()).apply("CumSum", axes.reshape(), exclusive=1)
+    places = x.sizes().full(1).apply("CumSum", axes.reshape(), exclusive=1)
     hits = x.equal(x.apply(f"Reduce{extreme}", axes))
     return hits.where(places, x.sizes().product().reshape()).apply("ReduceMin", axes, keepdims=0)
 
 
 @translates("EuclideanNorm")
 def euclidean_norm(x: Value, axes: Value, *, keep_dims: int = 0) -> Value:
-    wide = for_sums(x) if is_float(x) else x.cast(np.float64)
+    wide = x.widened() if x.is_float else x.cast(np.float64)
     return _reduced("ReduceSum", wide * wide, axes, keep_dims).apply("Sqrt").cast(x.dtype)

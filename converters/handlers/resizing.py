@@ -10,8 +10,9 @@ from onnxcl.converters.handlers.values import Value, translates
 
 @translates("ResizeBilinear")
 def resize_bilinear(images: Value, size: Value, *, align_corners: int = 0, half_pixel_centers: int = 0) -> Value:
-    coordinates = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    sizes = images.vector(images.sizes(0, 1), size.cast(np.int64), images.sizes(3))
+    unaligned = "half_pixel" if half_pixel_centers else "asymmetric"
+    coordinates = "align_corners" if align_corners else unaligned
+    sizes = images.vector(images.size(0), size.cast(np.int64), images.sizes(3))
     floats = images.cast(np.float32)
     return floats.apply("Resize", None, None, sizes, mode="linear", coordinate_transformation_mode=coordinates)
 
@@ -21,7 +22,7 @@ def resize_nearest(images: Value, size: Value, *, align_corners: int = 0, half_p
     """Which neighbour wins a tie depends on how TensorFlow's float32 rounds, so this follows its arithmetic."""
     result = images
     for axis in (1, 2):
-        old, new = images.sizes(axis, axis + 1), size.cast(np.int64).part(axis - 1, axis)
+        old, new = images.size(axis), size.cast(np.int64).part(axis - 1, axis)
         scale = _scale(old, new, align_corners)
         position = (new.count_up().cast(np.float32) + (0.5 if half_pixel_centers else 0)) * scale
         nearest = (position + 0.5 if align_corners else position).cast(np.int64)
@@ -34,15 +35,15 @@ def resize_bicubic(images: Value, size: Value, *, align_corners: int = 0, half_p
     """TensorFlow takes its weights from a table of 1024 steps, which makes them differ from ONNX's."""
     result, half = images.cast(np.float32), 0.5 if half_pixel_centers else 0
     for axis in (1, 2):
-        old, new = images.sizes(axis, axis + 1), size.cast(np.int64).part(axis - 1, axis)
+        old, new = images.size(axis), size.cast(np.int64).part(axis - 1, axis)
         position = (new.count_up().cast(np.float32) + half) * _scale(old, new, align_corners) - half
-        position = position.apply("Unsqueeze", [1])
+        position = position.unsqueeze(1)
         whole, taps = position.apply("Floor"), images.constant([-1, 0, 1, 2], np.float32)
         distance = (((position - whole) * 1024).apply("Round") / 1024 - taps).apply("Abs")
         source, weight = (whole + taps).cast(np.int64), _cubic(0, 0.5 if half_pixel_centers else 0.75)(distance)
         if half_pixel_centers:
             weight = ((source >= 0) & (source < old)).where(weight, 0)
-        result = _weighted(result, axis, source.at_least(0).apply("Min", old - 1), weight)
+        result = _weighted(result, axis, source.at_least(0).at_most(old - 1), weight)
     return result
 
 
@@ -51,12 +52,12 @@ def resize_area(images: Value, size: Value, *, align_corners: int = 0) -> Value:
     """Each new pixel is the mean of the old ones, weighted by how much of each it covers."""
     result = images.cast(np.float32)
     for axis in (1, 2):
-        old, new = images.sizes(axis, axis + 1), size.cast(np.int64).part(axis - 1, axis)
-        scale, number = _scale(old, new, align_corners), new.count_up().cast(np.float32).apply("Unsqueeze", [1])
+        old, new = images.size(axis), size.cast(np.int64).part(axis - 1, axis)
+        scale, number = _scale(old, new, align_corners), new.count_up().cast(np.float32).unsqueeze(1)
         start, end = number * scale, (number + 1) * scale
         source = start.apply("Floor") + (old / (new - align_corners).at_least(1) + 2).count_up().cast(np.float32)
         covered = end.apply("Min", source + 1) - start.apply("Max", source)
-        covered = covered.apply("Unsqueeze", list(range(2, 5 - axis)))
+        covered = covered.unsqueeze(*range(2, 5 - axis))
         pixels = result.apply("Gather", source.cast(np.int64).apply("Min", old - 1), axis=axis)
         result = (covered > 0).where(pixels * covered, 0).apply("ReduceSum", [axis + 1], keepdims=0) / scale
     return result
@@ -72,7 +73,7 @@ def _scale(old: Value, new: Value, align_corners: int) -> Value:
 def _weighted(images: Value, axis: int, source: Value, weight: Value) -> Value:
     """Each new row or column is a weighted mean of its sources, or zero if they have no weight."""
     total = weight.apply("ReduceSum", [1])
-    weight = (weight / (total.apply("Abs") > 0).where(total, 1)).apply("Unsqueeze", list(range(2, 5 - axis)))
+    weight = (weight / (abs(total) > 0).where(total, 1)).unsqueeze(*range(2, 5 - axis))
     return (images.apply("Gather", source, axis=axis) * weight).apply("ReduceSum", [axis + 1], keepdims=0)
 
 
@@ -85,9 +86,9 @@ def scale_and_translate(
     result = images.cast(np.float32)
     for axis in (1, 2):
         new, factor, shift = (vector.part(axis - 1, axis) for vector in (size.cast(np.int64), scale, translation))
-        old, step = images.sizes(axis, axis + 1).cast(np.float32), factor.apply("Reciprocal")
+        old, step = images.size(axis).cast(np.float32), factor.apply("Reciprocal")
         stretch = step.apply("Max", 1) if antialias else step.constant([1], np.float32)
-        centre = ((new.count_up().cast(np.float32) + 0.5) * step - step * shift).apply("Unsqueeze", [1])
+        centre = ((new.count_up().cast(np.float32) + 0.5) * step - step * shift).unsqueeze(1)
         reach = stretch * radius
         first = (centre - reach - 0.5).apply("Ceil").apply("Max", 0)
         taps = (reach.apply("Ceil") * 2 + 1).apply("Min", old).cast(np.int64).count_up()

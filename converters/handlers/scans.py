@@ -6,19 +6,18 @@ import numpy as np
 from tf2onnx import utils
 
 from onnxcl.converters.handlers.joining import sizes_around
-from onnxcl.converters.handlers.reductions import for_sums
 from onnxcl.converters.handlers.values import Value, translates
 
 
 def scan(
     step: Callable[..., list[Value]],
     states: Sequence[Value],
-    lines: Sequence[Value],
-    context: Sequence[Value] = (),
+    sequences: Sequence[Value],
+    captured: Sequence[Value] = (),
     *,
     reverse: int = 0,
 ) -> list[Value]:
-    """Call `step(*states, *rows, *context)` for the rows of `lines`, of which onnxruntime needs at least one.
+    """Call `step(*states, *rows, *captured)` for the rows of `sequences`, of which onnxruntime needs at least one.
 
     It returns the next states and then any further results, and must use no other values than those it is given.
     The results are the last states, and then those further ones, stacked.
@@ -29,18 +28,18 @@ def scan(
 
     def parameter(x: Value, dropped_axes: int) -> Value:
         name, sizes = utils.make_name(f"{scope}/parameter"), graph.get_shape(x.name)
-        body.add_graph_input(name, graph.get_dtype(x.name), sizes and sizes[dropped_axes:])
+        body.add_graph_input(name, graph.get_dtype(x.name), None if sizes is None else sizes[dropped_axes:])
         return Value(body, name, scope)
 
-    parameters = [*(parameter(state, 0) for state in states), *(parameter(line, 1) for line in lines)]
-    results = step(*parameters, *(Value(body, x.name, scope) for x in context))
+    parameters = [*(parameter(x, 0) for x in states), *(parameter(x, 1) for x in sequences)]
+    results = step(*parameters, *(Value(body, x.name, scope) for x in captured))
     body.outputs = [x.apply("Identity").name for x in results]
     stacked = [body.get_shape(x.name) for x in results[len(states) :]]
-    directions = {"scan_input_directions": [1] * len(lines), "scan_output_directions": [1] * len(stacked)}
+    directions = {"scan_input_directions": [1] * len(sequences), "scan_output_directions": [1] * len(stacked)}
     node = graph.make_node(
         "Scan",
-        [x.name for x in (*states, *lines)],
-        {"num_scan_inputs": len(lines), **(directions if reverse else {})},
+        [x.name for x in (*states, *sequences)],
+        {"num_scan_inputs": len(sequences), **(directions if reverse else {})},
         output_count=len(results),
         op_name_scope=scope,
         shapes=[*(graph.get_shape(x.name) for x in states), *(None if x is None else [-1, *x] for x in stacked)],
@@ -73,10 +72,10 @@ def _running(
 ) -> Value:
     """One element after another, as in TensorFlow: in any other order a product could overflow before it meets a 0."""
     around = sizes_around(x, axis)
-    lines = around.fold(for_sums(x)).transpose(1, 0, 2)
-    start = lines.constant(neutral, lines.dtype).apply("Expand", lines.sizes(1))
-    blank = start.apply("Unsqueeze", [0])
-    padded = lines.apply("Concat", blank, axis=0) if reverse else blank.apply("Concat", lines, axis=0)
+    sequences = around.fold(x.widened()).transpose(1, 0, 2)
+    start = sequences.sizes(1).full(neutral, sequences.dtype)
+    blank = start.unsqueeze(0)
+    padded = sequences.apply("Concat", blank, axis=0) if reverse else blank.apply("Concat", sequences, axis=0)
     _, results = scan(lambda total, row: [combine(total, row)] * 2, [start], [padded], reverse=reverse)
     first = x.vector(0 if exclusive != reverse else 1)
-    return around.unfold(results.part(first, first + lines.sizes(0, 1)).transpose(1, 0, 2)).cast(x.dtype)
+    return around.unfold(results.part(first, first + sequences.size(0)).transpose(1, 0, 2)).cast(x.dtype)

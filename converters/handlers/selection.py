@@ -12,10 +12,10 @@ def select(condition: Value, yes: Value, no: Value) -> Value | None:
 @translates("Select")
 def select_rows(condition: Value, yes: Value, no: Value) -> Value | None:
     """A vector of conditions chooses along the first axis."""
-    if any(x.graph.get_shape(x.name) is None for x in (condition, yes)):
+    if not (condition.has_rank and yes.has_rank):
         ones = yes.sizes() * 0 + 1
         sizes = condition.vector(condition.sizes(), ones).part(0, ones.apply("Shape"))
         return condition.reshape(sizes).where(yes, no)
     if yes.dtype.kind not in "biu" and condition.rank == 1 and yes.rank > 1:
-        condition = condition.apply("Unsqueeze", list(range(1, yes.rank)))
+        condition = condition.unsqueeze(*range(1, yes.rank))
     return select(condition, yes, no)

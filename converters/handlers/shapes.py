@@ -11,7 +11,7 @@ from onnxcl.converters.handlers.values import Value, translates
 @translates("Reshape")
 def reshape(x: Value, shape: Value, *, result_shape: list[int] | None) -> Value | None:
     """A size of 0 makes an empty axis. Without `allowzero`, ONNX would keep the size that the axis had."""
-    if shape.graph.get_rank(shape.name) == 0:
+    if shape.has_rank and shape.rank == 0:
         return x.reshape(shape.cast(np.int64).reshape(1))
     if (known := shape.known) is not None and 0 not in known:
         return None
@@ -44,9 +44,9 @@ def _is_batch_size(graph: Any, node: Any, tensor: str) -> bool:
 @translates("Squeeze")
 def squeeze(x: Value, *, squeeze_dims: list[int] | None = None) -> Value | None:
     """TensorFlow lets an axis be named twice."""
-    if not squeeze_dims or not (rank := x.graph.get_rank(x.name)):
+    if not squeeze_dims or not x.has_rank or x.rank == 0:
         return None
-    return x.apply("Squeeze", sorted({axis % rank for axis in squeeze_dims}))
+    return x.apply("Squeeze", sorted({axis % x.rank for axis in squeeze_dims}))
 
 
 @translates("Transpose")
@@ -57,18 +57,19 @@ def transpose(x: Value, order: Value | None = None) -> Value | None:
         return None if (axes >= 0).all() else x.transpose(*(axes % axes.size).tolist())
     # ONNX wants the order as an attribute, so each element is looked up by its coordinates.
     sizes, steps = x.sizes().apply("Gather", order), strides(x.sizes()).apply("Gather", order)
-    numbers, divisors = x.apply("Size").count_up().apply("Unsqueeze", [1]), sizes.at_least(1)
+    numbers, divisors = x.apply("Size").count_up().unsqueeze(1), sizes.at_least(1)
     coordinates = (numbers / strides(divisors)).apply("Mod", divisors)
     return x.reshape(-1).apply("Gather", (coordinates * steps).apply("ReduceSum", [1], keepdims=0)).reshape(sizes)
 
 
 def strides(shape: Value) -> Value:
     axes = shape.sizes().count_up()
-    return (axes.apply("Unsqueeze", [1]) < axes).where(shape, 1).apply("ReduceProd", [1], keepdims=0)
+    return (axes.unsqueeze(1) < axes).where(shape, 1).apply("ReduceProd", [1], keepdims=0)
 
 
-@translates("Snapshot", "PreventGradient")
-def identity(x: Value) -> Value:
+@translates("Snapshot", "PreventGradient", "Print")
+def identity(x: Value, *_printed: Value) -> Value:
+    """An export does not print."""
     return x
 
 
@@ -84,6 +85,19 @@ def shapes(*tensors: Value, result_dtype: DTypeLike) -> list[Value]:
 
 @translates("BroadcastArgs")
 def broadcast_shapes(first: Value, second: Value) -> Value:
-    length = first.sizes().apply("Max", second.sizes())
-    first, second = (x.apply("Pad", x.vector(length - x.sizes(), 0), 1) for x in (first, second))
+    first, second = _aligned(first, second)
     return first.equal(1).where(second, first)
+
+
+@translates("BroadcastGradientArgs")
+def broadcast_axes(first: Value, second: Value) -> list[Value]:
+    """For each shape, the axes over which its gradient is summed: those of size 1, unless the two are equal."""
+    one, other = _aligned(first.cast(np.int64), second.cast(np.int64))
+    differ = abs(first.sizes() - second.sizes()) + abs(one - other).apply("ReduceSum") > 0
+    return [(x.equal(1) & differ).apply("NonZero").reshape(-1).cast(first.dtype) for x in (one, other)]
+
+
+def _aligned(first: Value, second: Value) -> list[Value]:
+    """Two shapes, of which the shorter gets leading ones."""
+    length = first.sizes().apply("Max", second.sizes())
+    return [x.apply("Pad", x.vector(length - x.sizes(), 0), 1) for x in (first, second)]

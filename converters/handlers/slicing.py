@@ -20,6 +20,16 @@ class _Span(NamedTuple):
     step: _Bound = 1
 
 
+class _Masks(NamedTuple):
+    """Bit n of a mask speaks of the nth entry between the brackets."""
+
+    begin_mask: int = 0
+    end_mask: int = 0
+    ellipsis_mask: int = 0
+    new_axis_mask: int = 0
+    shrink_axis_mask: int = 0
+
+
 @translates("Slice")
 def slice_by_size(x: Value, begin: Value, size: Value) -> Value:
     if begin.graph.get_shape(begin.name) == [0]:
@@ -34,26 +44,14 @@ def slice_by_size(x: Value, begin: Value, size: Value) -> Value:
 
 
 @translates("StridedSlice")
-def strided_slice(
-    x: Value,
-    begin: Value,
-    end: Value,
-    strides: Value,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-    offset: bool = False,
-) -> Value:
-    """Bit n of a mask speaks of the nth entry between the brackets. TFLite's `offset` counts `end` from `begin`."""
+def strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, masks: _Masks, offset: bool = False) -> Value:
+    """TFLite's `offset` counts `end` from `begin`."""
     entries = range(_count(begin, end, strides))
     begin, end, strides = (bounds.cast(np.int64) for bounds in (begin, end, strides))
     end = begin + end if offset else end
-    ellipsis = next((n for n in entries if _has(ellipsis_mask, n)), len(entries))
-    added = [n for n in entries if _has(new_axis_mask, n) and n != ellipsis]
-    shrunk = [n for n in entries if _has(shrink_axis_mask, n) and n not in (*added, ellipsis)]
+    ellipsis = next((n for n in entries if _has(masks.ellipsis_mask, n)), len(entries))
+    added = [n for n in entries if _has(masks.new_axis_mask, n) and n != ellipsis]
+    shrunk = [n for n in entries if _has(masks.shrink_axis_mask, n) and n not in (*added, ellipsis)]
     axes = _axes([n for n in entries if n not in added], ellipsis, x.graph.get_rank(x.name))
 
     spans = []
@@ -63,9 +61,9 @@ def strided_slice(
             spans.append(_Span(axis, start, _AFTER_LAST if start == -1 else start + 1))
         elif n in shrunk:  # a Gather needs no size that depends on the index, so the host need not read it
             x = x.apply("Gather", start, axis=axis)
-        elif not (_has(begin_mask, n) and _has(end_mask, n) and step == 1):
-            stop = None if _has(end_mask, n) else _entry(end, n)
-            spans.append(_span(x, axis, None if _has(begin_mask, n) else start, stop, step))
+        elif not (_has(masks.begin_mask, n) and _has(masks.end_mask, n) and step == 1):
+            stop = None if _has(masks.end_mask, n) else _entry(end, n)
+            spans.append(_span(x, axis, None if _has(masks.begin_mask, n) else start, stop, step))
     x = _sliced(x, spans)
     if shrunk:
         x = x.apply("Squeeze", [axes[n] for n in shrunk])
@@ -105,12 +103,8 @@ def _span(x: Value, axis: int, start: _Bound | None, end: _Bound | None, step: _
         return _Span(axis, _choose(backward, -1, 0), end, step)
     if backward is not False and not (isinstance(start, int) and start >= -1):
         # Going backward from before the first element, TensorFlow takes nothing, and ONNX takes that element.
-        end = _choose(backward, _choose(_entry(_length(x, axis) + start, 0) < 0, 0, end), end)
+        end = _choose(backward, _choose(_entry(x.size(axis) + start, 0) < 0, 0, end), end)
     return _Span(axis, start, end, step)
-
-
-def _length(x: Value, axis: int) -> Value:
-    return x.sizes(axis, None if axis == -1 else axis + 1)
 
 
 def _choose(condition: bool | Value, yes: _Bound, no: _Bound) -> _Bound:
@@ -131,57 +125,26 @@ def _sliced(x: Value, spans: Sequence[_Span]) -> Value:
 
 
 @translates("TensorStridedSliceUpdate")
-def update_slice(
-    x: Value,
-    begin: Value,
-    end: Value,
-    strides: Value,
-    update: Value,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Value:
+def update_slice(x: Value, begin: Value, end: Value, strides: Value, update: Value, *, masks: _Masks) -> Value:
     """The same slice of the elements' numbers says where the update goes."""
     numbers = x.apply("Size").count_up().reshape(x.sizes())
-    places = strided_slice(
-        numbers, begin, end, strides, begin_mask=begin_mask, end_mask=end_mask, ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask, shrink_axis_mask=shrink_axis_mask,
-    )  # fmt: skip
+    places = strided_slice(numbers, begin, end, strides, masks=masks)
     update = update.apply("Expand", places.apply("Shape"))
     return x.reshape(-1).apply("ScatterND", places.reshape(-1, 1), update.reshape(-1)).reshape(x.sizes())
 
 
 @translates("StridedSliceGrad")
-def strided_slice_gradient(
-    shape: Value,
-    begin: Value,
-    end: Value,
-    strides: Value,
-    gradient: Value,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Value:
-    zeros = gradient.constant(0, gradient.dtype).apply("Expand", shape.cast(np.int64))
-    return update_slice(
-        zeros, begin, end, strides, gradient, begin_mask=begin_mask, end_mask=end_mask, ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask, shrink_axis_mask=shrink_axis_mask,
-    )  # fmt: skip
+def slice_gradient(shape: Value, begin: Value, end: Value, strides: Value, gradient: Value, *, masks: _Masks) -> Value:
+    return update_slice(shape.full(0, gradient.dtype), begin, end, strides, gradient, masks=masks)
 
 
 @translates("XlaDynamicUpdateSlice")
 def update_block(x: Value, block: Value, start: Value) -> Value:
     """Keras's `slice_update`. A block that would stick out is moved back inside."""
     room = x.sizes() - block.sizes()
-    before = start.cast(np.int64).at_least(0).apply("Min", room)
+    before = start.cast(np.int64).at_least(0).at_most(room)
     pads = x.vector(before, room - before)
-    inside = x.constant(True, bool).apply("Expand", block.sizes()).apply("Pad", pads)
+    inside = block.sizes().full(True, bool).apply("Pad", pads)
     return inside.where(block.apply("Pad", pads), x)
 
 
@@ -200,7 +163,7 @@ def reverse_by_flags(x: Value, flags: Value) -> Value:
 def roll(x: Value, shifts: Value, axes: Value) -> Value:
     shifts = shifts.cast(np.int64).reshape(-1)
     for n, axis in enumerate(axes.required("axis").reshape(-1).tolist()):
-        length, back = _length(x, axis).at_least(1), 0 - shifts.part(n, n + 1)
+        length, back = x.size(axis).at_least(1), 0 - shifts.part(n, n + 1)
         steps, size = back.known, length.known
         cut = back.apply("Mod", length) if steps is None or size is None else (steps % size).item()
         head, tail = _sliced(x, [_Span(axis, 0, cut)]), _sliced(x, [_Span(axis, cut, _AFTER_LAST)])

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from onnxcl.converters.handlers.values import Value
 
@@ -29,7 +27,7 @@ class Slide:
             return x.vector(before), x.vector(after)
         total = self.reach(x) - 1
         if self.stride != 1:
-            length = x.sizes(self.axis, self.axis + 1)
+            length = x.size(self.axis)
             last_start = ((length + self.stride - 1) / self.stride - 1) * self.stride
             total = last_start + self.reach(x) - length
             total = total if self.is_centred else total.at_least(0)
@@ -37,13 +35,35 @@ class Slide:
 
     def count(self, x: Value) -> Value:
         before, after = self.margins(x)
-        room = x.sizes(self.axis, self.axis + 1) + before + after - self.reach(x)
+        room = x.size(self.axis) + before + after - self.reach(x)
         return (room + self.stride).at_least(0) / self.stride
 
     def places(self, x: Value) -> Value:
         """[windows, taps]: where each tap lies on the unpadded axis."""
         starts = self.count(x).count_up() * self.stride - self.margins(x)[0]
-        return starts.apply("Unsqueeze", [1]) + x.vector(self.size).count_up() * self.dilation
+        return starts.unsqueeze(1) + x.vector(self.size).count_up() * self.dilation
+
+
+class Geometry(NamedTuple):
+    """TensorFlow's attributes of a convolution or a pool. The sequences speak of every axis, even the batch."""
+
+    strides: Sequence[int]
+    padding: str
+    dilations: Sequence[int] = (1,) * 5
+    explicit_paddings: Sequence[int] = ()
+    data_format: str = "NHWC"
+
+    @property
+    def rank(self) -> int:
+        return len(self.strides)
+
+    @property
+    def channel_axis(self) -> int:
+        return self.rank - 1 if self.data_format.endswith("C") else 1
+
+    def slide(self, axis: int, size: int | Value) -> Slide:
+        padding = self.explicit_paddings[2 * axis : 2 * axis + 2] if self.padding == "EXPLICIT" else self.padding
+        return Slide(axis, size, self.strides[axis], self.dilations[axis], padding)
 
 
 class Windows:
@@ -57,9 +77,9 @@ class Windows:
             places = slide.places(x)
             nearest = places
             if slide.padding != "VALID":
-                nearest = places.at_least(0).apply("Min", x.sizes(slide.axis, slide.axis + 1) - 1)
+                nearest = places.at_least(0).at_most(x.size(slide.axis) - 1)
                 others = [axis for axis in range(rank + len(slides)) if axis not in (taps - 1, taps)]
-                self.inside &= nearest.equal(places).apply("Unsqueeze", others)
+                self.inside &= nearest.equal(places).unsqueeze(*others)
             self._nearest.append(nearest)
 
     def of(self, x: Value) -> Value:
@@ -72,18 +92,13 @@ class Windows:
         return values if self.inside.known is not None else self.inside.where(values, fill)
 
 
-def paddings(padding: str, explicit: Sequence[int], rank: int) -> list[str | Sequence[int]]:
-    """For each axis, from TensorFlow's two attributes."""
-    return [explicit[2 * axis : 2 * axis + 2] if padding == "EXPLICIT" else padding for axis in range(rank)]
-
-
 def spatial_axes(data_format: str, rank: int) -> range:
     return range(1, rank - 1) if data_format.endswith("C") else range(2, rank)
 
 
 def known_sizes(x: Value, rank: int) -> list[int | None]:
-    """Loops and branches can lose even the rank, which these operations imply."""
-    return x.shape if x.graph.get_shape(x.name) is not None else [None] * rank
+    """The shape. Loops and branches can lose even the rank, which these operations imply."""
+    return x.shape if x.has_rank else [None] * rank
 
 
 def suits_auto_pad(x: Value, slides: Sequence[Slide], widest_gap: int = 1) -> bool:
@@ -92,7 +107,7 @@ def suits_auto_pad(x: Value, slides: Sequence[Slide], widest_gap: int = 1) -> bo
     """
     if slides[0].padding != "SAME":
         return True
-    if x.graph.get_shape(x.name) is None:
+    if not x.has_rank:
         return False
     if all(x.shape[slide.axis] is not None for slide in slides):
         return True
@@ -118,7 +133,3 @@ def channels_first(x: Value, data_format: str, rank: int) -> Value:
 def in_format(y: Value, data_format: str, rank: int) -> Value:
     """Undoes `channels_first`."""
     return y.transpose(0, *range(2, rank), 1) if data_format.endswith("C") else y
-
-
-def lowest(dtype: np.dtype[Any]) -> float:
-    return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf

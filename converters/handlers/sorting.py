@@ -6,14 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnxcl.converters.handlers.joining import sizes_around
-from onnxcl.converters.handlers.reductions import for_sums
 from onnxcl.converters.handlers.scans import scan
 from onnxcl.converters.handlers.values import Value, translates
 
 
 def ascending(x: Value) -> list[Value]:
     """The values in order along the last axis, and their places in `x`. Equal ones keep their order."""
-    return x.several(2, "TopK", x.sizes(-1), largest=0)
+    return x.several(2, "TopK", x.size(-1), largest=0)
 
 
 @translates("TopKV2")
@@ -26,13 +25,13 @@ def top_k(x: Value, k: Value, *, result_types: Sequence[DTypeLike]) -> list[Valu
 @translates("NthElement")
 def nth_element(x: Value, n: Value, *, reverse: int = 0) -> Value:
     values, _ = x.several(2, "TopK", n.cast(np.int64).reshape(1) + 1, largest=reverse)
-    return values.apply("Gather", x.constant(-1), axis=-1)
+    return values.pick(-1, axis=-1)
 
 
 @translates("Unique", "UniqueWithCounts", "UniqueV2", "UniqueWithCountsV2")
 def unique(x: Value, axes: Value | None = None, *, result_types: Sequence[DTypeLike]) -> list[Value]:
     """Always along an axis, since each NaN then stays a value of its own, as in TensorFlow."""
-    keys = x.cast(np.int64) if x.dtype.kind in "biu" else for_sums(x)  # the types that onnxruntime has
+    keys = x.cast(np.int64) if x.dtype.kind in "biu" else x.widened()  # the types that onnxruntime has
     if axes is None or axes.shape == [0] or x.rank == 1:
         values, _, groups, counts = keys.several(4, "Unique", axis=0, sorted=0)
     else:
@@ -45,25 +44,25 @@ def unique(x: Value, axes: Value | None = None, *, result_types: Sequence[DTypeL
 
 
 @translates("LowerBound")
-def lower_bound(tables: Value, values: Value, *, result_types: Sequence[DTypeLike]) -> Value:
-    return _bisect(lambda entry, value: entry < value, tables, values).cast(result_types[0])
+def lower_bound(tables: Value, values: Value, *, result_dtype: DTypeLike) -> Value:
+    return _bisect(lambda entry, value: entry < value, tables, values).cast(result_dtype)
 
 
 @translates("UpperBound")
-def upper_bound(tables: Value, values: Value, *, result_types: Sequence[DTypeLike]) -> Value:
+def upper_bound(tables: Value, values: Value, *, result_dtype: DTypeLike) -> Value:
     """A NaN belongs at the end."""
-    return _bisect(lambda entry, value: ~(value < entry), tables, values).cast(result_types[0])
+    return _bisect(lambda entry, value: ~(value < entry), tables, values).cast(result_dtype)
 
 
 def _bisect(precedes: Callable[[Value, Value], Value], tables: Value, values: Value) -> Value:
     """Each value's place in its row's table. It probes as C++ does, so it agrees on the check's unsorted tables too."""
 
-    def halve(low: Value, high: Value, _turn: Value, tables: Value, values: Value) -> list[Value]:
+    def halve(low: Value, high: Value, _iteration: Value, tables: Value, values: Value) -> list[Value]:
         middle = (low + high) / 2
         is_above = precedes(tables.apply("GatherElements", middle, axis=1), values) & (low < high)
         return [is_above.where(middle + 1, low), is_above.where(high, middle)]
 
     padded = tables.apply("Pad", [0, 0, 0, 1])  # a search that has ended may probe past the end
-    bounds = [x.apply("Expand", values.sizes()) for x in (values.constant(0), tables.sizes(1, 2))]
-    turns = (tables.shape[1] or 2**31 - 1).bit_length()
-    return scan(halve, bounds, [values.constant(range(turns))], [padded, values])[0]
+    bounds = [x.apply("Expand", values.sizes()) for x in (values.constant(0), tables.size(1))]
+    iterations = (tables.shape[1] or 2**31 - 1).bit_length()
+    return scan(halve, bounds, [values.constant(range(iterations))], [padded, values])[0]

@@ -21,7 +21,7 @@ def real_transform(count: int, x: Value, lengths: Value) -> Complex:
     lengths = lengths.cast(np.int64)
     x = _fitted(x, count, lengths)
     length = lengths.part(count - 1, count)
-    z = _dft(x.apply("Unsqueeze", [-1]), x.rank, length / 2 + 1, onesided=1)
+    z = _dft(x.unsqueeze(-1), x.rank, length / 2 + 1, onesided=1)
     # The first bin and the middle one are real. Rounding would decide whether their angle is π or -π.
     bins = (length / 2 + 1).count_up()
     z = replace(z, imag=_ranked(((bins > 0) & (bins * 2 < length)).where(z.imag, 0), x.rank))
@@ -44,7 +44,7 @@ def inverse_real_transform(count: int, z: Complex, lengths: Value) -> Value:
 
 
 def _fitted(x: Value, count: int, lengths: Value) -> Value:
-    """Cut or padded to these sizes on its last axes."""
+    """`x`, cut or padded to these sizes on its last axes."""
     pads = x.vector(*[0] * (2 * x.rank - count), lengths - x.sizes(x.rank - count))
     return x if (known := pads.known) is not None and not known.any() else _ranked(x.apply("Pad", pads), x.rank)
 
@@ -55,24 +55,24 @@ def _along(axis: int, z: Complex, inverse: int) -> Complex:
         return z
     order = [*range(rank)]
     order[axis], order[-1] = order[-1], order[axis]
-    real, imag = (part.transpose(*order).apply("Unsqueeze", [-1]) for part in (z.real, z.imag))
-    result = _dft(real.apply("Concat", imag, axis=-1), rank, z.real.sizes(axis, axis + 1), inverse=inverse)
-    stacked = result.stacked and result.stacked.transpose(0, *(axis + 1 for axis in order))
+    real, imag = (part.transpose(*order).unsqueeze(-1) for part in (z.real, z.imag))
+    result = _dft(real.apply("Concat", imag, axis=-1), rank, z.real.size(axis), inverse=inverse)
+    stacked = None if result.stacked is None else result.stacked.transpose(0, *(axis + 1 for axis in order))
     return replace(result.each(lambda part: part.transpose(*order)), stacked=stacked)
 
 
 def _dft(signal: Value, rank: int, bins: Value, **attributes: int) -> Complex:
-    """Over the last of `rank` axes. One more holds the parts."""
+    """The transform over the last of `rank` axes. A further axis holds the real and imaginary parts."""
     rows = signal.sizes(0, rank - 1)
     spectrum = signal.reshape(rows.product(), signal.sizes(rank - 1)).apply("DFT", axis=1, **attributes)
-    real, imag = (spectrum.apply("Gather", signal.constant(part), axis=2).reshape(rows, bins) for part in range(2))
+    real, imag = (spectrum.pick(part, axis=2).reshape(rows, bins) for part in range(2))
     stacked = spectrum.transpose(2, 0, 1).reshape(2, rows, bins)
     return Complex(_ranked(real, rank), _ranked(imag, rank), _ranked(stacked, rank + 1))
 
 
 def _ranked(x: Value, rank: int) -> Value:
     """ONNX's inference loses even the rank where sizes are computed."""
-    if x.graph.get_shape(x.name) is None:
+    if not x.has_rank:
         x.graph.set_shape(x.name, [-1] * rank)
     return x
 
@@ -80,7 +80,7 @@ def _ranked(x: Value, rank: int) -> Value:
 def _of_any_rank(transform: Callable[..., Any], count: int, signal: Complex | Value, *lengths: Value) -> Any:
     """Where the rank is unknown, the axes that are not transformed become one."""
     first = signal.real if isinstance(signal, Complex) else signal
-    if first.graph.get_shape(first.name) is not None:
+    if first.has_rank:
         return transform(count, signal, *lengths)
     rows = first.sizes(0, -count)
     flat = _each(signal, lambda x: _ranked(x.reshape(rows.product(), x.sizes(-count)), count + 1))

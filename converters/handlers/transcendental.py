@@ -13,11 +13,6 @@ _FRACTION_DEPTH = 10
 _ERFC_VANISHES = 30  # from here on it is 0 even in float64
 
 
-def widened(x: Value) -> Value:
-    """A formula of several steps is too coarse in 16 bits."""
-    return x.cast(np.float32) if x.dtype.itemsize == 2 and x.dtype.kind not in "iu" else x
-
-
 @translates("Log")
 def log(x: Value) -> Value:
     """tf2onnx takes float64 through float32."""
@@ -26,13 +21,13 @@ def log(x: Value) -> Value:
 
 @translates("Expm1")
 def expm1(x: Value) -> Value:
-    wide, coefficients = widened(x), [1 / math.factorial(power) for power in range(1, 9)]
+    wide, coefficients = x.widened(), [1 / math.factorial(power) for power in range(1, 9)]
     return _near_zero(wide, coefficients, wide.apply("Exp") - 1).cast(x.dtype)
 
 
 @translates("Log1p")
 def log1p(x: Value) -> Value:
-    wide, coefficients = widened(x), [-((-1) ** power) / power for power in range(1, 10)]
+    wide, coefficients = x.widened(), [-((-1) ** power) / power for power in range(1, 10)]
     return _near_zero(wide, coefficients, (wide + 1).apply("Log")).cast(x.dtype)
 
 
@@ -61,7 +56,7 @@ def erfc(x: Value) -> Value:
     """1 - erf has no digits left in the tail, which a logarithm or a quotient would show. GELU does not mind."""
     if _is_for_gelu(x):
         return 1 - x.apply("Erf")
-    wide = widened(x)
+    wide = x.widened()
     start = 3 if x.dtype == np.float64 else 1.5
     is_tail = wide > start
     tail = _erfc_tail(is_tail.where(wide, start).apply("Min", _ERFC_VANISHES))
@@ -92,7 +87,7 @@ def _erfc_tail(x: Value) -> Value:
 @translates("Atan2")
 def atan2(y: Value, x: Value) -> Value:
     """The angle from the nearer axis, so that neither the quotient nor its gradient can overflow."""
-    dtype, y, x = y.dtype, widened(y), widened(x)
+    dtype, y, x = y.dtype, y.widened(), x.widened()
     is_steep = abs(y) > abs(x)
     short, long = is_steep.where(x, y), is_steep.where(y, x)
     are_infinite = abs(short).equal(math.inf)

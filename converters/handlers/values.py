@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from tf2onnx import handler, utils
 
 Handler = Callable[[Any, Any], None]  # it gets tf2onnx's graph and a node, and replaces the node
 HANDLERS: dict[str, Handler] = {}
+_FOLDED = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.floor_divide, "Min": np.minimum}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Value:
     @property
     def dtype(self) -> np.dtype[Any]:
         return helper.tensor_dtype_to_np_dtype(self.graph.get_dtype(self.name))
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "iu"
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f" or self.dtype.name == "bfloat16"
+
+    @property
+    def has_rank(self) -> bool:
+        return self.graph.get_shape(self.name) is not None
 
     @property
     def shape(self) -> list[int | None]:
@@ -57,7 +70,7 @@ class Value:
         return Value(self.graph, node.output[0], self.scope)
 
     def several(self, count: int, operator: str, *others: Operand | None, **attributes: Any) -> list[Value]:
-        """An ONNX operator on this value and `others`. A number takes this value's type, and a list is int64."""
+        """The `count` results of an ONNX operator. A number takes this value's type, and a list is int64."""
         names = ["" if other is None else self._operand(other).name for other in others]
         node = self.graph.make_node(operator, [self.name, *names], attributes, count, op_name_scope=self.scope)
         for name in node.output:
@@ -71,15 +84,20 @@ class Value:
     def equal(self, other: Operand) -> Value:
         return self.apply("Equal", other)
 
+    def unsqueeze(self, *axes: int) -> Value:
+        return self.apply("Unsqueeze", list(axes))
+
+    def pick(self, index: int, axis: int) -> Value:
+        """What lies at `index` of an axis, without that axis."""
+        return self.apply("Gather", self.constant(index), axis=axis)
+
     def _arithmetic(self, operator: str, other: Operand) -> Value:
-        """Sizes that are known stay known."""
+        """Constant int64 operands are folded, so that sizes that are known stay known."""
         other = self._operand(other)
         a, b = (x.known if x.dtype == np.int64 else None for x in (self, other))
         if a is None or b is None or (operator == "Div" and ((a < 0).any() or (b <= 0).any())):
             return self.apply(operator, other)
-        return self.constant(
-            {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.floor_divide}[operator](a, b)
-        )
+        return self.constant(_FOLDED[operator](a, b))
 
     def cast(self, dtype: DTypeLike) -> Value:
         if self.dtype == dtype:
@@ -88,6 +106,10 @@ class Value:
             return self.constant(known.astype(dtype), dtype)
         return self.apply("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
+    def widened(self) -> Value:
+        """16-bit floats as float32. They are too coarse for sums and formulas, and onnxruntime cannot scatter them."""
+        return self.cast(np.float32) if self.is_float and self.dtype.itemsize == 2 else self
+
     def where(self, yes: Value, no: Operand) -> Value:
         result = self.apply("Where", yes, yes._operand(no))
         self.graph.copy_dtype(yes.name, result.name)
@@ -95,25 +117,29 @@ class Value:
 
     def sizes(self, start: int = 0, end: int | None = None) -> Value:
         """Part of the shape, as a vector."""
-        sizes = self.shape[start:end] if self.graph.get_shape(self.name) is not None else [None]
+        sizes = self.shape[start:end] if self.has_rank else [None]
         if None not in sizes:
             return self.constant(np.array(sizes))
         return self.apply("Shape").part(start, 2**31 - 1 if end is None else end)
 
+    def size(self, axis: int) -> Value:
+        """The size of one axis, as a vector."""
+        return self.sizes(axis, None if axis == -1 else axis + 1)
+
     def sizes_after(self, leading: Value) -> Value:
-        """Of the axes that follow as many as `leading` has."""
-        if (rank := self.graph.get_rank(leading.name)) is not None:
-            return self.sizes(rank)
+        """The shape, without as many of its first axes as `leading` has."""
+        if leading.has_rank:
+            return self.sizes(leading.rank)
         return self.sizes().part(leading.sizes().sizes(), 2**31 - 1)
 
     def part(self, start: int | Value, end: int | Value) -> Value:
-        """Of a vector."""
+        """A slice along the first axis."""
         if isinstance(start, int) and isinstance(end, int) and (known := self.known) is not None:
             return self.constant(known[start:end], known.dtype)
         return self.apply("Slice", *([bound] if isinstance(bound, int) else bound for bound in (start, end)))
 
     def product(self) -> Value:
-        """Of a vector, as a vector."""
+        """The product of a vector's elements, as a vector."""
         if (known := self.known) is not None:
             return self.constant([known.prod()], known.dtype)
         return self.vector(1, self).apply("ReduceProd")
@@ -125,6 +151,10 @@ class Value:
             return self.constant(np.concatenate([part for part in contents if part is not None]))
         first, *rest = (self.constant([part]) if isinstance(part, int) else part for part in parts)
         return first.apply("Concat", *rest, axis=0)
+
+    def full(self, fill: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
+        """A tensor whose shape is this vector, as `np.full` makes one."""
+        return self.constant(fill, dtype).apply("Expand", self.cast(np.int64))
 
     def reshape(self, *sizes: int | Value) -> Value:
         if all(isinstance(size, int) for size in sizes) and (known := self.known) is not None:
@@ -138,6 +168,13 @@ class Value:
 
     def at_least(self, low: int) -> Value:
         return self.apply("Max", low) if (known := self.known) is None else self.constant(known.clip(low), self.dtype)
+
+    def at_most(self, high: Operand) -> Value:
+        return self._arithmetic("Min", high)
+
+    def checked_indices(self, size: Value) -> Value:
+        """Negative indices go out of range. TensorFlow refuses them, whereas ONNX would count them from the end."""
+        return (self < 0).where(size, self)
 
     def refusing(self, faults: Value) -> Value:
         """These integers, if every one of `faults` is 0. ONNX has no assertion, but an index can be out of range."""
@@ -218,24 +255,14 @@ def translates(*operations: str) -> Callable[[_Formula], _Formula]:
 
     To refuse a form, it raises a ValueError that says what is amiss, such as "its axis must be a constant".
 
-    The keyword `result_shape` gets what TensorFlow knows of the first result's shape, with -1 for an unknown size.
-    `result_dtype` gets its type.
-    `result_types` gets the NumPy type of each result, since tf2onnx drops most attributes that name a type.
+    Its keywords get the attributes of their names, and one whose type is a NamedTuple gets an attribute for each field.
+    Three more say what TensorFlow knows of the results, since tf2onnx drops most attributes that name a type:
+    `result_shape` (-1 is an unknown size) and `result_dtype` of the first, and `result_types` of them all.
     """
 
     def register(formula: _Formula) -> _Formula:
-        keywords = [name for name, p in inspect.signature(formula).parameters.items() if p.kind == p.KEYWORD_ONLY]
-
         def handle(graph: Any, node: Any) -> None:
-            found = {name: node.get_attr_value(name) for name in keywords if name in node.attr}
-            attributes = {name: x.decode() if isinstance(x, bytes) else x for name, x in found.items()}
-            if "result_shape" in keywords:
-                attributes["result_shape"] = node.output_shapes[0]
-            if "result_dtype" in keywords:
-                attributes["result_dtype"] = helper.tensor_dtype_to_np_dtype(node.output_dtypes[0])
-            if "result_types" in keywords:
-                attributes["result_types"] = [helper.tensor_dtype_to_np_dtype(code) for code in node.output_dtypes]
-            results = formula(*(Value(graph, name, node.name) for name in node.input), **attributes)
+            results = formula(*(Value(graph, name, node.name) for name in node.input), **keywords(formula, node))
             if results is None:
                 _leave_to_tf2onnx(graph, node)
             else:
@@ -245,6 +272,28 @@ def translates(*operations: str) -> Callable[[_Formula], _Formula]:
         return formula
 
     return register
+
+
+def keywords(formula: Callable[..., Any], node: Any) -> dict[str, Any]:
+    """The keyword arguments with which a formula translates a node."""
+    parameters = inspect.signature(formula).parameters.values()
+    wanted = {p.name: p.annotation for p in parameters if p.kind == p.KEYWORD_ONLY}
+    found = _attributes(node, wanted)
+    for name, annotation in wanted.items():
+        if name == "result_shape":
+            found[name] = node.output_shapes[0]
+        elif name == "result_dtype":
+            found[name] = helper.tensor_dtype_to_np_dtype(node.output_dtypes[0])
+        elif name == "result_types":
+            found[name] = [helper.tensor_dtype_to_np_dtype(code) for code in node.output_dtypes]
+        elif hasattr(annotation, "_fields"):
+            found[name] = annotation(**_attributes(node, annotation._fields))
+    return found
+
+
+def _attributes(node: Any, names: Iterable[str]) -> dict[str, Any]:
+    found = {name: node.get_attr_value(name) for name in names if name in node.attr}
+    return {name: x.decode() if isinstance(x, bytes) else x for name, x in found.items()}
 
 
 def _replace(graph: Any, node: Any, results: Sequence[Value]) -> None:

@@ -8,11 +8,11 @@ from onnxcl.converters.handlers.values import Value, translates
 @translates("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(logits: Value, labels: Value) -> list[Value]:
     """The second output is the gradient. A label out of range is an error, as in TensorFlow on a CPU."""
-    classes, labels = logits.sizes(1, 2), labels.cast(np.int64).apply("Unsqueeze", [1])
-    labels = (labels < 0).where(classes, labels)  # a gather would count a negative one from the end
+    classes = logits.size(1)
+    labels = labels.cast(np.int64).unsqueeze(1).checked_indices(classes)
     logarithms = logits.apply("LogSoftmax", axis=1)
     loss = -logarithms.apply("GatherElements", labels, axis=1).apply("Squeeze", [1])
-    return [loss, logarithms.apply("Exp") - labels.apply("Equal", classes.count_up()).cast(logits.dtype)]
+    return [loss, logarithms.apply("Exp") - labels.equal(classes.count_up()).cast(logits.dtype)]
 
 
 @translates("SoftmaxCrossEntropyWithLogits")
@@ -26,8 +26,8 @@ def cross_entropy(logits: Value, labels: Value) -> list[Value]:
 @translates("InTopKV2")
 def in_top_k(scores: Value, labels: Value, k: Value) -> Value:
     """Ties count in the label's favour. A label out of range, or a score that is not finite, is a miss."""
-    labels, k = labels.cast(np.int64).apply("Unsqueeze", [1]), k.cast(np.int64)
-    nearest = labels.apply("Min", scores.sizes(1, 2) - 1).apply("Max", 0)
+    labels, k = labels.cast(np.int64).unsqueeze(1), k.cast(np.int64)
+    nearest = labels.apply("Min", scores.size(1) - 1).apply("Max", 0)
     better = (scores > scores.apply("GatherElements", nearest, axis=1)).cast(np.int64)
-    rank = (scores.apply("Abs") < np.inf).where(better, k).apply("ReduceSum", [1])
-    return ((rank < k) & nearest.apply("Equal", labels)).apply("Squeeze", [1])
+    rank = (abs(scores) < np.inf).where(better, k).apply("ReduceSum", [1])
+    return ((rank < k) & nearest.equal(labels)).apply("Squeeze", [1])
