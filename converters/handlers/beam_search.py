@@ -80,20 +80,18 @@ def _advance(
 def _is_expanded(width: int, total: Value, children: Value, is_parent: Value, is_last: Value) -> Value:
     """TensorFlow expands one beam after another, and skips one that is pushed out before its parent gets to it."""
 
-    def visit(
-        ahead: Value, is_expanded: Value, beam: Value, scores: Value, is_child: Value, *fixed: Value
-    ) -> list[Value]:
-        total, is_earlier = fixed
+    def visit(ahead: Value, is_expanded: Value, beam: Value, scores: Value, is_child: Value) -> list[Value]:
         is_visited = is_expanded.apply("Gather", beam.reshape(1), axis=1)
-        beats = (_across(scores) > _down(total)) & (is_earlier | ~_down(is_child)) & _down(is_visited)
+        beats = (_across(scores) > own) & (~_down(is_child) | is_earlier) & _down(is_visited)
         ahead += beats.cast(np.int32).apply("ReduceSum", [2], keepdims=0)
         is_later = beam < beam.constant(range(width))
         return [ahead, is_expanded & ~(is_child & is_visited & is_later & (ahead >= width))]
 
-    ahead = (_across(total) > _down(total)).cast(np.int32).apply("ReduceSum", [2], keepdims=0)
+    own = _down(total)
+    ahead = (_across(total) > own).cast(np.int32).apply("ReduceSum", [2], keepdims=0)
     is_earlier = is_last.cast(np.int32).apply("CumSum", 2).equal(0)
     sequences = [total.constant(range(width)), children.transpose(1, 0, 2), is_parent.transpose(1, 0, 2)]
-    return scan(visit, [ahead, ahead >= 0], sequences, [total, is_earlier])[1]
+    return scan(visit, [ahead, ahead >= 0], sequences)[1]
 
 
 def _down(x: Value) -> Value:

@@ -69,8 +69,8 @@ def _regrouped(x: Value, dtype: np.dtype[Any]) -> Value:
     if dtype.itemsize == short:
         return x.cast(places.dtype).unsqueeze(-1).apply("BitShift", places, direction="RIGHT").cast(dtype)
     parts = x.cast(f"u{short}").cast(places.dtype).apply("BitShift", places, direction="LEFT")
-    first, *rest = parts.cast(dtype).several(long // short, "Split", axis=-1, num_outputs=long // short)
-    return sum(rest, first).apply("Squeeze", [-1])
+    first, *rest = parts.cast(dtype).split(long // short, axis=-1)
+    return sum(rest, first).squeeze(-1)
 
 
 def _keeps_only_sign(graph: Any, name: str) -> bool:
@@ -83,5 +83,5 @@ def _keeps_only_sign(graph: Any, name: str) -> bool:
 
 
 def has_sign_bit(x: Value) -> Value:
-    """Whether a float is negative or -0."""
-    return x + 1 / x < 0
+    """Whether a float is negative or -0. The sign of a zero shows only in a division by it."""
+    return x < -1 / x

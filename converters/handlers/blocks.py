@@ -34,7 +34,7 @@ def space_to_batch_nd(x: Value, block: Value, paddings: Value) -> Value:
     batch, space, rest = x.size(0), (x.sizes(1, count + 1) + before + after) / block, x.sizes(count + 1)
     untouched = [0] * (x.rank - count - 1)
     padded = x.apply("Pad", x.vector(0, before, *untouched, 0, after, *untouched))
-    pairs = [sizes.part(number, number + 1) for number in range(count) for sizes in (space, block)]
+    pairs = [sizes.entry(number) for number in range(count) for sizes in (space, block)]
     order = *range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, x.rank + count)
     return padded.reshape(batch, *pairs, rest).transpose(*order).reshape(batch * block.product(), space, rest)
 

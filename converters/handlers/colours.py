@@ -12,7 +12,7 @@ def rgb_to_hsv(images: Value) -> Value:
 
 @translates("HSVToRGB")
 def hsv_to_rgb(images: Value) -> Value:
-    hue, saturation, value = _channels(images)
+    hue, saturation, value = images.split(3, axis=-1)
     return (1 - saturation + saturation * _pure_colour(hue * 6)) * value
 
 
@@ -30,12 +30,8 @@ def adjust_saturation(images: Value, factor: Value) -> Value:
     return value - _ratio(value - images, chroma) * (saturation * value)
 
 
-def _channels(images: Value) -> list[Value]:
-    return images.several(3, "Split", axis=-1, num_outputs=3)
-
-
 def _value_and_chroma(images: Value) -> tuple[Value, Value]:
-    red, *others = _channels(images)
+    red, *others = images.split(3, axis=-1)
     value = red.apply("Max", *others)
     return value, value - red.apply("Min", *others)
 
@@ -46,7 +42,7 @@ def _ratio(part: Value, whole: Value) -> Value:
 
 def _hue(images: Value, value: Value, chroma: Value) -> Value:
     """In sixths of the circle: red is 0, green 2 and blue 4."""
-    red, green, blue = _channels(images)
+    red, green, blue = images.split(3, axis=-1)
     not_red = green.equal(value).where(_ratio(blue - red, chroma) + 2, _ratio(red - green, chroma) + 4)
     hue = red.equal(value).where(_ratio(green - blue, chroma), not_red)
     return (hue < 0).where(hue + 6, hue)

@@ -1,18 +1,12 @@
 """Comparisons, each in its operands' own type. tf2onnx makes floats of integers, and integers of bfloat16."""
 
 import math
+import operator
 
 from onnxcl.converters.handlers.values import Value, translates
 
-
-@translates("Greater")
-def greater(x: Value, y: Value) -> Value:
-    return x > y
-
-
-@translates("Less")
-def less(x: Value, y: Value) -> Value:
-    return x < y
+translates("Greater")(operator.gt)
+translates("Less")(operator.lt)
 
 
 @translates("Equal")

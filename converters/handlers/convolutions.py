@@ -113,7 +113,7 @@ def transposed_convolution(
     channels, per_group = wanted[depth], known_sizes(kernel, rank)[-2]
     groups = channels // per_group if channels > 0 and per_group else 1
     if not is_spatial and (channels < 0 or not per_group):  # ONNX must know the groups beforehand
-        size = size.refusing(sizes.part(depth, depth + 1) - kernel.size(rank - 2))
+        size = size.refusing(sizes.entry(depth) - kernel.size(rank - 2))
 
     stride, dilation = np.array(geometry.strides[space]), np.array(geometry.dilations[space])
     reach = (kernel.sizes(0, rank - 2) - 1) * x.constant(dilation) + 1

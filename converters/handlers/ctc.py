@@ -24,7 +24,7 @@ def greedy_decoder(logits: Value, lengths: Value, *, merge_repeated: int = 0, bl
     best = logits.apply("IsNaN").where(in_place_of_nan, logits).apply("ArgMax", axis=2)
     is_live = live_steps(logits, lengths)
     cost = -is_live.where(logits.apply("GatherElements", best, axis=2), 0).apply("ReduceSum", [0], keepdims=0)
-    labels, is_kept = (x.apply("Squeeze", [2]).transpose(1, 0) for x in (best, is_live))
+    labels, is_kept = (x.squeeze(2).transpose(1, 0) for x in (best, is_live))
     is_kept &= ~labels.equal(logits.sizes(2) + blank_index if blank_index < 0 else blank_index)
     if merge_repeated:
         is_kept &= ~labels.equal(shifted(labels, -1))
@@ -71,7 +71,7 @@ def loss(
     gradient = logarithms.apply("Exp").apply("ScatterElements", classes, -visits, axis=2, reduction="add")
     # More labels than steps are either an error or to be ignored.
     counts = (lengths > 0) & (segment_sizes(rows, batch) <= lengths.cast(np.int64))
-    losses = is_possible.where(-total, np.inf).apply("Squeeze", [1])
+    losses = is_possible.where(-total, np.inf).squeeze(1)
     return [counts.where(losses, 0), (is_live & counts.unsqueeze(1)).where(gradient, 0)]
 
 

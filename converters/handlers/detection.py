@@ -32,7 +32,7 @@ def suppress_with_scores(
     *,
     pad_to_max_output_size: int = 0,
 ) -> list[Value]:
-    if sigma.known is not None and sigma.known == 0:
+    if sigma.known == 0:
         picks = suppress(boxes, scores, limit, overlap, least)
         return _counted([picks, scores.apply("Gather", picks)], limit, pad_to_max_output_size)
     floats = (x.cast(np.float32) for x in (boxes, scores, overlap, least, sigma))
@@ -57,7 +57,7 @@ def suppress_by_class(
     per_class, total = (x.cast(np.int64).reshape(1) for x in (per_class, total))
     scores = scores.transpose(0, 2, 1)
     if boxes.shape[2] == 1:
-        boxes = boxes.apply("Squeeze", [2])
+        boxes = boxes.squeeze(2)
         rows = _selected(boxes, scores, per_class, overlap, least)
         image, kind = rows.pick(0, axis=1), rows.pick(1, axis=1)
     else:
@@ -78,7 +78,7 @@ def suppress_by_class(
     ranks = scores.apply("Pad", [0, 1], -np.inf).apply("Gather", slots).several(2, "TopK", size, axis=1)[1]
     best = slots.apply("GatherElements", ranks, axis=1)
     padded = corners.apply("Pad", [0, 0, 1, 0]), scores.apply("Pad", [0, 1]), kind.cast(np.float32).apply("Pad", [0, 1])
-    found = (end - start).apply("Min", size).apply("Squeeze", [1])
+    found = (end - start).apply("Min", size).squeeze(1)
     return [*(x.apply("Gather", best) for x in padded), found.cast(np.int32)]
 
 
@@ -102,24 +102,24 @@ def _suppress_softly(
     # A further box that is never picked gives every iteration something to look at.
     boxes, scores = boxes.apply("Pad", [0, 0, 1, 0]), (scores > least).where(scores, -np.inf)
     scores = scores.apply("Pad", [0, 1], -np.inf)
-    iterations = limit.at_most(scores.sizes().reshape()).at_least(1).count_up()
-    _, picks, best = scan(_take_best, [scores], [iterations], [boxes, overlap, least, sigma])
+    numbers, is_soft = scores.sizes().count_up(), sigma > 0
+    decay = -0.5 / is_soft.where(sigma, np.inf)
+
+    def take_best(scores: Value, _iteration: Value, boxes: Value) -> list[Value]:
+        pick = scores.apply("ArgMax", keepdims=0)
+        iou = _overlaps(boxes, pick)
+        lowered = scores * (iou * iou * decay).apply("Exp")
+        stays = (lowered > least) & ((iou <= overlap) | is_soft) & ~pick.equal(numbers)
+        return [stays.where(lowered, -np.inf), pick, scores.apply("Gather", pick)]
+
+    _, picks, best = scan(take_best, [scores], [numbers.part(0, limit.at_least(1).reshape(1))], [boxes])
     count = (best > least).cast(np.int64).apply("ReduceSum").apply("Min", limit)
     return [picks.part(0, count), best.part(0, count)]
 
 
-def _take_best(scores: Value, _step: Value, boxes: Value, overlap: Value, least: Value, sigma: Value) -> list[Value]:
-    """The scores that are left, the best box, and its score."""
-    pick, is_soft = scores.apply("ArgMax", keepdims=0), sigma > 0
-    iou = _overlaps(boxes, pick)
-    lowered = scores * (iou * iou * (-0.5 / is_soft.where(sigma, np.inf))).apply("Exp")
-    stays = (lowered > least) & ((iou <= overlap) | is_soft) & ~pick.equal(boxes.size(0).count_up())
-    return [stays.where(lowered, -np.inf), pick, scores.apply("Gather", pick)]
-
-
 def _overlaps(boxes: Value, pick: Value) -> Value:
     """The intersection over the union of each box with the picked one. Either pair of corners may describe a box."""
-    first, second = boxes.several(2, "Split", axis=1, num_outputs=2)
+    first, second = boxes.split(2, axis=1)
     low, high = first.apply("Min", second), first.apply("Max", second)
     sides = high.apply("Min", high.apply("Gather", pick)) - low.apply("Max", low.apply("Gather", pick))
     common, area = (x.apply("ReduceProd", [1], keepdims=0) for x in (sides.apply("Max", 0), high - low))

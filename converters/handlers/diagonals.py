@@ -29,7 +29,7 @@ class _Band:
     @classmethod
     def of(cls, x: Value, k: Value | None, align: str) -> "_Band":
         ends = x.constant([0]) if k is None else k.cast(np.int64).reshape(-1)
-        return cls(ends.part(0, 1), ends.part(-1, 2), align)
+        return cls(ends.entry(0), ends.part(-1, 2), align)
 
     @property
     def count(self) -> Value:

@@ -28,7 +28,7 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 
 
 @translates("Bincount")
 def bincount(bins: Value, size: Value, weights: Value) -> Value:
-    return _count_in_rows(bins.reshape(1, bins.sizes().product()), size, weights).apply("Squeeze", [0])
+    return _count_in_rows(bins.reshape(1, bins.sizes().product()), size, weights).squeeze(0)
 
 
 @translates("DenseBincount")
@@ -52,7 +52,7 @@ def _count_in_rows(bins: Value, size: Value, weights: Value) -> Value:
 @translates("HistogramFixedWidth")
 def histogram(x: Value, limits: Value, size: Value, *, result_dtype: DTypeLike) -> Value:
     """In float64, as in TensorFlow, or a value at the edge of a bin would land in its neighbour."""
-    low, high = (limits.cast(np.float64).part(end, end + 1) for end in (0, 1))
+    low, high = (limits.cast(np.float64).entry(end) for end in (0, 1))
     count = size.cast(np.float64)
     bins = (x.cast(np.float64).reshape(-1) - low) / (high / count - low / count)
     return segment_sizes(bins.apply("Max", 0).apply("Min", count - 1).cast(np.int64), size).cast(result_dtype)

@@ -4,6 +4,7 @@ A rounding error before the rounding becomes a whole step after it, so these fol
 ONNX's QuantizeLinear would take ties to the other side, and has neither narrow ranges nor other numbers of bits.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,22 +14,17 @@ from onnxcl.converters.handlers.values import Value, translates
 
 @translates("FakeQuantWithMinMaxArgs")
 def fake_quant_args(x: Value, *, min: float = -6, max: float = 6, num_bits: int = 8, narrow_range: int = 0) -> Value:
-    return _fake_quant(x, x.constant(min, x.dtype), x.constant(max, x.dtype), num_bits, narrow_range, divides=False)
-
-
-@translates("FakeQuantWithMinMaxVars")
-def fake_quant_vars(x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: int = 0) -> Value:
-    return _fake_quant(x, low, high, num_bits, narrow_range, divides=True)
+    low, high = x.constant(min, x.dtype), x.constant(max, x.dtype)
+    return _fake_quant(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
 
 
 @translates("FakeQuantWithMinMaxVarsPerChannel")
-def fake_quant_per_channel(x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: int = 0) -> Value:
-    return _fake_quant(x, low, high, num_bits, narrow_range, divides=False)
-
-
-def _fake_quant(x: Value, low: Value, high: Value, bits: int, first: int, *, divides: bool) -> Value:
+def _fake_quant(
+    x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: int = 0, divides: bool = False
+) -> Value:
     """The range is nudged so that zero is a step. One from zero to zero has not been trained, and gives zeros."""
-    last, is_trained = 2**bits - 1, ~(low.equal(0) & high.equal(0))
+    first, last = narrow_range, 2**num_bits - 1
+    is_trained = ~(low.equal(0) & high.equal(0))
     extent = is_trained.where(high - low, 1)
     step, density = extent / (last - first), (last - first) / extent
     zero = ((first - low / step).apply("Clip", first, last) + 0.5).apply("Floor")
@@ -36,6 +32,9 @@ def _fake_quant(x: Value, low: Value, high: Value, bits: int, first: int, *, div
     above = x.apply("Min", high).apply("Max", low) - low
     steps: Value = (above / step if divides else above * density) - (zero - first)
     return (steps + 0.5).apply("Floor") * is_trained.where(step, 0)
+
+
+translates("FakeQuantWithMinMaxVars")(partial(_fake_quant, divides=True))
 
 
 class _Quantizer(NamedTuple):
@@ -66,7 +65,8 @@ def symmetric(x: Value, low: Value, high: Value, bits: Value, *, quantizer: _Qua
     else:
         low, high = (wide.apply(extreme, others, noop_with_empty_axes=1) for extreme in ("ReduceMin", "ReduceMax"))
     count = x.constant(2.0 ** np.arange(64), dtype).apply("Gather", bits - signed)
-    first, last = narrow - count if signed else x.constant(0, dtype), count - 1
+    first = narrow - count if signed else x.constant(0, dtype)
+    last = count - 1
     below, above = (
         (level * end > 0).where(level / end, float(np.finfo(dtype).max)) for level, end in ((first, low), (last, high))
     )

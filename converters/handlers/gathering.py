@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from onnxcl.converters.handlers.joining import sizes_around
 from onnxcl.converters.handlers.scattering import with_spare_row
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
 
 
 @translates("GatherV2")
@@ -76,7 +76,7 @@ def unravel(numbers: Value, shape: Value) -> Value:
     rest = numbers.unsqueeze(0)
     coordinates: list[Value] = []
     for axis in reversed(range(rank)):
-        size = shape.part(axis, axis + 1)
+        size = shape.entry(axis)
         coordinates.insert(0, rest.apply("Mod", size))
         rest = rest / size
-    return coordinates[0].apply("Concat", *coordinates[1:], axis=0)
+    return concatenate(coordinates)

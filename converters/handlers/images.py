@@ -12,9 +12,9 @@ def crop_and_resize(
     images: Value, boxes: Value, owners: Value, size: Value, *, method: str = "bilinear", extrapolation_value: float = 0
 ) -> Value:
     batch, height, width, channels = map(images.size, range(4))
-    top, left, bottom, right = boxes.several(4, "Split", axis=1, num_outputs=4)
-    y, has_row = _across_box(top, bottom, height, size.part(0, 1))
-    x, has_column = _across_box(left, right, width, size.part(1, 2))
+    top, left, bottom, right = boxes.split(4, axis=1)
+    y, has_row = _across_box(top, bottom, height, size.entry(0))
+    x, has_column = _across_box(left, right, width, size.entry(1))
     y, x = y.unsqueeze(2), x.unsqueeze(1)
     pixels = images.reshape(batch * height * width, channels)
     owners = owners.cast(np.int64).checked_indices(batch).unsqueeze(1, 2)
@@ -59,9 +59,9 @@ def projective_transform(
     """Not GridSample, which has no wrapping and no fill value, and mirrors and rounds otherwise."""
     batch, height, width, channels = map(images.size, range(4))
     tall, wide = height.cast(np.float32), width.cast(np.float32)
-    rows, columns = (size.part(axis, axis + 1).cast(np.int64).count_up().cast(np.float32) for axis in range(2))
+    rows, columns = (size.entry(axis).cast(np.int64).count_up().cast(np.float32) for axis in range(2))
     rows, columns = rows.unsqueeze(0, 2, 3), columns.unsqueeze(0, 1, 3)
-    t = transforms.unsqueeze(1, 2).several(8, "Split", axis=3, num_outputs=8)
+    t = transforms.unsqueeze(1, 2).split(8, axis=3)
     depth = t[6] * columns + t[7] * rows + 1
     finite = ~depth.equal(0)
     depth = finite.where(depth, 1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
 
 
 class SizesAround(NamedTuple):
@@ -40,10 +40,9 @@ def sizes_around(x: Value, axis: Value) -> SizesAround:
 @translates("Concat")
 def concat(axis: Value, *parts: Value) -> Value:
     if (known := axis.known) is not None:
-        return parts[0].apply("Concat", *parts[1:], axis=known.item())
+        return concatenate(parts, known.item())
     around = sizes_around(parts[0], axis)
-    first, *rest = map(around.fold, parts)
-    return around.unfold(first.apply("Concat", *rest, axis=1))
+    return around.unfold(concatenate(map(around.fold, parts), axis=1))
 
 
 @translates("ConcatV2")
@@ -63,17 +62,12 @@ def concat_offsets(axis: Value, *shapes: Value) -> list[Value]:
 @translates("Pack")
 def stack(*parts: Value, axis: int = 0) -> Value | None:
     """tf2onnx needs the rank for a negative axis, here as in ConcatV2 and Unpack."""
-    if parts[0].has_rank:
-        return None
-    first, *rest = (part.unsqueeze(axis) for part in parts)
-    return first.apply("Concat", *rest, axis=axis)
+    return None if parts[0].has_rank else concatenate([part.unsqueeze(axis) for part in parts], axis)
 
 
 @translates("Unpack")
 def unstack(x: Value, *, axis: int = 0, result_types: Sequence[DTypeLike]) -> list[Value] | None:
-    if x.has_rank:
-        return None
-    return [x.pick(place, axis) for place in range(len(result_types))]
+    return None if x.has_rank else [x.pick(place, axis) for place in range(len(result_types))]
 
 
 @translates("SplitV")
@@ -109,7 +103,7 @@ def dynamic_stitch(*inputs: Value) -> Value:
     sources = _sources(row.vector(*(places.reshape(-1).cast(np.int64) for places in indices)))
     if (known := sources.known) is None or -1 in known:
         rows.append(row.vector(1, row).full(0, data[0].dtype))
-    return rows[0].apply("Concat", *rows[1:], axis=0).apply("Gather", sources)
+    return concatenate(rows).apply("Gather", sources)
 
 
 def _sources(places: Value) -> Value:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from onnxcl.converters.handlers.slicing import Masks, has_bit
 from onnxcl.converters.handlers.values import Value, translates
 
 
@@ -42,8 +43,8 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
     for axis, (size, length) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size is not None and size == length:
             continue
-        whole, part = x.sizes(axis, axis + 1), update.sizes(axis, axis + 1)
-        start = starts.cast(np.int64).part(axis, axis + 1).at_least(0).apply("Min", whole - part)
+        whole, part = x.size(axis), update.size(axis)
+        start = starts.cast(np.int64).entry(axis).at_least(0).at_most(whole - part)
         places = whole.count_up() - start
         is_within = (places >= 0) & (places < part)
         if not length:  # an empty update has nothing to read
@@ -54,29 +55,16 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
 
 
 @translates("TFL_STRIDED_SLICE")
-def slice_by_lengths(
-    x: Value,
-    begin: Value,
-    lengths: Value,
-    strides: Value,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    shrink_axis_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-) -> Value:
+def slice_by_lengths(x: Value, begin: Value, lengths: Value, strides: Value, *, masks: Masks) -> Value:
     """The form with `offset`, in which each end counts from its beginning once that is inside the axis."""
     steps = strides.required("strides")
-    if end_mask or ellipsis_mask or new_axis_mask or (steps < 0).any():
+    if masks.end_mask or masks.ellipsis_mask or masks.new_axis_mask or (steps < 0).any():
         raise ValueError("with `offset`, it can have no open end, ellipsis, new axis or negative stride")
     axes, sizes = list(range(len(steps))), x.sizes(0, len(steps))
-
-    def masked(mask: int) -> Value:
-        return x.constant([mask >> axis & 1 for axis in axes], bool)
-
+    is_open = x.constant([has_bit(masks.begin_mask, axis) for axis in axes], bool)
+    is_shrunk = [has_bit(masks.shrink_axis_mask, axis) for axis in axes]
     start = begin.cast(np.int64)
-    start = masked(begin_mask).where(sizes * 0, (start < 0).where(start + sizes, start).at_least(0).apply("Min", sizes))
-    end = masked(shrink_axis_mask).where(start + 1, start + lengths.cast(np.int64))
+    start = is_open.where(sizes * 0, (start < 0).where(start + sizes, start).at_least(0).at_most(sizes))
+    end = x.constant(is_shrunk, bool).where(start + 1, start + lengths.cast(np.int64))
     y = x.apply("Slice", start, end, axes, steps.tolist())
-    return y.apply("Squeeze", [axis for axis in axes if shrink_axis_mask >> axis & 1]) if shrink_axis_mask else y
+    return y.squeeze(*np.flatnonzero(is_shrunk)) if any(is_shrunk) else y

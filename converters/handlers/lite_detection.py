@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import TO_THE_END, Value, translates
 
 _JUST_BELOW = 1 - 2**-24  # times a positive float32, the one before it
 
@@ -16,8 +16,10 @@ def non_max_suppression(
         raise ValueError("ONNX has no soft suppression, so soft_nms_sigma must be 0")
     length = most.cast(np.int64).reshape(1)
     wanted = (overlap > 0).where(length, length.apply("Min", 1))
-    found = _suppressed(boxes, scores.apply("Unsqueeze", [0]), wanted, overlap * _JUST_BELOW, least_score)[1]
-    chosen = [found.cast(np.int32), *([] if sigma is None else [scores.apply("Gather", found)])]
+    found = _suppressed(boxes, scores.unsqueeze(0), wanted, overlap * _JUST_BELOW, least_score)[1]
+    chosen = [found.cast(np.int32)]
+    if sigma is not None:
+        chosen.append(scores.apply("Gather", found))
     return [*(_padded(x, length) for x in chosen), found.sizes().reshape().cast(np.int32)]
 
 
@@ -40,8 +42,8 @@ def detection_postprocess(
     detections_per_class: int = 100,
 ) -> list[Value]:
     """Regular suppression is class by class. The fast kind is of all boxes together, each by its best score."""
-    boxes = _decoded(_only_image(encodings), anchors, [y_scale, x_scale, h_scale, w_scale])
-    scores = _only_image(scores).apply("Slice", [-num_classes], [2**31 - 1], [1])  # without the background
+    boxes = _decoded(encodings.squeeze(0), anchors, [y_scale, x_scale, h_scale, w_scale])
+    scores = scores.squeeze(0).apply("Slice", [-num_classes], [TO_THE_END], [1])  # without the background
     # A score that equals the threshold passes. A device may flush the float below 0.
     least = np.float32(nms_score_threshold)
     below = min(np.nextafter(least, np.float32(-np.inf)), least - np.finfo(np.float32).tiny)
@@ -55,39 +57,33 @@ def detection_postprocess(
         best, order = candidates.several(2, "TopK", count)
         results = [boxes.apply("Gather", found.apply("Gather", order)), classes.apply("Gather", order), best]
     else:
-        found = _suppressed(boxes, scores.apply("ReduceMax", [1], keepdims=0).apply("Unsqueeze", [0]), most, *limits)[1]
+        found = _suppressed(boxes, scores.apply("ReduceMax", [1], keepdims=0).unsqueeze(0), most, *limits)[1]
         count, kept = found.sizes(), min(max_classes_per_detection, num_classes)
         best, classes = scores.apply("Gather", found).several(2, "TopK", [kept])
-        repeated = boxes.apply("Gather", found.apply("Unsqueeze", [1]).apply("Expand", [1, kept]))
+        repeated = boxes.apply("Gather", found.unsqueeze(1).apply("Expand", [1, kept]))
         unused = [0, max_classes_per_detection - kept]
         results = [
             x.apply("Pad", unused, None, [1]).reshape(count * max_classes_per_detection, *row)
             for x, row in ((repeated, [4]), (classes, []), (best, []))
         ]
     length = most * max_classes_per_detection
-    return [*(_padded(x.cast(np.float32), length).apply("Unsqueeze", [0]) for x in results), count.cast(np.float32)]
-
-
-def _only_image(x: Value) -> Value:
-    return x.apply("Squeeze", [0])
+    return [*(_padded(x.cast(np.float32), length).unsqueeze(0) for x in results), count.cast(np.float32)]
 
 
 def _decoded(encodings: Value, anchors: Value, scales: list[float]) -> Value:
     """Corners, from centres and sizes that are relative to the anchors'. Key points may follow them."""
     scaled = encodings.apply("Slice", [0], [4], [1]) / encodings.constant(scales, np.float32)
-    shift, growth = scaled.several(2, "Split", axis=1, num_outputs=2)
-    origin, size = anchors.several(2, "Split", axis=1, num_outputs=2)
+    shift, growth = scaled.split(2, axis=1)
+    origin, size = anchors.split(2, axis=1)
     centre, half = shift * size + origin, growth.apply("Exp") * size * 0.5
     return (centre - half).apply("Concat", centre + half, axis=1)
 
 
 def _suppressed(boxes: Value, scores: Value, *limits: Value) -> tuple[Value, Value]:
     """The class and the number of each box that stays."""
-    boxes, scores = (x.apply("Unsqueeze", [0]) for x in (boxes, scores))
-    found = boxes.apply("NonMaxSuppression", scores, *(x.reshape(1) for x in limits))
-    classes, numbers = (found.apply("Gather", found.constant(column), axis=1) for column in (1, 2))
-    return classes, numbers
+    found = boxes.unsqueeze(0).apply("NonMaxSuppression", scores.unsqueeze(0), *(x.reshape(1) for x in limits))
+    return found.pick(1, axis=1), found.pick(2, axis=1)
 
 
 def _padded(x: Value, length: Value) -> Value:
-    return x.apply("Pad", x.vector(0, length - x.sizes(0, 1)), None, [0])
+    return x.apply("Pad", x.vector(0, length - x.size(0)), None, [0])

@@ -9,7 +9,7 @@ from tf2onnx import utils
 from tf2onnx.onnx_opset.controlflow import inline_subgraph
 from tf2onnx.tf_loader import find_function
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
 from onnxcl.converters.lite.loops import NO_ARRAY
 
 
@@ -17,7 +17,7 @@ from onnxcl.converters.lite.loops import NO_ARRAY
 def while_loop(
     *initial: Value, cond_subgraph_index: str, body_subgraph_index: str, counters: Sequence[int]
 ) -> list[Value]:
-    """For a variable that has one of `counters`, the body returns a row: see `lite_loops.find_arrays`."""
+    """For a variable that has one of `counters`, the body returns a row: see `find_arrays` in lite/loops.py."""
     outer, scope = initial[0].graph, initial[0].scope
     condition, body = find_function(cond_subgraph_index), find_function(body_subgraph_index)
     condition.parent_graph = body.parent_graph = outer
@@ -25,18 +25,18 @@ def while_loop(
     others = [place for place in range(len(initial)) if place not in arrays]
     carried = [place for place in others if not _is_passed_on(body, place)]
 
-    def goes_on(graph: Any, variables: Sequence[str]) -> Value:
+    def condition_in(graph: Any, variables: Sequence[str]) -> Value:
         binding = {condition.input_names[place]: variables[place] for place in others}
         (name,) = inline_subgraph(graph, condition, utils.make_name(f"{scope}/condition"), binding)
         return Value(graph, name, scope) if graph.get_shape(name) == [] else Value(graph, name, scope).reshape()
 
-    starts, continues = goes_on(outer, [x.name for x in initial]), goes_on(body, body.outputs)
+    starts, continues = condition_in(outer, [x.name for x in initial]), condition_in(body, body.outputs)
     variables, results = list(body.inputs), [body.outputs[place] for place in carried + arrays]
     for place in set(range(len(initial))) - set(carried):
         variables[place].type = "Identity"
         body.replace_inputs(variables[place], [initial[place].name])
     body.inputs = []
-    body.add_graph_input(utils.make_name("turn"), TensorProto.INT64, [])
+    body.add_graph_input(utils.make_name("iteration"), TensorProto.INT64, [])
     body.add_graph_input(utils.make_name("condition"), TensorProto.BOOL, [])
     body.inputs += [variables[place] for place in carried]
     body.outputs = [continues.name, *results]
@@ -68,8 +68,6 @@ def _is_passed_on(body: Any, place: int) -> bool:
 
 def _with_rows(array: Value, rows: Value, start: Value) -> Value:
     """The loop may begin after the first row, and end before the last."""
-    count, first = rows.sizes(0, 1), start.cast(np.int64).reshape(1)
-    rows = rows.reshape(count, array.sizes(1))  # without a turn, ONNX leaves their shape open
-    return array.apply("Slice", [0], first).apply(
-        "Concat", rows, array.apply("Slice", first + count, array.sizes(0, 1)), axis=0
-    )
+    count, first = rows.size(0), start.cast(np.int64).reshape(1)
+    rows = rows.reshape(count, array.sizes(1))  # without an iteration, ONNX leaves their shape open
+    return concatenate([array.part(0, first), rows, array.part(first + count, array.size(0))])

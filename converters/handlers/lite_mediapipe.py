@@ -1,11 +1,11 @@
-"""MediaPipe's custom operators. `converters/mediapipe.py` reads their options, and has versions for the check."""
+"""MediaPipe's custom operators. `lite/mediapipe.py` reads their options, and has versions for the check."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
 from onnxcl.converters.lite.mediapipe import Window
 
 
@@ -35,10 +35,10 @@ def max_pooling_with_argmax(x: Value, *, custom_options: Sequence[int]) -> list[
     padding = (reach - 1 + size - sizes).at_least(0)
     padded = x.apply("Pad", x.vector(padding / 2, padding - padding / 2), -math.inf, [1, 2])
     taps = [
-        padded.apply("Slice", list(place), reach + list(place), [1, 2], stride).apply("Unsqueeze", [4])
+        padded.apply("Slice", list(place), reach + list(place), [1, 2], stride).unsqueeze(4)
         for place in np.ndindex(*window.size)
     ]
-    windows = taps[0].apply("Concat", *taps[1:], axis=4)
+    windows = concatenate(taps, axis=4)
     best = windows.apply("ReduceMax", [4], keepdims=0)
     places = windows.apply("ArgMax", axis=4, keepdims=0).cast(x.dtype) + 0.1
     return [best if window.limits is None else best.apply("Clip", *window.limits), places]
@@ -50,13 +50,13 @@ def max_unpooling(x: Value, places: Value, *, custom_options: Sequence[int]) -> 
     if (window.size != window.stride).any():
         raise ValueError("its strides must equal its window")
     numbers = x.constant(np.arange(window.size.prod()).reshape(window.size[0], 1, window.size[1], 1), x.dtype)
-    spread, chosen = (each.apply("Unsqueeze", [2, 4]) for each in (x, places.apply("Floor")))
+    spread, chosen = (each.unsqueeze(2, 4) for each in (x, places.apply("Floor")))
     return chosen.equal(numbers).where(spread, 0).reshape(x.sizes() * [1, *window.size.tolist(), 1])
 
 
 @translates("TFL_Resampler")
 def resampler(image: Value, warp: Value) -> Value:
-    return _sampled(image, *warp.several(2, "Split", axis=3, num_outputs=2))
+    return _sampled(image, *warp.split(2, axis=3))
 
 
 @translates("TFL_TransformTensorBilinear")
@@ -65,7 +65,7 @@ def transform_tensor(image: Value, matrix: Value, *, output_height: int = 0, out
     _require_second_version(output_height > 0)
     rows, columns = np.indices((1, output_height, output_width, 1))[1:3] + 0.5
     x, y = (each - 0.5 for each in _transformed(matrix, *(image.constant(x, image.dtype) for x in (columns, rows))))
-    height, width = (image.sizes(axis, axis + 1).cast(image.dtype) for axis in (1, 2))
+    height, width = (image.size(axis).cast(image.dtype) for axis in (1, 2))
     return ((x >= 0) & (x <= width - 1) & (y >= 0) & (y <= height - 1)).where(_sampled(image, x, y), 0)
 
 
@@ -90,7 +90,7 @@ def landmarks_to_matrix(
     scale_y: float = 1,
     target_rotation_radians: float = 0,
 ) -> Value:
-    """The matrix that crops the box around a subset, once the line from left to right is turned to the target."""
+    """The matrix that crops the box around a subset, once the line from left to right is rotated to the target."""
     _require_second_version(len(subset_idxs) > 0)
 
     def constant(contents: Sequence[float] | Sequence[Sequence[float]]) -> Value:
@@ -101,12 +101,11 @@ def landmarks_to_matrix(
     length = line.apply("ReduceL2")
     cosine, sine = math.cos(target_rotation_radians), math.sin(target_rotation_radians)
     # The directions of the crop's own axes, as rows.
-    across = (
-        (length > 0).where(line / length, constant([1, 0])).apply("MatMul", constant([[cosine, -sine], [sine, cosine]]))
-    )
+    direction = (length > 0).where(line / length, constant([1, 0]))
+    across = direction.apply("MatMul", constant([[cosine, -sine], [sine, cosine]]))
     axes = across.apply("Concat", across.apply("MatMul", constant([[0, 1], [-1, 0]])), axis=0)
-    turned = points.apply("Gather", list(subset_idxs)).apply("MatMul", axes.transpose(1, 0))
-    low, high = turned.apply("ReduceMin", [0]), turned.apply("ReduceMax", [0])
+    rotated = points.apply("Gather", list(subset_idxs)).apply("MatMul", axes.transpose(1, 0))
+    low, high = rotated.apply("ReduceMin", [0]), rotated.apply("ReduceMax", [0])
     extent = (high - low) * constant([scale_x, scale_y])
     corner = ((low + high - extent) * 0.5).apply("MatMul", axes).transpose(1, 0)
     steps = axes.transpose(1, 0) * (extent / constant([output_width, output_height]))
@@ -120,12 +119,12 @@ def _require_second_version(holds: bool) -> None:
 
 
 def _transformed(matrix: Value, x: Value, y: Value) -> list[Value]:
-    entries = matrix.reshape(-1).part(0, 8).several(8, "Split", num_outputs=8)
+    entries = matrix.reshape(-1).part(0, 8).split(8)
     return [row[0] * x + row[1] * y + row[3] for row in (entries[:4], entries[4:])]
 
 
 def _sampled(image: Value, x: Value, y: Value) -> Value:
-    """Bilinearly, at positions in pixels, with zeros around the image."""
-    height, width = (image.sizes(axis, axis + 1).cast(image.dtype) for axis in (1, 2))
+    """The image, read bilinearly at positions in pixels, with zeros around the image."""
+    height, width = (image.size(axis).cast(image.dtype) for axis in (1, 2))
     grid = ((x * 2 + 1) / width - 1).apply("Concat", (y * 2 + 1) / height - 1, axis=3)
     return image.transpose(0, 3, 1, 2).apply("GridSample", grid.apply("Clip", -3, 3)).transpose(0, 2, 3, 1)

@@ -36,7 +36,7 @@ def dequantize(x: Value, *, scale: Sequence[float], zero_point: Sequence[int], a
 
 
 def _is_byte(dtype: np.dtype[Any], zero_point: Sequence[int]) -> bool:
-    """And the zero point is one too, which TensorFlow Lite does not demand."""
+    """Whether the type has 8 bits and holds the zero point, which TensorFlow Lite does not demand."""
     return dtype.itemsize == 1 and np.iinfo(dtype).min <= min(zero_point) <= max(zero_point) <= np.iinfo(dtype).max
 
 

@@ -11,7 +11,7 @@ def sparse_cross_entropy(logits: Value, labels: Value) -> list[Value]:
     classes = logits.size(1)
     labels = labels.cast(np.int64).unsqueeze(1).checked_indices(classes)
     logarithms = logits.apply("LogSoftmax", axis=1)
-    loss = -logarithms.apply("GatherElements", labels, axis=1).apply("Squeeze", [1])
+    loss = -logarithms.apply("GatherElements", labels, axis=1).squeeze(1)
     return [loss, logarithms.apply("Exp") - labels.equal(classes.count_up()).cast(logits.dtype)]
 
 
@@ -30,4 +30,4 @@ def in_top_k(scores: Value, labels: Value, k: Value) -> Value:
     nearest = labels.apply("Min", scores.size(1) - 1).apply("Max", 0)
     better = (scores > scores.apply("GatherElements", nearest, axis=1)).cast(np.int64)
     rank = (abs(scores) < np.inf).where(better, k).apply("ReduceSum", [1])
-    return ((rank < k) & nearest.equal(labels)).apply("Squeeze", [1])
+    return ((rank < k) & nearest.equal(labels)).squeeze(1)

@@ -7,7 +7,7 @@ from onnxcl.converters.handlers.values import Value, translates
 
 @translates("Pad", "PadV2", "MirrorPad")
 def pad(x: Value, paddings: Value, *fill: Value, mode: str = "CONSTANT") -> Value:
-    if x.graph.get_shape(paddings.name) == [0, 2]:  # of a scalar
+    if paddings.has_rank and paddings.shape == [0, 2]:  # of a scalar
         return x
     paddings = paddings.cast(np.int64)
     known = paddings.known
@@ -22,7 +22,7 @@ def _mirrored_with_edge(x: Value, paddings: Value) -> Value:
     pads, known = paddings.reshape(-1), paddings.known
     for axis in range(x.rank) if known is None else np.flatnonzero(known.any(1)).tolist():
         length = x.size(axis)
-        before, after = pads.part(2 * axis, 2 * axis + 1), pads.part(2 * axis + 1, 2 * axis + 2)
+        before, after = pads.entry(2 * axis), pads.entry(2 * axis + 1)
         places = (before + length + after).count_up() - before
         x = x.apply("Gather", places.apply("Max", -1 - places).apply("Min", length * 2 - 1 - places), axis=axis)
     return x

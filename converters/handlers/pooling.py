@@ -19,7 +19,7 @@ def max_pool_v2(x: Value, ksize: Value, strides: Value, *, padding: str, data_fo
     if (sizes := ksize.known) is not None and (steps := strides.known) is not None:
         return max_pool(x, ksize=sizes.tolist(), geometry=Geometry(steps.tolist(), padding, data_format=data_format))
     ksize, strides = ksize.cast(np.int64), strides.cast(np.int64)
-    return _greatest(x, [Slide(n, ksize.part(n, n + 1), strides.part(n, n + 1), padding=padding) for n in (1, 2, 3)])
+    return _greatest(x, [Slide(n, ksize.entry(n), strides.entry(n), padding=padding) for n in (1, 2, 3)])
 
 
 @translates("MaxPoolWithArgmax")
@@ -31,7 +31,8 @@ def max_pool_with_argmax(
     if _suits_tf2onnx(x, slides, geometry):
         return None
     windows, counted = Windows(x, 4, slides), x.sizes(0 if include_batch_in_index else 1, 4)
-    places = counted.product().count_up().reshape(counted if include_batch_in_index else x.vector(1, counted))
+    shape: list[int | Value] = [counted] if include_batch_in_index else [1, counted]
+    places = counted.product().count_up().reshape(*shape)
     values = windows.of(x)
     best = values.apply("ReduceMax", windows.taps)
     candidates = (values < best).where(counted.product(), windows.of(places))

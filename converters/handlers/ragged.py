@@ -68,7 +68,7 @@ def ragged_to_sparse(*inputs: Value) -> list[Value]:
     shape = values.vector(levels[0].sizes(), *map(greatest, levels), values.sizes(1))
     for axis in range(1, values.rank):
         levels.append(values.size(axis).apply("Expand", values.sizes(0, axis).product()))
-    indices = shape.part(0, 1).count_up().unsqueeze(1)
+    indices = shape.entry(0).count_up().unsqueeze(1)
     for lengths in levels:
         _, rows, columns = _lay_out(lengths)
         indices = indices.apply("Gather", rows).apply("Concat", columns.unsqueeze(1), axis=1)
@@ -95,7 +95,7 @@ def ragged_to_dense(
 
     def columns(axis: int, longest: Value) -> Value:
         """A negative size, or a scalar in place of the shape, leaves the choice to the data."""
-        asked = shape.cast(np.int64).part(axis, axis + 1) if shape.rank else shape.vector(-1)
+        asked = shape.cast(np.int64).entry(axis) if shape.rank else shape.vector(-1)
         if (known := asked.known) is not None:
             return (longest if known < 0 else asked).count_up()
         return (asked < 0).where(longest, asked).count_up()

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from onnxcl.converters.handlers.bits import MANTISSAS
-from onnxcl.converters.handlers.values import Operand, Value, translates
+from onnxcl.converters.handlers.values import Operand, Value, concatenate, translates
 
 _WORD = 2**32 - 1
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -37,7 +37,7 @@ def key_and_counter(seed: Value) -> list[Value]:
 @translates("StatelessRandomUniform", "StatelessRandomUniformV2")
 def uniform(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Value:
     if dtype == TensorProto.DOUBLE:
-        return _arranged(_long_fraction(_pairs(_blocks(_stream(*source), shape, 2))), shape)
+        return _arranged(_long_fraction(concatenate(_blocks(_stream(*source), shape, 2), axis=1)), shape)
     words = _words(_blocks(_stream(*source), shape, 4))
     return _arranged(_fraction(words, helper.tensor_dtype_to_np_dtype(dtype)), shape)
 
@@ -48,7 +48,7 @@ def normal(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Valu
     if dtype == TensorProto.DOUBLE:
         first, second = map(_long_fraction, _blocks(_stream(*source), shape, 2))
     else:
-        pairs = _pairs(_blocks(_stream(*source), shape, 4)).reshape(-1).unsqueeze(1)
+        pairs = concatenate(_blocks(_stream(*source), shape, 4), axis=1).reshape(-1).unsqueeze(1)
         first, second = _fraction(pairs), _fraction(_shifted(pairs, 32))
     radius, angle = (first.apply("Max", 1e-7).apply("Log") * -2).apply("Sqrt"), second * math.tau
     numbers = shape.constant([True, False], bool).where(angle.apply("Sin"), angle.apply("Cos")) * radius
@@ -59,7 +59,7 @@ def normal(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Valu
 def uniform_integers(shape: Value, *others: Value) -> Value:
     *source, least, end = others
     if least.dtype.itemsize == 8:
-        bits = _pairs(_blocks(_stream(*source), shape, 2))
+        bits = concatenate(_blocks(_stream(*source), shape, 2), axis=1)
     else:
         bits = _cut(_words(_blocks(_stream(*source), shape, 4)))
     span = (end.cast(np.int64) - least.cast(np.int64)).cast(np.uint64)
@@ -69,12 +69,12 @@ def uniform_integers(shape: Value, *others: Value) -> Value:
 def _stream(seed: Value, counter: Value | None = None, algorithm: Value | None = None) -> _Stream:
     """The older operations take a seed, and the newer a key, a counter and an algorithm."""
     if counter is None or algorithm is None:
-        low, high = (seed.cast(np.int64).cast(np.uint64).part(index, index + 1) for index in range(2))
+        low, high = (seed.cast(np.int64).cast(np.uint64).entry(index) for index in range(2))
         key, high = _philox(_Stream(seed.constant([_SEED_KEY], np.uint64), low, high))
         return _Stream(key, seed.constant([0], np.uint64), high)
     if algorithm.known not in _PHILOX:
         raise ValueError("its algorithm is not Philox")
-    return _Stream(seed, counter.part(0, 1), counter.part(1, 2))
+    return _Stream(seed, counter.entry(0), counter.entry(1))
 
 
 def _blocks(stream: _Stream, shape: Value, each: int) -> tuple[Value, Value]:
@@ -91,7 +91,7 @@ def _philox(stream: _Stream) -> tuple[Value, Value]:
     a, b, c, d = _cut(stream.low), _shifted(stream.low, 32), _cut(stream.high), _shifted(stream.high, 32)
     steps = a.constant(np.outer(range(10), _KEY_STEPS), np.uint64)
     keys = (_shifted(stream.key, a.constant([0, 32], np.uint64)) + steps).reshape(20)
-    each = keys.several(20, "Split", num_outputs=20)
+    each = keys.split(20)
     for first, second in zip(each[::2], each[1::2], strict=True):
         p, q = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
         a, b, c, d = _mixed(q, b, first), q, _mixed(p, d, second), p
@@ -100,10 +100,6 @@ def _philox(stream: _Stream) -> tuple[Value, Value]:
 
 def _mixed(product: Value, word: Value, key: Value) -> Value:
     return _cut(_shifted(product, 32).apply("BitwiseXor", word).apply("BitwiseXor", key))
-
-
-def _pairs(halves: tuple[Value, Value]) -> Value:
-    return halves[0].apply("Concat", halves[1], axis=1)
 
 
 def _words(halves: tuple[Value, Value]) -> Value:

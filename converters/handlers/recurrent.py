@@ -22,7 +22,7 @@ def lstm_cell(
         return (total + peephole * state if use_peephole else total).apply("Sigmoid")
 
     totals = x.apply("Concat", hidden, axis=1).apply("MatMul", weights) + bias
-    admit, candidate, forget, output = totals.several(4, "Split", axis=1, num_outputs=4)
+    admit, candidate, forget, output = totals.split(4, axis=1)
     admit, forget = gate(admit, admit_peephole, memory), gate(forget + forget_bias, forget_peephole, memory)
     candidate = candidate.apply("Tanh")
     memory = admit * candidate + forget * memory

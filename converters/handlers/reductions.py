@@ -32,35 +32,23 @@ def _extreme(operator: str, x: Value, axes: Value, *, keep_dims: int = 0) -> Val
     return _reduced(operator, x.cast(np.int32), axes, keep_dims).apply("Clip", *finite_limits(x)).cast(x.dtype)
 
 
-translates("Max")(partial(_extreme, "ReduceMax"))
-translates("Min")(partial(_extreme, "ReduceMin"))
-
-
-@translates("ArgMax")
-def arg_max(x: Value, axis: Value, *, result_dtype: DTypeLike) -> Value:
-    """TensorFlow looks for what exceeds the lowest finite number, so a NaN never wins."""
+def _arg_extreme(extreme: str, x: Value, axis: Value, *, result_dtype: DTypeLike) -> Value:
+    """TensorFlow looks for what lies beyond the opposite finite limit, so a NaN never wins."""
     if x.is_float:
-        lowest, _ = finite_limits(x)
-        x = (x > lowest).where(x, lowest)
-    return _first_place("Max", x, axis).cast(result_dtype)
-
-
-@translates("ArgMin")
-def arg_min(x: Value, axis: Value, *, result_dtype: DTypeLike) -> Value:
-    if x.is_float:
-        _, highest = finite_limits(x)
-        x = (x < highest).where(x, highest)
-    return _first_place("Min", x, axis).cast(result_dtype)
-
-
-def _first_place(extreme: str, x: Value, axis: Value) -> Value:
+        lowest, highest = finite_limits(x)
+        x = (x > lowest).where(x, lowest) if extreme == "Max" else (x < highest).where(x, highest)
     x = x.cast(np.int32) if x.dtype == bool else x
     if (known := axis.known) is not None:
-        return x.apply(f"Arg{extreme}", axis=known.item(), keepdims=0)
+        return x.apply(f"Arg{extreme}", axis=known.item(), keepdims=0).cast(result_dtype)
     axes = axis.cast(np.int64).reshape(1)
     places = x.sizes().full(1).apply("CumSum", axes.reshape(), exclusive=1)
     hits = x.equal(x.apply(f"Reduce{extreme}", axes))
-    return hits.where(places, x.sizes().product().reshape()).apply("ReduceMin", axes, keepdims=0)
+    return hits.where(places, x.sizes().product().reshape()).apply("ReduceMin", axes, keepdims=0).cast(result_dtype)
+
+
+for _name in ("Max", "Min"):
+    translates(_name)(partial(_extreme, f"Reduce{_name}"))
+    translates(f"Arg{_name}")(partial(_arg_extreme, _name))
 
 
 @translates("EuclideanNorm")

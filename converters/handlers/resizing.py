@@ -22,7 +22,7 @@ def resize_nearest(images: Value, size: Value, *, align_corners: int = 0, half_p
     """Which neighbour wins a tie depends on how TensorFlow's float32 rounds, so this follows its arithmetic."""
     result = images
     for axis in (1, 2):
-        old, new = images.size(axis), size.cast(np.int64).part(axis - 1, axis)
+        old, new = images.size(axis), size.cast(np.int64).entry(axis - 1)
         scale = _scale(old, new, align_corners)
         position = (new.count_up().cast(np.float32) + (0.5 if half_pixel_centers else 0)) * scale
         nearest = (position + 0.5 if align_corners else position).cast(np.int64)
@@ -35,7 +35,7 @@ def resize_bicubic(images: Value, size: Value, *, align_corners: int = 0, half_p
     """TensorFlow takes its weights from a table of 1024 steps, which makes them differ from ONNX's."""
     result, half = images.cast(np.float32), 0.5 if half_pixel_centers else 0
     for axis in (1, 2):
-        old, new = images.size(axis), size.cast(np.int64).part(axis - 1, axis)
+        old, new = images.size(axis), size.cast(np.int64).entry(axis - 1)
         position = (new.count_up().cast(np.float32) + half) * _scale(old, new, align_corners) - half
         position = position.unsqueeze(1)
         whole, taps = position.apply("Floor"), images.constant([-1, 0, 1, 2], np.float32)
@@ -52,7 +52,7 @@ def resize_area(images: Value, size: Value, *, align_corners: int = 0) -> Value:
     """Each new pixel is the mean of the old ones, weighted by how much of each it covers."""
     result = images.cast(np.float32)
     for axis in (1, 2):
-        old, new = images.size(axis), size.cast(np.int64).part(axis - 1, axis)
+        old, new = images.size(axis), size.cast(np.int64).entry(axis - 1)
         scale, number = _scale(old, new, align_corners), new.count_up().cast(np.float32).unsqueeze(1)
         start, end = number * scale, (number + 1) * scale
         source = start.apply("Floor") + (old / (new - align_corners).at_least(1) + 2).count_up().cast(np.float32)
@@ -85,7 +85,7 @@ def scale_and_translate(
     radius, kernel = _KERNELS[kernel_type]
     result = images.cast(np.float32)
     for axis in (1, 2):
-        new, factor, shift = (vector.part(axis - 1, axis) for vector in (size.cast(np.int64), scale, translation))
+        new, factor, shift = (vector.entry(axis - 1) for vector in (size.cast(np.int64), scale, translation))
         old, step = images.size(axis).cast(np.float32), factor.apply("Reciprocal")
         stretch = step.apply("Max", 1) if antialias else step.constant([1], np.float32)
         centre = ((new.count_up().cast(np.float32) + 0.5) * step - step * shift).unsqueeze(1)

@@ -6,7 +6,7 @@ import numpy as np
 from tf2onnx import utils
 
 from onnxcl.converters.handlers.joining import sizes_around
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
 
 
 def scan(
@@ -19,8 +19,9 @@ def scan(
 ) -> list[Value]:
     """Call `step(*states, *rows, *captured)` for the rows of `sequences`, of which onnxruntime needs at least one.
 
-    It returns the next states and then any further results, and must use no other values than those it is given.
-    The results are the last states, and then those further ones, stacked.
+    It returns the next states and then any further results. The results are the last states, and then those further
+    ones, stacked. An operation goes into the graph of its first operand, so a value from outside can be a later operand
+    as it is, but must be `captured` to be the first.
     """
     graph, scope = states[0].graph, states[0].scope
     body = graph.create_new_graph_with_same_config()
@@ -75,7 +76,7 @@ def _running(
     sequences = around.fold(x.widened()).transpose(1, 0, 2)
     start = sequences.sizes(1).full(neutral, sequences.dtype)
     blank = start.unsqueeze(0)
-    padded = sequences.apply("Concat", blank, axis=0) if reverse else blank.apply("Concat", sequences, axis=0)
+    padded = concatenate([sequences, blank] if reverse else [blank, sequences])
     _, results = scan(lambda total, row: [combine(total, row)] * 2, [start], [padded], reverse=reverse)
-    first = x.vector(0 if exclusive != reverse else 1)
+    first = x.vector(1 if exclusive == reverse else 0)
     return around.unfold(results.part(first, first + sequences.size(0)).transpose(1, 0, 2)).cast(x.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
 
 # ONNX clamps a bound to its axis, so these stand for the ends of any.
 _AFTER_LAST, _BEFORE_FIRST = 2**63 - 1, -(2**63)
@@ -20,7 +20,7 @@ class _Span(NamedTuple):
     step: _Bound = 1
 
 
-class _Masks(NamedTuple):
+class Masks(NamedTuple):
     """Bit n of a mask speaks of the nth entry between the brackets."""
 
     begin_mask: int = 0
@@ -32,7 +32,7 @@ class _Masks(NamedTuple):
 
 @translates("Slice")
 def slice_by_size(x: Value, begin: Value, size: Value) -> Value:
-    if begin.graph.get_shape(begin.name) == [0]:
+    if begin.has_rank and begin.shape == [0]:
         return x
     begin, size = begin.cast(np.int64), size.cast(np.int64)
     starts, sizes = begin.known, size.known
@@ -44,14 +44,12 @@ def slice_by_size(x: Value, begin: Value, size: Value) -> Value:
 
 
 @translates("StridedSlice")
-def strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, masks: _Masks, offset: bool = False) -> Value:
-    """TFLite's `offset` counts `end` from `begin`."""
+def strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, masks: Masks) -> Value:
     entries = range(_count(begin, end, strides))
     begin, end, strides = (bounds.cast(np.int64) for bounds in (begin, end, strides))
-    end = begin + end if offset else end
-    ellipsis = next((n for n in entries if _has(masks.ellipsis_mask, n)), len(entries))
-    added = [n for n in entries if _has(masks.new_axis_mask, n) and n != ellipsis]
-    shrunk = [n for n in entries if _has(masks.shrink_axis_mask, n) and n not in (*added, ellipsis)]
+    ellipsis = next((n for n in entries if has_bit(masks.ellipsis_mask, n)), len(entries))
+    added = [n for n in entries if has_bit(masks.new_axis_mask, n) and n != ellipsis]
+    shrunk = [n for n in entries if has_bit(masks.shrink_axis_mask, n) and n not in (*added, ellipsis)]
     axes = _axes([n for n in entries if n not in added], ellipsis, x.graph.get_rank(x.name))
 
     spans = []
@@ -61,26 +59,26 @@ def strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, masks: 
             spans.append(_Span(axis, start, _AFTER_LAST if start == -1 else start + 1))
         elif n in shrunk:  # a Gather needs no size that depends on the index, so the host need not read it
             x = x.apply("Gather", start, axis=axis)
-        elif not (_has(masks.begin_mask, n) and _has(masks.end_mask, n) and step == 1):
-            stop = None if _has(masks.end_mask, n) else _entry(end, n)
-            spans.append(_span(x, axis, None if _has(masks.begin_mask, n) else start, stop, step))
+        elif not (has_bit(masks.begin_mask, n) and has_bit(masks.end_mask, n) and step == 1):
+            stop = None if has_bit(masks.end_mask, n) else _entry(end, n)
+            spans.append(_span(x, axis, None if has_bit(masks.begin_mask, n) else start, stop, step))
     x = _sliced(x, spans)
     if shrunk:
         x = x.apply("Squeeze", [axes[n] for n in shrunk])
     if added:
         places = _axes([n for n in entries if n not in shrunk], ellipsis, None)
-        x = x.apply("Unsqueeze", [places[n] for n in added])
+        x = x.unsqueeze(*(places[n] for n in added))
     return x
 
 
 def _count(*bounds: Value) -> int:
     for vector in bounds:
-        if (shape := vector.graph.get_shape(vector.name)) and shape[0] >= 0:
-            return int(shape[0])
+        if vector.has_rank and vector.rank > 0 and (count := vector.shape[0]) is not None:
+            return count
     raise ValueError("the number of its bounds must be fixed")
 
 
-def _has(mask: int, bit: int) -> bool:
+def has_bit(mask: int, bit: int) -> bool:
     return bool(mask & (1 << bit))
 
 
@@ -93,7 +91,7 @@ def _axes(entries: Sequence[int], ellipsis: int, rank: int | None) -> dict[int, 
 def _entry(vector: Value, place: int) -> _Bound:
     if (known := vector.known) is not None:
         return int(known.reshape(-1)[place])
-    return vector if vector.graph.get_shape(vector.name) == [1] else vector.part(place, place + 1)
+    return vector if vector.has_rank and vector.shape == [1] else vector.entry(place)
 
 
 def _span(x: Value, axis: int, start: _Bound | None, end: _Bound | None, step: _Bound) -> _Span:
@@ -125,7 +123,7 @@ def _sliced(x: Value, spans: Sequence[_Span]) -> Value:
 
 
 @translates("TensorStridedSliceUpdate")
-def update_slice(x: Value, begin: Value, end: Value, strides: Value, update: Value, *, masks: _Masks) -> Value:
+def update_slice(x: Value, begin: Value, end: Value, strides: Value, update: Value, *, masks: Masks) -> Value:
     """The same slice of the elements' numbers says where the update goes."""
     numbers = x.apply("Size").count_up().reshape(x.sizes())
     places = strided_slice(numbers, begin, end, strides, masks=masks)
@@ -134,7 +132,7 @@ def update_slice(x: Value, begin: Value, end: Value, strides: Value, update: Val
 
 
 @translates("StridedSliceGrad")
-def slice_gradient(shape: Value, begin: Value, end: Value, strides: Value, gradient: Value, *, masks: _Masks) -> Value:
+def slice_gradient(shape: Value, begin: Value, end: Value, strides: Value, gradient: Value, *, masks: Masks) -> Value:
     return update_slice(shape.full(0, gradient.dtype), begin, end, strides, gradient, masks=masks)
 
 
@@ -163,9 +161,8 @@ def reverse_by_flags(x: Value, flags: Value) -> Value:
 def roll(x: Value, shifts: Value, axes: Value) -> Value:
     shifts = shifts.cast(np.int64).reshape(-1)
     for n, axis in enumerate(axes.required("axis").reshape(-1).tolist()):
-        length, back = x.size(axis).at_least(1), 0 - shifts.part(n, n + 1)
+        length, back = x.size(axis).at_least(1), 0 - shifts.entry(n)
         steps, size = back.known, length.known
         cut = back.apply("Mod", length) if steps is None or size is None else (steps % size).item()
-        head, tail = _sliced(x, [_Span(axis, 0, cut)]), _sliced(x, [_Span(axis, cut, _AFTER_LAST)])
-        x = tail.apply("Concat", head, axis=axis)
+        x = concatenate([_sliced(x, [_Span(axis, cut, _AFTER_LAST)]), _sliced(x, [_Span(axis, 0, cut)])], axis)
     return x

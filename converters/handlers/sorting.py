@@ -64,5 +64,5 @@ def _bisect(precedes: Callable[[Value, Value], Value], tables: Value, values: Va
 
     padded = tables.apply("Pad", [0, 0, 0, 1])  # a search that has ended may probe past the end
     bounds = [x.apply("Expand", values.sizes()) for x in (values.constant(0), tables.size(1))]
-    iterations = (tables.shape[1] or 2**31 - 1).bit_length()
+    iterations = (tables.shape[1] or np.iinfo(np.int32).max).bit_length()
     return scan(halve, bounds, [values.constant(range(iterations))], [padded, values])[0]

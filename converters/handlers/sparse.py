@@ -29,7 +29,7 @@ def shifted(x: Value, first: Value | float) -> Value:
 def sparse_to_dense(indices: Value, shape: Value, values: Value, default: Value) -> Value:
     """A vector's indices may be a vector or a scalar, and one value may serve them all."""
     shape = shape.cast(np.int64)
-    count = indices.vector(indices.sizes(), 1).part(0, 1)
+    count = indices.vector(indices.sizes(), 1).entry(0)
     indices = indices.cast(np.int64).reshape(count, shape.sizes())
     checked = indices.checked_indices(shape)
     return default.reshape().apply("Expand", shape).apply("ScatterND", checked, values.apply("Expand", count))
@@ -53,7 +53,7 @@ def sparse_reorder(indices: Value, values: Value, _shape: Value) -> list[Value]:
 @translates("SparseFillEmptyRows")
 def fill_empty_rows(indices: Value, values: Value, shape: Value, default: Value) -> list[Value]:
     """The results are in the order of their rows. The last one tells where each given entry went."""
-    is_empty = segment_sizes(indices.pick(0, axis=1), shape.part(0, 1)).equal(0)
+    is_empty = segment_sizes(indices.pick(0, axis=1), shape.entry(0)).equal(0)
     empty_rows = is_empty.apply("NonZero").transpose(1, 0)
     added = empty_rows.apply("Pad", shape.vector(0, 0, 0, shape.sizes() - 1))
     all_indices = indices.apply("Concat", added, axis=0)
@@ -70,7 +70,7 @@ def sparse_product(
     outer, inner = (1, 0) if adjoint_a else (0, 1)
     rows = checked_rows(dense.transpose(1, 0) if adjoint_b else dense, indices.pick(inner, axis=1))
     terms = values.widened().unsqueeze(1) * rows.widened()
-    return fold_segments("add", 0, terms, indices.pick(outer, axis=1), shape.part(outer, outer + 1)).cast(dense.dtype)
+    return fold_segments("add", 0, terms, indices.pick(outer, axis=1), shape.entry(outer)).cast(dense.dtype)
 
 
 @translates("DenseToDenseSetOperation")

@@ -20,7 +20,7 @@ def complex_transform(inverse: int, count: int, z: Complex) -> Complex:
 def real_transform(count: int, x: Value, lengths: Value) -> Complex:
     lengths = lengths.cast(np.int64)
     x = _fitted(x, count, lengths)
-    length = lengths.part(count - 1, count)
+    length = lengths.entry(count - 1)
     z = _dft(x.unsqueeze(-1), x.rank, length / 2 + 1, onesided=1)
     # The first bin and the middle one are real. Rounding would decide whether their angle is π or -π.
     bins = (length / 2 + 1).count_up()
@@ -33,7 +33,7 @@ def real_transform(count: int, x: Value, lengths: Value) -> Complex:
 def inverse_real_transform(count: int, z: Complex, lengths: Value) -> Value:
     """The upper half of the last axis is the lower one, mirrored and conjugated."""
     rank, lengths = z.real.rank, lengths.cast(np.int64)
-    length = lengths.part(count - 1, count)
+    length = lengths.entry(count - 1)
     z = z.each(lambda part: _fitted(part, count, part.vector(lengths.part(0, count - 1), length / 2 + 1)))
     for axis in range(rank - count, rank - 1):
         z = _along(axis, z, inverse=1)

@@ -16,6 +16,12 @@ Handler = Callable[[Any, Any], None]  # it gets tf2onnx's graph and a node, and 
 HANDLERS: dict[str, Handler] = {}
 _FOLDED = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.floor_divide, "Min": np.minimum}
 
+TO_THE_END = 2**31 - 1  # ONNX clamps the end of a slice to its axis
+
+
+def _operator(name: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, other: x._binary(name, other)
+
 
 @dataclass(frozen=True)
 class Value:
@@ -81,23 +87,18 @@ class Value:
     def apply(self, operator: str, *others: Operand | None, **attributes: Any) -> Value:
         return self.several(1, operator, *others, **attributes)[0]
 
-    def equal(self, other: Operand) -> Value:
-        return self.apply("Equal", other)
-
     def unsqueeze(self, *axes: int) -> Value:
         return self.apply("Unsqueeze", list(axes))
+
+    def squeeze(self, *axes: int) -> Value:
+        return self.apply("Squeeze", list(axes))
+
+    def split(self, count: int, axis: int = 0) -> list[Value]:
+        return self.several(count, "Split", axis=axis, num_outputs=count)
 
     def pick(self, index: int, axis: int) -> Value:
         """What lies at `index` of an axis, without that axis."""
         return self.apply("Gather", self.constant(index), axis=axis)
-
-    def _arithmetic(self, operator: str, other: Operand) -> Value:
-        """Constant int64 operands are folded, so that sizes that are known stay known."""
-        other = self._operand(other)
-        a, b = (x.known if x.dtype == np.int64 else None for x in (self, other))
-        if a is None or b is None or (operator == "Div" and ((a < 0).any() or (b <= 0).any())):
-            return self.apply(operator, other)
-        return self.constant(_FOLDED[operator](a, b))
 
     def cast(self, dtype: DTypeLike) -> Value:
         if self.dtype == dtype:
@@ -120,7 +121,7 @@ class Value:
         sizes = self.shape[start:end] if self.has_rank else [None]
         if None not in sizes:
             return self.constant(np.array(sizes))
-        return self.apply("Shape").part(start, 2**31 - 1 if end is None else end)
+        return self.apply("Shape").part(start, TO_THE_END if end is None else end)
 
     def size(self, axis: int) -> Value:
         """The size of one axis, as a vector."""
@@ -130,13 +131,17 @@ class Value:
         """The shape, without as many of its first axes as `leading` has."""
         if leading.has_rank:
             return self.sizes(leading.rank)
-        return self.sizes().part(leading.sizes().sizes(), 2**31 - 1)
+        return self.sizes().part(leading.sizes().sizes(), TO_THE_END)
 
     def part(self, start: int | Value, end: int | Value) -> Value:
         """A slice along the first axis."""
         if isinstance(start, int) and isinstance(end, int) and (known := self.known) is not None:
             return self.constant(known[start:end], known.dtype)
         return self.apply("Slice", *([bound] if isinstance(bound, int) else bound for bound in (start, end)))
+
+    def entry(self, index: int) -> Value:
+        """One element of a vector, as a vector."""
+        return self.part(index, index + 1)
 
     def product(self) -> Value:
         """The product of a vector's elements, as a vector."""
@@ -149,8 +154,7 @@ class Value:
         contents = [np.array([part]) if isinstance(part, int) else part.known for part in parts]
         if all(part is not None for part in contents):
             return self.constant(np.concatenate([part for part in contents if part is not None]))
-        first, *rest = (self.constant([part]) if isinstance(part, int) else part for part in parts)
-        return first.apply("Concat", *rest, axis=0)
+        return concatenate(self.constant([part]) if isinstance(part, int) else part for part in parts)
 
     def full(self, fill: ArrayLike, dtype: DTypeLike = np.int64) -> Value:
         """A tensor whose shape is this vector, as `np.full` makes one."""
@@ -169,9 +173,6 @@ class Value:
     def at_least(self, low: int) -> Value:
         return self.apply("Max", low) if (known := self.known) is None else self.constant(known.clip(low), self.dtype)
 
-    def at_most(self, high: Operand) -> Value:
-        return self._arithmetic("Min", high)
-
     def checked_indices(self, size: Value) -> Value:
         """Negative indices go out of range. TensorFlow refuses them, whereas ONNX would count them from the end."""
         return (self < 0).where(size, self)
@@ -188,39 +189,21 @@ class Value:
         """0, 1, … up to this single number."""
         return self.constant(0, self.dtype).apply("Range", self.reshape(), 1)
 
-    def __add__(self, other: Operand) -> Value:
-        return self._arithmetic("Add", other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self._arithmetic("Sub", other)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self._arithmetic("Mul", other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        """Integers round towards zero."""
-        return self._arithmetic("Div", other)
+    __add__ = __radd__ = _operator("Add")
+    __sub__ = _operator("Sub")
+    __mul__ = __rmul__ = _operator("Mul")
+    __truediv__ = _operator("Div")  # integers round towards zero
+    __lt__ = _operator("Less")
+    __le__ = _operator("LessOrEqual")
+    __gt__ = _operator("Greater")
+    __ge__ = _operator("GreaterOrEqual")
+    __and__ = _operator("And")
+    __or__ = _operator("Or")
+    equal = _operator("Equal")
+    at_most = _operator("Min")
 
     def __neg__(self) -> Value:
         return self.apply("Neg")
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.apply("Less", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.apply("LessOrEqual", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.apply("Greater", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.apply("GreaterOrEqual", other)
-
-    def __and__(self, other: Value) -> Value:
-        return self.apply("And", other)
-
-    def __or__(self, other: Value) -> Value:
-        return self.apply("Or", other)
 
     def __invert__(self) -> Value:
         return self.apply("Not")
@@ -228,17 +211,20 @@ class Value:
     def __abs__(self) -> Value:
         return self.apply("Abs")
 
-    def __radd__(self, other: float) -> Value:
-        return self + other
-
     def __rsub__(self, other: float) -> Value:
         return self._operand(other) - self
 
-    def __rmul__(self, other: float) -> Value:
-        return self * other
-
     def __rtruediv__(self, other: float) -> Value:
         return self._operand(other) / self
+
+    def _binary(self, operator: str, other: Operand) -> Value:
+        """Arithmetic on constant int64 operands is folded, so that sizes that are known stay known."""
+        other = self._operand(other)
+        if operator in _FOLDED:
+            a, b = (x.known if x.dtype == np.int64 else None for x in (self, other))
+            if a is not None and b is not None and (operator != "Div" or ((a >= 0).all() and (b > 0).all())):
+                return self.constant(_FOLDED[operator](a, b))
+        return self.apply(operator, other)
 
     def _operand(self, other: Operand) -> Value:
         if isinstance(other, Value):
@@ -248,6 +234,11 @@ class Value:
 
 Operand = Value | float | list[int]
 _Formula = TypeVar("_Formula", bound=Callable[..., Value | Sequence[Value] | None])
+
+
+def concatenate(parts: Iterable[Value], axis: int = 0) -> Value:
+    first, *rest = parts
+    return first.apply("Concat", *rest, axis=axis)
 
 
 def translates(*operations: str) -> Callable[[_Formula], _Formula]:
