@@ -48,15 +48,15 @@ def test_each_switch_of_the_compiler_changes_the_plan_in_its_own_way():
     assert {x.first for x in kept.scratch} == {0} != {x.first for x in full.scratch}
 
 
-@pytest.mark.parametrize(("job", "module"), [("inference", "inference.session"), ("training", "training.state")])
-def test_without_tuning_the_stored_tiles_are_not_read(job, module, monkeypatch):
+@pytest.mark.parametrize("job", ["inference", "training"])
+def test_without_tuning_the_stored_tiles_are_not_read(job, monkeypatch):
     class Read(Exception):
         pass
 
-    def load_tiles(device):
+    def load_tiles(*given):
         raise Read
 
-    monkeypatch.setattr(f"onnxcl.{module}.load_tiles", load_tiles)
+    monkeypatch.setattr("onnxcl.engine.engine.load_tiles", load_tiles)
     feed = {"x": np.ones((2, 4), np.float32)} | ({"labels": np.int32([0, 1])} if job == "training" else {})
     workload = Workload(tiny_model(), feed, job=job, optimizer=onnxcl.SGD(0.01))
     conditions = Conditions(choose_device("cpu"), "fp32", None)

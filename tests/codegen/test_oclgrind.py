@@ -33,6 +33,7 @@ REACHED = {
 TEMPLATES = {f"{path.parent.name}/{path.stem}" for path in ROOT.glob("kernels/*/*.cl")}
 # Those that hold macros, and no kernel.
 IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {"nvidia/ptx", "nvidia/split_k", "gpu/counters"}
+IN_ASSEMBLY = {"nvidia/conversions", "nvidia/counters"}  # their twins in plain C are in common/ and gpu/
 LONG = ("shared_tiles", "transposed_tiles", "relays", "attention")
 SOME = [(part, "some", "modest") for part in REACHED if part not in LONG]
 ALL = [(part, "all", "modest") for part in ("tiles", "gradients", "graphs", *LONG)]
@@ -44,7 +45,7 @@ UNOPTIMISED |= {(part, "all") for part in ("transposed_tiles", "relays", "graphs
 
 
 def test_the_cases_between_them_reach_every_template():
-    assert set().union(*REACHED.values()) == TEMPLATES
+    assert set().union(*REACHED.values()) == TEMPLATES - IN_ASSEMBLY
 
 
 @pytest.mark.parametrize(("part", "extent", "device"), SOME + [pytest.param(*x, marks=pytest.mark.slow) for x in ALL])

@@ -13,8 +13,7 @@ import pytest
 
 import onnxcl
 from onnxcl.engine import isolation
-from onnxcl.runtime import pacing
-from onnxcl.runtime.opencl import program
+from onnxcl.runtime.opencl import pacing, program
 from tests.inference.services import answer, dense, rows, weights
 from tests.support import assert_close, make_model, open_session
 
