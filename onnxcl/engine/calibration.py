@@ -122,9 +122,11 @@ class _Bench:
             raise DeviceError(
                 f"{self._name[1]} gets matrix products wrong. Update its driver, and run: onnxcl devices --test"
             )
-        # Some drivers count memory for every kernel, so a spill is what goes beyond the least.
-        least = min((x.private_bytes for (operands, _), x in timed.items() if operands == "fp32"), default=0)
-        tiles = tuple(self._fit(*candidate, x) for candidate, x in timed.items() if x.private_bytes <= least)
+        # A CPU has a stack, and a driver that counts private memory for every kernel does not mean spills.
+        in_registers = {candidate: x for candidate, x in timed.items() if not x.private_bytes}
+        if any(operands == "fp32" for operands, _ in in_registers) and not self._target.is_processor:
+            timed = in_registers
+        tiles = tuple(self._fit(*candidate, x) for candidate, x in timed.items())
         costs = {}
         if pace is not None:
             costs["launch"] = pace.launch * self._hertz

@@ -101,8 +101,8 @@ def check(case):
     if CHIPS[chip].mnemonic and precision == "fp16" and name in NETWORKS and not on_matrix:
         faults.append(f"no kernel has {CHIPS[chip].mnemonic}")
     spilling, matrix = (sum(work[kernel] for kernel in some) for some in (spills, on_matrix))
-    row = f"{Path(name).stem:16}{batch:6}  {precision:10}{chip:9}{len(facts):8}{len(spills):7}{spilling:9.1%}{matrix:11.0%}"
-    return row, faults
+    figures = f"{len(facts):8}{len(spills):7}{spilling:9.1%}{matrix:11.0%}"
+    return f"{Path(name).stem:16}{batch:6}  {precision:10}{chip:9}{figures}", faults
 
 
 def main():
