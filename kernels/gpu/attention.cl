@@ -2,8 +2,11 @@
    stand 16 across, and each holds four queries' scores for four keys. Queries, keys and values pass through local memory
    in slabs. The softmax is kept relative to the greatest logit so far, and the sums are scaled down whenever that grows. #}
 {% import "common/epilogue.cl" as epilogue with context %}
+{% import "common/unrolled.cl" as unrolled with context %}
 {% set down, band = items // 16, items // 4 %}
 {% set pitch, wide, keys_at_once = down + 1, panel // 64, 2048 // panel %}
+{# A compiler that unrolls as it likes would start all of a slab's reads at once, and spill. It cannot know this is 1. #}
+{% set unknown = "" if target.obeys_unroll else " * (int)get_num_groups(1)" %}
 {{ local("float4", "memory", [slab * (pitch + 17), 512] | max) }}
 {{ local("float4", "weights", 64 * pitch) }}
 {{ local("float4", "rows_of", 16 * pitch) }}
@@ -13,10 +16,8 @@ const idx left = REM(item, {{ panels }}) * {{ panel }}, top = REM(QUO(item, {{ p
 float4 peak = -INFINITY, total = 0, sums[4][{{ wide }}];
 
 {% macro each(count) %}
-#pragma unroll
-for (int i = 0; i < {{ count }}; i++) {
-    {{ caller() }}
-}
+{% set body = caller() %}
+{% call unrolled.over("i", count) %}{{ body }}{% endcall %}
 {% endmacro %}
 {# A slab of `lines` rows of queries or keys. In local memory it has a line for each term. #}
 {% macro fetch(side, first, lines, to) %}
@@ -70,7 +71,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
         {{ put("keys", 64, slab * pitch, 17) }}
         barrier(CLK_LOCAL_MEM_FENCE);
         #pragma unroll 8
-        for (int k = 0; k < {{ slab }}; k++) {
+        for (int k = 0; k < {{ slab }}{{ unknown }}; k++) {
             const float4 query = memory[k * {{ pitch }} + y], key = memory[{{ slab * pitch }} + k * 17 + x];
             {% for i in range(4) %}
             scores[{{ i }}] = multiply_add4(query, key.s{{ i }}, scores[{{ i }}]);
@@ -84,13 +85,13 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     float4 high = peak;
     #pragma unroll 4
     for (int other = 0; other < 16; other++) high = fmax(high, rows_of[other * {{ pitch }} + y]);
-    const float4 scale = peak == high ? (float4)1 : exp(peak - high);
+    const float4 scale = peak == high ? (float4)1 : exp2((peak - high) * M_LOG2E_F);
     peak = high;
     // While every key so far is masked out, there is no peak to measure from.
     high = high == -INFINITY ? (float4)0 : high;
     total *= scale;
     {% call each(4) %}
-        scores[i] = exp(scores[i] - high);
+        scores[i] = exp2((scores[i] - high) * M_LOG2E_F);
         total += scores[i];
     {% endcall %}
     {{ each_score(hooks.weigh("score"), "0") if hooks.factor is not none }}
@@ -113,7 +114,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
         {% call each(512 // items) %}memory[id + i * {{ items }}] = values[i];{% endcall %}
         barrier(CLK_LOCAL_MEM_FENCE);
         #pragma unroll 8
-        for (int k = 0; k < {{ keys_at_once }}; k++) {
+        for (int k = 0; k < {{ keys_at_once }}{{ unknown }}; k++) {
             const float4 weight = weights[(start + k) * {{ pitch }} + y];
             {% call each(wide) %}
                 const float4 value = memory[k * {{ panel // 4 }} + i * 16 + x];

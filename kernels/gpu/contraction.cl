@@ -21,7 +21,14 @@ const idx steps = ({{ c(taps) }}) * per_tap;
 {% if not readings.right %}
 global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
 {% endif %}
-{{ T }}4 a_next[{{ a_loads }}], b_next[{{ b_loads }}];
+{# Halves are converted only when they are put into local memory, or the products would wait for their loads. #}
+{% set counters = {"left": "k" if readings.left == "along" else "m", "right": "k" if readings.right == "along" else "n"} %}
+{% set as_stored = {
+    "left": hooks.lies_as_halves("left", counters.left),
+    "right": hooks.lies_as_halves("right", counters.right) if readings.right else hooks.weight_type(4) == "ushort4",
+} %}
+{{ "ushort4" if as_stored.left else "float4" }} a_next[{{ a_loads }}];
+{{ "ushort4" if as_stored.right else "float4" }} b_next[{{ b_loads }}];
 float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
@@ -42,18 +49,17 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% else %}
     const idx {{ line }} = MIN({{ first }} * {{ width // 4 }} + at % {{ width // 4 }}, {{ c(lines // 4 - 1) }}), k = along * {{ tile.depth }} + at / {{ width // 4 }};
 {% endif %}
-    float4 loaded;
-    {{ hooks.load("loaded", side, "k" if readings[side] == "along" else line) }}
-    {{ to }} = convert_{{ T }}4(loaded);
+    {{ (hooks.load_halves if as_stored[side] else hooks.load)(to, side, counters[side]) }}
 {% endmacro %}
-{% macro stage_in(start, value, side, width, pitch) %}
+{% macro stage_in(start, fetched, side, width, pitch) %}
+    const {{ T }}4 value = convert_{{ T }}4({{ hooks.weight(fetched, 4) if side == "right" and not readings.right else "from_float16_4(%s)" % fetched if as_stored[side] else fetched }});
 {% if readings[side] == "along" %}
     local {{ T }} *to = (local {{ T }} *)(memory + {{ start }}) + at % {{ fours }} * {{ 16 * pitch }} + at / {{ fours }};
     {% for lane in range(4) %}
-    to[{{ lane * 4 * pitch }}] = {{ value }}.s{{ lane }};
+    to[{{ lane * 4 * pitch }}] = value.s{{ lane }};
     {% endfor %}
 {% else %}
-    memory[{{ start }} + at{{ " + at / %d" % (width // 4) if pitch > width // 4 }}] = {{ value }};
+    memory[{{ start }} + at{{ " + at / %d" % (width // 4) if pitch > width // 4 }}] = value;
 {% endif %}
 {% endmacro %}
 {% macro fetch(step) %}
@@ -65,7 +71,7 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
         {% if readings.right %}
         {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
         {% else %}
-        b_next[i] = convert_{{ T }}4({{ hooks.weight("b[%s * %d + i * %d]" % (step, b_count, items), 4) }});
+        b_next[i] = b[{{ step }} * {{ b_count }} + i * {{ items }}];
         {% endif %}
     {% endcall %}
 {% endmacro %}
@@ -107,8 +113,10 @@ for (idx step = 0; step < steps; step++) {
         {% endfor %}
     }
     {{ parts.end_step() }}
-    // The last step's is needless. But LLVM may move the products behind a condition here, and then they spill.
-    {{ put("(~step & 1)") }}
+    {{ "if (step + 1 < steps)" if not target.sinks_products }}
+    {
+        {{ put("(~step & 1)") }}
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 

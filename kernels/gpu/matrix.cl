@@ -18,7 +18,9 @@ const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(r
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
 global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }};
-ushort4 a_next[{{ a_loads }}], b_next[{{ b_loads }}];
+{% set as_stored = hooks.lies_as_halves("left", "k") %}
+{{ "ushort4" if as_stored else "float4" }} a_next[{{ a_loads }}];
+{{ hooks.weight_type(4) }} b_next[{{ b_loads }}];
 float{{ result.count }} sums[{{ blocks_down }}][{{ blocks_across }}];
 #pragma unroll
 for (int i = 0; i < {{ blocks_down }}; i++)
@@ -39,20 +41,18 @@ for (int i = 0; i < {{ blocks_down }}; i++)
     const idx tap = QUO({{ step }}, per_tap), along = {{ step }} - tap * per_tap;
     {% call each(a_loads, a_count) %}
         const idx m = MIN(band * {{ tile.rows }} + at / {{ fours }}, {{ c(rows - 1) }}), k = along * {{ fours }} + at % {{ fours }};
-        float4 loaded;
-        {{ hooks.load("loaded", "left", "k") }}
-        a_next[i] = to_float16_4(loaded);
+        {{ (hooks.load_halves if as_stored else hooks.load)("a_next[i]", "left", "k") }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
-        b_next[i] = to_float16_4({{ hooks.weight("b[%s * %d + at]" % (step, b_count), 4) }});
+        b_next[i] = b[{{ step }} * {{ b_count }} + at];
     {% endcall %}
 {% endmacro %}
 {% macro put(buffer) %}
     {% call each(a_loads, a_count) %}
-        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + at / {{ fours }} * {{ pitch }} + at % {{ fours }} * 4) = a_next[i];
+        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + at / {{ fours }} * {{ pitch }} + at % {{ fours }} * 4) = {{ "a_next[i]" if as_stored else "to_float16_4(a_next[i])" }};
     {% endcall %}
     {% call each(b_loads, b_count) %}
-        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + ({{ tile.rows }} + at / {{ fours }}) * {{ pitch }} + at % {{ fours }} * 4) = b_next[i];
+        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + ({{ tile.rows }} + at / {{ fours }}) * {{ pitch }} + at % {{ fours }} * 4) = {{ "b_next[i]" if hooks.weight_type(4) == "ushort4" else "to_float16_4(b_next[i])" }};
     {% endcall %}
 {% endmacro %}
 {# A work-item's fragment of the block that starts at `corner`. #}

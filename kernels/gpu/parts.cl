@@ -2,6 +2,7 @@
    declares the work-item's place `x` and `y`, and `g`, `band` and `panel`. With halves, the terms of one step are added
    up in `partial`, and the steps in floats. #}
 {% import "common/epilogue.cl" as epilogue with context %}
+{% import "common/unrolled.cl" as unrolled with context %}
 {% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
 {% set vectors = tile.part_columns // 4 %}
 {% set T = "half" if halves else "float" %}
@@ -13,12 +14,8 @@
 {%- endmacro %}
 
 {% macro each() %}
-#pragma unroll
-for (int i = 0; i < {{ tile.part_rows }}; i++)
-    #pragma unroll
-    for (int j = 0; j < {{ vectors }}; j++) {
-        {{ caller() }}
-    }
+{% set body = caller() %}
+{% call unrolled.over("i", tile.part_rows) %}{% call unrolled.over("j", vectors) %}{{ body }}{% endcall %}{% endcall %}
 {% endmacro %}
 
 {% macro begin_step() %}

@@ -62,7 +62,8 @@ def bench(
         option(
             "--off",
             "NAME",
-            "Also time onnxcl without fusion, layout, folding, winograd, relays, bundles, tuning or memory-reuse. "
+            "Also time onnxcl without fusion, layout, folding, winograd, relays, bundles, tuning, memory-reuse "
+            "or target. "
             "Repeatable.",
         ),
     ] = None,

@@ -27,7 +27,7 @@ from onnxcl.graph.dims import (
     substitute,
     terms,
 )
-from onnxcl.graph.dtypes import FLOAT32
+from onnxcl.graph.dtypes import AS_FLOAT16, FLOAT32
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Tile
 from onnxcl.graph.views import Pad, View
@@ -173,6 +173,17 @@ class Hooks:
         """Four floats of the "left" or the "right" side. The variable `counter` counts vectors, the others elements."""
         x, variables = getattr(self, side), _AXES[side]
         return str(Block(self.kernel, _QUAD).assign(variable, x, _vector_index(x, variables, variables.index(counter))))
+
+    def lies_as_halves(self, side: str, counter: str) -> bool:
+        """Whether a side's vectors can be fetched as they are stored, so that nothing waits to convert them."""
+        found = find_vector(getattr(self, side), _AXES[side].index(counter), _AXES[side])
+        is_stored = found is not None and found.is_plain and found.memory not in self.kernel.group.nodes
+        return found is not None and is_stored and self.kernel.storage(found.memory).decode == AS_FLOAT16.decode
+
+    def load_halves(self, variable: str, side: str, counter: str) -> str:
+        """Like `load`, into a ushort4."""
+        pointer, offset, is_inside = self.vector(side, counter)
+        return f"{variable} = 0;\nif ({is_inside}) {variable} = *(global const ushort4 *)({pointer} + {offset});"
 
     def vector(self, side: str, counter: str) -> tuple[str, str, str]:
         """Where `load` would read: a pointer, an offset, and the condition that it is no padding."""

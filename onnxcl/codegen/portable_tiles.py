@@ -26,6 +26,9 @@ _LOCAL = (
     Tile(64, 64, 8, 8, 4),
     Tile(64, 32, 32, 4, 4, split_k=2),
     Tile(128, 128, 16, 8, 8),
+    Tile(128, 64, 8, 8, 8),
+    Tile(32, 32, 64, 4, 4, split_k=4),
+    Tile(16, 16, 128, 4, 4, split_k=16),
 )
 _LOCAL_HALVES = (Tile(64, 64, _HALF_DEPTH, 8, 4), Tile(64, 32, _HALF_DEPTH, 4, 4), Tile(128, 64, _HALF_DEPTH, 8, 4))
 _DIRECT = tuple(
@@ -40,8 +43,8 @@ _DIRECT = tuple(
     )
 )
 _MATRIX_SHAPES = ((64, 64), (128, 64), (64, 32), (32, 32), (128, 128))
-_MATRIX_PARTS = ((64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
-_MATRIX_DEPTH = 32
+_MATRIX_PARTS = ((32, 64), (32, 32), (16, 32), (16, 16))
+_MATRIX_DEPTH, _MATRIX_SUMS = 32, 32
 
 
 def portable_tiles(operands: Precision, target: Target) -> list[Tile]:
@@ -71,12 +74,13 @@ def _sub_group_tiles(size: int) -> list[Tile]:
 
 def _matrix_tiles(instruction: MatrixInstruction, target: Target) -> list[Tile]:
     """For each shape, the largest part that leaves enough work-items to fetch the operands."""
-    tiles = []
+
+    def suits(tile: Tile) -> bool:
+        least = max(_LEAST_ITEMS, (tile.rows + tile.columns) * tile.depth // target.gpu_costs.most_sums)
+        return least <= target.work_items(tile) <= _MOST_ITEMS and _sums(tile, target) <= _MATRIX_SUMS
+
+    tiles: list[Tile] = []
     for rows, columns in _MATRIX_SHAPES:
-        for down, across in _MATRIX_PARTS:
-            tile = Tile(rows, columns, _MATRIX_DEPTH, down, across, unit=instruction.name)
-            items = target.work_items(tile)
-            if _LEAST_ITEMS <= items <= _MOST_ITEMS and _sums(tile, target) <= target.gpu_costs.most_sums // 2:
-                tiles.append(tile)
-                break
+        choices = [Tile(rows, columns, _MATRIX_DEPTH, *part, unit=instruction.name) for part in _MATRIX_PARTS]
+        tiles += [tile for tile in choices if suits(tile)][:1]
     return tiles

@@ -1,7 +1,7 @@
 """What calibration asks of a device. This runs in a child process, since a driver may crash on what it only claims."""
 
 import math
-import time
+import timeit
 from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
@@ -20,8 +20,9 @@ from onnxcl.graph.tiles import PLAIN_UNITS, Precision, Problem, Tile
 from onnxcl.plan.target import Target
 from onnxcl.runtime.array import Array, to_device
 from onnxcl.runtime.executable import Executable, GroupTooLarge
-from onnxcl.runtime.opencl.context import Context, open_context
+from onnxcl.runtime.opencl.context import Context, await_all, open_context
 from onnxcl.runtime.opencl.device import devices
+from onnxcl.runtime.opencl.launches import Launches
 from onnxcl.runtime.opencl.stopwatch import time_launches
 from onnxcl.runtime.weights import Weights
 
@@ -42,6 +43,17 @@ class Timing(NamedTuple):
     busy: list[float]
     groups: int  # on each busy core
     private_bytes: int
+
+
+class Call(NamedTuple):
+    """Launches that can be repeated for as long as this lives, and until their executable's next call."""
+
+    executable: Executable
+    launches: Launches
+    result: Array
+
+
+_copies: dict[int, Call] = {}  # by their size
 
 
 class Pace(NamedTuple):
@@ -69,21 +81,11 @@ def reduces_in_sub_groups(name: Name, target: Target) -> bool:
 
 def time_copies(name: Name, target: Target) -> Pace:
     context = _context(name)
-    x, count = _operands(context, target.cores, FLOAT32), size_symbol("s0", 2**20)
-    with recording():
-        graph = Graph({"y": -Tensor.make(Input("x", (count * 4,), FLOAT32))})
-        executable = Executable(compile_graph(graph, target, ("s0",)), context, None, Weights(), str)
-    floats = min(x.shape[0], _COPIED)
-    seconds = _time(executable, {"s0": floats // 4}, {"x": x})
-    frame = executable.frame({"s0": 1})
-    result = executable.execute(frame, {"x": x})["y"].wait()
-    start = time.perf_counter()
-    for _ in range(_LAUNCHES):
-        frame.launches.enqueue()
-    context.drain()
-    launch = (time.perf_counter() - start) / _LAUNCHES
-    result.free()
-    return Pace(launch, 8 * floats / seconds)
+    floats = _copied(context)
+    large, small = _copy(context, target, floats), _copy(context, target, 4)
+    series = Launches(context.queue, list(small.launches) * _LAUNCHES)
+    launch = min(timeit.repeat(lambda: await_all([series.enqueue()]), number=1, repeat=7)) / _LAUNCHES
+    return Pace(launch, 8 * floats / _time(context, large))
 
 
 def try_tile(name: Name, target: Target, operands: Precision, tile: Tile) -> Timing | str:
@@ -100,16 +102,17 @@ def try_tile(name: Name, target: Target, operands: Precision, tile: Tile) -> Tim
         executable = Executable(plan, context, None, Weights(), str)
         if not _multiplies(executable, Contract(problem, tile, 2 * tile.columns), dtype):
             return "wrong"
-        feed, groups = (
-            dict.fromkeys("ab", _operands(context, target.cores, dtype)),
-            _RESULTS // tile.rows // tile.columns,
-        )
+        feed = dict.fromkeys("ab", _operands(context, target.cores, dtype))
 
-        def seconds(rows: int, panels: int) -> list[float]:
-            return [_time(executable, {"s0": rows, "s1": taps, "s2": panels}, feed) for taps in TAPS]
+        def seconds(rows: int, panels: int, before: Call | None) -> list[float]:
+            calls = (_call(executable, {"s0": rows, "s1": taps, "s2": panels}, feed) for taps in TAPS)
+            return [_time(context, call, before) for call in calls]
 
-        busy = seconds(target.cores * _RESULTS // _COLUMNS, _COLUMNS // tile.columns)
-        return Timing(seconds(target.cores * tile.rows, 1), busy, groups, executable.private_bytes())
+        busy = seconds(target.cores * _RESULTS // _COLUMNS, _COLUMNS // tile.columns, None)
+        # A small layer waits for weights that no cache holds, so a copy empties the caches first.
+        abreast = min(math.isqrt(target.cores), _COLUMNS // tile.columns)
+        alone = seconds(target.cores // abreast * tile.rows, abreast, _copy(context, target, _copied(context)))
+        return Timing(alone, busy, _RESULTS // (tile.rows * tile.columns), executable.private_bytes())
     except (DeviceError, GroupTooLarge):
         return "refused"
 
@@ -132,12 +135,29 @@ def _multiplies(executable: Executable, op: Contract, dtype: DType) -> bool:
     return np.array_equal(executable.run(frame, {"a": a.astype(dtype), "b": b.astype(dtype)})["y"], op.evaluate(a, b))
 
 
-def _time(executable: Executable, sizes: Mapping[str, int], feed: Mapping[str, Array]) -> float:
+def _call(executable: Executable, sizes: Mapping[str, int], feed: Mapping[str, Array]) -> Call:
     frame = executable.frame(sizes)
-    result = executable.execute(frame, feed)["y"].wait()
-    seconds = float(time_launches(executable.context, frame.launches, _REPEATS).sum())
-    result.free()
-    return max(seconds, 1e-7)
+    return Call(executable, frame.launches, executable.execute(frame, feed)["y"].wait())
+
+
+def _time(context: Context, call: Call, before: Call | None = None) -> float:
+    """The shortest of a few, since only other work can disturb it."""
+    earlier = list(before.launches) if before else []
+    series = Launches(context.queue, [*earlier, *call.launches] * _REPEATS)
+    seconds = time_launches(context, series, 1).reshape(_REPEATS, -1)
+    return max(float(seconds[:, len(earlier) :].sum(1).min()), 1e-7)
+
+
+def _copy(context: Context, target: Target, floats: int) -> Call:
+    if floats not in _copies:
+        graph = Graph({"y": -Tensor.make(Input("x", (floats,), FLOAT32))})
+        executable = Executable(compile_graph(graph, target), context, None, Weights(), str)
+        _copies[floats] = _call(executable, {}, {"x": _operands(context, target.cores, FLOAT32)})
+    return _copies[floats]
+
+
+def _copied(context: Context) -> int:
+    return min(_COPIED, context.allocation_bytes // 32 * 4)
 
 
 def _gives(name: Name, target: Target, graph: Graph, feed: Mapping[str, Data], expected: Mapping[str, Data]) -> bool:
@@ -156,9 +176,7 @@ def _input(name: str, like: Data) -> Tensor:
 @cache
 def _operands(context: Context, cores: int, dtype: DType) -> Array:
     """Enough random numbers for either side of any timed product, and for a copy that no small cache holds."""
-    count = max(
-        max(cores * _RESULTS // _COLUMNS, _COLUMNS) * RUN * TAPS[-1], min(_COPIED, context.allocation_bytes // 8)
-    )
+    count = max(max(cores * _RESULTS // _COLUMNS, _COLUMNS) * RUN * TAPS[-1], _copied(context))
     some = np.random.default_rng(0).uniform(-1, 1, 2**16).astype(dtype)
     return to_device(np.tile(some, math.ceil(count / len(some))), context.device)
 

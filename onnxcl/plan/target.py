@@ -63,6 +63,8 @@ class Target:
     counters: str = "gpu"  # the folder in kernels/ whose counters.cl lets work-groups wait for each other
     suits_relays: bool = False  # whether those counters order memory, which OpenCL 1.2 does not promise
     allows_barriers_in_branches: bool = False  # OpenCL does, but not every compiler gets them right
+    obeys_unroll: bool = True  # whether its compiler unrolls loops as far as it is told to
+    sinks_products: bool = False  # whether that moves them behind a condition that follows, so that they spill
     units: tuple[MatrixUnit, ...] = ()  # the best last
     features: Features = field(default_factory=Features)
     splits_launches: bool = False  # whether a long launch is cut up, since the device may drive a display

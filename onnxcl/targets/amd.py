@@ -55,6 +55,7 @@ class Amd(Family):
             traits.target,
             cores=device.compute_units * (2 if is_rdna else 1),
             local_bytes=min(traits.target.local_bytes, _LOCAL_BYTES),
+            sinks_products=True,
         )
         sub_groups = traits.claims.sub_groups
         if sub_groups is not None and (width := device.query("wavefront_width_amd")):

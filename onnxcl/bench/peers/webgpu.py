@@ -14,6 +14,8 @@ from onnxcl.bench.peers.onnxruntime import expected_outputs, with_fixed_sizes
 from onnxcl.bench.workload import Workload
 
 _MARKER = np.zeros(4, np.float32)
+# With sums in halves, its results are too far off to be compared.
+_SETTINGS = {"validationMode": "disabled", "enableInt64": "1", "enableMatmulFp32Accumulation": "1"}
 
 
 def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
@@ -47,8 +49,8 @@ def _contestant(
     """`forms` have the shapes and types of the outputs."""
     options, provider = onnxruntime.SessionOptions(), _provider()
     options.log_severity_level = 4
-    settings = {"preferredLayout": layout, "enableGraphCapture": str(int(is_captured)), "enableInt64": "1"}
-    options.add_provider_for_devices([provider], settings | {"validationMode": "disabled"})
+    settings = {"preferredLayout": layout, "enableGraphCapture": str(int(is_captured))}
+    options.add_provider_for_devices([provider], settings | _SETTINGS)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     binding = session.io_binding()
 

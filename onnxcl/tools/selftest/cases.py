@@ -11,6 +11,7 @@ class Case:
     precision: str = "fp32"
     gradients: str | None = None  # with it, the model is trained: it gives d{name} for each weight
     needs_new_process: bool = False
+    unit: str | None = None  # of its products. A device that has no use for that family takes its usual ones
 
 
 _GRAPHS = {

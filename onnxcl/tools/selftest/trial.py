@@ -53,7 +53,7 @@ def _infer(case: Case, model: onnx.ModelProto, device: Device, random: np.random
     reference, names = Reference(model), [value.name for value in model.graph.output]
     with InferenceSession(model, device=device, precision=case.precision, fallback="error") as session:
         for sizes in (*case.sizes, case.sizes[0]):  # the last call replays a plan, on new data
-            feed = {value.name: _draw(value, sizes, random) for value in model.graph.input}
+            feed = {value.name: draw(value, sizes, random) for value in model.graph.input}
             actual = dict(zip(names, session.run(None, feed), strict=True))
             kernels = frozenset(launch.kernel.rpartition("_")[0] for launch in session.explain(feed).launches)
             yield Answers(actual, reference.run(feed, actual), kernels)
@@ -68,7 +68,7 @@ def _train(case: Case, model: onnx.ModelProto, device: Device, random: np.random
     reference = Reference(backward)
     trainer = Trainer(model, device, case.precision, seed=0, loss="squared_error", optimizer=SGD(_RATE))
     for _ in range(_STEPS):
-        x, target = (_draw(model.graph.input[0], {}, random) for _ in range(2))
+        x, target = (draw(model.graph.input[0], {}, random) for _ in range(2))
         before = {name: weights.copy() for name, weights in trainer.weights().items()}
         float(trainer.step(x, target))
         actual = {f"d{name}": (before[name] - after) / _RATE for name, after in trainer.weights().items()}
@@ -79,7 +79,7 @@ def _parse(graph: str) -> onnx.ModelProto:
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> case {graph}')
 
 
-def _draw(value: onnx.ValueInfoProto, sizes: Mapping[str, int], random: np.random.Generator) -> Data:
+def draw(value: onnx.ValueInfoProto, sizes: Mapping[str, int], random: np.random.Generator) -> Data:
     shape = [axis.dim_value or sizes[axis.dim_param] for axis in value.type.tensor_type.shape.dim]
     if value.type.tensor_type.elem_type == onnx.TensorProto.INT64:
         return random.integers(0, 100, shape, np.int64)
@@ -88,7 +88,7 @@ def _draw(value: onnx.ValueInfoProto, sizes: Mapping[str, int], random: np.rando
 
 def _weights(value: onnx.ValueInfoProto, random: np.random.Generator) -> Data:
     """Scaled so that a layer's results are about as large as its inputs, and saturate nothing."""
-    weights = _draw(value, {}, random)
+    weights = draw(value, {}, random)
     if weights.ndim == 1:
         return weights
     terms = len(weights) if weights.ndim == 2 else weights.size // max(weights.shape[:2])

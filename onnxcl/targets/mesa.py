@@ -1,0 +1,13 @@
+"""Mesa's driver, rusticl, for many makers' GPUs."""
+
+from dataclasses import replace
+
+from onnxcl.targets.family import Description, Family, Traits
+
+
+class Mesa(Family):
+    def includes(self, device: Description) -> bool:
+        return "rusticl" in device.platform
+
+    def amend(self, traits: Traits, device: Description) -> Traits:
+        return replace(traits, target=replace(traits.target, obeys_unroll=False))
