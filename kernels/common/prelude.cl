@@ -59,7 +59,7 @@ HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ 
 {% endif %}
 }
 {{ exact.functions(n, target.has_fma) }}
-{% if target.backend == "cpu" %}
+{% if target.backend == "cpu" or not target.has_lean_library %}
 {{ elementary.functions(n) }}
 {% else %}
 {% for name in ("exp", "erf", "tanh") %}

@@ -21,7 +21,7 @@ global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panel
 {% set as_stored = hooks.lies_as_halves("left", "k") %}
 {{ "ushort4" if as_stored else "float4" }} a_next[{{ a_loads }}];
 {{ hooks.weight_type(4) }} b_next[{{ b_loads }}];
-float{{ result.count }} sums[{{ blocks_down }}][{{ blocks_across }}];
+float{{ result.size }} sums[{{ blocks_down }}][{{ blocks_across }}];
 #pragma unroll
 for (int i = 0; i < {{ blocks_down }}; i++)
     #pragma unroll
@@ -57,8 +57,8 @@ for (int i = 0; i < {{ blocks_down }}; i++)
 {% endmacro %}
 {# A work-item's fragment of the block that starts at `corner`. #}
 {% macro fragment(form, corner) -%}
-(ushort{{ form.count }})(
-    {% for first in range(0, form.count, form.run) %}
+(ushort{{ form.size }})(
+    {% for first in range(0, form.size, form.run) %}
     *(local const ushort{{ form.run if form.run > 1 }} *)({{ corner }} + ({{ form.row.format(first) }}) * {{ pitch }} + {{ form.column.format(first) }}){{ "," if not loop.last }}
     {% endfor %})
 {%- endmacro %}
@@ -68,14 +68,14 @@ for (int i = 0; i < {{ blocks_down }}; i++)
     {{ local("float", "exchange", across * down * size) }}
     local float *lefts = exchange + team * {{ size }}, *rights = lefts + {{ instruction.rows * instruction.depth }};
     {% for form, held, to in ((left, a, "lefts"), (right, b, "rights")) %}
-    {% for e in range(form.count) %}
+    {% for e in range(form.size) %}
     {{ to }}[({{ form.row.format(e) }}) * {{ instruction.depth }} + {{ form.column.format(e) }}] = from_float16_({{ held }}.s{{ "%x" % e }});
     {% endfor %}
     {% endfor %}
     barrier(CLK_LOCAL_MEM_FENCE);
     {{ unroll }}
     for (int k = 0; k < {{ instruction.depth }}; k++) {
-        {% for e in range(result.count) %}
+        {% for e in range(result.size) %}
         {{ sums }}.s{{ e }} += lefts[({{ result.row.format(e) }}) * {{ instruction.depth }} + k] * rights[({{ result.column.format(e) }}) * {{ instruction.depth }} + k];
         {% endfor %}
     }
@@ -96,13 +96,13 @@ for (idx step = 0; step < steps; step++) {
     local const ushort *right = halves + (step & 1) * {{ stage }} + ({{ tile.rows }} + x * {{ tile.part_columns }}) * {{ pitch }};
     {{ unroll }}
     for (int first = 0; first < {{ tile.depth }}; first += {{ instruction.depth }}) {
-        ushort{{ right.count }} columns[{{ blocks_across }}];
+        ushort{{ right.size }} columns[{{ blocks_across }}];
         #pragma unroll
         for (int j = 0; j < {{ blocks_across }}; j++)
             columns[j] = {{ fragment(right, "right + j * %d + first" % (instruction.columns * pitch)) }};
         {{ unroll }}
         for (int i = 0; i < {{ blocks_down }}; i++) {
-            const ushort{{ left.count }} rows = {{ fragment(left, "left + i * %d + first" % (instruction.rows * pitch)) }};
+            const ushort{{ left.size }} rows = {{ fragment(left, "left + i * %d + first" % (instruction.rows * pitch)) }};
             {{ unroll }}
             for (int j = 0; j < {{ blocks_across }}; j++) {
                 {% if instruction.is_emulated %}
@@ -122,12 +122,12 @@ local float *results = (local float *)memory;
 for (int block = 0; block < {{ blocks_down }}; block++) {
     #pragma unroll
     for (int j = 0; j < {{ blocks_across }}; j++) {
-        float{{ result.count }} held = sums[0][j];
+        float{{ result.size }} held = sums[0][j];
         {% for i in range(1, blocks_down) %}
         held = block == {{ i }} ? sums[{{ i }}][j] : held;
         {% endfor %}
         local float *corner = results + y * {{ instruction.rows * tile.columns }} + x * {{ tile.part_columns }} + j * {{ instruction.columns }};
-        {% for e in range(result.count) %}
+        {% for e in range(result.size) %}
         corner[({{ result.row.format(e) }}) * {{ tile.columns }} + {{ result.column.format(e) }}] = held.s{{ e }};
         {% endfor %}
     }

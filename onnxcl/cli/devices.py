@@ -3,7 +3,7 @@
 import platform
 import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,7 +21,7 @@ To report it, send the file that this writes: {command} --json > device.json"""
 
 def devices(
     test: Annotated[
-        bool, typer.Option("--test", help="Check every kind of kernel on one device; exit 1 unless all is right.")
+        bool, typer.Option("--test", help="Check every kind of kernel on one device, and time some; exit 1 on a fault.")
     ] = False,
     device: options.Device = None,
     timeout: Annotated[
@@ -70,9 +70,13 @@ def _test(choice: str | None, timeout: float, as_json: bool) -> None:
         for outcome in test.run():
             outcomes.append(outcome)
             say(_line(outcome))
-    wrong = sum(outcome.verdict != "ok" for outcome in outcomes)
+        wrong = sum(outcome.verdict != "ok" for outcome in outcomes)
+        speed = None if wrong else test.measure_speed()
+    if not wrong:
+        say("\nIts speed could not be measured." if speed is None else _speed_lines(speed))
     if as_json:
-        show_json({"version": 1, "ok": not wrong, "device": device, "host": host, "tests": list(map(asdict, outcomes))})
+        tests = list(map(asdict, outcomes))
+        show_json({"version": 1, "ok": not wrong, "device": device, "host": host, "tests": tests, "speed": speed})
     elif wrong:
         command = "onnxcl devices --test"
         if choice is not None:
@@ -82,6 +86,15 @@ def _test(choice: str | None, timeout: float, as_json: bool) -> None:
         show(f"\nAll {len(outcomes)} tests agree with onnxruntime. Each error is a share of the largest value.")
     if wrong:
         raise typer.Exit(MISMATCH)
+
+
+def _speed_lines(speed: dict[str, Any]) -> str:
+    peak, copy = speed["peak_flops"], speed["copy_bytes_per_second"]
+    lines = ["", f"peak      {peak / 1e9:,.0f} GFLOP/s by multiply-adds in registers, {copy / 1e9:,.0f} GB/s by a copy"]
+    for name, x in speed["cases"].items():
+        figure = f"{x['rate'] / 1e9:,.0f} {'GB/s' if x['peak'] == 'copy' else 'GFLOP/s'}"
+        lines.append(f"{x['share']:<8.0%}  {name:24}  {figure} by {x['kernel']}")
+    return "\n".join(lines)
 
 
 def _line(outcome: "Outcome") -> str:

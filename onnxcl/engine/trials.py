@@ -66,7 +66,7 @@ def converts_halves(name: Name, target: Target) -> bool:
     halves = np.arange(2**16).astype(np.uint16).view(FLOAT16)
     with np.errstate(all="ignore"):
         floats = halves.astype(FLOAT32) * np.float32(0.7)
-        expected = {"wide": halves.astype(FLOAT32), "narrow": floats.astype(FLOAT16)}
+        expected: dict[str, Data] = {"wide": halves.astype(FLOAT32), "narrow": floats.astype(FLOAT16)}
     outputs = {"wide": _input("a", halves).cast(FLOAT32), "narrow": _input("b", floats).cast(FLOAT16)}
     return _gives(name, target, Graph(outputs), {"a": halves, "b": floats}, expected)
 

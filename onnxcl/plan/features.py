@@ -16,7 +16,7 @@ class Fragment(NamedTuple):
     Both operands have the terms of the sum as their columns.
     """
 
-    count: int
+    size: int
     row: str
     column: str
     run: int = 1  # how many elements in a row are neighbours along the sum

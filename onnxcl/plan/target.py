@@ -63,6 +63,7 @@ class Target:
     counters: str = "gpu"  # the folder in kernels/ whose counters.cl lets work-groups wait for each other
     suits_relays: bool = False  # whether those counters order memory, which OpenCL 1.2 does not promise
     allows_barriers_in_branches: bool = False  # OpenCL does, but not every compiler gets them right
+    has_lean_library: bool = True  # whether a GPU computes functions such as erf in registers alone
     obeys_unroll: bool = True  # whether its compiler unrolls loops as far as it is told to
     sinks_products: bool = False  # whether that moves them behind a condition that follows, so that they spill
     units: tuple[MatrixUnit, ...] = ()  # the best last

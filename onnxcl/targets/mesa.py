@@ -10,4 +10,4 @@ class Mesa(Family):
         return "rusticl" in device.platform
 
     def amend(self, traits: Traits, device: Description) -> Traits:
-        return replace(traits, target=replace(traits.target, obeys_unroll=False))
+        return replace(traits, target=replace(traits.target, has_lean_library=False, obeys_unroll=False))

@@ -14,10 +14,9 @@ from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.weights import Weights
 from onnxcl.targets import families
-from tests.codegen.test_tiles import check_tiles, check_transposed_tiles
+from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
-INSTRUCTIONS = [row.name for family in families() for row in family.instructions]
 CLAIMS = choose_device("cpu")._traits.claims
 needs_features = pytest.mark.skipif(
     CLAIMS.sub_groups is None or not CLAIMS.has_half, reason="no CPU driver here has sub-groups and halves"
@@ -26,10 +25,6 @@ needs_features = pytest.mark.skipif(
 
 def on(*units, precision="fp32"):
     return Options(precision, backend="gpu", winograd=False, units=frozenset(units))
-
-
-def of(unit, step=1):
-    return lambda tiles: [tile for tile in tiles if tile.unit == unit][::step]
 
 
 def launched(session, feed):
@@ -69,7 +64,7 @@ def test_the_fragments_of_an_instruction_cover_its_matrices(name):
     shapes = {"left": (row.rows, row.depth), "right": (row.columns, row.depth), "sums": (row.rows, row.columns)}
     for side, shape in shapes.items():
         form = getattr(row, side)
-        texts = [f"{form.row.format(e)}, {form.column.format(e)}".replace("/", "//") for e in range(form.count)]
+        texts = [f"{form.row.format(e)}, {form.column.format(e)}".replace("/", "//") for e in range(form.size)]
         assert {eval(text, {"lane": lane}) for text in texts for lane in range(row.width)} == set(np.ndindex(shape))
 
 

@@ -12,11 +12,15 @@ import pytest
 ROOT = Path(__file__).parents[2]
 DEVICES = {
     "modest": f"--max-wgsize 256 --local-mem-size {2**15} --global-mem-size {2**27}",  # and neither fp16 nor fp64
+    "mali": f"--max-wgsize 1024 --local-mem-size {2**15} --global-mem-size {2**27} --compute-units 4",
     "ample": f"--max-wgsize 1024 --local-mem-size {2**18} --global-mem-size {2**30}",
 }
 # The templates that each function of under_oclgrind.py fails without.
 REACHED = {
     "tiles": {"cpu/contraction", "gpu/contraction", "nvidia/tensor_cores", "nvidia/ptx", "common/epilogue"},
+    "families": {"gpu/direct", "gpu/parts", "common/unrolled"},
+    "instructions": {"gpu/matrix"},
+    "portable_attention": {"cpu/attention", "gpu/attention"},
     "shared_tiles": {"nvidia/tensor_cores", "nvidia/split_k"},
     "transposed_tiles": {"nvidia/tensor_across"},
     "relays": {"gpu/relay", "gpu/counters"},
@@ -32,12 +36,21 @@ REACHED = {
 }
 TEMPLATES = {f"{path.parent.name}/{path.stem}" for path in ROOT.glob("kernels/*/*.cl")}
 # Those that hold macros, and no kernel.
-IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {"nvidia/ptx", "nvidia/split_k", "gpu/counters"}
+IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {
+    "nvidia/ptx",
+    "nvidia/split_k",
+    "gpu/counters",
+    "gpu/parts",
+}
 IN_ASSEMBLY = {"nvidia/conversions", "nvidia/counters"}  # their twins in plain C are in common/ and gpu/
-LONG = ("shared_tiles", "transposed_tiles", "relays", "attention")
+LONG = ("instructions", "shared_tiles", "transposed_tiles", "relays", "attention")
 SOME = [(part, "some", "modest") for part in REACHED if part not in LONG]
-ALL = [(part, "all", "modest") for part in ("tiles", "gradients", "graphs", *LONG)]
-ALL += [(part, "some", "ample") for part in REACHED]
+ALL = [(part, "all", "modest") for part in ("tiles", "families", "portable_attention", "gradients", "graphs", *LONG)]
+SOME += [("teams", "some", "mali")]
+ALL += [
+    (part, "some", device) for part in REACHED for device in ("ample", "mali") if (part, device) != ("teams", "mali")
+]
+ALL += [("graphs", "all", "mali")]
 # The simulator is at odds with its own optimiser. It cannot run the reversal of bits that this finds in a swizzle, sees
 # a race in the stray lanes of a vector store that was split, and gets some range checks of a remainder wrong.
 UNOPTIMISED = {("transposed_tiles", "some"), ("relays", "some")}

@@ -18,7 +18,10 @@ from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.weights import Weights
+from onnxcl.targets import families
 from tests.support import lower_whole, make_model, run_onnxruntime
+
+INSTRUCTIONS = [row.name for family in families() for row in family.instructions]
 
 
 def check_tiles(device, options, chosen=slice(None), channels=40, features=70, operands=None, **limits):
@@ -66,6 +69,10 @@ def check_each(graph, feed, expected, device, options, chosen, limits):
     return problem
 
 
+def of(unit, step=1):
+    return lambda tiles: [tile for tile in tiles if tile.unit == unit][::step]
+
+
 def whole_and_shared(tiles):
     return [next(tile for tile in tiles if tile.split_k == 1), next(tile for tile in tiles if tile.split_k > 1)]
 
@@ -77,6 +84,11 @@ def test_the_best_cpu_tile_is_exact_at_each_vector_width(lanes, registers):
 
 def test_a_sample_of_gpu_tiles_is_exact_on_pocl():
     check_tiles("pocl", Options(backend="gpu"), slice(None, None, 6))
+
+
+def test_the_ways_around_other_compilers_faults_change_no_result():
+    quirks = {"sinks_products": True, "obeys_unroll": False, "has_lean_library": False}
+    check_tiles("pocl", Options(backend="gpu"), whole_and_shared, **quirks)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])

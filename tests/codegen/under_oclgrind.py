@@ -15,11 +15,12 @@ from onnxcl.plan.target import Options
 from onnxcl.runtime.opencl import program
 from onnxcl.runtime.opencl.context import Context, open_context
 from onnxcl.runtime.opencl.device import choose_device
+from tests.chips.chips import CHIPS
 from tests.codegen.test_attention import attention as attention_model
 from tests.codegen.test_bundles import branches, feed_of
 from tests.codegen.test_oclgrind import IMPORTED, REACHED
 from tests.codegen.test_relays import layers
-from tests.codegen.test_tiles import check_tiles, check_transposed_tiles, whole_and_shared
+from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of, whole_and_shared
 from tests.gradients.test_operators import check, given, one
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
@@ -35,6 +36,25 @@ def tiles(everything):
     check_tiles(DEVICE, Options(backend="gpu"), chosen, channels=9, features=18)
     check_tiles(DEVICE, Options(backend="cpu"), slice(1), channels=9, features=18)
     check_tiles(DEVICE, EMULATED, slice(1), channels=9, features=18)
+
+
+def families(everything):
+    options = Options(backend="gpu", units=frozenset({"direct"}))
+    check_tiles(DEVICE, options, of("direct", 1 if everything else 4), channels=9, features=18)
+    if everything:
+        check_transposed_tiles(DEVICE, options, of("direct", 9), batch=2)
+
+
+def instructions(everything):
+    for name in INSTRUCTIONS if everything else INSTRUCTIONS[:1]:
+        options = Options("fp16", backend="gpu", units=frozenset({f"emulated {name}"}))
+        check_tiles(DEVICE, options, slice(1), channels=9, features=18, operands="fp16")
+
+
+def portable_attention(everything):
+    model, feed = attention_model(37, 70, 20, 70) if everything else attention_model(5, 21, 5, 6)
+    for backend in ("gpu", "cpu"):
+        assert_close(run_onnxcl(model, feed, DEVICE, backend=backend), run_onnxruntime(model, feed))
 
 
 def shared_tiles(everything):
@@ -64,6 +84,10 @@ def teams(everything):
         feed = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
         model = make_model([make_node("Softmax", ["x"], ["y"], axis=axis)], feed)
         assert_close(run_onnxcl(model, feed, DEVICE), run_onnxruntime(model, feed))
+    # With 1,024 work-items, the places for these two reductions would not fit 32 KB.
+    feed = {"x": np.zeros((1, 1024, 16), np.float16)}
+    model = make_model([make_node("Softmax", ["x"], ["y"], axis=1)], feed)
+    assert_close(run_onnxcl(model, feed, DEVICE), [np.full((1, 1024, 16), 1 / 1024, np.float16)])
 
 
 def quotients(everything):
@@ -141,6 +165,8 @@ def main(part, extent, kind):
 
     def targeting(device, options):
         own = replace(target(device, options), is_processor=part == "loops" and options.backend == "cpu")
+        if kind == "mali":
+            own = replace(own, gpu_costs=CHIPS["spirv"].target("fp32").gpu_costs, splits_launches=True)
         return replace(own, lacking=own.lacking | {"double"}) if kind == "modest" else own
 
     jinja2.Environment.get_template, program._compile, Context.target = loading, compiling, targeting

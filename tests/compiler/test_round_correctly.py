@@ -67,7 +67,8 @@ def test_the_bins_of_a_region_are_those_of_exact_division(op):
     assert_close(run_onnxcl(model, feed), run_onnxruntime(model, feed), 1e-4)
 
 
-def test_outputs_are_rounded_correctly_where_the_driver_does_not_promise_it(monkeypatch):
+@pytest.mark.parametrize("has_fma", [True, False])
+def test_outputs_are_rounded_correctly_where_the_driver_does_not_promise_it(has_fma, monkeypatch):
     edges = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1, 4 - 2**-22, 1 + 2**-23, 2**24 - 1])
     rng = np.random.default_rng(0)
     random = (rng.standard_normal((2, 200_000)) * 2.0 ** rng.integers(-30, 30, (2, 200_000))).astype(np.float32)
@@ -77,7 +78,8 @@ def test_outputs_are_rounded_correctly_where_the_driver_does_not_promise_it(monk
     with np.errstate(all="ignore"):
         expected = a / b, np.sqrt(a)
     traits = (context := open_context(choose_device(None))).traits
-    monkeypatch.setattr(context, "traits", replace(traits, target=replace(traits.target, rounds_correctly=False)))
+    target = replace(traits.target, rounds_correctly=False, has_fma=has_fma)
+    monkeypatch.setattr(context, "traits", replace(traits, target=target))
     for ours, theirs in zip(onnxcl.InferenceSession(model, fallback="error").run(None, feed), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
         np.testing.assert_array_equal(np.signbit(ours[theirs == 0]), np.signbit(theirs[theirs == 0]))

@@ -33,6 +33,7 @@ def peak_flops(context: Context) -> float:
     source = _KERNEL.format(T=f"float{lanes}", chains=_CHAINS, wide=wide)
     items = context.traits.target.cores * _ITEMS["cpu" if is_cpu else "gpu"]
     with driver_errors("measuring the device"):
+        # As the prelude, the source is part of the cache's key.
         kernel = cl.Kernel(build(context, source, {"multiply": ""}).programs["multiply"], "multiply")
         x = context.allocate(16, np.array([0.5, 1, 1, 0], np.float32))
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from onnxcl.graph.tiles import DIRECT, FMA, SUB_GROUP
+
 
 @dataclass(frozen=True)
 class Case:
@@ -10,6 +12,7 @@ class Case:
     sizes: tuple[Mapping[str, int], ...] = ({},)  # of the open axes, for each call
     precision: str = "fp32"
     gradients: str | None = None  # with it, the model is trained: it gives d{name} for each weight
+    opset: int = 18
     needs_new_process: bool = False
     unit: str | None = None  # of its products. A device that has no use for that family takes its usual ones
 
@@ -71,6 +74,9 @@ _GRAPHS = {
             <float scale = {0.125}> {
         s = MatMul(q, k)  t = Mul(s, scale)  p = Softmax(t)  y = MatMul(p, v)
     }""",
+    "causal attention": """(float[2, 4, 70, 40] q, float[2, 2, 70, 40] k, float[2, 2, 70, 24] v) => (y) {
+        y = Attention<is_causal=1>(q, k, v)
+    }""",
     "a network": """(float[8, 64, 16, 16] x, float[128, 64, 3, 3] w1, float[128, 128, 1, 1] w2, float[128, 16] w3)
             => (y) {
         a = Conv<pads=[1, 1, 1, 1]>(x, w1)  b = Relu(a)  c = Conv(b, w2)  d = Add(b, c)
@@ -95,9 +101,13 @@ _SIZES = ({"n": 2, "t": 20}, {"n": 3, "t": 37}, {"n": 5, "t": 130}, {"n": 2, "t"
 
 CASES = {name: Case(graph) for name, graph in _GRAPHS.items()}
 CASES["changing sizes"] = Case(_GRAPHS["changing sizes"], sizes=_SIZES)
+CASES["causal attention"] = Case(_GRAPHS["causal attention"], opset=23)
 CASES["training"] = Case(_GRAPHS["training"], gradients=_GRADIENTS)
 for _precision in ("tf32", "fp16"):
     for _name in ("products", "a large product", "attention", "a network"):
         CASES[f"{_name} in {_precision}"] = replace(CASES[_name], precision=_precision)
+for _name, _unit in (("local memory", FMA), ("no local memory", DIRECT), ("sub-groups", SUB_GROUP)):
+    for _precision in ("fp32", "fp16"):
+        CASES[f"{_name} in {_precision}"] = replace(CASES["convolutions"], precision=_precision, unit=_unit)
 CASES["training in tf32"] = replace(CASES["training"], precision="tf32")
 CASES["cached binaries"] = replace(CASES["a network"], needs_new_process=True)

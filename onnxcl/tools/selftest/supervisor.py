@@ -65,6 +65,15 @@ class SelfTest:
             log = "" if fields["verdict"] == "ok" else self._stop()
             yield Outcome(name, round(time.monotonic() - began, 2), **fields, log=log)
 
+    def measure_speed(self) -> dict[str, Any] | None:
+        """None if the driver fails at it."""
+        try:
+            if self._worker is None:
+                self._start()
+            return self._call(max(self._timeout, _START), worker.measure_speed, self._choice)
+        except (_Lost, DeviceError):
+            return None
+
     def _ask(self, name: str) -> dict[str, Any]:
         try:
             if self._worker is None:

@@ -10,6 +10,7 @@ import onnx.parser
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.session import InferenceSession
+from onnxcl.plan.target import Options
 from onnxcl.runtime.opencl.device import Device
 from onnxcl.tools.check.comparison import compare
 from onnxcl.tools.check.reference import Reference
@@ -32,10 +33,7 @@ class Answers:
 def run_case(case: Case, device: Device) -> dict[str, Any]:
     """The fields of an `Outcome`."""
     random = np.random.default_rng(0)
-    model = _parse(case.graph)
-    for value in [value for value in model.graph.input if value.name.startswith("w")]:
-        model.graph.input.remove(value)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(_weights(value, random), value.name))
+    model = model_of(case, random)
     tolerance = choose_tolerance(model, case.precision)
     rounds = list((_train if case.gradients else _infer)(case, model, device, random))
     found = [(name, compare(r.actual[name], x, tolerance)) for r in rounds for name, x in r.expected.items()]
@@ -49,9 +47,20 @@ def run_case(case: Case, device: Device) -> dict[str, Any]:
     }
 
 
+def model_of(case: Case, random: np.random.Generator) -> onnx.ModelProto:
+    model = _parse(case.graph, case.opset)
+    for value in [value for value in model.graph.input if value.name.startswith("w")]:
+        model.graph.input.remove(value)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(_weights(value, random), value.name))
+    return model
+
+
 def _infer(case: Case, model: onnx.ModelProto, device: Device, random: np.random.Generator) -> Iterator[Answers]:
     reference, names = Reference(model), [value.name for value in model.graph.output]
-    with InferenceSession(model, device=device, precision=case.precision, fallback="error") as session:
+    options = Options(units=None if case.unit is None else frozenset({case.unit}))
+    with InferenceSession(
+        model, device=device, precision=case.precision, fallback="error", _options=options
+    ) as session:
         for sizes in (*case.sizes, case.sizes[0]):  # the last call replays a plan, on new data
             feed = {value.name: draw(value, sizes, random) for value in model.graph.input}
             actual = dict(zip(names, session.run(None, feed), strict=True))
@@ -62,7 +71,7 @@ def _infer(case: Case, model: onnx.ModelProto, device: Device, random: np.random
 def _train(case: Case, model: onnx.ModelProto, device: Device, random: np.random.Generator) -> Iterator[Answers]:
     """Each step of plain SGD must move the weights by their gradients."""
     assert case.gradients is not None
-    backward = _parse(case.gradients)
+    backward = _parse(case.gradients, case.opset)
     for value in backward.graph.input:
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     reference = Reference(backward)
@@ -75,8 +84,8 @@ def _train(case: Case, model: onnx.ModelProto, device: Device, random: np.random
         yield Answers(actual, reference.run({"x": x, "target": target, **before}, actual))
 
 
-def _parse(graph: str) -> onnx.ModelProto:
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> case {graph}')
+def _parse(graph: str, opset: int) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> case {graph}')
 
 
 def draw(value: onnx.ValueInfoProto, sizes: Mapping[str, int], random: np.random.Generator) -> Data:

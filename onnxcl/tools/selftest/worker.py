@@ -38,3 +38,10 @@ def try_case(name: str, choice: str | None) -> dict[str, Any]:
     except Exception as error:
         traceback.print_exc()
         return {"verdict": "failed", "problem": f"{type(error).__name__}: {error}"}
+
+
+def measure_speed(choice: str | None) -> dict[str, Any]:
+    from onnxcl.runtime.opencl.device import choose_device
+    from onnxcl.tools.selftest.speed import measure
+
+    return measure(choose_device(choice))
