@@ -1,39 +1,71 @@
-{# One square of vectors, mixed down its columns and then along its rows. `hint` goes before each loop.
+{# One square of vectors, mixed down its columns and then along its rows. Where registers are few and the square
+   shrinks, each column is added to the results at once, so that the whole of the half-way square is never held.
 
    Where the square is a tile of results, each has a rounding error in proportion to the whole square. A result that is
    far smaller than the square is therefore in doubt, and is summed again from its own terms. #}
-{% macro square(hint) %}
+{% import "common/unrolled.cl" as unrolled with context %}
+{% macro over(name, count) %}
+{% set body = caller() %}
+{% if target.backend == "gpu" %}
+{% call unrolled.over(name, count) %}{{ body }}{% endcall %}
+{% else %}
+#pragma unroll 1
+AS_WRITTEN
+for (idx {{ name }} = 0; {{ name }} < {{ count }}; {{ name }}++) {
+    {{ body }}
+}
+{% endif %}
+{% endmacro %}
+
+{% macro square() %}
 {% set vector, n = "float" ~ hooks.suffix, hooks.size %}
 const idx square = QUO(item, {{ c(hooks.vectors) }}), c = item - square * ({{ c(hooks.vectors) }});
 {% for place in hooks.places() %}
 const idx at{{ loop.index0 }} = {{ place }};
 {% endfor %}
-{{ vector }} half_way[{{ m }}][{{ n }}]{{ ", magnitudes = 0" if hooks.terms }};
-{{ hint }}
-for (idx j = 0; j < {{ n }}; j++) {
+{% set at_once = target.backend == "gpu" and target.gpu_costs.most_sums <= 32 and m < n %}
+{{ vector }} {{ "results[%d][%d]" % (m, m) if at_once else "half_way[%d][%d]" % (m, n) }}{{ ", magnitudes = 0" if hooks.terms }};
+{% set load_column %}
     {% for row in range(n) %}
     {{ vector }} given{{ row }};
     {{ hooks.load("given" ~ row, row) }}
     {% endfor %}
-    {% for row in range(m) %}
-    half_way[{{ row }}][j] = {{ hooks.mixed(row, "given%d") }};
-    {% endfor %}
     {% if hooks.terms %}
     magnitudes += {% for row in range(n) %}{{ " + " if row }}fabs(given{{ row }}){% endfor %};
     {% endif %}
+{% endset %}
+{% if at_once %}
+{% for j in range(n) %}
+{
+    const idx j = {{ j }};
+    {{ load_column }}
+    {% for row in range(m) %}
+    const {{ vector }} part{{ row }} = {{ hooks.mixed(row, "given%d") }};
+    {% for column in range(m) %}
+    results[{{ row }}][{{ column }}] = {{ hooks.added(column, j, "part%d" % row, "results[%d][%d]" % (row, column) if j else "") or 0 }};
+    {% endfor %}
+    {% endfor %}
 }
+{% endfor %}
+{% else %}
+{% call over("j", n) %}
+    {{ load_column }}
+    {% for row in range(m) %}
+    half_way[{{ row }}][j] = {{ hooks.mixed(row, "given%d") }};
+    {% endfor %}
+{% endcall %}
+{% endif %}
 {% if hooks.terms %}
 const float magnitude = {{ hooks.sum_of_lanes("magnitudes") }};
 const float least = magnitude < {{ hooks.most }} ? magnitude * {{ hooks.fraction }} - {{ hooks.negligible }} : NAN;
 uint in_doubt = 0;
 {% endif %}
-{{ hint }}
-for (idx i = 0; i < {{ m }}; i++) {
+{% call over("i", m) %}
     const idx y = {{ "at1 * %d + " % m if image }}i;
     {% for column in range(m) %}
     {
         const idx x = {{ "at2 * %d + " % m if image }}{{ column }};
-        const {{ vector }} mixed = {{ hooks.mixed(column, "half_way[i][%d]") }};
+        const {{ vector }} mixed = {{ "results[i][%d]" % column if at_once else hooks.mixed(column, "half_way[i][%d]") }};
         {{ "if (y < %s && x < %s)" % (c(image[0]), c(image[1])) if image }} {
             {{ hooks.store("mixed") }}
             {% if hooks.terms %}
@@ -42,7 +74,7 @@ for (idx i = 0; i < {{ m }}; i++) {
         }
     }
     {% endfor %}
-}
+{% endcall %}
 {% if hooks.terms %}
 {{ direct_sums(vector) }}
 {% endif %}

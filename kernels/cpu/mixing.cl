@@ -3,5 +3,5 @@
 const widest items = {{ c(items) }};
 const idx first = items * worker / workers, last = items * (worker + 1) / workers;
 AS_WRITTEN for (idx item = first; item < last; item++) {
-    {{ common.square("#pragma unroll 1\nAS_WRITTEN") }}
+    {{ common.square() }}
 }

@@ -18,17 +18,18 @@ const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own /
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
-{% if not readings.right %}
-global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
-{% endif %}
 {# Halves are converted only when they are put into local memory, or the products would wait for their loads. #}
 {% set counters = {"left": "k" if readings.left == "along" else "m", "right": "k" if readings.right == "along" else "n"} %}
 {% set as_stored = {
     "left": hooks.lies_as_halves("left", counters.left),
     "right": hooks.lies_as_halves("right", counters.right) if readings.right else hooks.weight_type(4) == "ushort4",
 } %}
-{{ "ushort4" if as_stored.left else "float4" }} a_next[{{ a_loads }}];
-{{ "ushort4" if as_stored.right else "float4" }} b_next[{{ b_loads }}];
+{% if not readings.right %}
+{% set weight = "uint2" if as_stored.right else "float4" %}
+global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
+{% endif %}
+{{ "uint2" if as_stored.left else "float4" }} a_next[{{ a_loads }}];
+{{ "uint2" if as_stored.right else "float4" }} b_next[{{ b_loads }}];
 float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
@@ -52,7 +53,7 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
     {{ (hooks.load_halves if as_stored[side] else hooks.load)(to, side, counters[side]) }}
 {% endmacro %}
 {% macro stage_in(start, fetched, side, width, pitch) %}
-    const {{ T }}4 value = convert_{{ T }}4({{ hooks.weight(fetched, 4) if side == "right" and not readings.right else "from_float16_4(%s)" % fetched if as_stored[side] else fetched }});
+    const {{ T }}4 value = convert_{{ T }}4({{ "from_float16_4(as_ushort4(%s))" % fetched if as_stored[side] else fetched }});
 {% if readings[side] == "along" %}
     local {{ T }} *to = (local {{ T }} *)(memory + {{ start }}) + at % {{ fours }} * {{ 16 * pitch }} + at / {{ fours }};
     {% for lane in range(4) %}

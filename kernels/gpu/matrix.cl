@@ -17,10 +17,11 @@ const int id = get_local_id(0), lane = id % {{ instruction.width }}, team = id /
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
-global const {{ hooks.weight_type(4) }} *b = {{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }};
+{% set weight = "uint2" if hooks.weight_type(4) == "ushort4" else "float4" %}
+global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }};
 {% set as_stored = hooks.lies_as_halves("left", "k") %}
-{{ "ushort4" if as_stored else "float4" }} a_next[{{ a_loads }}];
-{{ hooks.weight_type(4) }} b_next[{{ b_loads }}];
+{{ "uint2" if as_stored else "float4" }} a_next[{{ a_loads }}];
+{{ weight }} b_next[{{ b_loads }}];
 float{{ result.size }} sums[{{ blocks_down }}][{{ blocks_across }}];
 #pragma unroll
 for (int i = 0; i < {{ blocks_down }}; i++)
@@ -49,10 +50,10 @@ for (int i = 0; i < {{ blocks_down }}; i++)
 {% endmacro %}
 {% macro put(buffer) %}
     {% call each(a_loads, a_count) %}
-        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + at / {{ fours }} * {{ pitch }} + at % {{ fours }} * 4) = {{ "a_next[i]" if as_stored else "to_float16_4(a_next[i])" }};
+        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + at / {{ fours }} * {{ pitch }} + at % {{ fours }} * 4) = {{ "as_ushort4(a_next[i])" if as_stored else "to_float16_4(a_next[i])" }};
     {% endcall %}
     {% call each(b_loads, b_count) %}
-        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + ({{ tile.rows }} + at / {{ fours }}) * {{ pitch }} + at % {{ fours }} * 4) = {{ "b_next[i]" if hooks.weight_type(4) == "ushort4" else "to_float16_4(b_next[i])" }};
+        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + ({{ tile.rows }} + at / {{ fours }}) * {{ pitch }} + at % {{ fours }} * 4) = {{ "as_ushort4(b_next[i])" if weight == "uint2" else "to_float16_4(b_next[i])" }};
     {% endcall %}
 {% endmacro %}
 {# A work-item's fragment of the block that starts at `corner`. #}

@@ -2,4 +2,4 @@
 {% import "common/square.cl" as common with context %}
 const idx item = (idx)worker * {{ size }} + get_local_id(0);
 if (item >= {{ c(items) }}) return;
-{{ common.square("#pragma unroll") }}
+{{ common.square() }}

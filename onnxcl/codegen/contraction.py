@@ -181,9 +181,9 @@ class Hooks:
         return found is not None and is_stored and self.kernel.storage(found.memory).decode == AS_FLOAT16.decode
 
     def load_halves(self, variable: str, side: str, counter: str) -> str:
-        """Like `load`, into a ushort4."""
+        """Like `load`, into two words. A compiler would unpack a vector of shorts at once, and so wait for it."""
         pointer, offset, is_inside = self.vector(side, counter)
-        return f"{variable} = 0;\nif ({is_inside}) {variable} = *(global const ushort4 *)({pointer} + {offset});"
+        return f"{variable} = 0;\nif ({is_inside}) {variable} = *(global const uint2 *)({pointer} + {offset});"
 
     def vector(self, side: str, counter: str) -> tuple[str, str, str]:
         """Where `load` would read: a pointer, an offset, and the condition that it is no padding."""

@@ -43,13 +43,19 @@ class Hooks:
     def mixed(self, row: int, element: str) -> str:
         """A row of the matrix by the values that `element` names, given their number."""
         text = ""
-        for number, factor in enumerate(self.op.matrix[row]):
-            value, scale = element % number, f"(float{self.suffix}){literal(factor, FLOAT32)}"
-            if factor in (1, -1):
-                text = f"({text} {'+' if factor > 0 else '-'} {value})"
-            elif factor:
-                text = f"multiply_add{self.suffix}({scale}, {value}, {text})" if text else f"({scale} * {value})"
+        for number in range(len(self.op.matrix[row])):
+            text = self.added(row, number, element % number, text)
         return text
+
+    def added(self, row: int, column: int, value: str, total: str) -> str:
+        """`total`, which may be empty, and `value` times an element of the matrix."""
+        factor = self.op.matrix[row][column]
+        scale = f"(float{self.suffix}){literal(factor, FLOAT32)}"
+        if factor in (1, -1):
+            return f"({total} {'+' if factor > 0 else '-'} {value})"
+        if not factor:
+            return total
+        return f"multiply_add{self.suffix}({scale}, {value}, {total})" if total else f"({scale} * {value})"
 
     def store(self, value: str) -> str:
         block = Block(self.kernel, self.lanes, {self.anchor: Value(value, self.lanes)})

@@ -100,7 +100,8 @@ def _form(step: RenderedGroup, target: Target) -> Hashable | None:
     """Equal for kernels that ask about as much of a core, so that none slows another. None if it must stay alone."""
     if any(isinstance(x, Workspace) for x in step.kernel.arguments):
         return None
-    if step.kernel.has_barrier and not target.bundles_barriers:
+    # Some compilers that fail at barriers in branches also spill a product that is in one.
+    if (step.kernel.has_barrier or step.group.product) and not target.bundles_barriers:
         return None
     if step.group.is_grouped:
         return step.kernel.group_size, "grouped"

@@ -85,7 +85,8 @@ def time_copies(name: Name, target: Target) -> Pace:
     large, small = _copy(context, target, floats), _copy(context, target, 4)
     series = Launches(context.queue, list(small.launches) * _LAUNCHES)
     launch = min(timeit.repeat(lambda: await_all([series.enqueue()]), number=1, repeat=7)) / _LAUNCHES
-    return Pace(launch, 8 * floats / _time(context, large))
+    # The host's part overlaps the device's work, unless all kernels are short.
+    return Pace(max(launch / 2, _time(context, small)), 8 * floats / _time(context, large))
 
 
 def try_tile(name: Name, target: Target, operands: Precision, tile: Tile) -> Timing | str:

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from onnxcl.compiler import compile_graph
+from onnxcl.compiler import compile_graph, winograd
 from onnxcl.engine.probe import with_features
+from onnxcl.plan.features import Features
 from onnxcl.plan.target import Options
 from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import choose_device
 from onnxcl.runtime.weights import Weights
 from onnxcl.targets import families
+from tests.chips.chips import CHIPS
 from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
@@ -137,3 +139,18 @@ def test_a_reduction_in_sub_groups_keeps_a_nan(operator):
     model = make_model([make_node(operator, ["x", "axes"], ["y"])], {"x": x}, constants={"axes": [1]})
     session = open_session(model, "cpu", backend="gpu", units=frozenset({"sub_group"}))
     assert_close(session.run(None, {"x": x}), [getattr(x, operator[6:].lower())(1, keepdims=True)], 0)
+
+
+@pytest.mark.parametrize("chip", ["a740", "gfx1030"])
+def test_a_network_compiled_with_another_chip_s_limits_and_quirks_is_right(chip, monkeypatch):
+    monkeypatch.setattr(winograd, "choose_size", lambda op, x, weights, *_: 4 if weights[0] == 3 else None)
+    random = np.random.default_rng(0)
+    feed = {"x": random.standard_normal((1, 16, 10, 9), np.float32)}
+    weights = {name: random.standard_normal((16, 16, side, side), np.float32) for name, side in (("w", 3), ("v", 1))}
+    nodes = [make_node("Conv", ["x", "w"], ["a"], pads=[1] * 4), make_node("Conv", ["a", "v"], ["y"])]
+    model = make_model(nodes, feed, constants=weights)
+    target = replace(CHIPS[chip].target("fp16"), features=Features())
+    plan = compile_graph(lower_whole(model, feed), target)
+    executable = Executable(plan, open_context(choose_device("cpu")), None, Weights(), str)
+    assert_close([executable.run(executable.frame({}), feed)["y"]], run_onnxruntime(model, feed), 1e-3)
+    assert any(name.startswith("mixing") for name in plan.kernels)

@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -96,7 +97,7 @@ def test_cards_are_ranked_by_their_multipliers_and_not_by_their_compute_units():
         handle = SimpleNamespace(max_clock_frequency=clock, host_unified_memory=False)
         return _rank(SimpleNamespace(kind="gpu", _handle=handle, _traits=targets.traits_of(described)))
 
-    assert sorted(cards[::-1], key=lambda card: rank(*card)) == cards
+    assert all(rank(*better) < rank(*worse) for better, worse in pairwise(cards))
 
 
 @pytest.mark.parametrize("chip", CHIPS)
