@@ -27,6 +27,7 @@ from onnxcl.importer.model import Model
 from onnxcl.models import NETWORKS, load_network
 from onnxcl.runtime.opencl.program import build_options
 from tests.chips.chips import CHIPS
+from tests.chips.inside import MARK
 
 FOLDER = Path("build/chips").resolve()
 ROOT, INSIDE = FOLDER / "root", Path(__file__).with_name("inside.py")
@@ -50,15 +51,11 @@ def lowered(name, batch):
 def build(chip, options, prelude, sources):
     """The facts of each kernel, by name. Those that fail together are tried apart."""
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", ENTER, ROOT, CHIPS[chip].compiler, chip, *options]
-    done = subprocess.run(command, input="\n".join([prelude, *sources.values()]), capture_output=True, text=True)
+    done = subprocess.run(command, input=MARK.join([prelude, *sources.values()]), capture_output=True, text=True)
     if not done.returncode:
         return json.loads(done.stdout)
     if len(sources) == 1:
         return {name: {"error": done.stderr.strip()[:1000]} for name in sources}
-    return apart(chip, options, prelude, sources)
-
-
-def apart(chip, options, prelude, sources):
     return {name: build(chip, options, prelude, {name: text})[name] for name, text in sources.items()}
 
 
@@ -68,7 +65,7 @@ def facts_of(chip, plan, options):
     paths = {name: folder / f"{name}.json" for name in plan.kernels}
     facts = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     if missing := {name: text for name, text in plan.kernels.items() if name not in facts}:
-        facts |= (apart if CHIPS[chip].compiler == "asahi" else build)(chip, options, plan.prelude, missing)
+        facts |= build(chip, options, plan.prelude, missing)
     for name in missing:
         (folder / f"{name}.cl").write_text(plan.prelude + plan.kernels[name])
         if "error" not in facts[name]:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+MARK = "\n// The next kernel\n"
 CLANG = ["/usr/lib/llvm-21/bin/clang", "-x", "cl", "-cl-std=CL1.2"]
 
 
@@ -78,11 +79,12 @@ def mesa(driver, chip, options):
     command = [sys.executable, __file__, "rusticl", " ".join(options)]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        sys.exit(f"rusticl ended with {done.returncode}: {done.stderr}")
+        sys.exit(f"rusticl ended with {done.returncode}: {done.stderr[-500:]}")
     found = json.loads(done.stdout.splitlines()[-1])
-    # Asahi's answer leaves spills out, and its log names no kernel. So each is built alone.
-    if len(found) == 1 and (hidden := largest(r"(\d+) scratch,.* [1-9]\d*:\d+ spills", done.stdout + done.stderr)):
-        next(iter(found.values()))["spilled"] = hidden
+    # Asahi's answer leaves spills out, and its log names no kernel. So each is built alone, after a mark in the log.
+    for part in done.stderr.split(MARK)[1:]:
+        facts = found[part.split()[0]]
+        facts["spilled"] = max(facts["spilled"], largest(r"(\d+) scratch,.* [1-9]\d*:\d+ spills", part))
     return found
 
 
@@ -96,20 +98,26 @@ def rusticl(options):
     if library.clGetDeviceIDs(platform, ctypes.c_uint64(0xFFFFFFFF), 1, ctypes.byref(device), None):
         sys.exit("it lists no device")
     context = handle(library.clCreateContext(None, 1, ctypes.byref(device), None, None, None))
-    source = ctypes.c_char_p(Path("all.cl").read_bytes())
-    program = handle(library.clCreateProgramWithSource(context, 1, ctypes.byref(source), None, None))
-    if library.clBuildProgram(program, 1, ctypes.byref(device), options.encode(), None, None):
-        log = ctypes.create_string_buffer(2**20)
-        library.clGetProgramBuildInfo(program, device, 0x1183, size(len(log)), log, None)
-        sys.exit(log.value.decode())
+    prelude, *sources = Path("all.cl").read_text().split(MARK)
 
-    def ask(name, what):
-        answer, kernel = ctypes.c_uint64(), handle(library.clCreateKernel(program, name.encode(), None))
+    def ask(kernel, what):
+        answer = ctypes.c_uint64()
         if library.clGetKernelWorkGroupInfo(kernel, device, what, size(8), ctypes.byref(answer), None):
-            sys.exit(f"it has no kernel {name}")
+            sys.exit("it has lost a kernel")
         return answer.value
 
-    return {name: {"most_items": ask(name, 0x11B0), "spilled": ask(name, 0x11B4)} for name in kernel_names()}
+    def build(name, text):
+        print(MARK, name, file=sys.stderr, flush=True)
+        source = ctypes.c_char_p((prelude + text).encode())
+        program = handle(library.clCreateProgramWithSource(context, 1, ctypes.byref(source), None, None))
+        if library.clBuildProgram(program, 1, ctypes.byref(device), options.encode(), None, None):
+            log = ctypes.create_string_buffer(2**20)
+            library.clGetProgramBuildInfo(program, device, 0x1183, size(len(log)), log, None)
+            return {"error": log.value.decode()[:1000], "spilled": 0}
+        kernel = handle(library.clCreateKernel(program, name.encode(), None))
+        return {"most_items": ask(kernel, 0x11B0), "spilled": ask(kernel, 0x11B4)}
+
+    return {name: build(name, text) for name, text in zip(kernel_names(), sources, strict=True)}
 
 
 def kernel_names():
