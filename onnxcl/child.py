@@ -143,12 +143,20 @@ def _exchange(
 def _kill(process: subprocess.Popen[bytes], owner: int) -> None:
     if owner != os.getpid():  # a forked copy
         return
+    _kill_group(process.pid)
     process.kill()
     # Closing a pipe waits for the thread that reads it, so that is done only once the process has gone.
     with suppress(OSError, subprocess.TimeoutExpired):
         process.wait(_PATIENCE)
         for pipe in filter(None, (process.stdout, process.stdin)):
             pipe.close()
+
+
+def _kill_group(leader: int) -> None:
+    """What a child has started, such as a peer's compilers, would go on taking the cores. Windows has no groups."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def serve() -> None:
@@ -167,6 +175,7 @@ def serve() -> None:
         finally:
             calls.put(None)
             time.sleep(1)  # in which an idle process ends by itself
+            _kill_group(os.getpid())
             os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()

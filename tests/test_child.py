@@ -1,4 +1,5 @@
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -47,11 +48,34 @@ def test_a_frozen_program_starts_no_child(monkeypatch):
         Child()
 
 
-@pytest.mark.skipif(os.name != "posix", reason="it watches the child through a named pipe")
-def test_a_busy_child_ends_with_a_caller_that_is_killed(tmp_path):
+def holding(pipe):
+    """A busy program. It and a process that it has started keep `pipe` open."""
+    return (
+        f"import subprocess, time; held = open({str(pipe)!r}, 'w'); subprocess.Popen(['sleep', '60'], stdout=held); "
+        "print('started', file=held, flush=True); time.sleep(60)"
+    )
+
+
+def closes_soon(held):
+    return select.select([held], [], [], 30)[0] and held.read() == ""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it watches the processes through a named pipe")
+def test_what_a_child_has_started_ends_with_it(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    work = f"import time; held = open({str(pipe)!r}, 'w'); time.sleep(3600)"
+    call = (child := Child()).submit(exec, holding(pipe))
+    with pipe.open() as held:
+        assert held.readline() == "started\n"
+        with pytest.raises(Hung):
+            child.wait(call, 0)
+        assert closes_soon(held)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it watches the processes through a named pipe")
+def test_a_busy_child_and_what_it_has_started_end_with_a_caller_that_is_killed(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
     caller = "import sys; from onnxcl.child import Child; Child().call(exec, sys.argv[1])"
-    with subprocess.Popen([sys.executable, "-c", caller, work]) as process, pipe.open() as held:
+    with subprocess.Popen([sys.executable, "-c", caller, holding(pipe)]) as process, pipe.open() as held:
+        assert held.readline() == "started\n"
         process.send_signal(signal.SIGKILL)
-        assert held.read() == ""  # the pipe closes when the child ends
+        assert closes_soon(held)
