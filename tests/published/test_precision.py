@@ -11,6 +11,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import onnxcl
 from onnxcl.bench.catalogue import BUILT_INS
+from onnxcl.data.model_file import ModelFile
 from onnxcl.training.datasets.loading import load_test_set
 from tests.published.hub import MINILM, fetch, open_onnxruntime, tokenize
 from tests.published.test_minilm import pooled
@@ -31,7 +32,7 @@ def keeps_top_answers(name, ours, theirs, tolerance):
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 def test_the_bundled_network_keeps_its_answers(precision):
     model = BUILT_INS["fashion"].load()
-    data, name = load_test_set(FASHION, model, None, None), model.graph.input[0].name
+    data, name = load_test_set(FASHION, model, ModelFile(), None, None, None), model.graph.input[0].name
     session = onnxcl.InferenceSession(model, precision=precision, fallback="error")
     judge = open_onnxruntime(model.SerializeToString())
     batches = [{name: np.float32(data.x[start : start + 500])} for start in range(0, 10000, 500)]
