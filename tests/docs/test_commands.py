@@ -25,7 +25,7 @@ NOT_RUN = {
     "^python -m": "takes minutes to hours",
     "^onnxcl serve": "tests/bridges/test_serve.py runs this line",
     "^onnxcl compile": "tests/inference/test_service.py runs this line",
-    "--test$": "tests/selftest runs it",
+    "--test$": "tests/tools/test_selftest.py runs it",
     "--device gpu": "needs a GPU",
     "-- piper": "needs a published voice; tests/published runs it",
 }
