@@ -16,7 +16,8 @@ import xxhash
 
 from onnxcl.errors import InputError, ModelError
 from onnxcl.storage.container import Blocks, Container, write_container
-from onnxcl.storage.writing import DRAFT, replacing
+from onnxcl.storage.sharing import DRAFT, delete
+from onnxcl.storage.writing import replacing
 
 OWNED_KINDS = ("plans", "weights", "models", "exports")  # these hold parts of models: see origins.py
 KINDS = ("kernels", "programs", "probes", *OWNED_KINDS, "digests", "origins", "leases")  # tuning results stay
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
 
     def delete(self) -> bool:
         try:
-            self.path.unlink()
+            delete(self.path)
         except OSError:
             return False
         return True
@@ -98,7 +99,7 @@ def has_room_for(size: int) -> bool:
 
 def discard(kind: str, key: str, owner: str) -> None:
     with contextlib.suppress(OSError):
-        entry_path(kind, key, owner).unlink()
+        delete(entry_path(kind, key, owner))
 
 
 def file_digest(path: Path) -> str:

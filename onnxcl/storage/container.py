@@ -25,6 +25,7 @@ import numpy as np
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import Data
+from onnxcl.storage.sharing import opener
 
 Blocks: TypeAlias = Iterable[tuple[str, bytes | Data]]
 ALIGNMENT = 256  # bytes
@@ -68,7 +69,7 @@ class Container:
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         self._what = "The data" if isinstance(source, bytes) else repr(os.fspath(source))
         self._lock = threading.Lock()
-        self._file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+        self._file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb", opener=opener)  # noqa: SIM115
         finalize(self, self._file.close)
         size = self._file.seek(0, os.SEEK_END)
         if size <= _CHUNK:

@@ -4,17 +4,17 @@ import contextlib
 import glob
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from onnxcl.errors import Error, InputError
+from onnxcl.storage import sharing
 
 if sys.platform != "win32":
     import fcntl
-
-DRAFT = r"\..{1,50}\.[0-9a-f]{32}\.part"  # the name of a file that is still being written, or whose writer was killed
 
 
 def check_destination(path: Path, failure: type[Error] = InputError, *, make_folder: bool = False) -> None:
@@ -26,8 +26,10 @@ def check_destination(path: Path, failure: type[Error] = InputError, *, make_fol
             raise failure(f"Cannot write '{path}': it is a folder. Name a file in it.")
         if not path.parent.is_dir():
             raise failure(f"Cannot write '{path}': the folder '{path.parent}' does not exist. Create it first.")
-        if not _is_special(path) and not os.access(Path(os.path.realpath(path)).parent, os.W_OK):
+        if not _is_special(path) and not os.access(_followed(path).parent, os.W_OK):
             raise failure(f"Cannot write '{path}': its folder is read-only. Choose another place.")
+        if sys.platform == "win32" and not _is_special(path) and not _mode(path) & stat.S_IWRITE:
+            raise failure(f"Cannot write '{path}': it is read-only. Clear that attribute, or choose another place.")
 
 
 def write_file(path: Path, content: bytes, failure: type[Error] = InputError, *, make_folder: bool = False) -> None:
@@ -44,7 +46,7 @@ def writing(path: Path, failure: type[Error] = InputError, *, make_folder: bool 
             with path.open("wb") as stream:
                 yield stream
             return
-        target = Path(os.path.realpath(path))
+        target = _followed(path)
         _remove_abandoned_drafts(target)
         with replacing(target) as file:
             with contextlib.suppress(OSError):
@@ -65,18 +67,16 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Readers see the whole file or none of it. By itself, this suits a cache, which has checksums and tidies up."""
     while True:
         # Not tempfile, whose files lack the user's usual permissions.
-        draft = path.with_name(f".{path.name[:50]}.{os.urandom(16).hex()}.part")
+        draft = sharing.draft_beside(path)
         try:
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with open(draft, "wb", opener=lambda name, flags: sharing.opener(name, flags, mode)) as file:
                 with contextlib.suppress(OSError):
                     _lock(file, wait=True)
                 if not draft.exists():  # another writer took it for abandoned, just before the lock
                     continue
                 yield file
                 file.flush()
-                if sys.platform == "win32":  # which renames no open file
-                    file.close()
-                draft.replace(path)
+                sharing.replace(draft, path)
                 return
         finally:
             with contextlib.suppress(OSError):
@@ -88,7 +88,7 @@ def _remove_abandoned_drafts(path: Path) -> None:
     for draft in path.parent.glob(f".{glob.escape(path.name[:50])}.{'[0-9a-f]' * 32}.part"):
         with contextlib.suppress(OSError), draft.open("r+b") as file:
             _lock(file, wait=False)
-            if sys.platform == "win32":  # where being open is the lock
+            if sys.platform == "win32":  # where to have opened it is to have had the lock
                 file.close()
             draft.unlink()
 
@@ -99,7 +99,20 @@ def _lock(file: BinaryIO, *, wait: bool) -> None:
 
 
 def _is_special(path: Path) -> bool:
-    return path.exists() and not path.is_file()
+    return not stat.S_ISREG(_mode(path))
+
+
+def _mode(path: Path) -> int:
+    """That of an ordinary file, if there is none. It takes one look, since another writer may be at work."""
+    try:
+        return path.stat().st_mode
+    except OSError:
+        return stat.S_IFREG | 0o666
+
+
+def _followed(path: Path) -> Path:
+    """Only a link is resolved. For a file that another writer is moving aside, Windows would give the new name."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path.absolute()
 
 
 @contextlib.contextmanager
@@ -108,4 +121,6 @@ def _reported(path: Path, failure: type[Error]) -> Iterator[None]:
         yield
     except OSError as error:
         advice = "Make room, or choose another place."
-        raise failure(f"Cannot write '{path}': {error.strerror or error}. {advice}") from error
+        if sys.platform == "win32" and isinstance(error, PermissionError):
+            advice = "Close the program that has it open, or choose another place."
+        raise failure(f"Cannot write '{path}': {(error.strerror or str(error)).rstrip('.')}. {advice}") from error

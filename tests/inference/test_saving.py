@@ -63,6 +63,16 @@ def test_saving_again_keeps_the_plans_that_were_not_used(saved, monkeypatch, tmp
     assert_close(open_session(path).run(None, {"x": X}), answer(X, W))
 
 
+def test_a_file_can_be_saved_over_while_sessions_use_it(tmp_path):
+    old, new, x = weights(600), -weights(600), rows(4, 600)  # too large to be read at once
+    open_session(dense(old)).save(path := tmp_path / "model.onnxcl")
+    first, second = open_session(path), open_session(path)
+    first.save(path)
+    open_session(dense(new)).save(path)
+    for session, expected in ((first, old), (second, old), (open_session(path), new)):
+        assert_close(session.run(None, {"x": x}), answer(x, expected))
+
+
 def test_the_plans_of_branches_and_later_stages_are_saved(monkeypatch, tmp_path):
     def branch(operator):
         result = make_tensor_value_info(operator, onnx.TensorProto.FLOAT, None)

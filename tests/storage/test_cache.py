@@ -76,3 +76,15 @@ def test_a_limit_that_is_no_size_is_refused(monkeypatch):
     monkeypatch.setenv("ONNXCL_CACHE_LIMIT", "plenty")
     with pytest.raises(onnxcl.InputError, match="ONNXCL_CACHE_LIMIT"):
         cache.store("plans", "a", b"")
+
+
+@pytest.mark.parametrize("delete", [lambda: cache.discard("weights", "key", "owner"), lambda: cache.trim(0)])
+def test_an_entry_that_is_mapped_can_be_deleted_and_stored_again(delete, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXCL_CACHE_DIR", str(tmp_path))
+    cache.store_blocks("weights", "key", [("block", b"a" * 2**21)], "owner")
+    mapped = cache.load_blocks("weights", "key", "owner").view("block")
+    delete()
+    assert cache.load_blocks("weights", "key", "owner") is None
+    cache.store_blocks("weights", "key", [("block", b"new")], "owner")
+    assert cache.load_blocks("weights", "key", "owner").read("block").tobytes() == b"new"
+    assert mapped.tobytes() == b"a" * 2**21

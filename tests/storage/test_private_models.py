@@ -37,6 +37,7 @@ def holders():
     return [file for file in files if W[0, :4].tobytes() in file.read_bytes()]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="it reads POSIX modes")
 def test_nobody_else_can_read_the_cache(path):
     before = os.umask(0)
     try:
