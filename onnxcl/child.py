@@ -63,7 +63,9 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log or subprocess.DEVNULL,
-            start_new_session=True,  # so that a terminal's Ctrl-C is the caller's to act on
+            # A terminal's Ctrl-C is the caller's to act on. On Windows, that takes a console of its own, kept hidden.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         self.end = finalize(self, _kill, self.process, os.getpid())
         if self._log is not None:

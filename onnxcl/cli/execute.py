@@ -1,5 +1,6 @@
 """`onnxcl exec`."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -49,7 +50,8 @@ def execute(
         )
         raise InputError(f"There is no program {command[0]!r} that can be run. {advice}")
     if os.name != "posix":
-        raise typer.Exit(wait_for([program, *command[1:]], environment))
+        status = wait_for([program, *command[1:]], environment)
+        raise typer.Exit(ctypes.c_int32(status).value)  # Python would exit with -1 for a crash's code, over 2**31
     # Becoming the program gives it our signals and exit status. It must not inherit that Python ignores these two.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -15,6 +15,8 @@ import onnx
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
+from tests.windows.console import OWN_CONSOLE, press_control_c
+
 TOKEN = {"Authorization": "Bearer sesame"}
 
 
@@ -25,6 +27,13 @@ class Server:
 
     def connect(self):
         return contextlib.closing(http.client.HTTPConnection(self.address, timeout=60))
+
+    def stop(self):
+        """With SIGTERM, or with Ctrl-C where there is no such signal."""
+        if sys.platform == "win32":
+            press_control_c(self.process)
+        else:
+            self.process.terminate()
 
     def has_closed(self):
         with contextlib.suppress(ConnectionError):
@@ -73,7 +82,9 @@ def serving(folder, models, *arguments, token=None, prelude=""):
         onnx.save(model, folder / f"{name}.onnx")
     command = [sys.executable, "-c", f"{prelude}\nfrom onnxcl.cli import main; main()", "serve", *arguments, "--port=0"]
     environment = {k: v for k, v in (os.environ | {"ONNXCL_TOKEN": token}).items() if v is not None}
-    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True, creationflags=OWN_CONSOLE
+    ) as process:
         try:
             yield Server(process)
         finally:

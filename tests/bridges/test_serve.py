@@ -227,7 +227,7 @@ def test_a_full_queue_refuses_and_sigterm_answers_what_was_accepted(tmp_path):
         assert server.infer("negate", x=ROWS["x"])[0] == 503
         leaving.close()
         wait_until(lambda: server.metric("onnxcl_requests_total", model="negate", status="499") == 1)
-        server.process.terminate()
+        server.stop()
         wait_until(server.has_closed)
         slow.send(pair[5:])
         assert_close([first_output(json.load(each.getresponse())) for each in (queued, slow)], [-x[:1], -x], 0)

@@ -154,7 +154,6 @@ from onnxcl.bridges.serve import connection; connection._MAX_LAG_UNDER_PRESSURE 
             reader.read()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
 def test_sigterm_does_not_wait_for_work_whose_client_has_gone(tmp_path, send):
     prelude = """import threading
 from onnxcl.bridges.serve import app; app._CLOSING_SECONDS = 0
@@ -164,7 +163,7 @@ Planner._add_variant = lambda *_: print("compiling", flush=True) or threading.Ev
         peer = send(server, post(body(3)))
         assert server.process.stdout.readline() == "compiling\n"
         peer.close()
-        server.process.terminate()
+        server.stop()
         assert server.process.wait(60) == 0
 
 

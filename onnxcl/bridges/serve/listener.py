@@ -21,6 +21,34 @@ _ACCEPTED_AT_ONCE = 8  # few, so that a flood is thinned out before it takes the
 _SPARE_CONNECTIONS = 4096  # beyond those whose requests are queued
 _UNSENT_BYTES = 2**16  # that the system takes from us. With its usual megabytes, a slow reader would look stalled
 
+if sys.platform != "win32":
+    _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+    def _run(server: uvicorn.Server, listener: socket.socket) -> None:
+        server.run([listener])
+
+else:
+    _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+    _CLIENT_HAS_GONE = (64, 1236)  # ERROR_NETNAME_DELETED and ERROR_CONNECTION_ABORTED
+
+    class _Proactor(asyncio.IocpProactor):
+        """asyncio's own closes the listening socket for good when a client goes before it has been accepted."""
+
+        def accept(self, listener: socket.socket) -> asyncio.Future[Any]:
+            return asyncio.ensure_future(self._accept(listener))
+
+        async def _accept(self, listener: socket.socket) -> Any:
+            while True:
+                try:
+                    return await super().accept(listener)
+                except OSError as error:
+                    if error.winerror not in _CLIENT_HAS_GONE and not isinstance(error, ConnectionError):
+                        raise
+
+    def _run(server: uvicorn.Server, listener: socket.socket) -> None:
+        with asyncio.Runner(loop_factory=lambda: asyncio.ProactorEventLoop(_Proactor())) as runner:
+            runner.run(server.serve([listener]))
+
 
 @contextlib.contextmanager
 def bind(host: str, port: int) -> Iterator[socket.socket]:
@@ -40,7 +68,7 @@ def bind(host: str, port: int) -> Iterator[socket.socket]:
 
 
 def serve_on(listener: socket.socket, app: ASGIApp, queued: int, announce: Callable[[str], None]) -> None:
-    """Serves until SIGTERM or Ctrl-C, and returns once the accepted requests have their answers.
+    """Serves until SIGTERM, Ctrl-C or Ctrl-Break, and returns once the accepted requests have their answers.
 
     `queued` is how many requests the application may keep waiting. `announce` is told the server's URL.
     """
@@ -59,9 +87,9 @@ def serve_on(listener: socket.socket, app: ASGIApp, queued: int, announce: Calla
     )
     server = _Server(config, announce)
     # Uvicorn ends by raising the signal again, for the handler that it found. The default one would make that a crash.
-    earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    earlier = {number: signal.signal(number, server.handle_exit) for number in _STOP_SIGNALS}
     try:
-        server.run([listener])
+        _run(server, listener)
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler or signal.SIG_DFL)
