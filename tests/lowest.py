@@ -11,5 +11,5 @@ settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_tex
 build, project = settings["build-system"], settings["project"]
 for requirements in (build["requires"], project["dependencies"], *project["optional-dependencies"].values()):
     for requirement in requirements:
-        if bound := re.match(r"([\w.-]+)[^;]*>= *([\w.]+)", requirement):
-            print(f"{bound[1]}=={bound[2]}")
+        if bound := re.match(r"([\w.-]+)[^;]*>= *([\w.]+)[^;]*(;.*)?", requirement):
+            print(f"{bound[1]}=={bound[2]}{bound[3] or ''}")

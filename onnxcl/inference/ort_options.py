@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime
 
 from onnxcl.engine.source import Source, open_source
-from onnxcl.errors import InputError, UnsupportedError
+from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.ort_api import USUAL_CONFIG, WEIGHTS_FOLDER
 from onnxcl.inference.ort_probes import (
@@ -29,6 +29,7 @@ from onnxcl.inference.ort_probes import (
     whole_copy,
 )
 from onnxcl.storage.container import is_container
+from onnxcl.storage.weight_files import weight_file
 
 # A start from stored plans does without onnx, unless the options change the model.
 if TYPE_CHECKING:
@@ -142,13 +143,29 @@ def _holds_external_weights(options: Any) -> bool:
 
 def _load_through_onnxruntime(model: ModelSource, options: Any) -> tuple[onnx.ModelProto, Any]:
     """The model with its external weights, from the options or from files inside its folder, and the probe."""
+    path = Path(_config(options, WEIGHTS_FOLDER), "model.onnx").absolute()  # as if it lay beside its weights
     if isinstance(model, str | os.PathLike) and not _config(options, WEIGHTS_FOLDER):
-        options.add_session_config_entry(WEIGHTS_FOLDER, str(Path(model).absolute().parent))
+        path = Path(model).absolute()
+        options.add_session_config_entry(WEIGHTS_FOLDER, str(path.parent))
     proto = _without_external_weights(model)
+    _check_locations(proto, path)
     probe = open_probe(_options_probe(proto), options)
     for name, tensor in _external_weights(proto).items():
         tensor.CopyFrom(tensor_in(_supplied(probe, [name])[name], tensor.name))
     return proto, probe
+
+
+def _check_locations(proto: onnx.ModelProto, path: Path) -> None:
+    """The onnxruntime of older Macs would read any file. One that is missing may be supplied by the options."""
+    for tensor in _external_weights(proto).values():
+        for location in (entry.value for entry in tensor.external_data if entry.key == "location"):
+            try:
+                if os.path.exists(path.parent / location):  # noqa: PTH110, since Path's raises for too long a name
+                    weight_file(path, location)
+            except ValueError as error:
+                raise ModelError(
+                    f"The external data of {tensor.name!r} cannot be read: {error}. Put it in the model's folder."
+                ) from None
 
 
 def _without_external_weights(model: ModelSource) -> onnx.ModelProto:
