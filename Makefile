@@ -9,6 +9,7 @@ RUN := $(VENV)/bin/python
 endif
 
 .PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
+.PHONY: test-windows
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
@@ -70,6 +71,15 @@ build/arm/bin/python: tests/arm/prepare.sh pyproject.toml | $(VENV)/pyvenv.cfg
 build/arm/demo.onnx: models/data/fashion.keras | $(VENV)/.installed-demo
 	mkdir -p $(@D)
 	$(RUN) -m onnxcl convert $< -o $@
+
+# Windows's Python and Intel's Windows driver, under Wine. That has neither TensorFlow nor PoCL. TESTS=… runs others.
+NOT_UNDER_WINE = keras or tensorflow or pocl or test_the_demo_classifies or test_convert_writes_a_valid_model
+test-windows: TESTS = @tests/windows/selection.txt
+test-windows: build/windows/python
+	build/windows/python -m pytest -p no:cacheprovider -v -k "not ($(NOT_UNDER_WINE))" $(TESTS)
+
+build/windows/python: tests/windows/prepare.sh pyproject.toml | $(VENV)/pyvenv.cfg
+	tests/windows/prepare.sh build/windows $(RUN)
 
 # The onnx package's node tests. `make conformance ONLY=resize` runs those whose names match.
 conformance: $(VENV)/.installed-dev

@@ -195,6 +195,7 @@ def test_debug_adds_the_traceback(cli, line):
     assert status == 2 and "Traceback" in err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="no variable hides the drivers in Windows's registry")
 @pytest.mark.parametrize("line", ["devices", "demo", "run relu.onnx"])
 def test_without_a_driver_the_error_says_what_to_install(line, tmp_path):
     (tmp_path / "vendors").mkdir()

@@ -70,6 +70,7 @@ def test_changed_external_weights_are_noticed(path, monkeypatch):
         check(path)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there ONNX refuses weights that are open for writing")
 def test_weights_that_are_changed_through_a_memory_map_are_noticed(path):
     """Only the first write to a page changes the file's times."""
     onnx.save(dense(W), path, save_as_external_data=True, location="w.bin")
