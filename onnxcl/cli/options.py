@@ -1,9 +1,9 @@
 """The arguments and options that several commands share."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
@@ -14,27 +14,11 @@ from typer.core import TyperCommand
 
 from onnxcl.cli.terminal import notify
 from onnxcl.errors import InputError
+from onnxcl.keyword_groups import with_parameters
 
-
-class Policy(StrEnum):
-    allow = "allow"
-    warn = "warn"
-    error = "error"
-
-
-class Arithmetic(StrEnum):
-    fp32 = "fp32"
-    tf32 = "tf32"
-    fp16 = "fp16"
-
-
-class Preprocessing(StrEnum):
-    raw = "raw"
-    unit = "unit"
-    tf = "tf"
-    caffe = "caffe"
-    torch = "torch"
-    bgr = "bgr"
+Policy = StrEnum("Policy", ["allow", "warn", "error"])
+Arithmetic = StrEnum("Arithmetic", ["fp32", "tf32", "fp16"])
+Preprocessing = StrEnum("Preprocessing", ["raw", "unit", "tf", "caffe", "torch", "bgr"])
 
 
 def option(flags: str, metavar: str | None, text: str, **more: Any) -> Any:
@@ -69,6 +53,34 @@ Crop = Annotated[
     float | None, option("--crop", "[SHARE]", "Keep the centre of images: 0.875 without a number; 0 for no crop.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The options that say what a model is fed."""
+
+    sources: Sources = None
+    shapes: Shapes = None
+    preprocess: Preprocess = None
+    crop: Crop = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """The options that say what a model is compiled for."""
+
+    device: Device = None
+    precision: Precision = Arithmetic.fp32
+    fallback: Fallback = Policy.warn
+
+    def keywords(self) -> dict[str, Any]:
+        """As `InferenceSession` takes them."""
+        return vars(self) | {"precision": self.precision.value, "fallback": self.fallback.value}
+
+
+@dataclass(frozen=True)
+class Session(Target):
+    threads: Threads = None
 
 
 class Command(TyperCommand):
@@ -108,7 +120,6 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
         return command
     offered = _LOADING if command.__name__ == "train" else _CONVERSION
 
-    @functools.wraps(command)
     def with_settings(**arguments: Any) -> None:
         from onnxcl.converters.settings import Settings, exporting_with, parse_spec
 
@@ -126,16 +137,11 @@ def converting(command: Callable[..., None]) -> Callable[..., None]:
         with exporting_with(settings):
             command(**arguments)
 
-    # typer reads a command's options from its signature and its annotations.
     added = [
         inspect.Parameter(f"convert_{name}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_CONVERSION[name])
         for name in offered
     ]
-    with_settings.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
-    with_settings.__annotations__ = command.__annotations__ | {
-        parameter.name: parameter.annotation for parameter in added
-    }
-    return with_settings
+    return with_parameters(with_settings, command, [*own.values(), *added])
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -12,13 +12,9 @@ from onnxcl.cli.options import option
 from onnxcl.cli.terminal import INTERRUPTED, notify, show, show_json
 from onnxcl.errors import check_the_path
 from onnxcl.metadata import entries
+from onnxcl.storage.writing import check_destination
 
-
-class Method(StrEnum):
-    sgd = "sgd"
-    adam = "adam"
-    adamw = "adamw"
-    rmsprop = "rmsprop"
+Method = StrEnum("Method", ["sgd", "adam", "adamw", "rmsprop"])
 
 
 def train(
@@ -58,11 +54,14 @@ def train(
     plot: Annotated[Path | None, option("--plot", "FILE", "The curves as .png or .svg; else beside it too.")] = None,
     seed: Annotated[int | None, option("--seed", "N", "Makes the run repeat exactly.", min=0)] = None,
     device: options.Device = None,
-    precision: options.Precision = options.Arithmetic.fp32,
+    precision: Annotated[
+        str, option("--precision", "<fp32|tf32>", "tf32 trades accuracy for speed on a GPU.")
+    ] = "fp32",
     as_json: options.Json = False,
 ) -> None:
     """Train a model. After an interruption, the same command goes on from where it was."""
     from onnxcl.converters import needs_conversion
+    from onnxcl.converters.keras.archive import read_metadata
     from onnxcl.converters.settings import current_settings
     from onnxcl.training.checkpoint import locate
     from onnxcl.training.fit.display import describe
@@ -83,13 +82,14 @@ def train(
     trainer = onnxcl.Trainer(
         model,
         device,
-        precision.value,
+        precision,
         seed,
         loss=loss or (None if is_keras else "cross_entropy"),
         optimizer=None if keeps_own else _optimizer(optimizer or Method.adam, momentum, weight_decay),
         frozen=freeze or (),
         trainable=trainable or (),
     )
+    inherited = read_metadata(model)
     if learning_rate is not None:
         trainer.learning_rate = learning_rate
     dataset = onnxcl.load_dataset(
@@ -122,9 +122,7 @@ def train(
         notify(f"Interrupted. Run the same command again to go on from '{locate(kept)}'.")
         raise typer.Exit(INTERRUPTED) from None
     if output.suffix == ".keras":
-        save_model(
-            trainer.keras_model, output, {**trainer._origin.metadata, **entries(dataset.classes, dataset.preprocess)}
-        )
+        save_model(trainer.keras_model, output, inherited | entries(dataset.classes, dataset.preprocess))
     else:
         trainer.export(output, classes=dataset.classes, preprocess=dataset.preprocess)
     logs.save(history)
@@ -151,7 +149,6 @@ def _optimizer(method: Method, momentum: float | None, weight_decay: float | Non
 def _check_destinations(model: Path, output: Path, history: Path, plot: Path) -> None:
     """Refuse a file that cannot be written now, and not after the hours of training."""
     from onnxcl.converters import needs_conversion
-    from onnxcl.storage.writing import check_destination
     from onnxcl.training.fit.plot import SUFFIXES
 
     models = (".onnx", ".keras") if needs_conversion(model) else (".onnx",)
