@@ -21,6 +21,7 @@ if sys.platform != "win32":
     opener, replace, delete = os.open, os.replace, os.unlink
 else:
     import ctypes
+    import errno
     import msvcrt
     from ctypes import wintypes
 
@@ -45,6 +46,8 @@ else:
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
     def replace(source: Path, target: Path) -> None:
+        if target.is_dir():  # which Windows reports as it does a file in use
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
         for pause in _PAUSES:
             with contextlib.suppress(PermissionError):
                 return _replace(source, target)
@@ -52,18 +55,13 @@ else:
         _replace(source, target)
 
     def delete(path: Path) -> None:
-        """The name is free at once, though the contents stay for as long as they are in use."""
-        aside = path.rename(draft_beside(path))
-        with contextlib.suppress(OSError):
-            aside.unlink()
+        """A file that is mapped is an error, as with `unlink`, but its name is free afterwards."""
+        path.rename(draft_beside(path)).unlink()
 
     def _replace(source: Path, target: Path) -> None:
-        try:
+        with contextlib.suppress(PermissionError):
             source.replace(target)
             return
-        except PermissionError:
-            if target.is_dir():
-                raise
         aside = draft_beside(target)
         with contextlib.suppress(FileNotFoundError):  # another writer has just moved it
             target.rename(aside)
