@@ -8,7 +8,8 @@ else
 RUN := $(VENV)/bin/python
 endif
 
-.PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm test-chips
+.PHONY: conformance demo test test-lowest test-mutations test-ray test-slow test-soak test-sweep lint lint-ansible test-arm
+.PHONY: test-chips test-windows
 
 demo: $(VENV)/.installed-demo
 	$(RUN) -m onnxcl demo
@@ -79,6 +80,15 @@ build/chips/.unpacked: tests/chips/packages.txt
 	rm -rf build/chips/results
 	tests/debian_unstable.sh build/chips $$(cat $<)
 	touch $@
+
+# Windows's Python and Intel's Windows driver, under Wine. That has neither TensorFlow nor PoCL. TESTS=… runs others.
+NOT_UNDER_WINE = keras or tensorflow or pocl or test_the_demo_classifies or test_convert_writes_a_valid_model
+test-windows: TESTS = @tests/windows/selection.txt
+test-windows: build/windows/python
+	build/windows/python -m pytest -p no:cacheprovider -v -k "not ($(NOT_UNDER_WINE))" $(TESTS)
+
+build/windows/python: tests/windows/prepare.sh pyproject.toml | $(VENV)/pyvenv.cfg
+	tests/windows/prepare.sh build/windows $(RUN)
 
 # The onnx package's node tests. `make conformance ONLY=resize` runs those whose names match.
 conformance: $(VENV)/.installed-dev
