@@ -15,3 +15,7 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; {{ name }}++) {
 {% endfor %}
 {% endif %}
 {% endmacro %}
+
+{# The count of a loop that must stay rolled. A compiler that unrolls as it likes would start all of its loads at once,
+   and spill; but it cannot know that this factor is 1. #}
+{% macro hidden(count) %}{{ count if target.obeys_unroll else "(%s) * (int)get_num_groups(1)" % count }}{% endmacro %}

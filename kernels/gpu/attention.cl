@@ -5,8 +5,6 @@
 {% import "common/unrolled.cl" as unrolled with context %}
 {% set down, band = items // 16, items // 4 %}
 {% set pitch, wide, keys_at_once = down + 1, panel // 64, 2048 // panel %}
-{# A compiler that unrolls as it likes would start all of a slab's reads at once, and spill. It cannot know this is 1. #}
-{% set unknown = "" if target.obeys_unroll else " * (int)get_num_groups(1)" %}
 {{ local("float4", "memory", [slab * (pitch + 17), 512] | max) }}
 {{ local("float4", "weights", 64 * pitch) }}
 {{ local("float4", "rows_of", 16 * pitch) }}
@@ -71,7 +69,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
         {{ put("keys", 64, slab * pitch, 17) }}
         barrier(CLK_LOCAL_MEM_FENCE);
         #pragma unroll 8
-        for (int k = 0; k < {{ slab }}{{ unknown }}; k++) {
+        for (int k = 0; k < {{ unrolled.hidden(slab) }}; k++) {
             const float4 query = memory[k * {{ pitch }} + y], key = memory[{{ slab * pitch }} + k * 17 + x];
             {% for i in range(4) %}
             scores[{{ i }}] = multiply_add4(query, key.s{{ i }}, scores[{{ i }}]);
@@ -114,7 +112,7 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
         {% call each(512 // items) %}memory[id + i * {{ items }}] = values[i];{% endcall %}
         barrier(CLK_LOCAL_MEM_FENCE);
         #pragma unroll 8
-        for (int k = 0; k < {{ keys_at_once }}{{ unknown }}; k++) {
+        for (int k = 0; k < {{ unrolled.hidden(keys_at_once) }}; k++) {
             const float4 weight = weights[(start + k) * {{ pitch }} + y];
             {% call each(wide) %}
                 const float4 value = memory[k * {{ panel // 4 }} + i * 16 + x];

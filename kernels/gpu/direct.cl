@@ -2,6 +2,7 @@
    time, and leaves it to the caches that its neighbours want the same. Where the work-items that have the same rows are
    a sub-group, each loads only one of those rows, and broadcasts it to the others. #}
 {% import "gpu/parts.cl" as parts with context %}
+{% import "common/unrolled.cl" as unrolled with context %}
 {% set across, T, fours = parts.across, parts.T, tile.depth // 4 %}
 {% set may_differ = broadcasts and not target.features.sub_groups.attribute %}
 const int id = get_local_id(0);
@@ -66,10 +67,10 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 #pragma unroll 1
 for (idx tap = 0; tap < {{ c(taps) }}; tap++)
     #pragma unroll 1
-    for (idx step = 0; step < {{ c(run // tile.depth) }}; step++) {
+    for (idx step = 0; step < {{ unrolled.hidden(c(run // tile.depth)) }}; step++) {
         {{ parts.begin_step() }}
         #pragma unroll 1
-        for (int part = 0; part < {{ fours }}; part++) {
+        for (int part = 0; part < {{ unrolled.hidden(fours) if fours > 1 else 1 }}; part++) {
             const idx four = step * {{ fours }} + part;
             {{ parts.load_right("four") }}
             {{ by_broadcasts() if broadcasts else along_rows() if readings.left == "along" else across_rows() }}

@@ -17,6 +17,7 @@ from onnxcl.runtime.weights import Weights
 from onnxcl.targets import families
 from tests.chips.chips import CHIPS
 from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of
+from tests.random_graphs import RandomGraph
 from tests.support import assert_close, lower_whole, make_model, open_session, run_onnxruntime
 
 CLAIMS = choose_device("cpu")._traits.claims
@@ -154,3 +155,12 @@ def test_a_network_compiled_with_another_chip_s_limits_and_quirks_is_right(chip,
     executable = Executable(plan, open_context(choose_device("cpu")), None, Weights(), str)
     assert_close([executable.run(executable.frame({}), feed)["y"]], run_onnxruntime(model, feed), 1e-3)
     assert any(name.startswith("mixing") for name in plan.kernels)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))])
+@pytest.mark.parametrize("unit", ["direct", pytest.param("sub_group", marks=needs_features)])
+def test_random_graphs_agree_in_floats_and_in_halves(unit, seed):
+    graph, precision = RandomGraph(seed), ("fp32", "fp16")[seed % 2]
+    session = open_session(graph.model, "cpu", precision, backend="gpu", units=frozenset({unit, "half"}))
+    for feed in (graph.feed(2), graph.feed(5)):
+        assert_close(session.run(None, feed), run_onnxruntime(graph.model, feed), 1e-4 if precision == "fp32" else 1e-2)
