@@ -100,9 +100,8 @@ def breaks_relay(tile: Tile, target: Target) -> bool:
     """Whether a tile needs a launch of its own where most others would not."""
     limits = target.gpu_costs.relays
     usual_items = limits.unit_items if target.is_on_unit(tile) else limits.fma_items
-    return target.suits_relays and (
-        target.work_items(tile) != usual_items or target.staged_bytes(tile) > limits.local_bytes
-    )
+    is_unusual = target.work_items(tile) != usual_items or target.staged_bytes(tile) > limits.local_bytes
+    return is_unusual and bool(target.suits_relays or target.options.relays)
 
 
 def is_brief(tile: Tile, problem: Problem, target: Target) -> bool:

@@ -47,7 +47,7 @@ def test_a_family_that_allows_relays_gets_no_other_maker_s_instructions(monkeypa
         includes = staticmethod(lambda device: device.name == "A GPU")
         amend = staticmethod(lambda traits, device: replace(traits, target=replace(traits.target, suits_relays=True)))
 
-    assert two_layers(described_target("unknown gpu"))[0] != ["relay"]
+    assert len(two_layers(described_target("unknown gpu"))[0]) == 2
     known = targets.families()
     monkeypatch.setattr(targets, "families", lambda: [*known, Newcomer])
     launches, source = two_layers(described_target("unknown gpu"))

@@ -1,4 +1,4 @@
-"""Launches that are recorded once and then enqueued as one, by `cl_khr_command_buffer`, which pyopencl does not wrap."""
+"""Launches that are recorded once and then enqueued as one, by `cl_khr_command_buffer`, which pyopencl lacks."""
 
 import ctypes
 import os
