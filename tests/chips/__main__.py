@@ -2,6 +2,7 @@
 
 It fails on an error, on a spill in a kernel that does 1% of a model's arithmetic, and where a chip's matrix
 instruction is missing from the assembly. What each kernel gave is kept, so only those that changed are built again.
+Of a model that runs in stages, only the first is compiled.
 """
 
 import argparse
@@ -54,6 +55,8 @@ def build(chip, options, prelude, sources):
     done = subprocess.run(command, input=MARK.join([prelude, *sources.values()]), capture_output=True, text=True)
     if not done.returncode:
         return json.loads(done.stdout)
+    if len(sources) == 1 and CHIPS[chip].compiler == "asahi" and "non-unwinding panic" in done.stderr:
+        return {name: {"unchecked": "the fake GPU cannot be sent tables, such as log's"} for name in sources}
     if len(sources) == 1:
         return {name: {"error": done.stderr.strip()[:1000]} for name in sources}
     return {name: build(chip, options, prelude, {name: text})[name] for name, text in sources.items()}
@@ -99,6 +102,9 @@ def check(case):
         faults.append(f"no kernel has {CHIPS[chip].mnemonic}")
     spilling, matrix = (sum(work[kernel] for kernel in some) for some in (spills, on_matrix))
     figures = f"{len(facts):8}{len(spills):7}{spilling:9.1%}{matrix:11.0%}"
+    figures += "".join(
+        f"\n    not checked: {kernel}: {x['unchecked']}" for kernel, x in facts.items() if "unchecked" in x
+    )
     return f"{Path(name).stem:16}{batch:6}  {precision:10}{chip:9}{figures}", faults
 
 

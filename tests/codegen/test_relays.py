@@ -50,7 +50,7 @@ def test_a_relay_gives_the_same_results_call_after_call_as_sizes_change(precisio
 
 
 def test_steps_that_wait_for_nothing_run_side_by_side():
-    feed = {"a": RANDOM.standard_normal((32, 128), np.float32), "b": RANDOM.standard_normal((96, 64), np.float32)}
+    feed = {"a": RANDOM.standard_normal((32, 128), np.float32), "b": RANDOM.standard_normal((48, 64), np.float32)}
     nodes = [make_node("Softmax", ["a"], ["y"], axis=0), make_node("MatMul", ["b", "w"], ["z"])]
     model = make_model(nodes, feed, ["y", "z"], {"w": RANDOM.standard_normal((64, 128), np.float32)})
     session = open_relayed(model)

@@ -80,6 +80,4 @@ def _contestant(
         return [on_host(*pair) for pair in zip(results, forms, strict=True)]
 
     setup = f"data on the device, {layout}, {'a captured graph' if is_captured else 'no captured graph'}"
-    return Contestant(
-        "webgpu", str(provider.device.metadata.get("Description", provider.device.vendor)), setup, call, outputs
-    )
+    return Contestant("webgpu", "the GPU that WebGPU prefers", setup, call, outputs)
