@@ -46,7 +46,7 @@ class IntelGpu(Family):
         is_wide = device.query("max_num_sub_groups") == device.group_size // 16  # as it has no sub-groups of 8
         engines = 16 if device.group_size >= 512 and not is_wide else 8
         cores = max(device.compute_units // engines, 1) if "Intel" in device.platform else device.compute_units
-        costs = traits.target.gpu_costs._replace(most_sums=64 if is_wide else 32, local_penalty=2)
+        costs = traits.target.gpu_costs._replace(most_sums=32, local_penalty=2)
         claims = traits.claims
         if claims.sub_groups is not None and claims.sub_groups.attribute and not is_wide:
             # With 16, a work-item would have only 64 registers.
