@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnxcl.graph.contractions import Zeros
 from onnxcl.graph.dims import Shape, index_symbol, names, product, same
+from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.indexing import flatten, unflatten
 from onnxcl.graph.primitives import Cast, Map, MatMul, Reduce
 from onnxcl.graph.tensor import Tensor
@@ -83,13 +84,15 @@ class _Matcher:
         return index
 
     def _behind_views(self, node: Tensor, views: tuple[View, ...]) -> tuple[Tensor, tuple[View, ...]]:
-        while self.uses[node] == 1 and isinstance(node.op, Reshape | Permute | Cast):
+        while self.uses[node] == 1 and (isinstance(node.op, Reshape | Permute) or self._is_mild_cast(node)):
             if isinstance(node.op, View):
                 views = (node.op, *views)
-            elif node.dtype.kind != "f":
-                break
             (node,) = node.inputs
         return node, views
+
+    def _is_mild_cast(self, node: Tensor) -> bool:
+        """The kernel leaves out casts of the weights. One to a type that the product does not need is meant to round."""
+        return isinstance(node.op, Cast) and node.dtype in (FLOAT32, self.weights.dtype)
 
     def _softmax(self, node: Tensor) -> tuple[Tensor, int, Zeros] | None:
         """Its input and its axis, if `node` is a softmax of which nothing else reads a part."""
@@ -101,7 +104,7 @@ class _Matcher:
             is_nan = node.inputs[0]
             if uses[weights] != 3 or uses[is_nan] != 1 or uses[is_nan.inputs[0]] != 1:
                 return None
-            node, zeros = weights.inputs[0] if isinstance(weights.op, Cast) else weights, "if undefined"
+            node, zeros = weights.inputs[0] if self._is_mild_cast(weights) else weights, "if undefined"
             if node is not weights and uses[node] != 1:
                 return None
         if node.op != Map("div") or node.inputs[0].op != Map("exp") or node.inputs[0].inputs[0].op != Map("sub"):

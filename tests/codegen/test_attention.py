@@ -163,6 +163,15 @@ LOOKALIKES = {
     "weights that are rounded": """
         t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  i = Cast<to=6>(p)  w = Cast<to=1>(i)
         y = MatMul(w, v)""",
+    "weights that are rounded to float8": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  i = Cast<to=19, saturate=0>(p)
+        w = Cast<to=1>(i)  y = MatMul(w, v)""",
+    "weights that are scaled as doubles": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  a = Cast<to=11>(p)  b = Cast<to=11>(mask)
+        c = Mul(a, b)  w = Cast<to=1>(c)  y = MatMul(w, v)""",
+    "integers without NaN": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  i = Cast<to=6>(p)  e = Equal(i, i)
+        bad = Not(e)  zero = Constant<value=int32 {0}>()  u = Where(bad, zero, i)  w = Cast<to=1>(u)  y = MatMul(w, v)""",
 }
 
 
@@ -171,13 +180,24 @@ def spelled(text):
     feed["hidden"][3] = -np.inf
     nodes = onnx.parser.parse_graph(f"g () => () {{ {text} }}").node
     feed = {name: x for name, x in feed.items() if any(name in node.input for node in nodes)}
-    return make_model(nodes, feed), feed
+    return make_model(nodes, feed, opset=21), feed
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_is_fused(spelling, backend):
     check_fused(*spelled(SPELLINGS[spelling]), backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_in_bfloat16_is_fused(backend):
+    text = "t = Transpose<perm=[0, 1, 3, 2]>({1})  s = MatMul({0}, t)  p = Softmax(s)  {3} = MatMul(p, {2})"
+    casts = "a = Cast<to=16>(q)  b = Cast<to=16>(k)  c = Cast<to=16>(v)"
+    model, feed = spelled(f"{casts}  {text.format(*'abco')}  y = Cast<to=1>(o)")
+    feed["q"] /= 4
+    session = open_session(model, **BACKENDS[backend])
+    assert_close(session.run(None, feed), run_onnxruntime(spelled(text.format(*"qkvy"))[0], feed), 2e-2)
+    assert any(launch.kernel.startswith("attention") for launch in session.explain(feed).launches)
 
 
 @pytest.mark.parametrize("text", LOOKALIKES.values(), ids=LOOKALIKES)
