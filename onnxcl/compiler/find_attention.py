@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from onnxcl.codegen.attention import WIDEST_PANEL, fits, padding
-from onnxcl.compiler.match_attention import Arranged, Match, match_attention
+from onnxcl.compiler.match_attention import Arranged, Mask, Match, match_attention
 from onnxcl.compiler.products import operands_for
 from onnxcl.graph.contractions import Attend, Scores
 from onnxcl.graph.dims import assume, hint, same
@@ -13,7 +13,7 @@ from onnxcl.graph.dtypes import FLOAT32, widened
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import coming_from
 from onnxcl.graph.primitives import Map, MatMul
-from onnxcl.graph.tensor import Tensor, concat
+from onnxcl.graph.tensor import Tensor, concat, where
 from onnxcl.graph.tiles import Precision
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
@@ -55,13 +55,20 @@ def find_attention(graph: Graph, target: Target) -> Graph:
     def attend(node: Tensor, inputs: list[Tensor]) -> Tensor:
         match = found[node]
         is_swapped = match.has_values_first
-        logits, *factor = (_transposed(_arranged(x, built), is_swapped) for x in (match.logits, match.factor) if x)
+        sides = [_arranged(x, built[x.tensor]) for x in (match.logits, match.factor) if x]
+        logits, *factor = (_transposed(x, is_swapped) for x in sides)
         values = _transposed(inputs[0 if is_swapped else 1], is_swapped)
         op = Attend(operands[node], int(values.shape[-1]), match.zeros)
         values = values.broadcast_to((*node.shape[:-2], *values.shape[-2:]))
         values = values.pad_to_multiple(-1, padding(op.operands, target).width)
         with coming_from((*node.inputs[1 if is_swapped else 0].origin, *node.origin)):
-            return _transposed(Tensor.make(op, logits, values, *factor), is_swapped).cast(node.dtype)
+            if match.mask is None:
+                result = Tensor.make(op, logits, values, *factor)
+            else:
+                kept, any_kept = (_transposed(x, is_swapped) for x in _kept(match.mask, built))
+                # A factor of zero would not remove the NaN of a query whose keys are all masked out.
+                result = where(any_kept.slice(-1, 0, 1).equal(0), 0, Tensor.make(op, logits, values, kept))
+            return _transposed(result, is_swapped).cast(node.dtype)
 
     def replace(node: Tensor, inputs: list[Tensor]) -> Tensor:
         if node in ends:
@@ -108,11 +115,20 @@ def _transposed(x: Tensor, is_due: bool) -> Tensor:
     return x.move_axis(-1, -2) if is_due else x
 
 
-def _arranged(given: Arranged, built: Mapping[Tensor, Tensor]) -> Tensor:
-    x = built[given.tensor].widen().broadcast_to(given.shape)
+def _arranged(given: Arranged, x: Tensor) -> Tensor:
+    """`x` stands in for the given tensor."""
+    x = x.widen().broadcast_to(given.shape)
     for view in given.views:
         x = Tensor.make(view, x)
     return x
+
+
+def _kept(mask: Mask, built: Mapping[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """For each weight, 1 if it is kept and otherwise 0; and the same for whether any of its query's weights is."""
+    condition = built[mask.condition.tensor]
+    kept = condition if mask.keeps_if else condition.map("not")
+    any_kept = kept.cast(FLOAT32).max(mask.key_axis, keepdims=True)
+    return _arranged(mask.condition, kept).cast(FLOAT32), _arranged(mask.condition, any_kept)
 
 
 def _projection(x: Tensor, uses: Counter[Tensor]) -> Tensor | None:

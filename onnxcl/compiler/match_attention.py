@@ -27,11 +27,20 @@ class Arranged(NamedTuple):
     views: tuple[View, ...]
 
 
+class Mask(NamedTuple):
+    """A condition by which weights are replaced with zeros, after the softmax."""
+
+    condition: Arranged
+    keeps_if: bool
+    key_axis: int  # of the condition's own tensor
+
+
 class Match(NamedTuple):
     scores: Tensor
     has_keys_first: bool  # whether `scores` is a product of keys by queries
     logits: Arranged
     factor: Arranged | None  # of the weights, after the softmax
+    mask: Mask | None  # in place of a factor
     zeros: Zeros
     has_values_first: bool  # whether the second product is of values by weights
 
@@ -52,8 +61,10 @@ class _Matcher:
     def match(self) -> Match | None:
         if self.uses[self.weights] != 1 or not same(self.weights.shape[:-2], self.batch):
             return None
-        node, views, factor = *self._behind_views(self.weights, ()), None
-        if node.op == Map("mul") and self.uses[node] == 1:
+        (node, views), factor = self._behind_views(self.weights, ()), None
+        if (mask := self._mask(node, views)) is not None:
+            node, views = self._behind_views(node.inputs[1 if mask.keeps_if else 2], views)
+        elif node.op == Map("mul") and self.uses[node] == 1:
             for weights, other in (node.inputs, node.inputs[::-1]):
                 if same(weights.shape, node.shape) and self._softmax(self._behind_views(weights, ())[0]):
                     factor = Arranged(other, node.shape, views)
@@ -67,7 +78,20 @@ class _Matcher:
             return None
         if (found := self._scores(logits, index, _STEPS)) is None:
             return None
-        return Match(*found, Arranged(logits, logits.shape, views), factor, zeros, self.has_values_first)
+        return Match(*found, Arranged(logits, logits.shape, views), factor, mask, zeros, self.has_values_first)
+
+    def _mask(self, node: Tensor, views: tuple[View, ...]) -> Mask | None:
+        if node.op != Map("where") or self.uses[node] != 1:
+            return None
+        condition, yes, no = node.inputs
+        keeps_if = _is(no, 0)
+        weights, other = (yes, no) if keeps_if else (no, yes)
+        if not (_is(other, 0) and same(weights.shape, node.shape) and condition.rank == node.rank):
+            return None
+        if not self._softmax(self._behind_views(weights, ())[0]):
+            return None
+        axes = [axis for axis, place in enumerate(self._index(node, views)) if same(place, self._element()[-1])]
+        return Mask(Arranged(condition, node.shape, views), keeps_if, axes[0]) if len(axes) == 1 else None
 
     def _element(self) -> Shape:
         batch = unflatten(index_symbol("g", product(self.batch)), self.batch)

@@ -145,6 +145,14 @@ SPELLINGS = {
     "by Einsum, and masked again, as Keras has it": """
         s = Einsum<equation="abed,abcd->abce">(k, q)  p = Softmax(s)  w = Mul(p, mask)
         y = Einsum<equation="abce,abed->acbd">(w, v)""",
+    "masked before and after, with a query that sees nothing": """
+        t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  zero = Constant<value_float=0.0>()
+        out = Less(hidden, zero)  low = Constant<value_float=-inf>()  l = Where(out, low, s)  p = Softmax(l)
+        w = Where(out, zero, p)  y = MatMul(w, v)""",
+    "with weights that a mask keeps, as Keras has it with dropout": """
+        s = Einsum<equation="abed,abcd->abce">(k, q)  l = Add(s, hidden)  p = Softmax(l)
+        zero = Constant<value_float=0.0>()  kept = Greater(mask, zero)  w = Where(kept, p, zero)
+        y = Einsum<equation="abce,abed->acbd">(w, v)""",
     "with heads merged into the batch and parted again": """
         three = Constant<value_ints=[6, -1, 16]>()  four = Constant<value_ints=[2, 3, 20, 35]>()
         flat = Constant<value_ints=[6, 20, 35]>()  a = Reshape(q, three)  b = Reshape(k, three)  c = Reshape(v, three)
