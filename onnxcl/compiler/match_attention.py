@@ -115,7 +115,7 @@ class _Matcher:
         return node, views
 
     def _is_mild_cast(self, node: Tensor) -> bool:
-        """The kernel leaves out casts of the weights. One to a type that the product does not need is meant to round."""
+        """Whether the kernel may leave it out. A cast to a type that the product does not need is meant to round."""
         return isinstance(node.op, Cast) and node.dtype in (FLOAT32, self.weights.dtype)
 
     def _softmax(self, node: Tensor) -> tuple[Tensor, int, Zeros] | None:

@@ -179,7 +179,8 @@ LOOKALIKES = {
         c = Mul(a, b)  w = Cast<to=1>(c)  y = MatMul(w, v)""",
     "integers without NaN": """
         t = Transpose<perm=[0, 1, 3, 2]>(k)  s = MatMul(q, t)  p = Softmax(s)  i = Cast<to=6>(p)  e = Equal(i, i)
-        bad = Not(e)  zero = Constant<value=int32 {0}>()  u = Where(bad, zero, i)  w = Cast<to=1>(u)  y = MatMul(w, v)""",
+        bad = Not(e)  zero = Constant<value=int32 {0}>()  u = Where(bad, zero, i)  w = Cast<to=1>(u)
+        y = MatMul(w, v)""",
 }
 
 
