@@ -119,10 +119,13 @@ class _Bench:
             self._timings[candidate] = self._ask(trials.try_tile, features, *candidate) or "lost"
 
         timed = {candidate: x for candidate, x in self._timings.items() if isinstance(x, trials.Timing)}
-        if not timed and "wrong" in self._timings.values():
+        in_floats = [x for (operands, _), x in self._timings.items() if operands == "fp32"]
+        if "wrong" in in_floats and not any(isinstance(x, trials.Timing) for x in in_floats):
             raise DeviceError(
                 f"{self._name[1]} gets matrix products wrong. Update its driver, and run: onnxcl devices --test"
             )
+        if not timed:  # every tile that the features allow would be used, and none of those has been checked
+            sub_groups, has_half = None, False
         # A CPU has a stack, and a driver that counts private memory for every kernel does not mean spills.
         in_registers = {candidate: x for candidate, x in timed.items() if not x.private_bytes}
         if any(operands == "fp32" for operands, _ in in_registers) and not self._target.is_processor:

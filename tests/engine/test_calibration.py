@@ -162,3 +162,12 @@ def test_a_tile_that_spills_is_dropped_and_so_is_an_instruction_that_fails_its_p
     target = imagined(monkeypatch, timing)
     assert target.features.instruction is None and target.features.has_half
     assert {x.tile.part_columns for x in target.gpu_costs.measured} == {4}
+
+
+def test_right_products_of_halves_do_not_excuse_wrong_ones_of_floats(monkeypatch):
+    with pytest.raises(onnxcl.DeviceError, match="gets matrix products wrong"):
+        imagined(monkeypatch, lambda operands, tile, _: "wrong" if operands == "fp32" else at_rate(tile, 1e11))
+
+
+def test_where_no_product_was_checked_none_uses_halves_or_sub_groups(monkeypatch):
+    assert not any(imagined(monkeypatch, lambda *_: None).features[:3])
