@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from collections import deque
@@ -65,6 +66,7 @@ class Context:
         self.process, self._is_closed = os.getpid(), False
         self._holders, self._lock = WeakSet[Holder](), threading.RLock()
         self._posted = deque[cl.Event]()
+        _living.add(self)
 
     def check(self) -> None:
         if self.process != os.getpid():
@@ -228,7 +230,16 @@ class Context:
         return standard_traits(self.device._description) if options.portable else self.traits
 
 
+def _abandon_posted() -> None:
+    """In a forked child, the parent's copies never end. Dropping their events, even as Python exits, would hang."""
+    for context in _living:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(context._posted))
+
+
 _contexts: dict[Device, Context] = {}
+_living = WeakSet[Context]()  # also those that were reset
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_posted)
 
 
 def open_context(device: Device) -> Context:
