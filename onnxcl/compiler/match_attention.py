@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnxcl.graph.contractions import Zeros
 from onnxcl.graph.dims import Shape, index_symbol, names, product, same
+from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.indexing import flatten, unflatten
 from onnxcl.graph.primitives import Cast, Map, MatMul, Reduce
 from onnxcl.graph.tensor import Tensor
@@ -26,11 +27,20 @@ class Arranged(NamedTuple):
     views: tuple[View, ...]
 
 
+class Mask(NamedTuple):
+    """A condition by which weights are replaced with zeros, after the softmax."""
+
+    condition: Arranged
+    keeps_if: bool
+    key_axis: int  # of the condition's own tensor
+
+
 class Match(NamedTuple):
     scores: Tensor
     has_keys_first: bool  # whether `scores` is a product of keys by queries
     logits: Arranged
     factor: Arranged | None  # of the weights, after the softmax
+    mask: Mask | None  # in place of a factor
     zeros: Zeros
     has_values_first: bool  # whether the second product is of values by weights
 
@@ -51,8 +61,10 @@ class _Matcher:
     def match(self) -> Match | None:
         if self.uses[self.weights] != 1 or not same(self.weights.shape[:-2], self.batch):
             return None
-        node, views, factor = *self._behind_views(self.weights, ()), None
-        if node.op == Map("mul") and self.uses[node] == 1:
+        (node, views), factor = self._behind_views(self.weights, ()), None
+        if (mask := self._mask(node, views)) is not None:
+            node, views = self._behind_views(node.inputs[1 if mask.keeps_if else 2], views)
+        elif node.op == Map("mul") and self.uses[node] == 1:
             for weights, other in (node.inputs, node.inputs[::-1]):
                 if same(weights.shape, node.shape) and self._softmax(self._behind_views(weights, ())[0]):
                     factor = Arranged(other, node.shape, views)
@@ -66,7 +78,20 @@ class _Matcher:
             return None
         if (found := self._scores(logits, index, _STEPS)) is None:
             return None
-        return Match(*found, Arranged(logits, logits.shape, views), factor, zeros, self.has_values_first)
+        return Match(*found, Arranged(logits, logits.shape, views), factor, mask, zeros, self.has_values_first)
+
+    def _mask(self, node: Tensor, views: tuple[View, ...]) -> Mask | None:
+        if node.op != Map("where") or self.uses[node] != 1:
+            return None
+        condition, yes, no = node.inputs
+        keeps_if = _is(no, 0)
+        weights, other = (yes, no) if keeps_if else (no, yes)
+        if not (_is(other, 0) and same(weights.shape, node.shape) and condition.rank == node.rank):
+            return None
+        if not self._softmax(self._behind_views(weights, ())[0]):
+            return None
+        axes = [axis for axis, place in enumerate(self._index(node, views)) if same(place, self._element()[-1])]
+        return Mask(Arranged(condition, node.shape, views), keeps_if, axes[0]) if len(axes) == 1 else None
 
     def _element(self) -> Shape:
         batch = unflatten(index_symbol("g", product(self.batch)), self.batch)
@@ -83,13 +108,15 @@ class _Matcher:
         return index
 
     def _behind_views(self, node: Tensor, views: tuple[View, ...]) -> tuple[Tensor, tuple[View, ...]]:
-        while self.uses[node] == 1 and isinstance(node.op, Reshape | Permute | Cast):
+        while self.uses[node] == 1 and (isinstance(node.op, Reshape | Permute) or self._is_mild_cast(node)):
             if isinstance(node.op, View):
                 views = (node.op, *views)
-            elif node.dtype.kind != "f":
-                break
             (node,) = node.inputs
         return node, views
+
+    def _is_mild_cast(self, node: Tensor) -> bool:
+        """Whether the kernel may leave it out. A cast to a type that the product does not need is meant to round."""
+        return isinstance(node.op, Cast) and node.dtype in (FLOAT32, self.weights.dtype)
 
     def _softmax(self, node: Tensor) -> tuple[Tensor, int, Zeros] | None:
         """Its input and its axis, if `node` is a softmax of which nothing else reads a part."""
@@ -101,7 +128,7 @@ class _Matcher:
             is_nan = node.inputs[0]
             if uses[weights] != 3 or uses[is_nan] != 1 or uses[is_nan.inputs[0]] != 1:
                 return None
-            node, zeros = weights.inputs[0] if isinstance(weights.op, Cast) else weights, "if undefined"
+            node, zeros = weights.inputs[0] if self._is_mild_cast(weights) else weights, "if undefined"
             if node is not weights and uses[node] != 1:
                 return None
         if node.op != Map("div") or node.inputs[0].op != Map("exp") or node.inputs[0].inputs[0].op != Map("sub"):
