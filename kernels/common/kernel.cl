@@ -10,8 +10,9 @@
 {{ "static WIDE __attribute__((noinline))" if is_cpu else "HELPER" }}
 {% else %}
 kernel WIDE __attribute__((reqd_work_group_size({{ group_size }}, 1, 1)))
-{% if sub_group_size and target.features.sub_groups and target.features.sub_groups.attribute %}
-__attribute__(({{ target.features.sub_groups.attribute.format(sub_group_size) }}))
+{% set sub_groups = target.features.sub_groups %}
+{% if sub_groups and sub_groups.attribute and (sub_group_size or sub_groups.is_always_demanded) %}
+__attribute__(({{ sub_groups.attribute.format(sub_group_size or sub_groups.size) }}))
 {% endif %}
 {% endif %}
 void $name(

@@ -7,6 +7,7 @@ class SubGroups(NamedTuple):
     size: int
     attribute: str = ""  # that holds a kernel to a size, which replaces its {}. Without one, kernels check theirs
     build_option: str = ""  # without which the driver's compiler does not know their functions
+    is_always_demanded: bool = False  # also of kernels that use none
 
 
 class Fragment(NamedTuple):

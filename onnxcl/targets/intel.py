@@ -48,9 +48,10 @@ class IntelGpu(Family):
         cores = max(device.compute_units // engines, 1) if "Intel" in device.platform else device.compute_units
         costs = traits.target.gpu_costs._replace(most_sums=32, local_penalty=2)
         claims = traits.claims
-        if claims.sub_groups is not None and claims.sub_groups.attribute and not is_wide:
-            # With 16, a work-item would have only 64 registers.
-            claims = claims._replace(sub_groups=claims.sub_groups._replace(size=8))
+        if (sub_groups := claims.sub_groups) is not None and sub_groups.attribute:
+            # Twice the narrowest size leaves a work-item 64 registers. Xe2's compiler takes that even if it spills.
+            sub_groups = sub_groups._replace(size=16 if is_wide else 8, is_always_demanded=is_wide)
+            claims = claims._replace(sub_groups=sub_groups)
         if "cl_intel_subgroup_matrix_multiply_accumulate" in device.extensions:
             claims = claims._replace(instruction=DPAS_16 if is_wide else DPAS_8)
         target = replace(traits.target, cores=cores, gpu_costs=costs)
