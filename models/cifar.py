@@ -6,7 +6,7 @@ import keras
 from keras import layers
 
 
-def vgg16(channels: int = 3) -> Any:
+def vgg16(channels: int = 3, classes: int = 10) -> Any:
     """Thirteen convolutions with batch norm, and one dense layer on the single pixel that is left."""
     x = image = keras.Input((32, 32, channels), name="image")
     for stage, (filters, depth) in enumerate(((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)), start=1):
@@ -15,10 +15,10 @@ def vgg16(channels: int = 3) -> Any:
             x = layers.ReLU(name=f"{name}_relu")(_conv_norm(x, filters, 3, 1, name))
         x = layers.MaxPooling2D(name=f"stage{stage}_pool")(x)
     x = layers.Flatten(name="flatten")(x)
-    return keras.Model(image, layers.Dense(10, name="logits")(x), name="vgg16_32")
+    return keras.Model(image, layers.Dense(classes, name="logits")(x), name="vgg16_32")
 
 
-def resnet18(channels: int = 3) -> Any:
+def resnet18(channels: int = 3, classes: int = 10) -> Any:
     """The stem is one 3 × 3 convolution without pooling, since the image is small already."""
     image = keras.Input((32, 32, channels), name="image")
     x = layers.ReLU(name="stem_relu")(_conv_norm(image, 64, 3, 1, "stem"))
@@ -26,7 +26,7 @@ def resnet18(channels: int = 3) -> Any:
         x = _basic_block(x, filters, 1 if stage == 1 else 2, f"stage{stage}_block1")
         x = _basic_block(x, filters, 1, f"stage{stage}_block2")
     x = layers.GlobalAveragePooling2D(name="pool")(x)
-    return keras.Model(image, layers.Dense(10, name="logits")(x), name="resnet18_32")
+    return keras.Model(image, layers.Dense(classes, name="logits")(x), name="resnet18_32")
 
 
 def _basic_block(x: Any, filters: int, stride: int, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 
+from onnxcl.codegen.portable_tiles import SMALL_SHAPES
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Precision, Problem, Tile
 from onnxcl.plan.costs import FmaCosts, TileCosts
 from onnxcl.plan.target import Target
@@ -138,7 +139,7 @@ def _fma_cycles(tile: Tile, problem: Problem, costs: FmaCosts, target: Target) -
 
     steps = problem.taps * math.ceil(problem.run / tile.depth)
     ends = costs.start_latency + costs.store_latency * area
-    is_small = tile.split_k == 1 and (tile.rows, tile.columns, tile.part_rows, tile.part_columns) in costs.small_shapes
+    is_small = tile.split_k == 1 and (tile.rows, tile.columns, tile.part_rows, tile.part_columns) in SMALL_SHAPES
     penalty = costs.small_penalty if is_small else 1
     return penalty * per_core * (steps * max(work, wait) + costs.store * area + ends / resident)
 

@@ -1,4 +1,4 @@
-"""The tiles that any GPU may be given, by family. Calibration times them in this order, as far as its time allows."""
+"""The tiles that any GPU may be given, by family. Calibration times a selection in order, as far as its time allows."""
 
 from onnxcl.graph.tiles import DIRECT, SUB_GROUP, Precision, Tile
 from onnxcl.plan.features import MatrixInstruction
@@ -6,6 +6,32 @@ from onnxcl.plan.target import Target
 
 _HALF_DEPTH = 16  # terms that are added up as halves
 _LEAST_ITEMS, _MOST_ITEMS = 64, 256
+
+# fmt: off
+_SHAPES = (
+    (128, 128, 8, 8), (128, 64, 8, 8), (64, 128, 8, 8), (64, 64, 8, 8), (128, 32, 8, 4), (64, 64, 8, 4),
+    (128, 16, 4, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 16, 4, 4),
+)
+# fmt: on
+SMALL_SHAPES = ((64, 32, 8, 8), (64, 32, 8, 4), (32, 64, 4, 8), (32, 32, 8, 4), (32, 16, 4, 4))  # for small work-groups
+_SPLIT_K_TILES = (
+    Tile(64, 64, 32, 8, 4, split_k=2),
+    Tile(64, 32, 32, 8, 4, split_k=4),
+    Tile(64, 32, 32, 4, 4, split_k=2),
+    Tile(32, 32, 32, 4, 4, split_k=4),
+    Tile(32, 32, 64, 4, 4, split_k=4),
+    Tile(32, 32, 64, 8, 4, split_k=8),
+    Tile(16, 32, 64, 4, 4, split_k=8),
+    Tile(16, 16, 64, 4, 4, split_k=16),
+    Tile(16, 16, 128, 4, 4, split_k=16),
+)
+LAST_RESORT = Tile(4, 4, 4, 4, 4)  # one work-item, which any device allows
+# All that go through local memory. Fitted costs rank them all, and tuning tries them all.
+LOCAL_TILES = (
+    *(Tile(*shape[:2], depth, *shape[2:]) for shape in (*_SHAPES, *SMALL_SHAPES) for depth in (8, 16)),
+    *_SPLIT_K_TILES,
+    LAST_RESORT,
+)
 
 _LOCAL = (
     Tile(64, 64, 16, 8, 4),

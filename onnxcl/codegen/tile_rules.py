@@ -13,27 +13,14 @@ from onnxcl.codegen.cost_model import (
     is_relayed,
     relayed_cycles,
 )
-from onnxcl.codegen.portable_tiles import portable_tiles
-from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Problem, Tile
-from onnxcl.plan.costs import FmaCosts
+from onnxcl.codegen.portable_tiles import LAST_RESORT, LOCAL_TILES, portable_tiles
+from onnxcl.graph.tiles import PLAIN_UNITS, SUB_GROUP, Problem, Tile
 from onnxcl.plan.target import Target
 
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
 _MOST_CPU_ROWS = 12
 _LEAST_SPLIT_STEPS = 3  # for a work-group that computes a part of a tile's sum
 _MOST_SPLIT_GROUPS = 3  # for each core
-_SPLIT_K_TILES = (
-    Tile(64, 64, 32, 8, 4, split_k=2),
-    Tile(64, 32, 32, 8, 4, split_k=4),
-    Tile(64, 32, 32, 4, 4, split_k=2),
-    Tile(32, 32, 32, 4, 4, split_k=4),
-    Tile(32, 32, 64, 4, 4, split_k=4),
-    Tile(32, 32, 64, 8, 4, split_k=8),
-    Tile(16, 32, 64, 4, 4, split_k=8),
-    Tile(16, 16, 64, 4, 4, split_k=16),
-    Tile(16, 16, 128, 4, 4, split_k=16),
-)
-_LAST_RESORT = Tile(4, 4, 4, 4, 4)  # one work-item, which any device allows
 
 
 def choose_tile(problem: Problem, target: Target) -> Tile:
@@ -109,15 +96,14 @@ def rank_tiles(problem: Problem, target: Target) -> list[Tile]:
 
     if problem.operands != "fp32" and target.units:
         return sorted(filter(target.fits, _unit_tiles(problem, target)), key=cost)
-    if (fitted := target.gpu_costs.fma) is not None:
-        return sorted(filter(target.fits, _fma_tiles(fitted)), key=cost) if problem.operands == "fp32" else []
+    if target.gpu_costs.fma is not None:
+        return sorted(filter(target.fits, LOCAL_TILES), key=cost) if problem.operands == "fp32" else []
     ranked = sorted(_usable_tiles(problem, target), key=cost)
     if problem.operands != "fp32":
         return ranked
     # The rest are left for tuning, which checks their results itself.
-    spare = [*portable_tiles("fp32", target), *_SPLIT_K_TILES]
-    spare = [tile for tile in spare if tile.unit == FMA and tile not in ranked and target.fits(tile)]
-    return [*(ranked or [_LAST_RESORT]), *dict.fromkeys(spare)]
+    ranked = ranked or [LAST_RESORT]
+    return [*ranked, *(tile for tile in LOCAL_TILES if tile not in ranked and target.fits(tile))]
 
 
 def _usable_tiles(problem: Problem, target: Target) -> list[Tile]:
@@ -142,12 +128,6 @@ def _cpu_tiles(problem: Problem, target: Target) -> list[Tile]:
         most_rows = min((target.registers - vectors - 1) // vectors, _MOST_CPU_ROWS, problem.rows)
         tiles += [Tile(rows, vectors * target.lanes) for rows in range(1, most_rows + 1)]
     return tiles
-
-
-def _fma_tiles(costs: FmaCosts) -> list[Tile]:
-    shapes = (*costs.shapes, *costs.small_shapes)
-    whole = [Tile(rows, columns, depth, down, across) for rows, columns, down, across in shapes for depth in (8, 16)]
-    return [*whole, *_SPLIT_K_TILES, _LAST_RESORT]
 
 
 def _unit_tiles(problem: Problem, target: Target) -> list[Tile]:

@@ -26,9 +26,7 @@ class CpuCosts(NamedTuple):
 class FmaCosts(NamedTuple):
     """Of a product by ordinary multiply-adds, on a GPU to which the model has been fitted."""
 
-    shapes: tuple[TileShape, ...]
-    small_shapes: tuple[TileShape, ...]  # for devices with small work-groups
-    small_penalty: float  # since the constants were not fitted to those
+    small_penalty: float  # for the shapes of small work-groups, to which the constants were not fitted
     spare_registers: int  # of a work-item, besides its sums
     multiplies_per_cycle: float
     local_read: float  # as a multiple of a multiply

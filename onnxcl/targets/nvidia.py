@@ -20,11 +20,6 @@ _HIDDEN = "// sm_90a: "  # hides one of Hopper's instructions from the first of 
 
 # fmt: off
 HOPPER_COSTS = FmaCosts(
-    shapes=(
-        (128, 128, 8, 8), (128, 64, 8, 8), (64, 128, 8, 8), (64, 64, 8, 8), (128, 32, 8, 4), (64, 64, 8, 4),
-        (128, 16, 4, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 16, 4, 4),
-    ),
-    small_shapes=((64, 32, 8, 8), (64, 32, 8, 4), (32, 64, 4, 8), (32, 32, 8, 4), (32, 16, 4, 4)),
     small_penalty=1 + 1 / 3, spare_registers=66, multiplies_per_cycle=356, local_read=2.6, staging=0.184,
     load_latency=252, latency_per_multiply=1.55, exposed_work=0.53,
     store=0.176, start_latency=2480, store_latency=0.212,

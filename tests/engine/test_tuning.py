@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from onnxcl.codegen.cost_model import is_relayed
 from onnxcl.codegen.tile_rules import choose_tile, rank_tiles
 from onnxcl.engine.tuning import load_tiles, store_tiles
-from onnxcl.graph.tiles import Problem
+from onnxcl.graph.tiles import Problem, Tile
 from onnxcl.plan.target import Options
 from onnxcl.targets import traits_of
 from onnxcl.tools.tune import Search
@@ -52,3 +52,8 @@ def test_a_search_on_a_modest_device_tries_each_tile_once_and_keeps_the_fastest(
         tried.append(tile := search.propose())
         search.record(tile, seconds[tile])
     assert sorted(tried) == sorted(ranked) and search.leader == ranked[5]
+
+
+def test_a_tile_that_was_tuned_wins_on_a_gpu_whose_calibration_never_timed_it():
+    problem, tile = Problem(1, 500, 300, 9, 64), Tile(64, 128, 16, 8, 8)
+    assert choose_tile(problem, described_target("unknown gpu", tuned={problem: tile})) == tile
