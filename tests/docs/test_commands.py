@@ -21,7 +21,7 @@ from tests.training.small_models import classifier
 
 COMMANDS = typer.main.get_command(app).commands
 NOT_RUN = {
-    "^onnxcl bench": "takes minutes to hours; tests/bench runs small cases",
+    r"^(\w+=\S* )*onnxcl bench": "takes minutes to hours; tests/bench runs small cases",
     "^python -m": "takes minutes to hours",
     "^onnxcl serve": "tests/bridges/test_serve.py runs this line",
     "^onnxcl compile": "tests/inference/test_service.py runs this line",
