@@ -75,7 +75,7 @@ _MATRIX_DEPTH, _MATRIX_SUMS = 32, 32
 
 def portable_tiles(operands: Precision, target: Target) -> list[Tile]:
     """Those that the device's features and limits allow."""
-    sub_groups, has_half, instruction, _ = target.features
+    sub_groups, has_half, instruction = target.features
     without_local = [*_DIRECT, *(_sub_group_tiles(sub_groups.size) if sub_groups else ())]
     tiles = [*_LOCAL, *without_local] if operands == "fp32" else []
     if operands == "fp16" and instruction is not None:

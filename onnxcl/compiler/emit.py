@@ -87,7 +87,6 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         sizes=setting.sizes,
         size_dtype=INT32 if "long" in target.lacking else INT64,
         pace=target.cores * target.gpu_costs.operations_per_second if may_split else None,
-        may_record=target.features.has_command_buffers,
     )
 
 

@@ -36,7 +36,6 @@ _PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
 class Calibration(NamedTuple):
     has_sub_groups: bool = False
     has_half: bool = False
-    has_command_buffers: bool = False
     costs: dict[str, float] | None = None  # fields of `GpuCosts`
     tiles: tuple[TileCosts, ...] = ()
 
@@ -57,8 +56,9 @@ def calibrated(context: Context, target: Target, *, afresh: bool = False) -> Tar
     claims = context.traits_for(target.options).claims
     instruction = claims.instruction
     has_instruction = instruction is not None and any(x.tile.unit == instruction.name for x in found.tiles)
-    sub_groups = claims.sub_groups if found.has_sub_groups else None
-    features = Features(sub_groups, found.has_half, instruction if has_instruction else None, found.has_command_buffers)
+    features = Features(
+        claims.sub_groups if found.has_sub_groups else None, found.has_half, instruction if has_instruction else None
+    )
     costs: dict[str, Any] = found.costs or {}
     return replace(target, features=features, gpu_costs=target.gpu_costs._replace(measured=found.tiles, **costs))
 
@@ -106,12 +106,11 @@ class _Bench:
         _say("\n")
 
     def calibrate(self) -> Calibration:
-        sub_groups, has_half, instruction, may_record = self._claims
+        sub_groups, has_half, instruction = self._claims
         pace = self._ask(trials.time_copies, Features())
         has_half = has_half and bool(self._ask(trials.converts_halves, Features(has_half=True)))
         if sub_groups is not None and not self._ask(trials.reduces_in_sub_groups, Features(sub_groups)):
             sub_groups = None
-        may_record = may_record and bool(self._ask(trials.gains_by_recording, Features()))
         features = Features(sub_groups, has_half, instruction)
         for candidate in self._candidates(replace(self._target, features=features)):
             if time.monotonic() - self._start > _LAST_START:
@@ -137,7 +136,7 @@ class _Bench:
             costs["bytes_per_cycle"] = pace.bytes_per_second / self._hertz / self._target.cores
         if rates := [_rate(tile, x) for (operands, tile), x in timed.items() if operands == "fp32"]:
             costs["operations_per_second"] = max(rates)
-        return Calibration(sub_groups is not None, has_half, may_record, costs, tiles)
+        return Calibration(sub_groups is not None, has_half, costs, tiles)
 
     def _candidates(self, target: Target) -> Iterator[Candidate]:
         """The first of each family. Then the others, those of the faster families sooner."""

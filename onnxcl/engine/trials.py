@@ -3,7 +3,6 @@
 import math
 import timeit
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ RUN, TAPS = 128, (1, 9)  # the terms of the timed products are those of a 1 × 1
 _COLUMNS = 512
 _RESULTS = 2**16  # for each core, in the products that keep it busy
 _COPIED = 2**24  # floats, at most
-_LAUNCHES, _CHAIN = 100, 32
+_LAUNCHES = 100
 _REPEATS = 3
 
 Name = tuple[str, str]  # of a platform and of its device
@@ -78,26 +77,6 @@ def reduces_in_sub_groups(name: Name, target: Target) -> bool:
     x = _input("x", numbers)
     expected = {"sum": numbers.sum(1), "peak": numbers.max(1)}
     return _gives(name, target, Graph({"sum": x.sum(1), "peak": x.max(1)}), {"x": numbers}, expected)
-
-
-def gains_by_recording(name: Name, target: Target) -> bool:
-    """Whether a command buffer runs a chain of short kernels in order, on new data each time, and in less time."""
-    y = Tensor.make(Input("x", (256,), FLOAT32))
-    for _ in range(_CHAIN):
-        y = y + 1
-    plan = compile_graph(Graph({"y": y}), replace(target, options=replace(target.options, fuse=False)))
-    medians = []
-    for may_record in (False, True):
-        executable, seconds = Executable(replace(plan, may_record=may_record), _context(name), None, Weights(), str), []
-        frame = executable.frame({})
-        for number in range(20):
-            x, start = np.full(256, number, FLOAT32), timeit.default_timer()
-            result = executable.run(frame, {"x": x})["y"]
-            seconds.append(timeit.default_timer() - start)
-            if not np.array_equal(result, x + _CHAIN):
-                return False
-        medians.append(np.median(seconds))
-    return bool(medians[1] < 0.9 * medians[0])
 
 
 def time_copies(name: Name, target: Target) -> Pace:

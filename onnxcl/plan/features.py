@@ -1,4 +1,4 @@
-"""What a device may have beyond OpenCL 1.2. A driver's word is not enough: calibration checks each on the device."""
+"""What a GPU may have beyond OpenCL 1.2. A driver's word is not enough: calibration checks each on the device."""
 
 from typing import NamedTuple
 
@@ -42,4 +42,3 @@ class Features(NamedTuple):
     sub_groups: SubGroups | None = None
     has_half: bool = False  # arithmetic on halves, which rounds to the nearest and overflows to infinity
     instruction: MatrixInstruction | None = None
-    has_command_buffers: bool = False  # that are quicker than launches

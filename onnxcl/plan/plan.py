@@ -61,4 +61,3 @@ class Plan:
     sizes: tuple[str, ...]  # the symbols whose values kernels read
     size_dtype: DType  # what those are stored as
     pace: float | None  # operations a second, if the kernels may be launched in pieces
-    may_record: bool  # whether calls that repeat go through a command buffer

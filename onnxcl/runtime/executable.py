@@ -5,7 +5,7 @@ import operator
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 from weakref import finalize
 
@@ -18,7 +18,6 @@ from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
 from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import Frame, Framer
-from onnxcl.runtime.opencl.command_buffers import CommandBuffer, record
 from onnxcl.runtime.opencl.context import Context, await_all
 from onnxcl.runtime.opencl.driver import Buffer, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
 from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, private_bytes, set_arguments
@@ -32,7 +31,6 @@ PER_CALL = ("input", "output", "fault")  # the spaces whose buffers belong to on
 _GROWTH = 1.5  # headroom once a buffer has proved too small, so that a size that creeps up seldom binds again
 _LEAST_ROOM = 2**16  # bytes, for a tensor whose size varies: small ones would outgrow any headroom every few calls
 _WORTH_WRAPPING = 2**18  # bytes: a smaller array is copied in less time than a buffer takes to make and bind
-_STEADY_CALLS, _WORTH_RECORDING = 3, 4  # calls and launches, for a command buffer
 
 Blame: TypeAlias = Callable[[tuple[int, ...]], str]  # the message for a bad index in these ONNX nodes
 
@@ -58,15 +56,6 @@ class FastPath(NamedTuple):
     frame: Frame
     inputs: list[tuple[str, Data]]
     outputs: list[tuple[str, Data]]
-
-
-@dataclass
-class Steady:
-    """A series of calls with the same sizes and bindings."""
-
-    frame: Frame
-    calls: int = 0
-    recorded: CommandBuffer | None = None
 
 
 class Executable:
@@ -99,7 +88,6 @@ class Executable:
         self._capacities: list[int] | None = None  # bytes, for each of the framer's `needs`
         self._frame: Frame | None = None
         self._fast_path: FastPath | None = None  # until anything is bound again
-        self._steady: Steady | None = None  # likewise
         self._draws = draws or numbered_keys()
         self._framer = Framer(plan, context.handle.max_compute_units, threads)
         self._pool = context.new_pool()  # results that the caller has dropped, for later calls of about their size
@@ -165,7 +153,7 @@ class Executable:
     def _run_fast_path(self, path: FastPath, feed: Mapping[str, Any]) -> dict[str, Data]:
         for name, memory in path.inputs:
             memory[...] = feed[name]
-        if (last := self._enqueue(path.frame)) is not None:
+        if (last := path.frame.launches.enqueue()) is not None:
             last.wait()
         return {name: memory.copy() for name, memory in path.outputs}
 
@@ -262,19 +250,7 @@ class Executable:
             for number in range(len(self._messages)):
                 if self._bound.get(Binding("fault", number)) is not faults[-1].buffer:
                     self._bind(Binding("fault", number), faults[-1].buffer, 4 * number)
-        return faults, self._enqueue(frame)
-
-    def _enqueue(self, frame: Frame) -> Event | None:
-        launches = frame.launches
-        if not self.plan.may_record or len(launches) < _WORTH_RECORDING or launches.cuts:
-            return launches.enqueue()
-        if self._steady is None or self._steady.frame is not frame:
-            self._steady = Steady(frame)
-        steady = self._steady
-        steady.calls += 1
-        if steady.calls == _STEADY_CALLS:
-            steady.recorded = record(self.context.queue, launches)
-        return (steady.recorded or launches).enqueue()
+        return faults, frame.launches.enqueue()
 
     def _enter(self, frame: Frame) -> None:
         self.context.check()
@@ -314,7 +290,6 @@ class Executable:
         """Give back what calls have grown. A buffer that fails only when it is used would fail the smaller ones too."""
         self._bound = {key: x for key, x in self._bound.items() if key.space in ("weight", "sizes", "counters")}
         self._staging, self._capacities, self._frame, self._fast_path, self.arena_bytes = {}, None, None, None, 0
-        self._steady = None
         self._shared.clear()
         self._pool.free_held()
 
@@ -356,7 +331,7 @@ class Executable:
         with self._lock:
             self._retire()
             self._clear_flags.clear()
-            self._staging, self._bound, self._fast_path, self._steady = {}, {}, None, None
+            self._staging, self._bound, self._fast_path = {}, {}, None
 
     def _lend(self, key: Binding, buffer: Buffer) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
@@ -364,7 +339,7 @@ class Executable:
         self._bound[key] = None
 
     def _bind(self, key: Binding, buffer: Buffer, offset: int = 0) -> None:
-        self._fast_path = self._steady = None
+        self._fast_path = None
         has_moved = self._offsets.pop(key, None) != offset
         set_arguments(self._readers.get(key, ()), buffer, offset if has_moved else None)
         self._bound[key], self._offsets[key] = buffer, offset

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from onnxcl.plan.features import Features, Fragment, MatrixInstruction
+from onnxcl.plan.features import Fragment, MatrixInstruction
 from onnxcl.targets.family import Description, Family, Traits
 
 _VENDOR = 0x8086
@@ -59,14 +59,6 @@ class IntelGpu(Family):
 
 
 class IntelCpu(Family):
-    def includes(self, device: Description) -> bool:
-        return device.kind == "cpu" and "Intel" in device.platform
-
-    def amend(self, traits: Traits, device: Description) -> Traits:
-        """Its command buffers save about 2 µs a launch."""
-        features = Features(has_command_buffers=traits.claims.has_command_buffers)
-        return replace(traits, target=replace(traits.target, features=features))
-
     def before_loading(self) -> None:
         if (library := embedded_driver()) is None:
             return

@@ -70,8 +70,7 @@ def standard_traits(device: Description) -> Traits:
     )
     half_config = device.query("half_fp_config") if "cl_khr_fp16" in device.extensions else None
     has_half = (half_config or 0) & _HALF_ROUNDING == _HALF_ROUNDING
-    claims = Features(_sub_groups(device), has_half, has_command_buffers="cl_khr_command_buffer" in device.extensions)
-    return Traits(device.kind, target, claims)
+    return Traits(device.kind, target, Features(_sub_groups(device), has_half))
 
 
 def _sub_groups(device: Description) -> SubGroups | None:

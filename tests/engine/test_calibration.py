@@ -79,7 +79,7 @@ def test_the_first_use_says_that_it_measures_and_later_ones_do_not(behind, capsy
     assert_close(open_session(model, "cpu", portable=True).run(None, feed), [feed["x"] @ weights], 0)
     first = calibrated()
     assert units(first) == {"fma", "direct"} and "is measuring" in capsys.readouterr().err
-    assert first.features[:3] == choose_device("cpu")._traits.claims[:3]
+    assert first.features == choose_device("cpu")._traits.claims
     monkeypatch.setattr(calibration, "_known", WeakKeyDictionary())  # as in another process
     assert calibrated() == first and not capsys.readouterr().err
 
@@ -103,7 +103,7 @@ def test_a_family_that_fails_is_never_chosen(behind, fault):
 def test_features_that_are_only_claimed_are_not_used(behind):
     rounds_down = '.replace("convert_half4(x)", "convert_half4_rtz(x)").replace("half8(x)", "half8_rtz(x)")'
     behind(f'source = source.replace("sub_group_reduce_add", ""){rounds_down}')
-    assert not any(calibrated().features[:3])
+    assert not any(calibrated().features)
 
 
 @pytest.mark.slow

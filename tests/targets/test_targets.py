@@ -82,7 +82,7 @@ def test_cores_are_counted_as_their_makers_count_them(chip, cores, instruction):
 
 def test_a_claim_is_not_used_until_it_has_been_checked():
     traits = targets.traits_of(CHIPS["gfx1100"].description)
-    assert all(traits.claims[:3]) and not any(traits.target.features)
+    assert all(traits.claims) and not any(traits.target.features)
 
 
 def test_cards_are_ranked_by_their_multipliers_and_not_by_their_compute_units():

@@ -62,20 +62,20 @@ class Launches:
 
 def _arguments(queue: cl.CommandQueue, kernel: cl.Kernel, size: Pair, group: Pair, at: Pair | None) -> tuple[Any, ...]:
     handles = ctypes.c_void_p(queue.int_ptr), ctypes.c_void_p(kernel.int_ptr)
-    return *handles, 2, at and c_sizes(at), c_sizes(size), c_sizes(group), 0, None, None
+    return *handles, 2, at and _sizes(at), _sizes(size), _sizes(group), 0, None, None
 
 
 @lru_cache(1024)
-def c_sizes(pair: Pair) -> Any:
+def _sizes(pair: Pair) -> Any:
     return (ctypes.c_size_t * 2)(*pair)
 
 
-def loader_function(name: str) -> Any:
+def _find_function() -> Callable[..., int] | None:
     """Looked up as the linker did for pyopencl: a preloaded library, such as a simulator, comes before the loader."""
     for library in (None, sys.modules["pyopencl._cl"].__file__) if sys.platform == "linux" else ():
         with suppress(OSError, AttributeError):
-            return getattr(ctypes.PyDLL(library), name)
+            return ctypes.PyDLL(library).clEnqueueNDRangeKernel
     return None
 
 
-_DIRECT: Callable[..., int] | None = loader_function("clEnqueueNDRangeKernel")
+_DIRECT = _find_function()

@@ -48,12 +48,11 @@ def measure(device: Device) -> dict[str, Any]:
         share = rate / (copying if peak == "copy" else flops)
         cases[name] = {"kernel": kernel.kernel.rpartition("_")[0], "rate": rate, "peak": peak, "share": share}
     target = with_features(context, context.target(Options()))
-    sub_groups, has_half, instruction, has_command_buffers = target.features
+    sub_groups, has_half, instruction = target.features
     calibration = {
         "sub_group_size": sub_groups.size if sub_groups else None,
         "half": has_half,
         "matrix_instruction": instruction.name if instruction else None,
-        "command_buffers": has_command_buffers,
         "tiles": [x._asdict() | {"tile": x.tile._asdict()} for x in target.gpu_costs.measured],
     }
     return {"peak_flops": flops, "copy_bytes_per_second": copying, "cases": cases, "calibration": calibration}
