@@ -64,7 +64,8 @@ def standard_traits(device: Description) -> Traits:
         gpu_costs=GPU_COSTS,
         is_processor=device.kind == "cpu",
         rounds_correctly=device.rounds_correctly,
-        has_fma=bool((device.query("single_fp_config") or _FMA) & _FMA),
+        # A CPU's driver may keep quiet about it.
+        has_fma=device.kind == "cpu" or bool((device.query("single_fp_config") or _FMA) & _FMA),
         splits_launches=device.kind == "gpu",
         lacking=frozenset(name for name, is_present in present.items() if not is_present),
     )

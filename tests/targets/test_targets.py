@@ -111,3 +111,9 @@ def test_no_tile_takes_all_of_the_local_memory_that_a_driver_reports(chip):
 def test_no_template_uses_a_reserved_name():
     reserved = r"\b(quad|complex|imaginary|ulonglong)\b"
     assert not [x.name for x in ROOT.glob("kernels/*/*.cl") if re.search(reserved, x.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.parametrize(("name", "has_fma"), [("avx2", True), ("unknown gpu", False)])
+def test_only_a_gpu_is_believed_when_its_driver_lists_no_fma(name, has_fma):
+    described = replace(DEVICES[name], query={"single_fp_config": 0b111}.get)
+    assert targets.traits_of(described).target.has_fma == has_fma
