@@ -34,7 +34,8 @@
 
 {% macro reduce_and_store(lanes, team) %}
 {% for i in range(hooks.reductions | length) %}
-    {{ hooks.type(i, lanes) }} total{{ i }} = {{ hooks.start(i) }};
+    {# A CPU's driver may give every team the last one's value of a function of the total, if that outlives a barrier. #}
+    {{ "volatile " if team > 1 and target.is_processor }}{{ hooks.type(i, lanes) }} total{{ i }} = {{ hooks.start(i) }};
     {% if columns.lanes > 1 %}
     {{ hooks.type(i, columns.lanes) }} lanes{{ i }} = {{ hooks.start(i) }};
     {% endif %}

@@ -17,3 +17,10 @@ def test_a_long_sum_for_ten_classes_is_shared_although_they_fill_no_vectors():
     (source,) = plan.kernels.values()
     assert "barrier" in source
     assert_close(open_session(model, backend="gpu").run(None, feed), run_onnxruntime(model, feed))
+
+
+def test_each_of_several_teams_in_a_group_reads_its_own_total():
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 17, 1089), np.float32)}
+    node = make_node("LayerNormalization", ["x", "w"], ["y"])
+    model = make_model([node], feed, constants={"w": np.ones(1089, np.float32)})
+    assert_close(open_session(model, "cpu", backend="gpu").run(None, feed), run_onnxruntime(model, feed))
