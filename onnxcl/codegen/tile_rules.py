@@ -14,7 +14,7 @@ from onnxcl.codegen.cost_model import (
     relayed_cycles,
 )
 from onnxcl.codegen.portable_tiles import LAST_RESORT, LOCAL_TILES, portable_tiles
-from onnxcl.graph.tiles import PLAIN_UNITS, SUB_GROUP, Problem, Tile
+from onnxcl.graph.tiles import SUB_GROUP, Problem, Tile
 from onnxcl.plan.target import Target
 
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
@@ -114,8 +114,6 @@ def _usable_tiles(problem: Problem, target: Target) -> list[Tile]:
         tiles = [tile for tile in tiles if tile in passed]
     if problem.transposed:
         tiles = [tile for tile in tiles if tile.unit != SUB_GROUP and tile.part_rows % 4 == 0]
-    if problem.operands == "fp16" and target.options.precision != "fp16":  # sums of halves would round too much
-        tiles = [tile for tile in tiles if tile.unit not in PLAIN_UNITS]
     names = {name.removeprefix("emulated ") for name in target.options.units or ()}
     asked = [tile for tile in tiles if tile.unit in names]
     return asked or tiles

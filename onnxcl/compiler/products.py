@@ -194,8 +194,11 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
 
 
 def _may_round(right: Tensor, target: Target) -> bool:
-    """Whether the portable templates may multiply as halves. They do that only with weights."""
-    is_asked = target.options.precision == "fp16" or right.dtype == FLOAT16
+    """Whether the portable templates may multiply as halves. They do that only with weights.
+
+    A float16 model alone is no reason: what it computes on the way may be beyond a half's range.
+    """
+    is_asked = target.options.precision == "fp16"
     return is_asked and not target.units and right.value is not None and fits_float16(right.value)
 
 

@@ -164,3 +164,12 @@ def test_random_graphs_agree_in_floats_and_in_halves(unit, seed):
     session = open_session(graph.model, "cpu", precision, backend="gpu", units=frozenset({unit, "half"}))
     for feed in (graph.feed(2), graph.feed(5)):
         assert_close(session.run(None, feed), run_onnxruntime(graph.model, feed), 1e-4 if precision == "fp32" else 1e-2)
+
+
+def test_a_float16_model_does_not_overflow_into_a_matrix_instruction_by_default():
+    """The squares are beyond a half's range, and the result is not."""
+    feed, weights = {"x": np.full((8, 32), 512, np.float16)}, {"w": np.full((32, 8), 2**-10, np.float16)}
+    nodes = [make_node("Mul", ["x", "x"], ["square"]), make_node("MatMul", ["square", "w"], ["y"])]
+    model = make_model(nodes, feed, constants=weights)
+    session = open_session(model, "cpu", backend="gpu", units=frozenset({"emulated wmma"}))
+    assert_close(session.run(None, feed), [np.full((8, 8), 8192, np.float16)], 0)
