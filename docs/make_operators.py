@@ -87,7 +87,7 @@ def _row(name, first):
         for parameter in lowering.signature.parameters.values()
         if parameter.kind is inspect.Parameter.KEYWORD_ONLY
     }
-    return f"| {name} | {', '.join(map(str, opsets))} | {', '.join(sorted(attributes - _CONTEXT))} |"
+    return f"| {name} | {', '.join(map(str, opsets))} | {', '.join(sorted(key.rstrip('_') for key in attributes - _CONTEXT))} |"
 
 
 if __name__ == "__main__":

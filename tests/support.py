@@ -22,7 +22,10 @@ def make_model(nodes, feed, outputs=("y",), constants=None, opset=18):
     weights = [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in (constants or {}).items()]
     results = [onnx.helper.make_empty_tensor_value_info(name) for name in outputs]
     graph = onnx.helper.make_graph(nodes, "test", inputs, results, weights)
-    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=10)
+    imports = [onnx.helper.make_opsetid("", opset)]
+    if any(node.domain == "com.microsoft" for node in nodes):
+        imports.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)
 
 
 def run_onnxruntime(model, feed):

@@ -35,7 +35,7 @@ def attention(
         raise ModelError("past_key and past_value go together, and exclude nonpad_kv_seqlen")
     if qk_matmul_output_mode not in range(4) or min(left_window_size, right_window_size) < -1:
         raise ModelError("qk_matmul_output_mode must be 0 to 3, and a window size at least -1")
-    queries, keys, values = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+    queries, keys, values = split_heads(q, q_num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     past: Dim = 0
     if past_key is not None and past_value is not None:
         keys, values = concat([past_key, keys], 2), concat([past_value, values], 2)
@@ -45,15 +45,15 @@ def attention(
 
     wide = queries.widen()
     factor = 1 / constant(queries.shape[3], wide.dtype).map("sqrt") if scale is None else scale
-    products = _grouped_query_product(wide * factor, keys.widen().permute((0, 1, 3, 2)))
+    products = grouped_query_product(wide * factor, keys.widen().permute((0, 1, 3, 2)))
     capped = softcap * (products / softcap).map("tanh") if softcap > 0 else products
     scores = capped if mask is None else _masked(capped, mask)
     scores = _windowed(scores, past, lengths, left_window_size, 0 if is_causal else right_window_size)
     in_doubles = softmax_precision != 0 and dtype_of(softmax_precision) == FLOAT64
-    weights = _softmax_or_zeros(scores.cast(FLOAT64) if in_doubles else scores)
-    y = _grouped_query_product(weights.cast(values.widen().dtype), values.widen()).cast(q.dtype)
+    weights = softmax_or_zeros(scores.cast(FLOAT64) if in_doubles else scores)
+    y = grouped_query_product(weights.cast(values.widen().dtype), values.widen()).cast(q.dtype)
     shown = (products, capped, scores, weights)[qk_matmul_output_mode]
-    return [_joined(y) if q.rank == 3 else y, keys, values, shown.cast(q.dtype)]
+    return [join_heads(y) if q.rank == 3 else y, keys, values, shown.cast(q.dtype)]
 
 
 @operator("RotaryEmbedding")
@@ -67,7 +67,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = _heads(x, num_heads).widen()
+    heads = split_heads(x, num_heads).widen()
     *leading, size = heads.shape
     rotated = rotary_embedding_dim or size
     if rotated % 2:
@@ -87,10 +87,10 @@ def rotary_embedding(
     if interleaved:
         parts = [concat([part.reshape((*part.shape, 1)) for part in parts], 4).reshape((*leading, rotated))]
     y = concat([*parts, heads.slice(3, rotated, size - rotated)], 3).cast(x.dtype)
-    return _joined(y) if x.rank == 3 else y
+    return join_heads(y) if x.rank == 3 else y
 
 
-def _heads(x: Tensor, count: int) -> Tensor:
+def split_heads(x: Tensor, count: int) -> Tensor:
     """`x` as [batch, heads, tokens, size], which it either is already or holds as [batch, tokens, heads * size]."""
     if x.rank == 4 and count in (0, x.shape[1]):
         return x
@@ -99,12 +99,12 @@ def _heads(x: Tensor, count: int) -> Tensor:
     return x.reshape((*x.shape[:2], count, x.shape[2] // count)).permute((0, 2, 1, 3))
 
 
-def _joined(x: Tensor) -> Tensor:
+def join_heads(x: Tensor) -> Tensor:
     batch, heads, tokens, size = x.shape
     return x.permute((0, 2, 1, 3)).reshape((batch, tokens, heads * size))
 
 
-def _grouped_query_product(a: Tensor, b: Tensor) -> Tensor:
+def grouped_query_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, where each head of `b` serves a group of `a`'s. Stacking a group's rows saves repeating `b`."""
     batch, heads, rows, size = a.shape
     stacked = a.reshape((batch, b.shape[1], heads // b.shape[1] * rows, size))
@@ -133,7 +133,7 @@ def _windowed(scores: Tensor, past: Dim, lengths: Tensor | None, left: int, righ
     return where(ahead <= right, scores, -math.inf) if right >= 0 else scores
 
 
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
+def softmax_or_zeros(scores: Tensor) -> Tensor:
     """A query that sees no key gets no weights, where a plain softmax would give NaN."""
     peak = scores.max(-1, keepdims=True)
     blind = peak.equal(-math.inf)

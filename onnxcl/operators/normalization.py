@@ -96,10 +96,15 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
+    return rms_normalized(x, scale, axis, epsilon, stash_type)[0]
+
+
+def rms_normalized(x: Tensor, scale: Tensor, axis: int, epsilon: float, stash_type: int = 1) -> tuple[Tensor, Tensor]:
+    """The result, and the inverse of the root mean square."""
     wide = x.cast(_statistics_type(x, stash_type))
-    y = wide * _inverse_root((wide * wide).mean(range(x.axis(axis), x.rank), keepdims=True) + epsilon)
+    inverse = _inverse_root((wide * wide).mean(range(x.axis(axis), x.rank), keepdims=True) + epsilon)
     gain = broadcastable(scale, x.shape, "scale").widen()
-    return (y.cast(gain.dtype) * gain).cast(scale.dtype)
+    return ((wide * inverse).cast(gain.dtype) * gain).cast(scale.dtype), inverse
 
 
 @operator("MeanVarianceNormalization")

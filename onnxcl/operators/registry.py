@@ -44,6 +44,7 @@ def operator(name: str, *, since: int | None = None) -> Callable[[Function], Fun
     Inputs are positional, and None where the node leaves one out. Attributes are keywords with ONNX's defaults: strings
     arrive as `str`, tensors as arrays and graphs as functions. A keyword `opset` or `outputs` receives the model's
     opset or the node's number of outputs, and `evaluate(name, given)` lowers a value of the model from others.
+    An attribute with one of those names arrives with an underscore after it.
     Attributes that several operators have may come together, in a keyword whose type is a dataclass such as `Window`.
 
     Raise UnsupportedError for a valid node that must fall back, and ModelError for an invalid one.
@@ -75,10 +76,11 @@ def call_with(
     **context: Any,
 ) -> Any:
     """Call a lowering or a driver with a node's inputs and attributes, and whatever of `context` it asks for."""
+    context["outputs"] = len(node.output)
     attributes = {attribute.name: _attribute_value(attribute) for attribute in node.attribute} | dict(subgraphs)
+    attributes = {f"{name}_" if name in context else name: value for name, value in attributes.items()}
     if unknown := sorted(set(attributes) - set(signature.parameters)):
         raise UnsupportedError(f"its attribute {unknown[0]!r} has no lowering")
-    context["outputs"] = len(node.output)
     attributes |= {name: value for name, value in context.items() if name in signature.parameters}
     try:
         signature.bind(*inputs, **attributes)
@@ -88,6 +90,8 @@ def call_with(
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:
+    if attribute.ref_attr_name:
+        raise ModelError(f"its attribute {attribute.name!r} refers to one of a function, but it is in none")
     value = onnx.helper.get_attribute_value(attribute)
     if attribute.type == onnx.AttributeProto.STRING:
         return value.decode(errors="replace")
