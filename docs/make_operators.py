@@ -87,7 +87,8 @@ def _row(name, first):
         for parameter in lowering.signature.parameters.values()
         if parameter.kind is inspect.Parameter.KEYWORD_ONLY
     }
-    return f"| {name} | {', '.join(map(str, opsets))} | {', '.join(sorted(key.rstrip('_') for key in attributes - _CONTEXT))} |"
+    names = sorted(keyword.rstrip("_") for keyword in attributes - _CONTEXT)
+    return f"| {name} | {', '.join(map(str, opsets))} | {', '.join(names)} |"
 
 
 if __name__ == "__main__":

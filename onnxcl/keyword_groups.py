@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,7 +16,9 @@ def ungrouped(function: Callable[..., T]) -> Callable[..., T]:
     for own in inspect.signature(function, eval_str=True).parameters.values():
         if own.kind is own.KEYWORD_ONLY and is_dataclass(own.annotation):
             group = groups[own.name] = own.annotation
-            parameters += [own.replace(name=x.name, default=x.default, annotation=x.type) for x in fields(group)]
+            for x in fields(group):
+                default = own.empty if x.default is MISSING else x.default
+                parameters.append(own.replace(name=x.name, default=default, annotation=x.type))
         else:
             parameters.append(own)
 

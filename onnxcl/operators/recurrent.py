@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 
 
 @dataclass(frozen=True)
-class _Attributes:
+class Attributes:
     """Those that RNN, GRU and LSTM all have."""
 
     activation_alpha: Sequence[float] = ()
@@ -56,7 +56,7 @@ def rnn(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    attributes: _Attributes,
+    attributes: Attributes,
 ) -> list[Tensor]:
     layer = _Layer.checked(1, x, w, r, bias, attributes)
     # The specification's default lists two functions, whatever the direction.
@@ -79,7 +79,7 @@ def gru(
     lengths: Tensor | None = None,
     initial: Tensor | None = None,
     *,
-    attributes: _Attributes,
+    attributes: Attributes,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
     layer = _Layer.checked(3, x, w, r, bias, attributes)
@@ -106,9 +106,25 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    attributes: _Attributes,
+    attributes: Attributes,
     input_forget: int = 0,
 ) -> list[Tensor]:
+    return lstm_layer(x, w, r, bias, lengths, (initial_h, initial_c), peepholes, attributes, input_forget)
+
+
+def lstm_layer(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    peepholes: Tensor | None,
+    attributes: Attributes,
+    input_forget: int,
+    fed_back: Activation = lambda h: h,
+) -> list[Tensor]:
+    """`fed_back` is applied to the hidden state on its way into the next step's product."""
     layer = _Layer.checked(4, x, w, r, bias, attributes)
     defaults = ["Sigmoid", "Tanh", "Tanh"]
     # The threshold bounds the gates' inputs. As in onnxruntime, the cell's own state passes unclipped.
@@ -119,7 +135,7 @@ def lstm(
         peepholes = peepholes.widen().reshape((layer.directions, 1, 3 * layer.hidden))
 
     def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        gates = projected + h @ layer.r
+        gates = projected + fed_back(h) @ layer.r
 
         def activated(number: int, state: Tensor) -> Tensor:
             total = layer.gate(gates, number)
@@ -131,7 +147,7 @@ def lstm(
         c = forget_gate * c + input_gate * g(layer.gate(gates, 3))
         return [activated(1, c) * squash(c), c]
 
-    return layer.run(cell, layer.w_bias + layer.r_bias, lengths, initial_h, initial_c)
+    return layer.run(cell, layer.w_bias + layer.r_bias, lengths, *initial)
 
 
 @dataclass(frozen=True)
@@ -147,7 +163,7 @@ class _Layer:
     batch_first: bool
 
     @classmethod
-    def checked(cls, gates: int, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, attributes: _Attributes) -> Self:
+    def checked(cls, gates: int, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, attributes: Attributes) -> Self:
         direction, layout = attributes.direction, attributes.layout
         if direction not in _BACKWARDS or layout not in (0, 1):
             raise ModelError(f"there is no direction {direction!r} with layout {layout}")
@@ -173,7 +189,7 @@ class _Layer:
     def gate(self, x: Tensor, first: int, count: int = 1) -> Tensor:
         return x.slice(-1, first * self.hidden, count * self.hidden)
 
-    def activations(self, attributes: _Attributes, defaults: list[str]) -> list[Activation]:
+    def activations(self, attributes: Attributes, defaults: list[str]) -> list[Activation]:
         """One function for each of `defaults`, which serves all directions."""
         names, clip = attributes.activations or defaults * self.directions, attributes.clip
         if len(names) != len(defaults) * self.directions or any(name.lower() not in _ACTIVATIONS for name in names):

@@ -1,11 +1,14 @@
 """Normalization layers that are fused with the sum before them, or with the activation after them."""
 
+from dataclasses import dataclass
+
 from onnxcl.errors import ModelError
 from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.tensor import Tensor, full
+from onnxcl.operators.activations import swish
 from onnxcl.operators.checks import broadcastable, dtype_of, shaped
-from onnxcl.operators.microsoft.schema import Floats, biased, contrib, ranked
-from onnxcl.operators.normalization import layer_normalization, rms_normalized
+from onnxcl.operators.microsoft.schema import Flag, Floats, biased, contrib, ranked
+from onnxcl.operators.normalization import group_normalization, layer_normalization, rms_normalized
 
 
 @contrib("SimplifiedLayerNormalization", domain="")
@@ -39,6 +42,39 @@ def skip_layer_normalization(
     total = _residual_sum(x, skip, bias)
     y, mean, inverse = normalized_rows(total, gamma, beta, epsilon)
     return [y.cast(x.dtype), mean, inverse, total.cast(x.dtype)]
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """The attributes of GroupNorm and SkipGroupNorm."""
+
+    activation: Flag  # whether SiLU follows
+    groups: int
+    channels_last: Flag = 1
+    epsilon: float = 1e-5
+
+
+@contrib("GroupNorm")
+def group_norm(x: Floats, gamma: Floats, beta: Floats, *, attributes: _Groups) -> Tensor:
+    channels = 3 if attributes.channels_last else 1
+    image = ranked(x, "the input", 4).widen().move_axis(channels, 1)
+    y = group_normalization(image, gamma, beta, num_groups=attributes.groups, epsilon=attributes.epsilon, opset=21)
+    return (swish(y) if attributes.activation else y).move_axis(1, channels).cast(x.dtype)
+
+
+@contrib("SkipGroupNorm")
+def skip_group_norm(
+    x: Floats, gamma: Floats, beta: Floats, skip: Floats, bias: Floats | None = None, *, attributes: _Groups
+) -> list[Tensor]:
+    channels = 3 if attributes.channels_last else 1
+    image = ranked(x, "the input", 4).move_axis(channels, 3)
+    batch, _, _, width = image.shape
+    if ranked(skip, "skip", 2, 4).rank == 2:
+        skip = shaped(skip, (batch, width), "skip").reshape((batch, 1, 1, width))
+    else:
+        skip = broadcastable(skip, x.shape, "skip").move_axis(channels, 3)
+    total = biased(image.widen() + skip.widen(), bias).move_axis(3, channels)
+    return [group_norm(total, gamma, beta, attributes=attributes).cast(x.dtype), total.cast(x.dtype)]
 
 
 def normalized_rows(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Cases of onnxruntime's own operators. All of them are evaluated in NumPy, and those that run on the device too."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxcl.errors import ModelError, UnsupportedError
@@ -20,6 +21,12 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
+def steps(dtype, *shape, seed=0):
+    """Quantized values. Seven bits of them, which onnxruntime sums without saturating on any CPU."""
+    low = -64 if dtype == np.int8 else 0
+    return np.random.default_rng((seed, *shape)).integers(low, low + 128, shape).astype(dtype)
+
+
 def evaluate(model, feed):
     """The lowerings' results, without the time that building kernels takes."""
     results = lower_whole(model, feed).evaluate(feed, {})
@@ -33,6 +40,25 @@ everywhere = pytest.mark.parametrize("run", [evaluate, pytest.param(run_onnxcl, 
 def assert_agree(run, *cases, peer=run_onnxruntime, tolerance=1e-5):
     model, feed = pack(cases, 21)
     _compare(cases, run(model, feed), peer(model, feed), tolerance)
+
+
+def instead(*cases):
+    """A peer that has onnxruntime run other nodes, which mean the same."""
+    return lambda model, feed: run_onnxruntime(*pack(cases, 21))
+
+
+def in_numpy(function):
+    """A peer for what has no CPU kernel in onnxruntime. `function` takes a node's inputs and attributes."""
+
+    def peer(model, feed):
+        values = feed | {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
+        results = []
+        for node in model.graph.node:
+            attributes = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
+            results += function(*map(values.get, node.input), **attributes)[: len(node.output)]
+        return [y.astype(np.float32) for y in results]
+
+    return peer
 
 
 def assert_agree_in_halves(run, *cases, peer=run_onnxruntime):
