@@ -45,6 +45,24 @@ The host drives them otherwise, and whenever a body holds a sequence, a random d
 drives a loop that holds another loop (sorting, scattering and recurrent layers are loops) or a size that depends
 on the iteration.
 
+## onnxruntime's own operators
+
+The `com.microsoft` operators in the table below, and SimplifiedLayerNormalization, are what onnxruntime's optimisers,
+quantiser and model builder write. Save an optimised model at `ORT_ENABLE_EXTENDED` or lower: `ORT_ENABLE_ALL` may add
+operators for one CPU's memory layout, which fall back. So do these forms:
+
+| operator | falls back with |
+| --- | --- |
+| Attention, QAttention, MultiHeadAttention | a past that shares its buffer with the present |
+| MultiHeadAttention | `unidirectional`, if it has several queries and another number of new keys |
+| RotaryEmbedding | `is_packed_batching`, or caches with more angles than it uses |
+| FusedGemm | the activations ScaledTanh and ParametricSoftplus |
+| MatMulIntegerToFloat | several zero points for A |
+| QGemm | only one of `y_scale` and `y_zero_point` |
+
+A quantised result that lies on a tie may differ from onnxruntime's by one step. DynamicQuantizeLSTM rounds the whole
+batch's hidden state with one scale, so with sequences of several lengths it agrees only to within that rounding.
+
 ## Lowered to kernels
 
 Where an operator has several lowerings, each holds from its opset up to the next.

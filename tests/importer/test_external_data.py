@@ -65,7 +65,12 @@ def test_a_model_in_memory_does_not_look_in_the_current_folder(tmp_path, monkeyp
 
 def test_the_fallback_is_fed_the_weights_that_it_cannot_embed(monkeypatch):
     monkeypatch.setattr(fallback, "_EMBEDDED_BYTES", 100)
-    model = make_model([make_node("Gelu", ["w"], ["y"], domain="com.microsoft")], {}, constants={"w": WEIGHTS})
+    model = make_model(
+        [make_node("Scaler", ["w"], ["y"], domain="ai.onnx.ml", offset=[0.0], scale=[2.0])],
+        {},
+        constants={"w": WEIGHTS},
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
     assert_close(onnxcl.InferenceSession(model, fallback="allow").run(None, {}), run_onnxruntime(model, {}))
 
 

@@ -50,7 +50,12 @@ _TEXTS = {
         <int64 turns = {2}, bool go = {1}, float[4] h = {0,1,2,3}> {
         y, z = Loop(turns, go, h) <body = b (int64 i, bool c, float[4] v) => (bool d, float[4] w, float[4] u) {
             d = Identity(c) r = Gather(x, i) s = Add(r, v) w = Tanh(s) u = Identity(w) }> }""",
-    "fallback": """g (float[n,4] x) => (float[n,4] y) <float[4] b = {1,2,3,4}> {
+    "fallback": """g (float[n,4] x) => (float[n,n] y) {
+        a = Abs(x)
+        d = com.microsoft.CDist<metric = "sqeuclidean">(a, x)
+        u = com.microsoft.Trilu<upper = 0>(d)
+        y = Add(u, d) }""",
+    "fused": """g (float[n,4] x) => (float[n,4] y) <float[4] b = {1,2,3,4}> {
         a = Abs(x)
         g = com.microsoft.BiasGelu(a, b)
         s, m = com.microsoft.SkipLayerNormalization<epsilon = 0.01>(g, x, b)

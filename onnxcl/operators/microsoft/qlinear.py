@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Annotated, TypeAlias
 
 from onnxcl.errors import ModelError
+from onnxcl.graph.dims import product
 from onnxcl.graph.dtypes import FLOAT32, DType, is_float
 from onnxcl.graph.tensor import Tensor, concat, constant, where
 from onnxcl.operators.activations import leaky_relu, sigmoid, softmax
@@ -41,7 +42,9 @@ def add(
     y_scale: Floats,
     y_zero: Bytes | None = None,
 ) -> Tensor:
-    return _steps(real(a, a_scale, a_zero) + real(b, b_scale, b_zero), y_scale, y_zero, a, b)
+    """Sums that lie on a tie are common, as in GELU's `erf + 1`. Ratios of the scales keep them there."""
+    a_ratio, b_ratio = _scale(a_scale) / _scale(y_scale), _scale(b_scale) / _scale(y_scale)
+    return _rounded(_centred(a, a_zero) * a_ratio + _centred(b, b_zero) * b_ratio, y_zero, a, b)
 
 
 @contrib("QLinearMul")
@@ -55,7 +58,8 @@ def multiply(
     y_scale: Floats,
     y_zero: Bytes | None = None,
 ) -> Tensor:
-    return _steps(real(a, a_scale, a_zero) * real(b, b_scale, b_zero), y_scale, y_zero, a, b)
+    ratio = _scale(a_scale) * _scale(b_scale) / _scale(y_scale)
+    return _rounded(_centred(a, a_zero) * _centred(b, b_zero) * ratio, y_zero, a, b)
 
 
 @contrib("QLinearSigmoid")
@@ -83,9 +87,9 @@ def quantized_softmax(
     x: Bytes, x_scale: Floats, x_zero: Bytes | None, y_scale: Floats, y_zero: Bytes, *, axis: int = -1, opset_: int
 ) -> Tensor:
     """As in onnxruntime, a probability of 1 is a whole number of steps."""
-    steps = (1 / scalar(y_scale, "y_scale").cast(FLOAT32)).map("floor")
+    steps = (1 / _scale(y_scale)).map("floor")
     y = softmax(real(x, x_scale, x_zero), axis=axis, opset=opset_)
-    return quantized(y * steps, _of_type(scalar(y_zero, "y_zero_point"), x.dtype))
+    return quantized(y * steps, _zero(y_zero, x))
 
 
 @contrib("QLinearAveragePool")
@@ -117,8 +121,9 @@ def quantized_global_average_pool(
     x: Bytes, x_scale: Floats, x_zero: Bytes, y_scale: Floats, y_zero: Bytes, *, channels_last: Flag = 0
 ) -> Tensor:
     first = 1 if channels_last else 2
-    y = real(x, x_scale, x_zero).mean(range(first, first + spatial_rank(x)), keepdims=True)
-    return _steps(y, y_scale, y_zero, x)
+    space = range(first, first + spatial_rank(x))
+    ratio = _scale(x_scale) / (_scale(y_scale) * product(x.shape[axis] for axis in space))
+    return quantized(_centred(x, x_zero).sum(space, keepdims=True) * ratio, _zero(y_zero, x))
 
 
 @contrib("QLinearReduceMean")
@@ -167,18 +172,35 @@ def channels_last_max_pool(x: Bytes, *, window: Window, ceil_mode: Flag = 0) -> 
 
 def real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     """What `x` stands for, with one scale and one zero point for all of it."""
-    if not is_float(scale.dtype):
-        raise ModelError(f"a scale cannot have the type {scale.dtype}")
-    zero = zero and _of_type(scalar(zero, "a zero point"), x.dtype)
-    return dequantize_linear(x, scalar(scale, "a scale").cast(FLOAT32), zero)
+    return dequantize_linear(x, _scale(scale), _zero(zero, x))
+
+
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    return x.cast(FLOAT32) - _zero(zero, x).cast(FLOAT32)
 
 
 def _steps(y: Tensor, scale: Tensor, zero: Tensor | None, *operands: Tensor) -> Tensor:
     """`y` quantized to the type of the operands."""
-    zero = scalar(zero, "the result's zero point") if zero else constant(0, operands[0].dtype)
+    return quantize_linear(y, _scale(scale), _zero(zero, *operands))
+
+
+def _rounded(steps: Tensor, zero: Tensor | None, *operands: Tensor) -> Tensor:
+    """As in onnxruntime's sums and products, a tie goes to the even result with the zero point added."""
+    zero = _zero(zero, *operands)
+    return quantized(steps + zero.cast(FLOAT32), constant(0, zero.dtype))
+
+
+def _scale(scale: Tensor) -> Tensor:
+    if not is_float(scale.dtype):
+        raise ModelError(f"a scale cannot have the type {scale.dtype}")
+    return scalar(scale, "a scale").cast(FLOAT32)
+
+
+def _zero(zero: Tensor | None, *operands: Tensor) -> Tensor:
+    zero = scalar(zero, "a zero point") if zero else constant(0, operands[0].dtype)
     for x in operands:
         _of_type(zero, x.dtype)
-    return quantize_linear(y, scalar(scale, "the result's scale").cast(FLOAT32), zero)
+    return zero
 
 
 def _of_type(zero: Tensor, dtype: DType) -> Tensor:

@@ -1,6 +1,6 @@
 """Products of quantized values, fused with the scaling after them."""
 
-from onnxcl.errors import UnsupportedError
+from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.graph.dtypes import FLOAT32, INT32
 from onnxcl.graph.tensor import Tensor
 from onnxcl.operators.checks import broadcastable, scalar
@@ -21,6 +21,8 @@ def scaled_product(
     bias: Floats | None = None,
 ) -> Tensor:
     """Both scales broadcast against the product, as in the Mul that was fused, which may have had them in any order."""
+    if not a.rank or not b.rank:
+        raise ModelError(f"shapes {a.shape} and {b.shape} are not both vectors or matrices")
     if a_zero and a_zero.size != 1:
         raise UnsupportedError("several zero points for A have no lowering")
     total = matmul_integer(a, b, a_zero and a_zero.reshape(()), b_zero)

@@ -2,7 +2,11 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxcl.graph.primitives import Concat
+from onnxcl.graph.dims import recording, size_symbol
+from onnxcl.graph.primitives import Concat, Spec
+from onnxcl.graph.tensor import constant
+from onnxcl.importer.lower import lower
+from onnxcl.importer.model import Model
 from tests.operators.microsoft.contrib_cases import (
     assert_agree,
     assert_agree_in_halves,
@@ -188,6 +192,25 @@ def test_attention_runs_in_the_fused_kernel():
     report = session.explain(feed)
     for node in report.nodes:
         assert any("attention" in report.launches[number].kernel for number in node.launches), str(report)
+
+
+def test_one_lowering_serves_every_length_of_the_past():
+    def cases(past):
+        cache, mask = normal(2, 2, 2, past, 8), np.ones((2, past + 3), np.int32)
+        return [
+            attention(X, W, BIAS, Fed(mask), Fed(cache), unidirectional=1, outputs=2),
+            multi_head(X, X, X, BIAS, Fed(mask), None, *map(Fed, cache), unidirectional=1, outputs=3),
+        ]
+
+    model, feed = pack(cases(11), 21)
+    sizes = {11: size_symbol("past", 11), 14: size_symbol("total", 14)}
+    specs = {name: Spec(tuple(sizes.get(size, size) for size in x.shape), x.dtype) for name, x in feed.items()}
+    with recording() as guards:
+        graph = lower(Model(model), specs, lambda name, sizes: constant(feed[name])).graph
+    model, feed = pack(cases(20), 21)
+    assert [guard for guard in guards if not guard.holds({"past": 20, "total": 23})] == []
+    results = graph.evaluate(feed, {"past": 20, "total": 23})
+    assert_close([results[output.name] for output in model.graph.output], run_onnxruntime(model, feed))
 
 
 def test_a_present_is_the_past_input_with_the_new_tokens_after_it():

@@ -5,12 +5,14 @@ from tests.operators.microsoft.contrib_cases import (
     assert_agree,
     assert_refused,
     contrib,
+    evaluate,
     everywhere,
     instead,
     normal,
     steps,
 )
 from tests.operators.node_cases import Fed
+from tests.support import run_onnxcl
 
 # Scales without a common measure, so that no result lies on a tie.
 A_SCALE, B_SCALE, Y_SCALE = np.float32([0.0313713, 0.0471931, 0.0593177])
@@ -38,6 +40,15 @@ def test_elementwise_operators_agree_with_onnxruntime(run, dtype):
     )
     with_zeros = contrib("QLinearAdd", x, A_SCALE, dtype(0), y, B_SCALE, dtype(0), Y_SCALE, dtype(0))
     assert_agree(run, contrib("QLinearAdd", x, A_SCALE, None, y, B_SCALE, None, Y_SCALE), peer=instead(with_zeros))
+
+
+@pytest.mark.parametrize("run", [evaluate, run_onnxcl])
+def test_ties_go_the_way_that_they_do_in_onnxruntime(run):
+    x, scale, one = steps(np.uint8, 2, 16, 2, 2), np.float32(2 / 255), np.uint8(255)
+    a = x, scale, np.uint8(41)
+    cases = [contrib("QLinearAdd", *a, one, scale / 2, np.uint8(0), scale, np.uint8(zero)) for zero in (0, 13)]
+    cases.append(contrib("QLinearMul", *a, np.uint8(1), np.float32(0.5), np.uint8(0), scale, np.uint8(13)))
+    assert_agree(run, *cases, contrib("QLinearGlobalAveragePool", *a, scale, np.uint8(13)))
 
 
 @everywhere

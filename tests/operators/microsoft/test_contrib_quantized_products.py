@@ -4,6 +4,7 @@ import pytest
 from tests.operators.microsoft.contrib_cases import (
     assert_agree,
     assert_falls_back,
+    assert_refused,
     contrib,
     everywhere,
     normal,
@@ -59,3 +60,7 @@ def test_forms_that_the_schemas_leave_open_fall_back():
     a, b, zero = steps(np.uint8, 3, 8), steps(np.uint8, 8, 6), np.uint8(0)
     assert_falls_back(contrib("MatMulIntegerToFloat", a, b, SCALE, SCALE, a[0]), "several zero points")
     assert_falls_back(contrib("QGemm", a, SCALE, zero, b, SCALE, zero, None, SCALE), "only together")
+
+
+def test_a_scalar_is_no_operand():
+    assert_refused(contrib("DynamicQuantizeMatMul", normal(3, 8), np.int8(1), SCALE), "not both vectors or matrices")
