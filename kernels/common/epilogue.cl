@@ -6,15 +6,16 @@
     {{ hooks.store(value, stored) }}
 }
 {% if ragged %}
+{% set T = scalar | default("float") %}
 else {
     {% if stored == 4 and target.backend == "gpu" %}
     {# An array that a variable indexes would go to memory. #}
-    float4 rest = {{ value }};
+    {{ T }}4 rest = {{ value }};
     #pragma unroll 1
     for (idx n = column; n < {{ c(columns) }}; n++, rest = rest.s1233)
         {{ hooks.store("rest.s0", 1) }}
     {% else %}
-    float parts[{{ stored }}];
+    {{ T }} parts[{{ stored }}];
     vstore{{ stored }}({{ value }}, 0, parts);
     #pragma unroll 1
     AS_WRITTEN for (idx n = column; n < {{ c(columns) }}; n++)

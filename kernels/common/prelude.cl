@@ -2,6 +2,7 @@
 {% import "common/narrow.cl" as narrow %}
 {% import "common/elementary.cl" as elementary %}
 {% import "common/exact.cl" as exact %}
+{% import "common/dots.cl" as dots %}
 {% import (target.units[-1].folder if target.has_native_units else "common") ~ "/conversions.cl" as conversions with context %}
 {% set sub_groups = target.features.sub_groups %}
 {% if sub_groups and sub_groups.build_option %}
@@ -49,6 +50,9 @@ typedef {{ "int" if "long" in target.lacking else "long" }} widest;
 #endif
 #define HELPER static inline __attribute__((always_inline))
 
+{% if target.dot %}
+{{ dots.functions(target.dot, target.lanes) }}
+{% endif %}
 {% for n in ["", 4, 8, 16] if n != 16 or target.backend == "cpu" %}
 HELPER float{{ n }} multiply_add{{ n }}(float{{ n }} a, float{{ n }} b, float{{ n }} c) {
 {% if target.backend == "cpu" %}

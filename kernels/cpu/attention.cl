@@ -1,12 +1,9 @@
 {# Each work-item takes an equal, contiguous share of the tasks. A task takes a band of queries through the keys, a block
-   at a time, for a panel of the values' columns. Scores lie in vectors along the keys, and sums along the columns. The
-   softmax is kept relative to the greatest logit so far, and the sums are scaled down whenever that grows. #}
+   at a time, for a panel of the values' columns. Scores lie in vectors along the keys, and sums along the columns. #}
 {% import "common/epilogue.cl" as epilogue with context %}
+{% import "cpu/softmax.cl" as softmax with context %}
 {% set V = "float" ~ lanes %}
 {% set along_keys, along_columns = block // lanes, panel // lanes %}
-{% macro numbers(count) %}
-union { {{ V }} vectors[{{ count // lanes }}]; float scalars[{{ count }}]; }
-{%- endmacro %}
 {# Add the product of `left` and `right` to `sums`, for the rows from `row` on, with the sums in registers. #}
 {% macro multiply(sums, left, right, terms, vectors, is_first="0") %}
 {% set wide = [vectors, across] | min %}
@@ -33,34 +30,10 @@ for (int n = 0; n < {{ vectors }}; n += {{ wide }}) {
     {% endfor %}
 }
 {% endmacro %}
-{# Fold the lanes of a vector into the float `name`. #}
-{% macro fold(name, vector, function) %}
-{% for width in [8, 4, 2, 1] if width < lanes %}
-{% set whole = vector if loop.first else name ~ 2 * width %}
-const float{{ width if width > 1 }} {{ name }}{{ width if width > 1 }} = {{ function.format(whole ~ ".lo", whole ~ ".hi") }};
-{% endfor %}
-{% endmacro %}
-{# Apply a hook to the scores of row `m` in this block: to whole vectors, and then to the keys that fill none. #}
-{% macro each_score(hook) %}
-{% if length is not integer or length >= lanes %}
-#pragma unroll 1
-AS_WRITTEN for (int n = 0; n < count / {{ lanes }}; n++) {
-    const idx j = first / {{ lanes }} + n;
-    {{ hook("scores[row].vectors[n]", lanes) }}
-}
-{% endif %}
-{% if length is not integer or length % lanes %}
-#pragma unroll 1
-AS_WRITTEN for (int n = count / {{ lanes }} * {{ lanes }}; n < count; n++) {
-    const idx j = first + n;
-    {{ hook("scores[row].scalars[n]", 1) }}
-}
-{% endif %}
-{% endmacro %}
 
-{{ numbers(block) }} scores[{{ band }}];
-{{ numbers(panel) }} sums[{{ band }}];
-{{ numbers(slab) }} queries[{{ down }}];
+{{ softmax.numbers(block) }} scores[{{ band }}];
+{{ softmax.numbers(panel) }} sums[{{ band }}];
+{{ softmax.numbers(slab) }} queries[{{ down }}];
 {{ V }} keys[{{ slab }}][{{ along_keys }}], values[{{ block }}][{{ along_columns }}], totals[{{ band }}];
 float peaks[{{ band }}];
 const idx bands = {{ c(bands) }};
@@ -114,36 +87,7 @@ for (idx item = begin; item < end; item++) {
             }
         }
 
-        #pragma unroll 1
-        for (int row = 0; row < height; row++) {
-            const idx m = top + row;
-            {{ each_score(hooks.logit) }}
-            for (int n = count; n < {{ block }}; n++) scores[row].scalars[n] = -INFINITY;
-        }
-        #pragma unroll 1
-        for (int row = 0; row < height; row++) {
-            {{ V }} highs = peaks[row];
-            #pragma unroll
-            for (int n = 0; n < {{ along_keys }}; n++) highs = MAX(scores[row].vectors[n], highs);
-            {{ fold("high", "highs", "MAX({}, {})") }}
-            {{ V }} total = totals[row];
-            if (high > peaks[row]) {
-                const {{ V }} scale = own_exp{{ lanes }}(peaks[row] - high);
-                total *= scale;
-                #pragma unroll
-                for (int n = 0; n < {{ along_columns }}; n++) sums[row].vectors[n] *= scale;
-                peaks[row] = high;
-            }
-            // While every key so far is masked out, there is no peak to measure from.
-            const float from = high == -INFINITY ? 0 : high;
-            #pragma unroll
-            for (int n = 0; n < {{ along_keys }}; n++) total += scores[row].vectors[n] = own_exp{{ lanes }}(scores[row].vectors[n] - from);
-            totals[row] = total;
-            {% if hooks.factor is not none %}
-            const idx m = top + row;
-            {{ each_score(hooks.weigh) }}
-            {% endif %}
-        }
+        {{ softmax.advance() }}
 
         #pragma unroll 1
         for (int i = 0; i < count; i++)
@@ -158,7 +102,7 @@ for (idx item = begin; item < end; item++) {
     }
     #pragma unroll 1
     for (int row = 0; row < height; row++) {
-        {{ fold("total", "totals[row]", "{} + {}") }}
+        {{ softmax.fold("total", "totals[row]", "{} + {}") }}
         #pragma unroll 1
         for (int place = 0; place < {{ along_columns }}; place++) {
             const idx m = top + row, column = left + place * {{ lanes }};

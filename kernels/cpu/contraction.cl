@@ -3,7 +3,7 @@
    With few bands a block is one panel, and each band fetches its share of the next while it works. #}
 {% import "common/epilogue.cl" as epilogue with context %}
 {% set vectors = tile.columns // lanes %}
-{% set vector = "float" ~ lanes %}
+{% set vector = scalar ~ lanes %}
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, run = {{ c(run) }};
 const idx most = bands <= {{ few }} ? 1 : {{ block }};
 const widest tiles = ({{ c(batch) }}) * bands * panels;
@@ -23,7 +23,7 @@ for (idx item = first; item < last; item++) {
     #pragma unroll 1
     for (idx tap = 0; tap < {{ c(taps) }}; tap++) {
         {% for i in range(tile.rows) %}
-        global const float *a{{ i }};
+        global const {{ scalar }} *a{{ i }};
         {
             const idx m = MIN(band * {{ tile.rows }} + {{ i }}, {{ c(rows - 1) }});
             a{{ i }} = {{ hooks.run() }};
@@ -38,13 +38,13 @@ for (idx item = first; item < last; item++) {
             const {{ vector }} {% for j in range(vectors) %}b{{ j }} = {{ hooks.weight("b[" ~ j ~ "]", lanes) }}{{ ";" if loop.last else ", " }}{% endfor +%}
             {% for i in range(tile.rows) %}
             {% for j in range(vectors) %}
-            sum{{ i }}_{{ j }} = multiply_add{{ lanes }}(a{{ i }}[k{{ " * %d" % hooks.stride if hooks.stride > 1 }}], b{{ j }}, sum{{ i }}_{{ j }});
+            sum{{ i }}_{{ j }} = {{ multiply_add }}{{ lanes }}(a{{ i }}[k{{ " * %d" % hooks.stride if hooks.stride > 1 }}], b{{ j }}, sum{{ i }}_{{ j }});
             {% endfor %}
             {% endfor %}
         }
     }
     // A loop over stored sums builds many times faster than a copy of the fused operators for every register.
-    union { {{ vector }} given[{{ vectors }}]; float{{ stored }} taken[{{ tile.columns // stored }}]; } sums[{{ tile.rows }}];
+    union { {{ vector }} given[{{ vectors }}]; {{ scalar }}{{ stored }} taken[{{ tile.columns // stored }}]; } sums[{{ tile.rows }}];
     {% for i in range(tile.rows) %}
     {% for j in range(vectors) %}sums[{{ i }}].given[{{ j }}] = sum{{ i }}_{{ j }}; {% endfor +%}
     {% endfor %}

@@ -25,12 +25,12 @@ const idx steps = ({{ c(taps) }}) * per_tap;
     "right": hooks.lies_as_halves("right", counters.right) if readings.right else hooks.weight_type(4) == "ushort4",
 } %}
 {% if not readings.right %}
-{% set weight = "uint2" if as_stored.right else "float4" %}
+{% set weight = "uint2" if as_stored.right else scalar ~ "4" %}
 global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
 {% endif %}
-{{ "uint2" if as_stored.left else "float4" }} a_next[{{ a_loads }}];
-{{ "uint2" if as_stored.right else "float4" }} b_next[{{ b_loads }}];
-float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
+{{ "uint2" if as_stored.left else scalar ~ "4" }} a_next[{{ a_loads }}];
+{{ "uint2" if as_stored.right else scalar ~ "4" }} b_next[{{ b_loads }}];
+{{ scalar }}4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
 {% macro each(loads, count) %}
@@ -131,7 +131,7 @@ for (idx step = 0; step < steps; step++) {
 {% set count = tile.rows * tile.columns // 4 %}
 barrier(CLK_LOCAL_MEM_FENCE);
 for (int at = id; at < {{ count }}; at += {{ items }}) {
-    float4 sum = memory[at];
+    {{ scalar }}4 sum = memory[at];
     for (int part = 1; part < {{ tile.split_k }}; part++) sum += memory[part * {{ count }} + at];
     const idx m = band * {{ tile.rows }} + at / {{ tile.columns // 4 }}, column = panel * {{ tile.columns }} + at % {{ tile.columns // 4 }} * 4;
     if (m < {{ c(rows) }}) {

@@ -15,7 +15,7 @@ const int x = id % {{ across }}, y = id / {{ across }};
 {% endif %}
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }};
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
-float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
+{{ scalar }}4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
 {# Four terms of row `i`, which are in `a`. #}
@@ -28,7 +28,7 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% endmacro %}
 {% macro by_broadcasts() %}
     {% set words = 2 if halves else 4 %}
-    float4 loaded;
+    {{ scalar }}4 loaded;
     {{ parts.load_left("loaded", parts.row("x %% %d" % tile.part_rows), "four") }}
     const uint{{ words }} held = as_uint{{ words }}(convert_{{ T }}4(loaded));
     {% for i in range(tile.part_rows) %}
@@ -41,7 +41,7 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% macro along_rows() %}
     #pragma unroll
     for (int i = 0; i < {{ tile.part_rows }}; i++) {
-        float4 loaded;
+        {{ scalar }}4 loaded;
         {{ parts.load_left("loaded", parts.row("i"), "four") }}
         const {{ T }}4 a = convert_{{ T }}4(loaded);
         {{ multiply("i") }}
@@ -53,7 +53,7 @@ float4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
         #pragma unroll
         for (int term = 0; term < 4; term++) {
             const idx m = MIN(band * {{ tile.rows // 4 }} + block * {{ parts.down }} + y, {{ c(rows // 4 - 1) }}), k = four * 4 + term;
-            float4 a;
+            {{ scalar }}4 a;
             {{ hooks.load("a", "left", "m") }}
             {% for i in range(4) %}
             {% for j in range(parts.vectors) %}

@@ -5,7 +5,7 @@
 {% import "common/unrolled.cl" as unrolled with context %}
 {% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
 {% set vectors = tile.part_columns // 4 %}
-{% set T = "half" if halves else "float" %}
+{% set T = "half" if halves else scalar %}
 
 {# The row in the tile of a part's row `i`. Rows come in fours, which is how a left side may lie in memory. #}
 {% macro row(i) -%}
@@ -29,7 +29,7 @@ half4 partial[{{ tile.part_rows }}][{{ vectors }}];
 {% if halves %}
 partial[{{ i }}][{{ j }}] = mad((half4)({{ a }}), {{ b }}, partial[{{ i }}][{{ j }}]);
 {% else %}
-sums[{{ i }}][{{ j }}] = multiply_add4({{ a }}, {{ b }}, sums[{{ i }}][{{ j }}]);
+sums[{{ i }}][{{ j }}] = {{ multiply_add }}4({{ a }}, {{ b }}, sums[{{ i }}][{{ j }}]);
 {% endif %}
 {% endmacro %}
 
@@ -49,7 +49,7 @@ sums[{{ i }}][{{ j }}] = multiply_add4({{ a }}, {{ b }}, sums[{{ i }}][{{ j }}])
 
 {# The same terms for the part's columns, into `float4 b[4][vectors]`. #}
 {% macro load_right(four) %}
-float4 b[4][{{ vectors }}];
+{{ scalar }}4 b[4][{{ vectors }}];
 {% if readings.right == "along" %}
 #pragma unroll
 for (int j = 0; j < {{ vectors }}; j++) {
@@ -84,7 +84,7 @@ for (int term = 0; term < 4; term++)
 {% macro recompute() %}
 #pragma unroll 1
 for (int mine = 0; mine < {{ tile.part_rows }}; mine++) {
-    float4 totals[{{ vectors }}];
+    {{ scalar }}4 totals[{{ vectors }}];
     {% for j in range(vectors) %}
     totals[{{ j }}] = 0;
     {% endfor %}
@@ -92,12 +92,12 @@ for (int mine = 0; mine < {{ tile.part_rows }}; mine++) {
     for (idx tap = 0; tap < {{ c(taps) }}; tap++)
         #pragma unroll 1
         for (idx four = 0; four < {{ c(run // 4) }}; four++) {
-            float4 a;
+            {{ scalar }}4 a;
             {{ load_left("a", row("mine"), "four") }}
             {{ load_right("four") }}
             {% for term in range(4) %}
             {% for j in range(vectors) %}
-            totals[{{ j }}] = multiply_add4(a.s{{ term }}, b[{{ term }}][{{ j }}], totals[{{ j }}]);
+            totals[{{ j }}] = {{ multiply_add }}4(a.s{{ term }}, b[{{ term }}][{{ j }}], totals[{{ j }}]);
             {% endfor %}
             {% endfor %}
         }

@@ -18,7 +18,8 @@ const int step = 0{% for first in firsts[1:] %} + (task >= {{ c(first) }}){% end
 {{ "else " if not loop.first }}if ({% for number in kind.steps %}step == {{ number }}{{ " || " if not loop.last }}{% endfor %}) {
     const uint group = task - ({{ kind.first }});
     {% for pointer, bytes in kind.weights %}
-    for (ulong at = ((ulong)group * {{ size }} + id) * 128; at < {{ bytes }}; at += (ulong)({{ c(kind.groups) }}) * {{ size * 128 }})
+    {# A group of a matrix-vector product gets the very rows that it will read. #}
+    for (ulong share = ({{ bytes }}ul - 1) / ({{ c(kind.groups) }}) + 1, at = group * share + id * 128; at < MIN((group + 1) * share, {{ bytes }}ul); at += {{ size * 128 }})
         {{ counters.prefetch("(global const char *)(%s) + at" % pointer) }}
     {% endfor %}
     $name_{{ loop.index0 }}(

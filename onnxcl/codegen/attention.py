@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered
-from onnxcl.codegen.scalars import Value, suffix
+from onnxcl.codegen.scalars import Value, weighted_mean
 from onnxcl.graph.contractions import Attend, Scores
 from onnxcl.graph.dims import Dim, Shape, ceil_div, hint, index_symbol, product
 from onnxcl.graph.indexing import unflatten
@@ -81,10 +81,7 @@ class Hooks:
         return str(block)
 
     def mean(self, sums: str, total: str, lanes: int) -> str:
-        """The result, from the weighted sum of values and the sum of their weights."""
-        quotient = f"{sums} * (1 / {total})"
-        is_zero = {"never": None, "if masked": f"{total} == 0", "if undefined": f"!({total} > 0)"}[self.op.zeros]
-        return quotient if is_zero is None else f"({is_zero} ? (float{suffix(lanes)})0 : {quotient})"
+        return weighted_mean(sums, total, self.op.zeros, lanes)
 
     def store(self, value: str, lanes: int) -> str:
         block = Block(self.kernel, lanes, {self.anchor: Value(value, lanes)})

@@ -16,14 +16,17 @@ from onnxcl.codegen import lookups
 from onnxcl.codegen.group import is_literal, offset_in_buffer
 from onnxcl.codegen.kernel import Kernel
 from onnxcl.codegen.scalars import Value, bitcast, c_type, call, cast, literal, spread, suffix
+from onnxcl.graph.contractions import JoinParts
 from onnxcl.graph.dims import Dim, Shape, divide, index_symbol, multiple_of, names, proven, same, substitute
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, INT64, DType, element, is_float, widened
 from onnxcl.graph.indexing import flatten, reindex
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
+from onnxcl.graph.quantized import Dequantize, Words
 from onnxcl.graph.recurrence import ITERATION, Iteration
 from onnxcl.graph.searches import Merge, Scatter
 from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Pad, Permute, View, broadcast_index
 
 LANE = "lane"
@@ -69,8 +72,20 @@ class Block:
         texts = [self.vector(node, index, self.lanes) for node, index in placed]
         for (node, index), text in zip(placed, texts, strict=True):
             encoded = self.kernel.storage(node).encode.format(text, n=suffix(self.lanes))
+            if isinstance(node.op, Write):
+                index = self._written(node, node.op.axis, index)
             self._store(node, offset_in_buffer(node, index), encoded)
         return self
+
+    def _written(self, node: Tensor, axis: int, index: Shape) -> Shape:
+        """Where in a cache the new element at `index` goes."""
+        positions = node.inputs[2]
+        position = self.value(positions, broadcast_index(index, positions.shape))
+        if position.lanes > 1:
+            self.kernel.split_stores += 1  # which rules out this walk
+        name = self.name()
+        self.write(f"const idx {name} = {position.text};")
+        return replaced(index, axis, index_symbol(name, node.shape[axis]))
 
     def _follow(self, node: Tensor, start: Shape) -> Shape:
         """Where an element of the anchor has moved to in `node`."""
@@ -101,8 +116,14 @@ class Block:
             return Value(literal(node.value.flat[0], node.dtype), 1)
         if is_literal(node) or (isinstance(op, Iota) and node in self.kernel.group.nodes):
             return self._counted(node, index)
-        if node not in self.kernel.group.nodes:
+        if node not in self.kernel.group.nodes or isinstance(op, Words):
             return self._read(node, index)
+        if isinstance(op, Write):
+            return self.value(node.inputs[1], index)
+        if isinstance(op, Dequantize):
+            return self._dequantized(node, op, index)
+        if isinstance(op, JoinParts):
+            return self.each_lane(node, index) if has_lane(index[:-1]) else lookups.join_parts(self, node, op, index)
         if isinstance(op, Pad):
             (x,) = node.inputs
             choice = op.conditions(index, x.shape), x, op.source(index, x.shape)
@@ -138,6 +159,18 @@ class Block:
             comparison = ">" if op.function == "max" else "<"
             return self.define(node.dtype, lanes, f"{bound} {comparison} {free} ? {bound} : {free}")
         return self.define(node.dtype, lanes, call(op.function, arguments, node.inputs[-1].dtype, lanes))
+
+    def _dequantized(self, node: Tensor, op: Dequantize, index: Shape) -> Value:
+        (words, *others), (*row, term), lanes = node.inputs, index, self.lanes_at(index)
+        word, place = divide(term, op.per_word(words.dtype))
+        codes, n = self.vector(words, (*row, word), lanes), suffix(lanes)
+        if op.bits > 8:
+            return Value(codes, lanes)
+        shifts = ", ".join(self.kernel.text(_at_lane(op.shift(place), number)) for number in range(lanes))
+        block = (*row, divide(term, op.block)[0])
+        scale, zero = (self.vector(x, broadcast_index(block, x.shape), lanes) for x in others)
+        codes = f"convert_int{n}(convert_uint{n}({codes}) >> (uint{n})({shifts}) & {2**op.bits - 1}u)"
+        return self.define(FLOAT32, lanes, f"(convert_float{n}({codes}) - convert_float{n}({zero})) * {scale}")
 
     def _counted(self, node: Tensor, index: Shape) -> Value:
         """An iota, or symbolic sizes: values that come from index arithmetic."""

@@ -10,7 +10,7 @@ from onnxcl.codegen.block import LANE, Block, lane
 from onnxcl.codegen.cost_model import is_brief
 from onnxcl.codegen.group import Group, Setting, offset_in_buffer
 from onnxcl.codegen.kernel import COUNTERS, Kernel, Rendered, Workspace
-from onnxcl.codegen.scalars import Value, suffix
+from onnxcl.codegen.scalars import Value, c_type, suffix
 from onnxcl.graph.contractions import Contract
 from onnxcl.graph.dims import (
     Dim,
@@ -27,7 +27,8 @@ from onnxcl.graph.dims import (
     substitute,
     terms,
 )
-from onnxcl.graph.dtypes import AS_FLOAT16, FLOAT32
+from onnxcl.graph.dtypes import AS_FLOAT16, element
+from onnxcl.graph.quantized import WORD
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Tile
 from onnxcl.graph.views import Pad, View
@@ -151,6 +152,9 @@ class Hooks:
         return self.kernel.storage(self.right).storage + suffix(lanes)
 
     def weight(self, stored: str, lanes: int) -> str:
+        if self.op.integers is not None and (fields := WORD.itemsize // self.op.integers.itemsize) < 4:
+            wide = element(self.op.integers).storage
+            return f"as_uint{lanes}(convert_{wide}{lanes * fields}(as_char{lanes * fields}({stored})))"
         return self.kernel.storage(self.right).decode.format(stored, n=lanes)
 
     def row_offset(self) -> str:
@@ -224,7 +228,7 @@ class Hooks:
 
     @cached_property
     def _zeros(self) -> Tensor:
-        return constant(np.zeros(int(self.left.shape[3]), FLOAT32))
+        return constant(np.zeros(int(self.left.shape[3]), self.anchor.dtype))
 
 
 def tile_count(shape: Shape, tile: Tile) -> Dim:
@@ -256,6 +260,8 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
         hooks=hooks,
         tile=tile,
         items=items,
+        scalar=c_type(hooks.anchor.dtype),
+        multiply_add="multiply_add" if op.integers is None else "dot_add",
         readings={"left": "across" if op.problem.transposed else "along", "right": op.right},
         batch=batch,
         rows=rows,

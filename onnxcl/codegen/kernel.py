@@ -15,6 +15,7 @@ from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.graph.dims import Atom, Call, Dim, Symbol, polynomial_text, product, proven, terms
 from onnxcl.graph.dtypes import DType, byte_float
 from onnxcl.graph.indexing import axis_groups, reach
+from onnxcl.graph.quantized import Words
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Reshape, View
 from onnxcl.plan.target import Target
@@ -71,6 +72,8 @@ class Kernel:
 
     def pointer(self, argument: Argument) -> str:
         prefix = "words"
+        if isinstance(argument, Tensor) and isinstance(argument.op, Words):
+            return f"((global const uint *){self.pointer(argument.inputs[0])})"
         if isinstance(argument, Tensor):
             prefix = "y" if argument in self.group.outputs else "x"
         return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")

@@ -4,7 +4,8 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from onnxcl.codegen.kernel import Fault, Kernel
-from onnxcl.codegen.scalars import Value, c_type, call
+from onnxcl.codegen.scalars import Value, c_type, call, suffix, weighted_mean
+from onnxcl.graph.contractions import JoinParts
 from onnxcl.graph.dims import Shape, index_symbol
 from onnxcl.graph.dtypes import element, is_float
 from onnxcl.graph.primitives import Gather
@@ -57,6 +58,30 @@ def _gather(block: Block, node: Tensor, op: Gather, index: Shape) -> Value:
             block.write(f"else {name} = (idx){given} + ((idx){given} < 0 ? {limit} : 0);")
         picked.append(index_symbol(name, size))
     return block.value(x, (*index[: axes.start], *picked, *index[axes.stop :]))
+
+
+def join_parts(block: Block, node: Tensor, op: JoinParts, index: Shape) -> Value:
+    """Each part's sums are scaled from its own greatest logit to the greatest of all."""
+    (x,), (*batch, row, column), lanes = node.inputs, index, block.lanes_at(index)
+    count, first, vector = x.shape[-3], x.shape[-1] - op.tail, f"float{suffix(lanes)}"
+    n = block.name()
+    block.write(f"float {n}_peak = -INFINITY, {n}_total = 0;")
+    block.write(f"{vector} {n} = 0;")
+    each = f"for (idx {n}_part = 0; {n}_part < {block.kernel.text(count)}; {n}_part++) "
+    place = (*batch, index_symbol(f"{n}_part", count), row)
+    block.write("#pragma unroll 8" if block.kernel.target.backend == "gpu" else "AS_WRITTEN")
+    with block.nested(each):
+        block.write(f"{n}_peak = fmax({n}_peak, {block.value(x, (*place, first)).text});")
+    block.write(f"{n}_peak = {n}_peak == -INFINITY ? 0 : {n}_peak;")
+    block.write("#pragma unroll 8" if block.kernel.target.backend == "gpu" else "AS_WRITTEN")
+    with block.nested(each):
+        peak, total = (block.value(x, (*place, first + number)).text for number in range(2))
+        sums = block.vector(x, (*place, column), lanes)
+        block.write(f"const float {n}_weight = own_exp({peak} - {n}_peak);")
+        block.write(f"{n}_total += {n}_weight * {total};")
+        block.write(f"{n} += {n}_weight * {sums};")
+    block.write(f"{n} = {weighted_mean(n, f'{n}_total', op.zeros, lanes)};")
+    return Value(n, lanes)
 
 
 def _merge(block: Block, node: Tensor, op: Merge, index: Shape) -> Value:

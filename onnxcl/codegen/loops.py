@@ -14,6 +14,7 @@ from onnxcl.codegen.scalars import Value, c_type, call, literal
 from onnxcl.codegen.walk import Walk, scalar_walk, vector_walks
 from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same, smaller
 from onnxcl.graph.primitives import Map, Reduce
+from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Window
 from onnxcl.plan.target import Target
 
@@ -179,7 +180,8 @@ def _team(rows: Walk, columns: Walk, size: int, target: Target) -> int:
 
 def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     """The widest vectors, along the longest runs, that the kernel's loads and stores all suit."""
-    rows = (group.anchors or group.outputs)[0].shape
+    first = (group.anchors or group.outputs)[0]
+    rows = first.inputs[1].shape if isinstance(first.op, Write) else first.shape
     full = group.anchors[0].inputs[0].shape if group.anchors else rows
     columns = tuple(1 if same(kept, size) else size for kept, size in zip(rows, full, strict=True))
     plain_rows, plain_columns = (scalar_walk(prefix, shape) for prefix, shape in (("r", rows), ("c", columns)))

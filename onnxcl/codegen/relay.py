@@ -36,7 +36,7 @@ def render_relay(groups: Sequence[Group], steps: Sequence[Rendered], whole: Grou
 
 def render_bundle(groups: Sequence[Group], steps: Sequence[Rendered], whole: Group, setting: Setting) -> Rendered:
     """Likewise, where no step uses what another writes."""
-    assert not any(_stage_starts(groups, steps)), "a bundle's steps must be independent"
+    assert not any(stage_starts(groups, steps)), "a bundle's steps must be independent"
     kernel = Kernel(whole, setting)
     variables = _dispatch(kernel, groups, steps, setting, is_bundled=True)
     return kernel.render("gpu/bundle", variables["tasks"], variables["size"], **variables)
@@ -47,7 +47,7 @@ def _dispatch(
 ) -> dict[str, Any]:
     """What a template needs to get from the number of a task to its step's function and arguments."""
     *firsts, tasks = accumulate((step.groups for step in steps), initial=0)
-    needs = [firsts[number] for number in _stage_starts(groups, steps)]
+    needs = [firsts[number] for number in stage_starts(groups, steps)]
     alike: dict[tuple[str, str], list[int]] = {}
     for number, step in enumerate(steps):
         alike.setdefault((step.name, str(step.groups)), []).append(number)
@@ -84,7 +84,7 @@ def _dispatch(
     }
 
 
-def _stage_starts(groups: Sequence[Group], steps: Sequence[Rendered]) -> list[int]:
+def stage_starts(groups: Sequence[Group], steps: Sequence[Rendered]) -> list[int]:
     """For each step, the first of the neighbours that it may run beside, as none uses what another writes."""
     starts, written = list[int](), set[Argument | None]()
     for number, (group, step) in enumerate(zip(groups, steps, strict=True)):

@@ -4,19 +4,29 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from onnxcl.codegen.attention import render_attention
+from onnxcl.codegen.attention_parts import render_attention_parts
 from onnxcl.codegen.contraction import render_contraction
 from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
 from onnxcl.codegen.kernel import Argument, Fault, Rendered
 from onnxcl.codegen.latest import render_latest
 from onnxcl.codegen.loops import render_loops
 from onnxcl.codegen.mixing import render_mixing
-from onnxcl.graph.contractions import Attend, Contract, Mix
+from onnxcl.codegen.packed import render_matrix_vector, render_panel_product
+from onnxcl.graph.contractions import Attend, AttendInParts, Contract, MatrixVector, Mix, PanelProduct
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.searches import Latest
 from onnxcl.graph.tensor import Tensor
 
-_TEMPLATES = {Contract: render_contraction, Attend: render_attention, Mix: render_mixing, Latest: render_latest}
+_TEMPLATES = {
+    Contract: render_contraction,
+    PanelProduct: render_panel_product,
+    MatrixVector: render_matrix_vector,
+    Attend: render_attention,
+    AttendInParts: render_attention_parts,
+    Mix: render_mixing,
+    Latest: render_latest,
+}
 
 
 class Renderer:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxcl.graph.contractions import Zeros
 from onnxcl.graph.dtypes import BOOL, DType, byte_float, element, is_float
 from onnxcl.graph.functions import FUNCTIONS
 
@@ -70,6 +71,13 @@ def cast(value: Value, source: DType, dtype: DType) -> str:
 def bitcast(value: Value, source: DType, dtype: DType) -> str:
     n, row = suffix(value.lanes), element(dtype)
     return row.decode.format(f"as_{row.storage}{n}({element(source).encode.format(value.text, n=n)})", n=n)
+
+
+def weighted_mean(sums: str, total: str, zeros: Zeros, lanes: int) -> str:
+    """The result of attention, from the weighted sum of values and the sum of their weights."""
+    quotient = f"{sums} * (1 / {total})"
+    is_zero = {"never": None, "if masked": f"{total} == 0", "if undefined": f"!({total} > 0)"}[zeros]
+    return quotient if is_zero is None else f"({is_zero} ? (float{suffix(lanes)})0 : {quotient})"
 
 
 def _without_payload(text: str, dtype: DType, lanes: int) -> str:

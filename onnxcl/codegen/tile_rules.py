@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnxcl.codegen.cost_model import (
     breaks_relay,
@@ -34,6 +35,11 @@ def choose_tile(problem: Problem, target: Target) -> Tile:
     if is_relayed(ranked[0], problem, target):
         return min(ranked, key=lambda tile: relayed_cycles(tile, problem, target))
     return ranked[0]
+
+
+def choose_integer_tile(problem: Problem, target: Target) -> Tile:
+    """`problem` counts words, which cost what floats do. But a CPU may need a register for each product."""
+    return choose_tile(problem, replace(target, registers=target.registers - 1))
 
 
 def is_grouped(problem: Problem, target: Target) -> bool:

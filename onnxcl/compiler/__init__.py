@@ -1,5 +1,7 @@
 """The passes, a file each. `compile_graph` is their table of contents."""
 
+from dataclasses import replace
+
 from onnxcl.codegen.group import Setting
 from onnxcl.compiler.approximate import approximate
 from onnxcl.compiler.choose_storage import choose_storage
@@ -9,11 +11,13 @@ from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.fuse import fuse
 from onnxcl.compiler.lay_out import lay_out
+from onnxcl.compiler.pack_weights import pack_weights
 from onnxcl.compiler.round_correctly import round_correctly
 from onnxcl.compiler.schedule import schedule
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.compiler.trust_indices import trust_indices
 from onnxcl.graph.graph import Graph
+from onnxcl.graph.updates import Write
 from onnxcl.plan.plan import Plan
 from onnxcl.plan.target import Target
 
@@ -23,6 +27,8 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
     graph = drop_marks(graph)
     if target.options.sink_permutes:
         graph = sink_permutes(graph)
+    target = replace(target, keeps_cache=any(isinstance(x.op, Write) for x in graph.outputs.values()))
+    graph = pack_weights(graph, target)
     if target.options.fold_scales:
         graph = fold_scales(graph)
     if target.options.fuse:

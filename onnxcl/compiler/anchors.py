@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 
 from onnxcl.codegen.group import Group, is_literal
-from onnxcl.graph.contractions import Attend, Contract, Mix
+from onnxcl.graph.contractions import Attend, Contract, MatrixVector, Mix, PanelProduct
 from onnxcl.graph.dims import same
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import MOST_SPREAD, spread
@@ -15,10 +15,12 @@ from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Permute, Reshape
 from onnxcl.plan.target import Options
 
-Tiled = Contract | Attend | Mix  # the anchors whose kernels can store each element anywhere
+# The anchors whose kernels can store each element anywhere.
+Tiled = Contract | PanelProduct | MatrixVector | Attend | Mix
 NODES = 100  # in a kernel: build time grows faster than its length
 _TENSORS_JOINED = 32  # about half of a kernel's arguments, which leaves the rest for what its loads compute
 _REDUCTIONS = 3  # in a kernel: each has its own local memory
+_PRODUCTS = 2  # of one vector, in a kernel
 
 
 def tensor_count(group: Group, uses: Mapping[Tensor, int]) -> int:
@@ -34,14 +36,14 @@ def join_anchors(
     number of the latest group that it depends on.
 
     A node may only join the latest group that it depends on, and only if it depends on it through members alone. That
-    keeps the kernels free of cycles. Reductions of one form that wait for the same group share a kernel too.
+    keeps the kernels free of cycles. Anchors of one form that wait for the same group share a kernel too.
     """
     homes: dict[Tensor, Group] = {}
     groups: list[Group] = []
     latest: dict[Tensor, int] = {}
     orders: dict[Tensor, Hashable] = {}  # members with equal entries hold an element at the same offset
     spreads: dict[Tensor, int] = {}  # how much longer each member's index is than its anchor's
-    siblings: dict[Hashable, int] = {}  # the group of the reductions of one form that wait for one group
+    siblings: dict[Hashable, int] = {}  # the group of the anchors of one form that wait for one group
 
     def has_room(group: Group, node: Tensor) -> bool:
         return len(group.members) < NODES and tensor_count(group, uses) + len(node.inputs) < _TENSORS_JOINED
@@ -58,10 +60,11 @@ def join_anchors(
             order = _order_in(groups[number], node, inside, orders)
         if order is None and isinstance(node.op, Tiled | Reduce | Latest):
             latest[node], order, longer = len(groups), _ANCHOR, 1
-            if isinstance(node.op, Reduce) and options.fuse:
-                kind = number, node.op.axes, str(node.inputs[0].shape), loops.get(node) and loops[node].loop
+            if options.fuse and (form := _shared_form(node)):
+                kind = number, form, loops.get(node) and loops[node].loop
                 sibling = groups[siblings[kind]] if kind in siblings else None
-                if sibling is not None and has_room(sibling, node) and len(sibling.anchors) < _REDUCTIONS:
+                most = _REDUCTIONS if isinstance(node.op, Reduce) else _PRODUCTS
+                if sibling is not None and has_room(sibling, node) and len(sibling.anchors) < most:
                     latest[node] = siblings[kind]
                 siblings[kind] = latest[node]
             if latest[node] == len(groups):
@@ -72,6 +75,15 @@ def join_anchors(
             if isinstance(node.op, Tiled | Reduce | Latest):
                 homes[node].anchors.append(node)
     return homes, latest
+
+
+def _shared_form(node: Tensor) -> Hashable:
+    """Equal for anchors that can share a kernel, as the two products of a gated unit do. None for all others."""
+    if isinstance(node.op, Reduce):
+        return node.op.axes, str(node.inputs[0].shape)
+    if isinstance(node.op, MatrixVector):
+        return node.op, node.inputs[0], *node.inputs[4:], str(node.shape)
+    return None
 
 
 def _store_spread(x: Tensor, node: Tensor) -> int:

@@ -53,7 +53,8 @@ def _narrowed(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor,
     for op, *sides in contractions:
         if target.is_on_unit(op.tile):
             chosen |= dict.fromkeys(sides, AS_FLOAT16 if op.problem.operands == "fp16" else AS_TFLOAT32)
-    for node in (x for x in graph.nodes if isinstance(x.op, Scores | Attend) and target.units):
+    in_halves = target.units and target.options.precision == "fp16"
+    for node in (x for x in graph.nodes if isinstance(x.op, Scores | Attend) and in_halves):
         factors = node.inputs if isinstance(node.op, Scores) else node.inputs[1:2]
         chosen |= {x.base: AS_FLOAT16 for x in factors if x.dtype == FLOAT16}
     return chosen

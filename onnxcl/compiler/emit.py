@@ -8,9 +8,12 @@ from onnxcl.compiler.join_launches import flops, join_launches, traffic
 from onnxcl.graph.contractions import Attend
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
+from onnxcl.graph.primitives import Spec, replaced
 from onnxcl.graph.recurrence import Slot
+from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.tiles import Precision
-from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
+from onnxcl.graph.updates import Write
+from onnxcl.plan.plan import InPlace, Launch, Operand, Plan, Scratch
 
 
 def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
@@ -24,6 +27,8 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
     operands: dict[Argument | None, Operand] = {None: Operand("sizes", 0, 4)}
     operands |= {x: Operand("input", n, x.dtype.itemsize) for n, x in enumerate(graph.inputs.values())}
     operands |= {x: Operand("output", n, x.dtype.itemsize) for n, x in enumerate(graph.outputs.values())}
+    writes = {n: (x, x.op) for n, x in enumerate(graph.outputs.values()) if isinstance(x.op, Write)}
+    operands |= {x: operands[x.inputs[0]] for x, _ in writes.values()}
     carried: dict[tuple[int, int], int] = {}  # the scratch of each value that a loop carries
     loop_ends = {group.loop.loop: number for number, group in enumerate(groups) if group.loop}
 
@@ -71,7 +76,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 flops=iterations * flops(group),
                 arithmetic=_arithmetic(group),
                 traffic=iterations * traffic(kernel, setting),
-                tiling=(product.problem, product.tile) if product else None,
+                tiling=(product.problem, product.tile) if product and product.integers is None else None,
             )
         )
     may_split = target.splits_launches and target.backend == "gpu"
@@ -80,7 +85,8 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         kernels=kernels,
         launches=tuple(launches),
         inputs={name: x.spec for name, x in graph.inputs.items()},
-        outputs={name: x.spec for name, x in graph.outputs.items()},
+        outputs={name: _as_given(x) for name, x in graph.outputs.items()},
+        in_place={n: InPlace(operands[x].number, op.axis, x.shape[op.axis]) for n, (x, op) in writes.items()},
         weights=tuple(weights),
         scratch=tuple(scratch),
         faults=tuple(faults),
@@ -88,6 +94,11 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         size_dtype=INT32 if "long" in target.lacking else INT64,
         pace=target.cores * target.gpu_costs.operations_per_second if may_split else None,
     )
+
+
+def _as_given(x: Tensor) -> Spec:
+    """An output, without any room that it has to grow."""
+    return Spec(replaced(x.shape, x.op.axis, x.op.length), x.dtype) if isinstance(x.op, Write) else x.spec
 
 
 def _arithmetic(group: Group) -> Precision:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from onnxcl.codegen.attention import WIDEST_PANEL, fits, padding
+from onnxcl.codegen.attention_parts import parts_fit, split_keys
 from onnxcl.compiler.match_attention import Arranged, Mask, Match, match_attention
 from onnxcl.compiler.products import operands_for
-from onnxcl.graph.contractions import Attend, Scores
+from onnxcl.graph.contractions import Attend, AttendInParts, JoinParts, Scores
 from onnxcl.graph.dims import assume, hint, same
 from onnxcl.graph.dtypes import FLOAT32, widened
 from onnxcl.graph.graph import Graph
@@ -18,7 +19,8 @@ from onnxcl.graph.tiles import Precision
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
 
-_FEW_QUERIES = 3  # as in a decoder's step, where most of a band of them would be wasted
+_FEW_QUERIES = 3  # for which most of a band would be wasted
+_STEP_QUERIES, _STEP_KEYS = 16, 16  # the most heads that share their keys, and the fewest keys for each
 _MANY_SCORES = 2**24  # from here on, memory counts for more than the speed of a very wide head
 
 
@@ -62,7 +64,9 @@ def find_attention(graph: Graph, target: Target) -> Graph:
         values = values.broadcast_to((*node.shape[:-2], *values.shape[-2:]))
         values = values.pad_to_multiple(-1, padding(op.operands, target).width)
         with coming_from((*node.inputs[1 if is_swapped else 0].origin, *node.origin)):
-            if match.mask is None:
+            if _is_step(node, match) and parts_fit(int(match.scores.inputs[0].shape[-1]), op.columns, target):
+                result = _in_parts(op, logits, values, target)
+            elif match.mask is None:
                 result = Tensor.make(op, logits, values, *factor)
             else:
                 kept, any_kept = (_transposed(x, is_swapped) for x in _kept(match.mask, built))
@@ -92,11 +96,13 @@ def _operands(node: Tensor, match: Match, target: Target) -> Precision | None:
         return None
     values = node.inputs[0 if match.has_values_first else 1]
     rows, columns = node.shape[-2:][::-1] if match.has_values_first else node.shape[-2:]
-    if hint(rows) <= _FEW_QUERIES:
-        assume(_FEW_QUERIES - rows)
-        return None
     depth = match.scores.inputs[0].shape[-1]
     if not (isinstance(depth, int) and isinstance(columns, int)):
+        return None
+    if _is_step(node, match) and parts_fit(depth, columns, target):
+        return "fp32"
+    if hint(rows) <= _FEW_QUERIES and (isinstance(rows, int) or not target.keeps_cache):
+        assume(_FEW_QUERIES - rows)
         return None
     operands = operands_for(match.logits.tensor, values, target) if node.dtype == match.scores.dtype else "fp32"
 
@@ -109,6 +115,21 @@ def _operands(node: Tensor, match: Match, target: Target) -> Precision | None:
         return operands
     is_slower = operands != "fp32" or columns > WIDEST_PANEL
     return "fp32" if has_room("fp32") and not (is_slower and match.scores.size < _MANY_SCORES) else None
+
+
+def _is_step(node: Tensor, match: Match) -> bool:
+    """Whether a few queries meet many more keys, as in a decoder's step."""
+    weights = node.inputs[1].shape[:-3:-1] if match.has_values_first else node.inputs[0].shape[-2:]
+    rows, keys = weights
+    if not isinstance(rows, int) or rows > _STEP_QUERIES or match.factor or match.mask:
+        return False
+    return not isinstance(keys, int) or keys >= _STEP_KEYS * rows
+
+
+def _in_parts(op: Attend, logits: Tensor, values: Tensor, target: Target) -> Tensor:
+    parts, keys = split_keys(logits.shape, target)
+    sums = Tensor.make(AttendInParts(op.operands, op.columns, op.zeros, parts, keys, target.lanes), logits, values)
+    return Tensor.make(JoinParts(op.columns, op.zeros, target.lanes), sums)
 
 
 def _transposed(x: Tensor, is_due: bool) -> Tensor:

@@ -11,16 +11,27 @@ from typing import NamedTuple
 
 from onnxcl.codegen.group import Group, is_literal, read_spread
 from onnxcl.compiler.anchors import NODES, join_anchors, tensor_count
-from onnxcl.graph.contractions import Attend, Contract, Mix, Scores
+from onnxcl.graph.contractions import (
+    Attend,
+    AttendInParts,
+    Contract,
+    JoinParts,
+    MatrixVector,
+    Mix,
+    PanelProduct,
+    Scores,
+)
 from onnxcl.graph.dims import hint, proven, same
 from onnxcl.graph.dtypes import is_float
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
+from onnxcl.graph.quantized import Dequantize, Words
 from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start, loops_of
 from onnxcl.graph.searches import Latest, Merge, Scatter
 from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Pad, Reshape, View
 from onnxcl.plan.target import Options
 
@@ -41,6 +52,7 @@ class Use(NamedTuple):
     addressed: bool = False  # whether the template needs it in memory, behind views at most
     branches: tuple[int, ...] = ()  # the input taken at each of them, since one tensor may be several inputs
     spread: int = 1  # how much longer the path's reshapes make the index
+    unpacks: bool = False  # whether it is `addressed`, but may also be packed weights
 
 
 def fuse(graph: Graph, options: Options) -> list[Group]:
@@ -85,7 +97,7 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
             for use in readers
             if use.group is home
             or node in scores
-            or (use.addressed and isinstance(node.op, View))
+            or _is_addressed_through(node, use)
             or (
                 options.fuse
                 and node not in results
@@ -94,12 +106,13 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
         ]
         if node in results or len(inlined) < len(readers):
             # Once it is stored anyway, others may as well read it.
-            inlined = [use for use in inlined if use.group is home or (use.addressed and isinstance(node.op, View))]
+            inlined = [use for use in inlined if use.group is home or _is_addressed_through(node, use)]
             if home is None and options.fuse:
                 home = host(node, readers)
             if home is None:
                 groups.append(home := Group(loop=loops.get(node)))
-                roots[home] = len(roots), node
+                if not isinstance(node.op, Write):
+                    roots[home] = len(roots), node
             tensors[home] += 1 if home.outputs else 2
             home.outputs.insert(0, node)
             inlined.append(Use(home))
@@ -110,6 +123,11 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
             for position, x in enumerate(node.inputs):
                 uses[x][_through(node, position, use)] = None
     return [group for group in groups if group.outputs]
+
+
+def _is_addressed_through(node: Tensor, use: Use) -> bool:
+    """Whether a template that needs memory can reach it behind this node."""
+    return (use.addressed and isinstance(node.op, View | Words)) or (use.unpacks and isinstance(node.op, Dequantize))
 
 
 def _unstored_scores(graph: Graph) -> set[Tensor]:
@@ -176,7 +194,16 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
     """How the kernel reads one of a node's inputs, given how it reads the node."""
     x = node.inputs[position]
     if isinstance(node.op, Contract):
+        is_loaded = position == 1 and node.op.right is not None and node.op.problem.operands == "fp32"
+        return Use(use.group, addressed=True, unpacks=is_loaded)
+    if isinstance(node.op, PanelProduct):
         return Use(use.group, addressed=True)
+    if isinstance(node.op, MatrixVector):
+        return Use(use.group, (x,), _REPEATS)
+    if isinstance(node.op, Write | JoinParts):
+        return use._replace(path=(*use.path, node), addressed=isinstance(node.op, JoinParts))
+    if isinstance(node.op, Scores) and position == 0 and isinstance(use.group.anchors[0].op, AttendInParts):
+        return Use(use.group, (x,))  # a few queries are cheaper to compute for each part than to store
     if isinstance(node.op, Mix) and position > 0:
         return Use(use.group, (x,), repeats=0)  # read so seldom that nothing is worth storing for it
     if isinstance(node.op, Reduce | Mix | Latest) or (isinstance(node.op, Attend) and position != 1):

@@ -6,18 +6,19 @@ from itertools import groupby
 from typing import NamedTuple
 
 from onnxcl.codegen.cost_model import is_brief
+from onnxcl.codegen.cpu_relay import TENSORS as RELAY_TENSORS
+from onnxcl.codegen.cpu_relay import render_cpu_relay
 from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Argument, Rendered, Workspace
 from onnxcl.codegen.relay import render_bundle, render_relay
 from onnxcl.codegen.render import Renderer
-from onnxcl.codegen.whole_loop import COUNTER_WORDS, render_whole_loop
 from onnxcl.compiler.fuse import TENSORS
-from onnxcl.graph.contractions import Attend, Contract
+from onnxcl.graph.contractions import Attend, AttendInParts, Contract, MatrixVector
 from onnxcl.graph.dims import Dim, hint
-from onnxcl.graph.primitives import Reduce, Spec
-from onnxcl.graph.recurrence import Iteration
-from onnxcl.graph.tensor import Tensor, constant
-from onnxcl.graph.views import Broadcast
+from onnxcl.graph.primitives import Reduce
+from onnxcl.graph.quantized import Dequantize
+from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.updates import Write
 from onnxcl.plan.target import Target
 
 _SHORT_ITERATION = 2**24  # operations; beyond that, launches are a small part of an iteration
@@ -38,8 +39,11 @@ def join_launches(groups: list[Group], setting: Setting) -> Iterator[RenderedGro
     relays = _Relays(setting)
     for loop, run in groupby(groups, lambda group: group.loop):
         steps = [RenderedGroup(group, render(group), loop.iterations if loop else 1) for group in run]
-        if loop and target.is_processor and target.backend == "cpu" and target.options.fuse:
-            yield from _whole_loop(steps, loop, render, setting)
+        has_cpu_relays = target.is_processor and target.backend == "cpu" and target.options.fuse
+        if has_cpu_relays and loop and hint(sum(flops(step.group) for step in steps)) <= _SHORT_ITERATION:
+            yield from _on_cpu(steps, loop.iterations, setting)
+        elif has_cpu_relays and not loop and target.options.relays is not False and any(map(_is_token_step, steps)):
+            yield from (step for layer in _layers(steps) for step in _on_cpu(layer, 1, setting))
         elif loop or target.backend != "gpu":
             yield from steps
         else:
@@ -52,7 +56,8 @@ def flops(group: Group) -> Dim:
 
 
 def traffic(kernel: Rendered, setting: Setting) -> Dim:
-    return sum(x.size * setting.storage(x).item_bytes for x in kernel.arguments if isinstance(x, Tensor))
+    tensors = (x for x in kernel.arguments if isinstance(x, Tensor))
+    return sum((x.inputs[1] if isinstance(x.op, Write) else x).size * setting.storage(x).item_bytes for x in tensors)
 
 
 def _together(steps: list[RenderedGroup]) -> Group:
@@ -61,15 +66,30 @@ def _together(steps: list[RenderedGroup]) -> Group:
     )
 
 
-def _whole_loop(steps: list[RenderedGroup], loop: Iteration, render: Renderer, setting: Setting) -> list[RenderedGroup]:
-    if hint(sum(flops(step.group) for step in steps)) > _SHORT_ITERATION:
-        return steps
-    zero, whole = constant(0, "uint32"), _together(steps)
-    counters = Tensor(Broadcast((COUNTER_WORDS,)), (zero,), Spec((COUNTER_WORDS,), zero.dtype), ())
-    clear = Group(nodes={counters}, outputs=[counters])
-    whole.outputs.insert(0, counters)
-    kernel = render_whole_loop([step.kernel for step in steps], whole, loop.iterations, counters, setting)
-    return [RenderedGroup(clear, render(clear)), RenderedGroup(whole, kernel, loop.iterations)] if kernel else steps
+def _on_cpu(steps: list[RenderedGroup], iterations: Dim, setting: Setting) -> list[RenderedGroup]:
+    """The steps as one launch, if that is possible."""
+    groups, kernels, whole = [x.group for x in steps], [x.kernel for x in steps], _together(steps)
+    kernel = render_cpu_relay(groups, kernels, whole, iterations, setting)
+    return [RenderedGroup(whole, kernel, iterations)] if kernel else steps
+
+
+def _layers(steps: list[RenderedGroup]) -> Iterator[list[RenderedGroup]]:
+    """Runs that fit one launch. They are cut at the same place in each layer, so that layers share a kernel."""
+    start = 0
+    while start < len(steps):
+        tensors, end = set[Argument | None](), start
+        while end < len(steps) and len(tensors.union(steps[end].kernel.arguments)) <= RELAY_TENSORS:
+            tensors.update(steps[end].kernel.arguments)
+            end += 1
+        marks = [place for place in range(start + 1, end + 1) if place == len(steps) or _is_token_step(steps[place])]
+        end = marks[-1] if marks else max(end, start + 1)
+        yield steps[start:end]
+        start = end
+
+
+def _is_token_step(step: RenderedGroup) -> bool:
+    """Whether it is the attention of a decoder's step, which each layer has once."""
+    return any(isinstance(x.op, AttendInParts) for x in step.group.anchors)
 
 
 def _bundled(steps: list[RenderedGroup], setting: Setting) -> Iterator[RenderedGroup]:
@@ -100,6 +120,8 @@ def _form(step: RenderedGroup, target: Target) -> Hashable | None:
     """Equal for kernels that ask about as much of a core, so that none slows another. None if it must stay alone."""
     if any(isinstance(x, Workspace) for x in step.kernel.arguments):
         return None
+    if any(isinstance(x.op, Dequantize) for x in step.group.nodes) and not step.group.anchors:
+        return None  # unpacked weights would be made early, and all be alive at once
     # Some compilers that fail at barriers in branches also spill a product that is in one.
     if (step.kernel.has_barrier or step.group.product) and not target.bundles_barriers:
         return None
@@ -143,6 +165,8 @@ class _Relays:
         local_bytes = min(self._limits.local_bytes, target.local_bytes - _TASK_BYTES)
         if kernel.group_size not in self._sizes or kernel.local_bytes > local_bytes or step.group.is_grouped:
             return False
+        if any(isinstance(x.op, MatrixVector | AttendInParts) for x in step.group.anchors):
+            return True  # however long it is, its weights then arrive while the step before it ends
         cores = target.cores * (_SUMMARIES if _is_summary(step.group) else 1)
         if hint(kernel.groups) * kernel.group_size > self._limits.items_per_core * cores:
             return False
@@ -152,7 +176,7 @@ class _Relays:
 
     def _fixed_size(self, step: RenderedGroup) -> int | None:
         """None if its work-groups may have any of a relay's sizes."""
-        is_tiled = any(isinstance(x.op, Contract | Attend) for x in step.group.anchors)
+        is_tiled = any(isinstance(x.op, Contract | MatrixVector | Attend) for x in step.group.anchors)
         return step.kernel.group_size if is_tiled or step.kernel.group_size == min(self._sizes) else None
 
     def _relay(self, run: list[RenderedGroup], size: int | None) -> RenderedGroup:

@@ -12,6 +12,7 @@ from onnxcl.graph.dims import Dim, assume, ceil_div, hint, multiple_of, product,
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
 from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Constant, Copy, Input, broadcast_shapes
+from onnxcl.graph.quantized import Dequantize
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.tiles import PLAIN_UNITS, Precision, Problem
@@ -20,6 +21,7 @@ from onnxcl.plan.plan import SPLIT_TILES
 from onnxcl.plan.target import Target
 
 _MANY_ROWS = 96
+_UNPACKING = 256  # rows of a product that repay unpacking its weights into memory
 _VIEW_DEPTH = 24  # views that a contraction sees through
 _CHUNK = {"fp32": 1, "tf32": 4, "fp16": 8}  # elements: tensor cores are fed 16 aligned bytes at a time
 _MOST_PARTS = 256  # of a split sum
@@ -77,9 +79,13 @@ def operands_for(left: Tensor, right: Tensor, target: Target) -> Precision:
     """What tensor cores would multiply a product's sides as; "fp32" where they have no part."""
     if not target.units:
         return "fp32"
-    if right.dtype == FLOAT16:
-        return "fp16"
     precision = target.options.precision
+    if isinstance(right.base.op, Dequantize) and (
+        precision == "fp32" or hint(left.size) < _UNPACKING * hint(left.shape[-1])
+    ):
+        return "fp32"  # tensor cores need an unpacked copy
+    if right.dtype == FLOAT16:  # what such a model computes on the way may be beyond a half's range
+        return "fp16" if precision == "fp16" else "tf32"
     weights = (x.base.value for x in (left, right) if x.base.value is not None)
     overflows = precision == "fp16" and not all(map(fits_float16, weights))
     return precision if right.dtype == FLOAT32 and not overflows else "fp32"
@@ -118,7 +124,7 @@ def _in_strips(x: Tensor) -> Tensor:
 
 def addressable(x: Tensor, view: Callable[[Tensor], Tensor], operands: Precision, target: Target) -> Tensor:
     """`view(x)`, of `x` as it is if the template can address that, and otherwise of a copy."""
-    x = (x.widen() if target.backend == "cpu" else x).pad_to_multiple(-1, _CHUNK[operands])
+    x = (x.widen() if target.backend == "cpu" or operands == "tf32" else x).pad_to_multiple(-1, _CHUNK[operands])
     for left in (view(x), view(Tensor.make(Copy(), x))):
         if _is_addressable(left, operands):
             return left
@@ -142,13 +148,14 @@ def _is_addressable(left: Tensor, operands: Precision) -> bool:
 
 def contract_in_parts(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
     """[batch, rows, taps, run] by [batch, taps, run, columns]. A long sum for a small result is split into a batch."""
+    right = right.widen() if operands == "tf32" else right
     right = right.pad_to_multiple(2, _CHUNK[operands] if reading == "along" else 1)
     (batch, taps, run, columns), rows = right.shape, left.shape[1]
     by_run, parts = same(taps, 1), 1
     if right.value is None:
         whole, unit = (run, 32) if by_run else (taps, 1)
         divisors = [count for count in range(2, _MOST_PARTS + 1) if multiple_of(whole, count * unit)]
-        parts = choose_parts(_problem(left, right, operands, reading, target), divisors, target)
+        parts = choose_parts(problem_of(left, right, operands, reading, target), divisors, target)
     if parts == 1:
         return _contract(left, right, operands, reading, target)
     each = (1, run // parts) if by_run else (taps // parts, run)
@@ -157,16 +164,16 @@ def contract_in_parts(left: Tensor, right: Tensor, operands: Precision, reading:
     return sums.reshape((batch, parts, rows, columns)).sum(1)
 
 
-def _problem(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Problem:
+def problem_of(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Problem:
     (batch, taps, run, columns), rows = right.shape, left.shape[1]
-    if target.backend == "cpu" and not isinstance(rows, int):
+    if (target.backend == "cpu" or target.keeps_cache) and not isinstance(rows, int):
         rows = max(hint(rows), _MANY_ROWS)  # one plan serves every size there, and a tile for few rows is slow on many
     return Problem(hint(batch), hint(rows), hint(columns), hint(taps), hint(run), operands, reading == "across")
 
 
 def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
     batch, taps, run, columns = right.shape
-    problem = _problem(left, right, operands, reading, target)
+    problem = problem_of(left, right, operands, reading, target)
     if _may_round(right, target) and prefers_halves(problem, target):
         return _in_halves(left, right, problem._replace(operands="fp16"), target)
     tile = choose_tile(problem, target)

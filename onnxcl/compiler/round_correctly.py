@@ -3,6 +3,7 @@
 OpenCL lets a device be a few bits off. Elsewhere that is as harmless as any other rounding.
 """
 
+from onnxcl.graph.contractions import MatrixVector, PanelProduct
 from onnxcl.graph.dtypes import FLOAT32, is_float, widened
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Conv, Correlate, Map, MatMul, Primitive
@@ -11,6 +12,7 @@ from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
 _EXACT: dict[Primitive, Map] = {Map("div"): Map("exact_div"), Map("sqrt"): Map("exact_sqrt")}
+_PRODUCTS = MatMul | Conv | Correlate | PanelProduct | MatrixVector
 _STEPS = (Map("floor"), Map("ceil"), Map("round"), Map("rem"))
 
 
@@ -32,7 +34,7 @@ def _decisive(graph: Graph, target: Target) -> set[Tensor]:
     found: set[Tensor] = set()
     while pending:
         node = pending.pop()
-        if node not in found and is_float(node.dtype) and not isinstance(node.op, MatMul | Conv | Correlate):
+        if node not in found and is_float(node.dtype) and not isinstance(node.op, _PRODUCTS):
             found.add(node)
             pending += node.inputs
             if isinstance(node.op, Carried):

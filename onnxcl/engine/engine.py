@@ -68,11 +68,13 @@ class Engine:
     def _build(self, graph: Graph, symbols: Sequence[Expr], bind: Callable[[Plan], Bound]) -> Bound:
         # A start from stored plans does without these.
         from onnxcl.compiler import compile_graph
+        from onnxcl.engine.dot_probe import with_dot
         from onnxcl.engine.probe import with_features, with_matrix_units
 
         target, sizes = with_features(self.context, self.target), tuple(symbol.key for symbol in symbols)
         if target.options.precision != "fp32" or any(x.dtype == FLOAT16 for x in graph.nodes):
             target = with_matrix_units(self.context, target)
+        target = with_dot(self.context, target, graph)
         while True:
             try:
                 return bind(compile_graph(graph, replace(target, group_size=self._group_size), sizes))

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxcl.errors import InputError, ModelError, one_line
 from onnxcl.graph.dtypes import Data, DType
-from onnxcl.runtime.array import Array, buffer_of, plain
+from onnxcl.runtime.array import Array, check_alive, plain
 from onnxcl.runtime.opencl.device import Device
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Port:
         if self.dtype is None:
             return value
         if isinstance(value, Array):
-            buffer_of(value)  # a freed array is refused even if no kernel reads it
+            check_alive(value)  # a freed array is refused even if no kernel reads it
             if value.device is not device:
                 value = value.numpy()
         else:
@@ -121,9 +121,12 @@ class Port:
     def _fits(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            wanted == size or not isinstance(wanted, int) for wanted, size in zip(self.shape, shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        for wanted, size in zip(self.shape, shape, strict=True):  # noqa: SIM110, as a decoder has many inputs a token
+            if wanted != size and type(wanted) is int:
+                return False
+        return True
 
     def _advice(self, shape: tuple[int, ...]) -> str:
         if self._fits((1, *shape)):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnxcl.engine import donation
 from onnxcl.engine.archive import Archive, Compiled
 from onnxcl.engine.engine import Engine
 from onnxcl.engine.interruptions import Abandoned, Cold, is_wanted, warm_only
@@ -152,7 +153,9 @@ class Planner:
         for those that data decides.
         """
         is_large = self.source.is_large
-        if is_large:
+        lengths = {(name, axis): length for name, axis, length in donation.lengths(self.source, specs_of(values))}
+        history.lengths |= lengths
+        if is_large and not lengths:
             for name in self.source.required:
                 rank = len(getattr(values.get(name), "shape", ()))
                 history.expect(name, open_axes(self.source.ports[name].shape or (), rank))
@@ -202,10 +205,13 @@ class Planner:
             data = look(name)
             return Tensor.of(patterns.note_contents(name, data, as_sizes), data.dtype)
 
-        stage = lower(self.model, patterns.specs, read, self._engine.target.lacking)
+        stage = lower(self.model, patterns.specs, read, self._engine.target.lacking, donation.donated(patterns.specs))
         self._report(stage.fallback)
         executable = self._engine.compile(stage.graph, patterns.symbols, self._blame)
         details = {name: x for name, x in vars(stage).items() if name != "graph"}
+        if marker := donation.donation_in(patterns.specs):
+            details["live"] = stage.live | {marker}
+        patterns.is_bucketed = not executable.plan.in_place  # a decoder must not compile again as its text grows
         details["messages"] = {origin: self._blame(origin) for origin in executable.plan.faults}
         return executable, details
 

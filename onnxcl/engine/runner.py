@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from onnxcl.engine.archive import Archive, Compiled
+from onnxcl.engine.donation import donated, donation
 from onnxcl.engine.engine import Engine
 from onnxcl.engine.planner import Call, OnFallback, Planner, Variant
 from onnxcl.engine.source import Fallen, Source
@@ -37,8 +38,6 @@ class Runner:
     def unjoined(self) -> Runner:
         """A runner whose every kernel has a launch of its own, and so can be timed."""
         target = self._engine.target
-        if not (target.has_relays or target.has_bundles):
-            return self
         target = replace(target, options=replace(target.options, relays=False, bundles=False))
         return Runner(self.source, self._engine.for_target(target), self._on_fallback)
 
@@ -103,7 +102,10 @@ class Runner:
             @cache
             def captured() -> dict[str, Any]:
                 given = {name: values[name] for name in body.captured if name in values}
-                return given if is_branch else {name: for_reuse(x, device) for name, x in given.items()}
+                if not is_branch:
+                    return {name: for_reuse(x, device) for name, x in given.items()}
+                others = (model.reads[other] for other in variant.hosted if other != number)
+                return given | donation(donated(values).difference(variant.live, *others).intersection(given))
 
             def run(*inputs: Any) -> list[Any]:
                 feed = captured() | body.bind(inputs)

@@ -1,6 +1,7 @@
 """Noticing which sizes change from call to call, and giving those symbols."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,20 @@ from onnxcl.graph.primitives import Spec
 from onnxcl.plan.signature import Signature
 
 
+class Length(NamedTuple):
+    """A size that is known to vary, in step with only those of the same `label`."""
+
+    label: str
+    least: int  # that its symbol stands for
+
+
 class SizeHistory:
     """The first value seen at each place, and the places where another has been seen since."""
 
     def __init__(self) -> None:
         self._first: dict[Hashable, int] = {}
         self._varied: set[Hashable] = set()
+        self.lengths: dict[tuple[Hashable, int], Length] = {}  # by place
         self.is_pinned = False  # whether symbols have led to expressions that are too long, so no size gets one
 
     def expect(self, where: Hashable, positions: Iterable[int]) -> None:
@@ -35,7 +44,7 @@ class SizeHistory:
             if data.dtype == object:
                 self.generalise((name, "contents"), map(hint, data.flat), {})
 
-    def generalise(self, where: Hashable, sizes: Iterable[int], symbols: dict[tuple[int, int], Expr]) -> Shape:
+    def generalise(self, where: Hashable, sizes: Iterable[int], symbols: dict[tuple[int | str, int], Expr]) -> Shape:
         """`sizes`, with a symbol for each that has varied.
 
         Sizes that have moved together share a symbol, kept in `symbols`. 0 and 1 stay as they are, since they change
@@ -46,9 +55,11 @@ class SizeHistory:
             first = self._first.setdefault((where, position), size)
             if size != first:
                 self._varied.add((where, position))
-            least = 1 if first == 0 else 2
-            if (where, position) in self._varied and least <= size <= LARGEST and not self.is_pinned:
-                result.append(symbols.setdefault((first, size), size_symbol(f"s{len(symbols)}", size)))
+            length = self.lengths.get((where, position))
+            label, least = length or (first, 1 if first == 0 else 2)
+            if (length or (where, position) in self._varied) and least <= size <= LARGEST and not self.is_pinned:
+                symbol = size_symbol(f"s{len(symbols)}", size, least if length else 1)
+                result.append(symbols.setdefault((label, size), symbol))
             else:
                 result.append(size)
         return tuple(result)
@@ -60,9 +71,10 @@ class Patterns:
     def __init__(self, history: SizeHistory, specs: Mapping[str, Spec | None], *, is_exact: bool = False) -> None:
         """With `is_exact` no size gets a symbol, although `history` sees them all."""
         self._history, self._is_exact = history, is_exact
-        self._symbols: dict[tuple[int, int], Expr] = {}
+        self._symbols: dict[tuple[int | str, int], Expr] = {}
         self.names = list(specs)  # as they were given, whereas `specs` are sorted so that equal calls get equal symbols
         self.contents: dict[str, Data] = {}
+        self.is_bucketed = True  # whether a GPU's plan is for about these sizes only
         self.specs = {
             name: spec and Spec(self._generalise(name, spec.shape), spec.dtype) for name, spec in sorted(specs.items())
         }

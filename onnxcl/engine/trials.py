@@ -68,7 +68,7 @@ def converts_halves(name: Name, target: Target) -> bool:
         floats = halves.astype(FLOAT32) * np.float32(0.7)
         expected: dict[str, Data] = {"wide": halves.astype(FLOAT32), "narrow": floats.astype(FLOAT16)}
     outputs = {"wide": _input("a", halves).cast(FLOAT32), "narrow": _input("b", floats).cast(FLOAT16)}
-    return _gives(name, target, Graph(outputs), {"a": halves, "b": floats}, expected)
+    return gives(name, target, Graph(outputs), {"a": halves, "b": floats}, expected)
 
 
 def reduces_in_sub_groups(name: Name, target: Target) -> bool:
@@ -76,7 +76,7 @@ def reduces_in_sub_groups(name: Name, target: Target) -> bool:
     numbers[2, 77] = np.nan
     x = _input("x", numbers)
     expected = {"sum": numbers.sum(1), "peak": numbers.max(1)}
-    return _gives(name, target, Graph({"sum": x.sum(1), "peak": x.max(1)}), {"x": numbers}, expected)
+    return gives(name, target, Graph({"sum": x.sum(1), "peak": x.max(1)}), {"x": numbers}, expected)
 
 
 def time_copies(name: Name, target: Target) -> Pace:
@@ -161,7 +161,7 @@ def _copied(context: Context) -> int:
     return min(_COPIED, context.allocation_bytes // 32 * 4)
 
 
-def _gives(name: Name, target: Target, graph: Graph, feed: Mapping[str, Data], expected: Mapping[str, Data]) -> bool:
+def gives(name: Name, target: Target, graph: Graph, feed: Mapping[str, Data], expected: Mapping[str, Data]) -> bool:
     try:
         executable = Executable(compile_graph(graph, target), _context(name), None, Weights(), str)
         results = executable.run(executable.frame({}), feed)

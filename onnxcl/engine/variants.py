@@ -126,5 +126,6 @@ def guard_bucket(target: Target, symbols: Sequence[Expr]) -> None:
 def _with_signature(patterns: Patterns, target: Target, build: Callable[[Patterns], T]) -> tuple[Signature, T]:
     with recording() as guards:
         compiled = build(patterns)
-        guard_bucket(target, patterns.symbols)
+        if patterns.is_bucketed:
+            guard_bucket(target, patterns.symbols)
     return Signature(patterns.specs, patterns.contents, tuple(guards)), compiled

@@ -6,8 +6,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from onnxcl.graph.dims import Dim, Shape, product
-from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.dtypes import FLOAT32, INT64, Data, DType
 from onnxcl.graph.primitives import Primitive, Spec
+from onnxcl.graph.quantized import WORD, Dequantize
 from onnxcl.graph.tiles import PLAIN_UNITS, Precision, Problem, Tile
 
 Reading: TypeAlias = Literal["along", "across"]  # which way a side's vectors lie in memory: along the sum, or across it
@@ -26,6 +27,9 @@ class Contract(Primitive):
 
     A GPU also reads a left side across its rows, and a right side that is not packed at all: a view of
     [batch, taps, run, columns]. A matrix unit does both or neither.
+
+    With `integers`, each element of the left side is a word of such numbers, and each of the right side has as many
+    signed bytes. The result is the bits of an int32.
     """
 
     problem: Problem
@@ -33,12 +37,16 @@ class Contract(Primitive):
     columns: Dim
     right: Reading | None = None  # None if it is packed
     is_grouped: bool = False  # whether its tiles are too few for the device, and count on sharing a launch
+    integers: DType | None = None
 
     def infer(self, *inputs: Spec) -> Spec:
-        return Spec((*inputs[0].shape[:2], self.columns), FLOAT32)
+        return Spec((*inputs[0].shape[:2], self.columns), FLOAT32 if self.integers is None else WORD)
 
     def evaluate(self, *inputs: Data) -> Data:
         a, b = inputs
+        if self.integers is not None:
+            a = np.ascontiguousarray(a).view(self.integers).astype(INT64)
+            b = np.ascontiguousarray(b[..., None]).view(np.int8).swapaxes(4, 5).reshape(*b.shape[:3], -1, b.shape[4])
         if self.right is not None:
             b = b[:, None]
         elif self.tile.unit not in PLAIN_UNITS:
@@ -49,6 +57,55 @@ class Contract(Primitive):
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:
         return 2 * product(result.shape) * self.problem.taps * self.problem.run
+
+
+@dataclass(frozen=True)
+class PanelProduct(Primitive):
+    """On a CPU: [rows, terms] by packed weights, which lie in panels of columns, giving [rows, columns].
+
+    The next three inputs are those of `weights`, as [panels, words or blocks, columns of a panel]. A left side of
+    bytes comes with two more, [rows, pieces]: the scale of each piece of a row, and the sum of the piece.
+    """
+
+    weights: Dequantize
+    columns: int
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec((inputs[0].shape[0], self.columns), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        left = inputs[0]
+        if len(inputs) > 4:
+            left = left * np.repeat(inputs[4], left.shape[1] // inputs[4].shape[1], 1)
+        rows = (x.swapaxes(1, 2).reshape(-1, x.shape[1]) if x.ndim else x for x in inputs[1:4])
+        return left @ self.weights.evaluate(*rows)[: self.columns].T
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        return 2 * product(result.shape) * self.weights.length
+
+
+@dataclass(frozen=True)
+class MatrixVector(Primitive):
+    """On a GPU: a few rows [rows, terms] by packed weights, whose three inputs follow, giving [rows, columns].
+
+    A fifth input is the gain of an RMS norm, which the rows go through first. Any terms beyond `normed` are zeros.
+    """
+
+    weights: Dequantize
+    normed: int = 0
+    epsilon: float = 0
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Spec((inputs[0].shape[0], inputs[1].shape[0]), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        left = inputs[0]
+        if self.normed:
+            left = left * inputs[4] / np.sqrt((left * left).sum(1, keepdims=True) / self.normed + self.epsilon)
+        return left @ self.weights.evaluate(*inputs[1:4]).T
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        return 2 * product(result.shape) * self.weights.length
 
 
 @dataclass(frozen=True)
@@ -90,6 +147,57 @@ class Attend(Primitive):
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:
         return 2 * product(inputs[0].shape) * result.shape[-1]
+
+
+@dataclass(frozen=True)
+class AttendInParts(Attend):
+    """For a few queries, which alone would leave most cores idle: attention to each of `parts` runs of `keys` keys.
+
+    It gives […, parts, M, E + tail]: the weighted sums of the values, then the greatest logit, from which the weights
+    are measured, and then the sum of the weights.
+    """
+
+    parts: Dim = 1
+    keys: Dim = 1
+    tail: int = 2
+
+    def infer(self, *inputs: Spec) -> Spec:
+        *batch, rows, _ = inputs[0].shape
+        return Spec((*batch, self.parts, rows, inputs[1].shape[-1] + self.tail), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        (logits, values), results = inputs, []
+        for part in range(int(self.parts)):
+            own = slice(part * int(self.keys), (part + 1) * int(self.keys))
+            peak = logits[..., own].max(-1, keepdims=True, initial=-np.inf)
+            powers = np.exp(logits[..., own] - np.where(peak == -np.inf, 0, peak))
+            totals = powers.sum(-1, keepdims=True).repeat(self.tail - 1, -1)
+            results.append(np.concatenate([powers @ values[..., own, :], peak, totals], -1))
+        return np.stack(results, -3)
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        return 2 * product(inputs[0].shape) * self.columns
+
+
+@dataclass(frozen=True)
+class JoinParts(Primitive):
+    """The result of attention, from that of an `AttendInParts` with the same attributes."""
+
+    columns: int
+    zeros: Zeros
+    tail: int
+
+    def infer(self, *inputs: Spec) -> Spec:
+        *batch, _, rows, _ = inputs[0].shape
+        return Spec((*batch, rows, self.columns), FLOAT32)
+
+    def evaluate(self, *inputs: Data) -> Data:
+        sums, peaks, totals = inputs[0], *np.moveaxis(inputs[0][..., -self.tail :, None], -2, 0)[:2]
+        peak = peaks.max(-3, keepdims=True)
+        weights = np.exp(peaks - np.where(peak == -np.inf, 0, peak))
+        total = (weights * totals).sum(-3)
+        is_zero = {"never": False, "if masked": total == 0, "if undefined": ~(total > 0)}[self.zeros]
+        return np.where(is_zero, 0, (weights * sums[..., : self.columns]).sum(-3) / total)
 
 
 @dataclass(frozen=True)

@@ -248,9 +248,9 @@ def _record(guard: Guard) -> None:
     _guards.get()[guard] = None
 
 
-def size_symbol(name: str, seen: int) -> Expr:
-    """A positive size that is `seen` now and may differ in the next call."""
-    return Expr({(Symbol(name, 1, LARGEST, hint=seen),): 1})
+def size_symbol(name: str, seen: int, least: int = 1) -> Expr:
+    """A size that is `seen` now and may differ in the next call."""
+    return Expr({(Symbol(name, least, LARGEST, hint=seen),): 1})
 
 
 def index_symbol(name: str, limit: Dim) -> Dim:

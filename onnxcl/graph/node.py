@@ -15,7 +15,9 @@ from onnxcl.graph.dtypes import FLOAT16, FLOAT32, Data, DType, element, extremes
 from onnxcl.graph.primitives import (
     Bitcast,
     Cast,
+    Concat,
     Constant,
+    Input,
     Iota,
     Map,
     Primitive,
@@ -42,6 +44,7 @@ class Scope:
     # `read(tensor, as_sizes)` gives a tensor's contents as a constant, which may be symbolic if `as_sizes`.
     read: Callable[[Any, bool], Any] | None = None
     keep: Callable[[Any], Any] | None = None  # see `Tensor.kept`
+    updates: dict[Any, Any] = field(default_factory=dict)  # see `as_update`
     nodes: dict[tuple[Primitive, tuple[Any, ...]], Any] = field(default_factory=dict)
 
 
@@ -111,8 +114,11 @@ class Node:
         """The result, if it is known now and worth keeping."""
         if isinstance(op, Constant):
             return None
+        if isinstance(op, Input) and all(isinstance(size, Expr) or size > 0 for size in spec.shape):
+            return None  # an empty cache shares its plan with longer ones
+        read = [x for x in inputs if not (isinstance(op, Concat) and x.may_be_empty)]
         # These comparisons guard that a symbolic size is not zero, so no kernel ever meets an empty tensor.
-        if 0 in spec.shape or any(0 in x.shape for x in inputs):
+        if 0 in spec.shape or any(0 in x.shape for x in read):
             filler = cls.of(np.full([1] * len(spec.shape), op.from_nothing(spec.dtype), spec.dtype), spec.dtype)
             if is_static(spec.shape) and hint(product(spec.shape)) <= _LARGEST_GROWTH:
                 return cls.of(np.broadcast_to(filler.op.evaluate(), tuple(map(int, spec.shape))), spec.dtype)
@@ -169,6 +175,11 @@ class Node:
     @property
     def size(self) -> Dim:
         return product(self.shape)
+
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether it is an input that is empty in only some calls. Any reader but a `Concat` guards against that."""
+        return isinstance(self.op, Input) and any(isinstance(x, Expr) and x.bounds[0] == 0 for x in self.shape)
 
     @property
     def value(self) -> Data | None:

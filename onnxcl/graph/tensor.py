@@ -306,7 +306,7 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     axis = parts[0].axis(axis)
     # Empty parts are dropped. One of another rank stays, so that `Concat` reports it.
-    kept = [x for x in parts if x.rank != parts[0].rank or x.shape[axis] != 0] or parts[:1]
+    kept = [x for x in parts if x.rank != parts[0].rank or x.may_be_empty or x.shape[axis] != 0] or parts[:1]
     return kept[0] if len(kept) == 1 else Tensor.make(Concat(axis), *kept)
 
 

@@ -5,7 +5,7 @@ without a lowering, or at one whose shape depends on data. Most models are a sin
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import onnx
@@ -17,6 +17,7 @@ from onnxcl.graph.graph import Graph, in_order, is_in_loop
 from onnxcl.graph.node import SMALL, building
 from onnxcl.graph.primitives import ENTROPY, Concat, Constant, Input, Iota, Spec
 from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.graph.updates import write_in_place
 from onnxcl.importer.float16_range import WIDE, as_operand, may_overflow
 from onnxcl.importer.model import Model
 from onnxcl.importer.operator_sets import is_driven
@@ -49,11 +50,13 @@ def lower(
     specs: Mapping[str, Spec | None],
     read: Callable[[str, bool], Tensor],
     lacking: frozenset[str] = frozenset(),
+    donated: frozenset[str] = frozenset(),
 ) -> Stage:
     """Lower the next stage.
 
     `specs` describes the values at hand; None stands for one that is no tensor. `read(name, sizes)` gives the contents
     of one as a constant, symbolic if `sizes` allows. `lacking` names C types that the device does not have.
+    The `donated` values may be overwritten, once nothing else needs them.
     """
     builder = _StageBuilder(model, specs, read, lacking)
     with building() as scope:
@@ -61,7 +64,10 @@ def lower(
         for number in model.needed(builder.wanted, specs):
             scope.origin = (number,)
             builder.add(number)
-    return builder.finish()
+    stage = builder.finish()
+    if spare := donated.difference(stage.live, *(model.reads[number] for number in stage.hosted)):
+        return replace(stage, graph=write_in_place(stage.graph, spare, scope.updates))
+    return stage
 
 
 @dataclass

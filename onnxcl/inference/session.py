@@ -12,6 +12,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, cast, get_args
 
 from onnxcl.engine.archive import save
+from onnxcl.engine.donation import donation
 from onnxcl.engine.engine import Engine
 from onnxcl.engine.feeds import NodeArg, accept_feed, listed_names, random_feed
 from onnxcl.engine.planner import Call
@@ -145,12 +146,17 @@ class InferenceSession:
         return [self._own(name, on_host(results[name])) for name in output_names or self._outputs]
 
     def execute(self, feed: Mapping[str, Any], donate: Iterable[str] = ()) -> dict[str, Any]:
-        """The outputs as Arrays, without waiting for them. The inputs named in `donate` may be overwritten.
+        """The outputs as Arrays, without waiting for them. The Arrays named in `donate` may not be used again.
 
         A sequence is a list of Arrays. Strings and maps, which no device can hold, come back as they do from `run`.
         """
-        listed_names([donate] if isinstance(donate, str) else donate or (), self._ports, "input")
-        results, _ = self._dispatch(self._accept(feed), to_host=False)
+        names = listed_names([donate] if isinstance(donate, str) else donate or (), self._ports, "input")
+        values = self._accept(feed)
+        if names and self._replicas is None:
+            if len(set(map(id, values.values()))) < len(values):  # one array under two names must not be overwritten
+                values |= {name: detached(values[name]) for name in names if name in values}
+            values |= donation(names)
+        results, _ = self._dispatch(values, to_host=False)
         return {name: on_device(self._own(name, x), self.device) for name, x in results.items()}
 
     def stream(self, feeds: Iterable[Mapping[str, Any]], depth: int = 2) -> Iterator[list[Any]]:

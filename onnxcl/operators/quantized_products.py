@@ -1,7 +1,8 @@
 """Matrix products and convolutions of quantized values."""
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dtypes import FLOAT32, element, is_float, is_integer
+from onnxcl.graph.dims import same
+from onnxcl.graph.dtypes import FLOAT32, INT32, element, is_float, is_integer
 from onnxcl.graph.tensor import Tensor
 from onnxcl.operators.axes import along
 from onnxcl.operators.checks import broadcastable, scalar
@@ -16,8 +17,11 @@ from onnxcl.operators.windows import Window
 @operator("MatMulInteger", since=10)
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     rows, columns = as_matrices(a, b)
-    left = _factor(rows, _per_row(a_zero, rows, "a_zero_point") if a_zero else None)
-    right = _factor(columns, broadcastable(b_zero, columns.shape, "b_zero_point") if b_zero else None)
+    a_zero = _per_row(a_zero, rows, "a_zero_point") if a_zero else None
+    b_zero = broadcastable(b_zero, columns.shape, "b_zero_point") if b_zero else None
+    left, right = _factor(rows, a_zero), _factor(columns, b_zero)
+    if columns.rank == 2 and _suits_dot_instructions(a_zero, right):
+        return (_as_int32(rows, a_zero) @ _as_int32(columns, b_zero)).reshape(product_shape(a, b))
     return exact_matmul(left, right).reshape(product_shape(a, b))
 
 
@@ -50,8 +54,11 @@ def integer_convolution(
     if w.rank < 3:
         raise ModelError(f"weights of shape {w.shape} have no spatial axis")
     # Padding comes after the shift, and so stands for the zero point.
-    image = _factor(x, scalar(x_zero, "x_zero_point") if x_zero else None)
-    filters = _factor(w, _per_feature(w_zero, w, 0, "w_zero_point") if w_zero else None)
+    x_zero = scalar(x_zero, "x_zero_point") if x_zero else None
+    w_zero = _per_feature(w_zero, w, 0, "w_zero_point") if w_zero else None
+    image, filters = _factor(x, x_zero), _factor(w, w_zero)
+    if group == 1 and _suits_dot_instructions(x_zero, filters):
+        return convolution(_as_int32(x, x_zero), _as_int32(w, w_zero), window=window)
     return exact_convolution(image, filters, group, lambda x, w, n: convolution(x, w, window=window, group=n))
 
 
@@ -84,6 +91,15 @@ def _factor(x: Tensor, zero: Tensor | None) -> Factor:
     if zero and zero.dtype != x.dtype:
         raise ModelError(f"{x.dtype} values cannot have a zero point of type {zero.dtype}")
     return centred(x, zero)
+
+
+def _suits_dot_instructions(left_zero: Tensor | None, right: Factor) -> bool:
+    """Those are for known weights. The compiler finds the bytes again behind a product of int32."""
+    return right.values.value is not None and (left_zero is None or same(left_zero.size, 1))
+
+
+def _as_int32(x: Tensor, zero: Tensor | None) -> Tensor:
+    return x.cast(INT32) if zero is None else x.cast(INT32) - zero.cast(INT32)
 
 
 def _requantized(total: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:

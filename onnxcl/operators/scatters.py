@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
 from onnxcl.graph.algorithms import scatter
+from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import BOOL, INT32, INT64, is_float
 from onnxcl.graph.primitives import replaced
-from onnxcl.graph.tensor import Tensor, constant, full, iota, where
+from onnxcl.graph.tensor import Tensor, concat, constant, full, iota, where
+from onnxcl.graph.updates import Update, as_update
 from onnxcl.operators.axes import along, element_indices
 from onnxcl.operators.checks import in_range, shaped
 from onnxcl.operators.registry import operator
@@ -47,13 +49,26 @@ def tensor_scatter(
         return cache
     starts = shaped(starts, (batch,), "write_indices") if starts else constant([0], INT64)
     starts = in_range(starts, capacity - length + 1) if mode == "linear" else starts.map("rem", capacity)
-    source = iota(capacity) - along(starts, 0, 2)
-    if mode == "circular":
-        source = (source + capacity).map("rem", capacity)
-    written = (source >= 0) & (source < length)
-    written = written.reshape(replaced((source.shape[0], *[1] * (cache.rank - 1)), axis, capacity))
-    fresh = update.move_axis(axis, 1).gather(0, along(iota(batch), 0, 2), source.clip(0, length - 1))
-    return where(written, fresh.move_axis(1, axis), cache)
+    return write_runs(cache, update, starts, axis, capacity, is_circular=mode == "circular")
+
+
+def write_runs(
+    old: Tensor, new: Tensor, starts: Tensor, axis: int, length: Dim, *, is_circular: bool = False
+) -> Tensor:
+    """`old`, grown to `length` with zeros, with each sample of `new` from its start on. The runs must fit."""
+    batch, count = new.shape[0], new.shape[axis]
+    source = iota(length, starts.dtype) - along(starts, 0, 2)
+    positions = iota(count, starts.dtype) + along(starts, 0, 2)
+    if is_circular:
+        source, positions = (source + length).map("rem", length), (positions + length).map("rem", length)
+
+    def spread(x: Tensor) -> Tensor:
+        return x.reshape(replaced((x.shape[0], *[1] * (new.rank - 1)), axis, x.shape[1]))
+
+    fresh = new.move_axis(axis, 1).gather(0, along(iota(batch), 0, 2), source.clip(0, count - 1))
+    grown = concat([old, full(replaced(new.shape, axis, length - old.shape[axis]), 0, old.dtype)], axis)
+    result = where(spread((source >= 0) & (source < count)), fresh.move_axis(1, axis), grown)
+    return as_update(result, Update(old, new, spread(positions), axis))
 
 
 def _reduced(x: Tensor, places: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:

@@ -11,10 +11,10 @@ from onnxcl.graph.dims import Call, Expr, Guard, Symbol, hint
 from onnxcl.graph.dtypes import DType
 from onnxcl.graph.primitives import Constant, Spec
 from onnxcl.graph.tiles import Problem, Tile
-from onnxcl.plan.plan import Launch, Operand, Plan, Scratch
+from onnxcl.plan.plan import InPlace, Launch, Operand, Plan, Scratch
 from onnxcl.plan.signature import Signature
 
-_RECORDS = (Call, Constant, Guard, Launch, Operand, Plan, Problem, Scratch, Signature, Spec, Symbol, Tile)
+_RECORDS = (Call, Constant, Guard, InPlace, Launch, Operand, Plan, Problem, Scratch, Signature, Spec, Symbol, Tile)
 
 
 def _dtype(name: str) -> DType:

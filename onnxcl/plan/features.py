@@ -38,6 +38,22 @@ class MatrixInstruction(NamedTuple):
     is_emulated: bool = False  # in plain C with the same fragments, which lets any device check their use
 
 
+class DotInstruction(NamedTuple):
+    """Adds the products of a word of integers and as many signed bytes to a word of sums, exactly.
+
+    Its texts are C expressions on vectors of `lanes` uints, which are {left}, {right} and {sums}. Where the left
+    integers are wider than bytes, the right ones have been widened too.
+    """
+
+    name: str
+    left: str  # NumPy's name for the type of the integers on the left
+    call: str
+    lanes: int = 0  # 0 for any number
+    declarations: str = ""
+    # A quicker pair for codes below 16 on the left, and bytes on the right: one for up to 8 words, and one to finish.
+    for_codes: tuple[str, str] | None = None
+
+
 class Features(NamedTuple):
     sub_groups: SubGroups | None = None
     has_half: bool = False  # arithmetic on halves, which rounds to the nearest and overflows to infinity

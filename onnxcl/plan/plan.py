@@ -48,6 +48,14 @@ class Place(NamedTuple):
     offset: int  # in bytes
 
 
+class InPlace(NamedTuple):
+    """An output that lies in the memory of an input, which has room for more positions along one axis."""
+
+    input: int
+    axis: int
+    room: Dim
+
+
 @dataclass(frozen=True)
 class Plan:
     prelude: str
@@ -55,6 +63,7 @@ class Plan:
     launches: tuple[Launch, ...]
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
+    in_place: dict[int, InPlace]  # by the number of the output
     weights: tuple[Data, ...]
     scratch: tuple[Scratch, ...]
     faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame

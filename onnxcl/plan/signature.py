@@ -21,8 +21,10 @@ class Signature:
     def match(self, specs: Mapping[str, Spec | None], contents: Mapping[str, Data]) -> dict[str, int] | None:
         """The value of each symbol, or None if the call does not fit."""
         sizes: dict[str, int] = {}
-        for name, pattern in self.specs.items():
-            spec = specs[name]
+        for pattern, names in self._alike:
+            spec = specs[names[0]]
+            if any(specs[name] != spec for name in names):
+                return None
             if pattern is None or spec is None:
                 if pattern is not spec:
                     return None
@@ -45,6 +47,14 @@ class Signature:
             return sizes if all(map(Guard.accepts, self.guards, self._guarded(sizes))) else None
         except ZeroDivisionError:  # the guard that protects this division does not hold
             return None
+
+    @cached_property
+    def _alike(self) -> list[tuple[Spec | None, list[str]]]:
+        """The names that have each pattern. A decoder's many caches are then matched as one."""
+        names: dict[str, list[str]] = {}
+        for name, pattern in self.specs.items():
+            names.setdefault(str(pattern), []).append(name)
+        return [(self.specs[some[0]], some) for some in names.values()]
 
     @cached_property
     def _guarded(self) -> Evaluator:

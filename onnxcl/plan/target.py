@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, Precision, Problem, Tile
 from onnxcl.plan.costs import CpuCosts, GpuCosts, RelayedCosts, TileShape, UnitCosts
-from onnxcl.plan.features import Features
+from onnxcl.plan.features import DotInstruction, Features
 
 Backend: TypeAlias = Literal["cpu", "gpu"]  # a family of kernel templates. Any device can run either
 
@@ -71,6 +71,8 @@ class Target:
     splits_launches: bool = False  # whether a long launch is cut up, since the device may drive a display
     tuned: Mapping[Problem, Tile] = field(default_factory=dict)  # what was measured to be fastest on this device
     grouped_fraction: float = 1  # one product's part of the work of those that will run as one launch
+    keeps_cache: bool = False  # whether the graph is a decoder's, whose two plans share weights and serve all lengths
+    dot: DotInstruction | None = None  # for products of integers, once a graph has needed it to be checked
     options: Options = field(default_factory=Options)
 
     def with_options(self, options: Options) -> Self:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -45,6 +46,13 @@ class Faults:
         return self.is_read and not self._flags.any()
 
 
+class Room(NamedTuple):
+    """The length that one axis has in memory. The positions beyond an array's own hold zeros."""
+
+    axis: int
+    positions: int
+
+
 class Array:
     """A tensor on a device, made by `to_device` or by `InferenceSession.execute`. It may still be being computed."""
 
@@ -56,13 +64,17 @@ class Array:
         dtype: DType,
         faults: Sequence[Faults] = (),
         lease: Lease | None = None,
+        room: Room | None = None,
     ) -> None:
         self.shape, self.dtype = shape, dtype
         self.device: Device = context.device
         self._context, self._faults = context, faults
         self._memory: Buffer | None = buffer
-        size = math.prod(shape) * dtype.itemsize
-        self._lease = None if isinstance(buffer, Counted) else lease or Lease(context.ledger, size)
+        self._room = room if room and room.positions != shape[room.axis] else None
+        self._sharers: WeakSet[Array] | None = None  # the arrays on its buffer, once there have been several
+        self._was_donated = False
+        is_counted = isinstance(buffer, Counted)
+        self._lease = None if is_counted else lease or Lease(context.ledger, math.prod(shape) * dtype.itemsize)
         context.enrol(self)
 
     def numpy(self) -> Data:
@@ -72,7 +84,7 @@ class Array:
     def wait(self) -> Array:
         """Return when the array is ready. An index that was out of range on the way to it is reported here."""
         pending = self._faults
-        buffer_of(self)
+        check_alive(self)
         with driver_errors("waiting for a result"):
             for faults in pending:  # first, so that reading them costs no wait of its own
                 faults.check()
@@ -82,6 +94,8 @@ class Array:
     def free(self) -> None:
         """Give the memory back now. Work that is already queued still completes."""
         self._memory, self._lease, self._faults = None, None, ()
+        if self._sharers is not None:
+            self._sharers.discard(self)
 
     def _release(self) -> None:
         self.free()
@@ -95,11 +109,47 @@ class Array:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
 
 
-def buffer_of(array: Array) -> Buffer:
+def check_alive(array: Array) -> Buffer:
     buffer = array._memory
     array._context.check()
-    if buffer is None:
-        raise InputError("This array was freed. Keep it until its last use, or make it again with to_device.")
+    if buffer is not None:
+        return buffer
+    if array._was_donated:
+        raise InputError("This array was donated to a call, which has overwritten it. Use that call's result instead.")
+    raise InputError("This array was freed. Keep it until its last use, or make it again with to_device.")
+
+
+def buffer_of(array: Array) -> Buffer:
+    """With the elements side by side, so the array gives up any room to grow."""
+    buffer = check_alive(array)
+    if (room := array._room) is not None:
+        buffer = _moved(array, Room(room.axis, array.shape[room.axis]))
+        array._memory, array._room = buffer, None
+    return buffer
+
+
+def surrender(array: Array, room: Room) -> Buffer:
+    """Memory that holds the array, has that `room`, and may be overwritten: its own if possible, which ends it."""
+    buffer, is_shared = check_alive(array), array._sharers is not None and len(array._sharers) > 1
+    if is_shared or not isinstance(buffer, Counted) or room != (array._room or (room.axis, array.shape[room.axis])):
+        buffer = _moved(array, room)
+    if not is_shared:
+        array._memory, array._lease, array._was_donated = None, None, True
+    return buffer
+
+
+def _moved(array: Array, room: Room) -> Buffer:
+    if array._room is not None and array._room.axis != room.axis:
+        buffer_of(array)
+    (axis, positions), context, shape = room, array._context, array.shape
+    rows, stride = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * array.dtype.itemsize
+    buffer = context.allocate(rows * positions * stride)
+    with driver_errors("moving a tensor"):
+        if positions > shape[axis]:
+            context.clear(buffer)
+        if rows * shape[axis] * stride:
+            origin = Rows(check_alive(array), 0, (array._room.positions if array._room else shape[axis]) * stride)
+            context.copy_rows(Rows(buffer, 0, positions * stride), origin, rows, shape[axis] * stride)
     return buffer
 
 
@@ -115,7 +165,8 @@ def download(array: Array, queue: Queue) -> Data:
 
 def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
     """The flags that must be clear for whatever is computed from `arrays` to be right."""
-    found = dict.fromkeys(faults for x in arrays if isinstance(x, Array) for faults in x._faults if not faults.is_clear)
+    lists = {id(x._faults): x._faults for x in arrays if isinstance(x, Array)}  # one call's results share theirs
+    found = dict.fromkeys(faults for some in lists.values() for faults in some if not faults.is_clear)
     if len(found) < _UNREAD_FAULTS:
         return list(found)
     for faults in found:
@@ -125,7 +176,11 @@ def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
 
 def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
     """Another array on the same buffer."""
-    return Array(x._context, buffer_of(x), shape, x.dtype, x._faults, x._lease)
+    buffer = check_alive(x) if shape == x.shape else buffer_of(x)
+    other = Array(x._context, buffer, shape, x.dtype, x._faults, x._lease, x._room)
+    other._sharers = x._sharers = x._sharers or WeakSet([x])
+    other._sharers.add(other)
+    return other
 
 
 def sliced(x: Array, axis: int, start: int, size: int) -> Array:

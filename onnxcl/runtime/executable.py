@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
-from weakref import finalize
+from weakref import finalize, ref
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import ENTROPY
 from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
-from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults
+from onnxcl.runtime.array import Array, Faults, Room, buffer_of, inherited_faults, surrender, to_device
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import Frame, Framer
-from onnxcl.runtime.opencl.context import Context, await_all
-from onnxcl.runtime.opencl.driver import Buffer, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
+from onnxcl.runtime.opencl.context import Context, as_bytes, await_all
+from onnxcl.runtime.opencl.driver import Buffer, Counted, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
 from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, private_bytes, set_arguments
 from onnxcl.runtime.opencl.program import Binary, binaries_of, build
 from onnxcl.runtime.opencl.stopwatch import time_launches
@@ -84,6 +84,7 @@ class Executable:
         self._staging: dict[Binding, Buffer] = {}
         self._bound: dict[Binding, Buffer | None] = {}  # setting an argument does not keep its buffer alive
         self._shared: dict[Binding, tuple[Data, Buffer]] = {}  # staging that the host reads and writes
+        self._lent: dict[Binding, ref[Buffer]] = {}  # a cache comes back with every token, and is still bound
         self._offsets: dict[Binding, int] = {}
         self._capacities: list[int] | None = None  # bytes, for each of the framer's `needs`
         self._frame: Frame | None = None
@@ -105,6 +106,7 @@ class Executable:
         self.plan = replace(plan, weights=tuple(weight.outline for weight in self._weights))
         self.digests = tuple(weight.digest for weight in self._weights)
         self._dtypes = [spec.dtype for spec in plan.outputs.values()]
+        self._only_read = sorted(set(range(len(plan.inputs))).difference(x.input for x in plan.in_place.values()))
         context.enrol(self)
 
     def read_weight(self, number: int) -> Data:
@@ -212,30 +214,46 @@ class Executable:
     def execute(self, frame: Frame, feed: Mapping[str, Data | Array], *, may_wait: bool = False) -> dict[str, Array]:
         """Results on the device, without waiting for them.
 
-        A host array is copied into a new buffer, which waits for nothing. But a large new buffer is slow to touch, so
+        A large host array is copied into a new buffer, which waits for nothing. But a new buffer is slow to touch, so
         with `may_wait` it goes into our own, once earlier work is done.
         """
         given = [self._given(feed, name) for name in self.plan.inputs]
-        specs = list(zip(frame.shapes, self._dtypes, strict=True))
+        context, in_place = self.context, self.plan.in_place
         with self._lock, self._running:
             self._enter(frame)
-            outputs = self._allocate_results([math.prod(shape) * dtype.itemsize for shape, dtype in specs])
-            lent = {Binding("output", number): buffer for number, buffer in enumerate(outputs)}
-            for number, x in enumerate(given):
-                if isinstance(x, Array):
-                    lent[Binding("input", number)] = buffer_of(x)
-                elif may_wait and x.nbytes > _LEAST_ROOM:
-                    await_all(
-                        [self.context.upload(self.context.queue, self._stage(Binding("input", number), x.nbytes), x)]
-                    )
-                else:
-                    lent[Binding("input", number)] = self.context.allocate(x.nbytes, x)
-            for key, buffer in lent.items():
-                self._lend(key, buffer)
+            fresh = [number for number in range(len(self._dtypes)) if number not in in_place]
+            sizes = [math.prod(frame.shapes[number]) * self._dtypes[number].itemsize for number in fresh]
+            outputs = dict(zip(fresh, self._allocate_results(sizes), strict=True))
+            for number, buffer in outputs.items():
+                self._lend(Binding("output", number), buffer)
+            borrowed = [self._offer(number, given[number], may_wait) for number in self._only_read]
+            rooms: dict[int, Room] = {}
+            for (number, place), positions in zip(in_place.items(), frame.rooms, strict=True):
+                x, rooms[number] = given[place.input], Room(place.axis, positions)
+                outputs[number] = surrender(x if isinstance(x, Array) else to_device(x, context.device), rooms[number])
+                self._lend(Binding("input", place.input), outputs[number])
             faults, _ = self._launch(frame, feed)
-            self.context.queue.flush()
-        arrays = (Array(self.context, buffer, *spec, faults) for buffer, spec in zip(outputs, specs, strict=True))
-        return dict(zip(self.plan.outputs, arrays, strict=True))
+            context.queue.flush()
+            del borrowed
+        return {
+            name: Array(context, outputs[number], frame.shapes[number], spec.dtype, faults, None, rooms.get(number))
+            for number, (name, spec) in enumerate(self.plan.outputs.items())
+        }
+
+    def _offer(self, number: int, x: Data | Array, may_wait: bool) -> Buffer:
+        """Bind an input. The buffer must be kept until the launches are queued."""
+        key, context = Binding("input", number), self.context
+        if isinstance(x, Array):
+            self._lend(key, buffer := buffer_of(x))
+        elif x.nbytes <= _LEAST_ROOM:  # a new buffer would cost a GPU's driver more than the copy
+            buffer = self._stage(key, x.nbytes)
+            if x.size:
+                context.post(buffer, as_bytes(x.copy()))
+        elif may_wait:
+            await_all([context.upload(context.queue, buffer := self._stage(key, x.nbytes), x)])
+        else:
+            self._lend(key, buffer := context.allocate(x.nbytes, x))
+        return buffer
 
     def _given(self, feed: Mapping[str, Data | Array], name: str) -> Data | Array:
         if name != ENTROPY:
@@ -290,6 +308,7 @@ class Executable:
         """Give back what calls have grown. A buffer that fails only when it is used would fail the smaller ones too."""
         self._bound = {key: x for key, x in self._bound.items() if key.space in ("weight", "sizes", "counters")}
         self._staging, self._capacities, self._frame, self._fast_path, self.arena_bytes = {}, None, None, None, 0
+        self._lent.clear()
         self._shared.clear()
         self._pool.free_held()
 
@@ -335,11 +354,16 @@ class Executable:
 
     def _lend(self, key: Binding, buffer: Buffer) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
+        if (earlier := self._lent.get(key)) is not None and earlier() is buffer:
+            return
         self._bind(key, buffer)
         self._bound[key] = None
+        if isinstance(buffer, Counted):
+            self._lent[key] = ref(buffer)
 
     def _bind(self, key: Binding, buffer: Buffer, offset: int = 0) -> None:
         self._fast_path = None
+        self._lent.pop(key, None)
         has_moved = self._offsets.pop(key, None) != offset
         set_arguments(self._readers.get(key, ()), buffer, offset if has_moved else None)
         self._bound[key], self._offsets[key] = buffer, offset

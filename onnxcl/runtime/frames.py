@@ -25,6 +25,7 @@ class Frame:
     launches: Launches  # with the loops unrolled, and long ones in pieces
     places: list[int]  # of each of those among the plan's launches
     shapes: list[tuple[int, ...]]  # of the outputs
+    rooms: list[int]  # of those that are written in place
     values: list[int]  # of the plan's distinct sizes
     sizes: Data  # the symbols' values
 
@@ -48,7 +49,10 @@ class Framer:
 
         self.scratch = numbered(tensor.size for tensor in plan.scratch)
         self.needs = list(distinct)  # the distinct sizes of the intermediate tensors
-        self._shapes = [numbered(spec.shape) for spec in plan.outputs.values()]
+        shapes: dict[tuple[int, ...], int] = {}
+        self._shape = [shapes.setdefault(tuple(numbered(spec.shape)), len(shapes)) for spec in plan.outputs.values()]
+        self._shapes = list(shapes)
+        self._rooms = numbered(x.room for x in plan.in_place.values())
         ranges: dict[tuple[int, int, int], int] = {}  # the groups, the most of them to launch, and their size
         self._range = [
             ranges.setdefault((groups, workers if x.elastic else sys.maxsize, x.group_size), len(ranges))
@@ -61,9 +65,23 @@ class Framer:
             self._loops.append((numbered([loop[1]])[0] if loop else None, range(body[0], body[-1] + 1)))
         self._evaluate = evaluator(distinct)
         self._symbols, self._dtype, self._pacer = plan.sizes, plan.size_dtype, Pacer(plan, cores, self._range)
+        self._latest: tuple[list[int], Launches, list[int]] | None = None
 
     def frame(self, sizes: Mapping[str, int], kernels: Sequence[Kernel], queue: Queue) -> Frame:
         values = self._evaluate(sizes)
+        counts = [values[groups] for groups, _, _ in self._ranges]
+        # A decoder has a new size with every token, but mostly the same launches.
+        key = [*counts, *(values[iterations] for iterations, _ in self._loops if iterations is not None)]
+        if (latest := self._latest) is None or latest[0] != key:
+            latest = self._latest = key, *self._launches(values, counts, kernels, queue)
+        symbols = np.array([sizes[name] for name in self._symbols], self._dtype)
+        distinct = [tuple(map(values.__getitem__, shape)) for shape in self._shapes]
+        shapes, rooms = [distinct[number] for number in self._shape], [values[room] for room in self._rooms]
+        return Frame(*latest[1:], shapes, rooms, values, symbols)
+
+    def _launches(
+        self, values: list[int], counts: list[int], kernels: Sequence[Kernel], queue: Queue
+    ) -> tuple[Launches, list[int]]:
         ranges = [(min(values[groups], most) * size, 1) for groups, most, size in self._ranges]
         assert (0, 1) not in ranges, "OpenCL 1.2 has no empty launches"
         once: list[Enqueued] = list(zip(kernels, map(ranges.__getitem__, self._range), self._group, repeat(None)))
@@ -75,8 +93,5 @@ class Framer:
             else:  # a launch's offset counts the iterations
                 launches += [(*once[place][:3], (0, n)) for n in range(values[iterations]) for place in body]
                 places += list(body) * values[iterations]
-        symbols = np.array([sizes[name] for name in self._symbols], self._dtype)
-        shapes = [tuple(map(values.__getitem__, shape)) for shape in self._shapes]
-        counts = [values[groups] for groups, _, _ in self._ranges]
         launches, places, cuts = self._pacer.pace(launches, places, counts)
-        return Frame(Launches(queue, launches, cuts), places, shapes, values, symbols)
+        return Launches(queue, launches, cuts), places

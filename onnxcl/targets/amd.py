@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from onnxcl.plan.features import Fragment, MatrixInstruction
+from onnxcl.plan.features import DotInstruction, Fragment, MatrixInstruction
 from onnxcl.targets.family import Description, Family, Traits
 
 _VENDOR = 0x1002
@@ -40,6 +40,12 @@ MFMA = WMMA._replace(
 )
 _INSTRUCTIONS = {r"gfx11\w\w": WMMA, r"gfx120\w": WMMA_4, r"gfx9(08|0a|4\w|5\w)": MFMA}
 
+SDOT4 = DotInstruction("sdot4", "int8", "(uint)__builtin_amdgcn_sdot4({left}, {right}, {sums}, false)", lanes=1)
+SUDOT4 = DotInstruction(
+    "sudot4", "uint8", "(uint)__builtin_amdgcn_sudot4(false, {left}, true, {right}, {sums}, false)", lanes=1
+)
+_DOTS = {r"gfx1[12]\w\w": SUDOT4, r"gfx(90[68a]|9[45]\w|101[12]|103\w)": SDOT4}
+
 
 class Amd(Family):
     instructions = (WMMA, WMMA_4, MFMA)
@@ -61,4 +67,5 @@ class Amd(Family):
         if sub_groups is not None and (width := device.query("wavefront_width_amd")):
             sub_groups = sub_groups._replace(size=width)
         claims = traits.claims._replace(sub_groups=sub_groups, instruction=instruction)
-        return replace(traits, target=target, claims=claims, multipliers=64)
+        dots = tuple(row for chip, row in _DOTS.items() if re.match(chip, device.name))
+        return replace(traits, target=target, claims=claims, multipliers=64, dots=dots)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxcl.plan.features import Features, MatrixInstruction
+from onnxcl.plan.features import DotInstruction, Features, MatrixInstruction
 from onnxcl.plan.target import MatrixUnit, Target
 
 
@@ -35,6 +35,7 @@ class Traits:
     claims: Features = field(default_factory=Features)  # to be checked before they are used
     multipliers: int = 64  # of floats in each of the target's cores, by which devices are ranked
     units: tuple[MatrixUnit, ...] = ()  # to probe in this order, until one fails
+    dots: tuple[DotInstruction, ...] = ()  # to try in this order, until one works
     tuned: Path | None = None  # tuning results that come with onnxcl
     alias: str = ""  # a further word by which a user may choose the device
     is_generic_driver: bool = False  # which ranks after a maker's own

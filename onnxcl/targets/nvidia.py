@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxcl.plan.costs import FmaCosts, RelayedCosts, UnitCosts
+from onnxcl.plan.features import DotInstruction
 from onnxcl.plan.target import MatrixUnit
 from onnxcl.targets.family import Description, Family, Traits
 
@@ -63,6 +64,18 @@ WGMMA = MMA._replace(
 )
 # fmt: on
 
+DP4A = DotInstruction(
+    name="dp4a",
+    left="uint8",
+    lanes=1,
+    declarations="""
+HELPER uint dp4a(uint left, uint right, uint sums) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sums) : "r"(left), "r"(right));
+    return sums;
+}""",
+    call="dp4a({left}, {right}, {sums})",
+)
+
 
 class Nvidia(Family):
     units = (MMA._replace(name="emulated", is_emulated=True), MMA, WGMMA)
@@ -74,7 +87,7 @@ class Nvidia(Family):
         generation = device.query("compute_capability_major_nv")
         # The driver says 256 of every kernel, but builds each for the size that it requires.
         traits = replace(traits, reports_group_limits=False, units=(MMA,) if generation >= _AMPERE else ())
-        traits = replace(traits, multipliers=128)
+        traits = replace(traits, multipliers=128, dots=(DP4A,))
         if generation != _HOPPER:
             return traits
         target = replace(

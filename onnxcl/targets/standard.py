@@ -10,6 +10,7 @@ import platform
 from onnxcl.plan.costs import CpuCosts, GpuCosts, GroupedLimits, RelayLimits
 from onnxcl.plan.features import Features, SubGroups
 from onnxcl.plan.target import Target
+from onnxcl.targets.dots import cpu_dots
 from onnxcl.targets.family import Description, Traits
 
 CPU_COSTS = CpuCosts(
@@ -71,7 +72,12 @@ def standard_traits(device: Description) -> Traits:
     )
     half_config = device.query("half_fp_config") if "cl_khr_fp16" in device.extensions else None
     has_half = (half_config or 0) & _HALF_ROUNDING == _HALF_ROUNDING
-    return Traits(device.kind, target, Features(_sub_groups(device), has_half))
+    return Traits(
+        device.kind,
+        target,
+        Features(_sub_groups(device), has_half),
+        dots=cpu_dots(lanes) if device.kind == "cpu" else (),
+    )
 
 
 def _sub_groups(device: Description) -> SubGroups | None:

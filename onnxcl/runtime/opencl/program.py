@@ -150,12 +150,12 @@ def _flags(context: Context, prelude: str) -> list[str]:
 def _setting(context: Context, prelude: str) -> str:
     handle = context.handle
     driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
-    instructions = _instruction_sets() if context.device.kind == "cpu" else ""
+    instructions = instruction_sets() if context.device.kind == "cpu" else ""
     return _digest(f"{driver} {platform.machine()} {instructions} {_flags(context, prelude)} {prelude}")
 
 
 @lru_cache(1)
-def _instruction_sets() -> str:
+def instruction_sets() -> str:
     """Virtual machines give CPUs of several generations one name, and code for one can crash another."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
         return next((line for line in file if line.startswith(("flags", "Features"))), "")
