@@ -13,6 +13,7 @@ _PUBLIC = {
     "bridges.tensorflow.entry": "keras_layer tf_function",
     "converters": "convert",
     "errors": "ConversionError DeviceError Error FallbackWarning InputError ModelError TrainingError UnsupportedError",
+    "generation.generator": "Generator",
     "inference.session": "InferenceSession",
     "runtime.array": "Array to_device",
     "runtime.opencl.device": "Device devices",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from onnxcl.errors import ModelError as ModelError
     from onnxcl.errors import TrainingError as TrainingError
     from onnxcl.errors import UnsupportedError as UnsupportedError
+    from onnxcl.generation.generator import Generator as Generator
     from onnxcl.inference.session import InferenceSession as InferenceSession
     from onnxcl.runtime.array import Array as Array
     from onnxcl.runtime.array import to_device as to_device

@@ -17,6 +17,7 @@ from onnxcl.cli.demo import demo
 from onnxcl.cli.devices import devices
 from onnxcl.cli.execute import execute
 from onnxcl.cli.explain import explain
+from onnxcl.cli.generate import generate
 from onnxcl.cli.profile import profile
 from onnxcl.cli.run import run
 from onnxcl.cli.serve import serve
@@ -32,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, devices, convert, run, check, explain, profile, train, serve, tune, bench, cache):
+for command in (demo, devices, convert, run, generate, check, explain, profile, train, serve, tune, bench, cache):
     app.command(cls=options.Command)(options.converting(command))
 app.command("compile")(options.converting(compile_model))
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)

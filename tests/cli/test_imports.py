@@ -33,6 +33,7 @@ LINES = [
     ("convert gone.keras -o net.onnx", 2, RUNNING),
     ("compile tiny.onnx", 0, RUNNING),
     ("run tiny.onnx", 0, RUNNING),
+    ("generate gone hi", 2, RUNNING - {"onnx"}),
     ("explain tiny.onnx", 0, RUNNING),
     ("profile tiny.onnx", 0, RUNNING),
     ("tune tiny.onnx --seconds 0.001", 0, RUNNING),

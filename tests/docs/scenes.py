@@ -9,6 +9,7 @@ from onnx.helper import make_node, make_tensor_value_info
 from PIL import Image
 
 from tests.docs.manual import ROOT
+from tests.generation.tiny import make_folder
 from tests.support import make_model
 from tests.training.small_models import classifier
 
@@ -34,6 +35,7 @@ def make_plain_files():
         Image.fromarray(random.integers(0, 256, (12, 12, 3), np.uint8)).save(name)
     Path("classes.txt").write_text("cat\ndog\nfish\n")
     Path("app.py").write_text(APP)
+    make_folder("SmolLM2-135M-Instruct")
     onnx.save(classifier(), "decoder.onnx")
     onnx.save(classifier((8, 8, 3)), "resnet.onnx")
 

@@ -12,6 +12,7 @@ from onnx.helper import make_node
 import onnxcl
 from tests.docs.manual import PAGES, blocks
 from tests.docs.scenes import keras_classifier, make_plain_files
+from tests.generation.tiny import continuation, make_folder
 from tests.support import assert_close, make_model, run_onnxcl, run_onnxruntime
 from tests.training.small_models import classifier, points
 
@@ -22,6 +23,7 @@ RUN_HERE = {
     "docs/onnxruntime-programs.md": 1,
     "docs/python.md": 1,
     "docs/tensorflow.md": 3,
+    "docs/text.md": 1,
     "docs/training.md": 5,
 }
 RUN_ELSEWHERE = {
@@ -56,6 +58,12 @@ def test_a_session():
     onnx.save(classifier(), "model.onnx")
     outputs = run("docs/python.md", 0, {})["outputs"]
     assert_close(outputs, run_onnxruntime(classifier(), {"x": np.ones((2, 4), np.float32)}))
+
+
+def test_generating_text(capsys):
+    make_folder("SmolLM2-135M-Instruct")
+    assert run("docs/text.md", 0, {})["text"] == continuation("Once upon a time", 100)
+    assert capsys.readouterr().out
 
 
 def test_adding_an_operator(monkeypatch):

@@ -22,12 +22,12 @@ micromamba create --yes --quiet --root-prefix "$folder/mamba" --platform win-64 
     --override-channels --channel conda-forge python=$version
 # pip reads markers as this machine would, so what only Windows needs is named.
 "$python" -m pip download --quiet --dest "$root/tmp/wheels" --only-binary :all: --platform win_amd64 \
-    --python-version $version ".[cpu,serve]" pytest "tritonclient[http]==2.69.*" setuptools cffi colorama
+    --python-version $version ".[cpu,serve,text]" pytest "tritonclient[http]==2.69.*" setuptools cffi colorama
 
 wine() { tests/windows/wine.sh "$root" "$@"; }
 wine 'C:\python\python.exe' -m venv 'C:\venv'
 wine 'C:\venv\Scripts\python.exe' -m pip install --quiet --no-compile --no-index --find-links 'Z:\tmp\wheels' \
-    --editable ".[cpu,serve]" pytest "tritonclient[http]"
+    --editable ".[cpu,serve,text]" pytest "tritonclient[http]"
 # Wine's user is an administrator, for whom the OpenCL loader ignores the variable that names the `cpu` extra's driver.
 wine reg add 'HKLM\Software\Khronos\OpenCL\Vendors' /v 'C:\venv\Library\bin\intelocl64.dll' /t REG_DWORD /d 0 /f
 rm -rf "$folder/mamba" "$root/tmp/wheels"
