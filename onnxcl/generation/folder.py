@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx", "decoder_model_merged.onnx", "onnx/decoder_model_merged.onnx")
+_SHORT_CONTEXTS = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}  # genai_config.json does not say them
 
 
 class Folder:
@@ -38,10 +39,7 @@ class Folder:
         self.defaults: dict[str, Any] = generation | genai.get("search", {})
         self.heads: int | None = _first(facts, "num_key_value_heads", "num_attention_heads")
         self.head_size: int | None = _first(facts, "head_size", "head_dim")
-        self.context: int | None = _first(
-            facts | self.tokenizer_settings,
-            *("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length"),
-        )
+        self.context = _context(facts | self.tokenizer_settings)
         ends = (facts | generation).get("eos_token_id", [])
         self.end_tokens: list[int] = ends if isinstance(ends, list) else [ends]
 
@@ -109,6 +107,13 @@ def _parse(text: str | None, name: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ModelError(f"{name} must hold a JSON object. Mend it, or download it again.")
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _context(facts: dict[str, Any]) -> int | None:
+    whole = _first(facts, "context_length", "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
+    # Beyond its short context, a model with LongRoPE encodes every position anew, so that its cache would be wrong.
+    short = _first(facts, "original_max_position_embeddings") or _SHORT_CONTEXTS.get(str(facts.get("type")))
+    return min(filter(None, (whole, short)), default=None)
 
 
 def _first(facts: dict[str, Any], *names: str) -> int | None:
