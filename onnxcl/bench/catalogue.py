@@ -1,6 +1,7 @@
 """The cases that have names, and the names for several at once."""
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,15 +15,31 @@ from onnxcl.inference.exports import cached_export
 from onnxcl.models import NETWORKS, demo, load_network, published, sequences
 from onnxcl.models.bert import BERT, bert_feed
 from onnxcl.models.core_operators import CORE_OPERATORS
+from onnxcl.models.decoders import DECODERS
+from onnxcl.models.quantised import quantised_network
 from onnxcl.models.untrained import TRAINABLE
 
-Job: TypeAlias = Literal["inference", "training", "bandwidth"]
+Job: TypeAlias = Literal["inference", "training", "bandwidth", "text"]
 
 
 class BuiltIn(NamedTuple):
     load: Callable[[], onnx.ModelProto]
     feed: Callable[[int], Mapping[str, Data]] | None = None  # for a batch size; None for random inputs
     tolerance: float = 0.0  # where the model itself magnifies rounding beyond the usual one
+
+
+class TextCase(NamedTuple):
+    kind: str  # what is timed: a "token" after `length` others, or a "prompt" of that length
+    length: int
+    model: str  # a seeded decoder, a file or a folder
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{self.length}:{self.model}"
+
+
+def text_case(source: str) -> TextCase | None:
+    match = re.fullmatch(r"(token|prompt)-([1-9][0-9]{0,6}):(.+)", source)
+    return TextCase(match[1], int(match[2]), match[3]) if match else None
 
 
 def _fashion() -> onnx.ModelProto:
@@ -40,6 +57,7 @@ BUILT_INS = {
     "minilm-int8-128": BuiltIn(
         partial(published.minilm, "model_quantized"), partial(published.minilm_feed, tokens=128)
     ),
+    "resnet50-int8": BuiltIn(partial(quantised_network, "resnet50")),
     "decoder-step": BuiltIn(sequences.decoder_step, sequences.decoder_feed),
     "lstm": BuiltIn(sequences.lstm),
     # OpenVINO's waveform differs from onnxruntime's by 2e-4.
@@ -47,7 +65,7 @@ BUILT_INS = {
     "fashion": BuiltIn(_fashion, _fashion_feed),
     "one-node": BuiltIn(sequences.one_node),
 }
-NOT_IN_MEANS = ("minilm-int8-128", "one-node")  # they measure something else than the others
+NOT_IN_MEANS = ("minilm-int8-128", "resnet50-int8", "one-node")  # they measure something else than the others
 _TRAINING = [f"train:{name}" for name in TRAINABLE]
 _OPERATORS = [f"op:{name}" for name in CORE_OPERATORS]
 _OWN_BATCH = (None,)
@@ -58,22 +76,43 @@ GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
     "suite:cpu": {
         **dict.fromkeys(("resnet50", "mobilenetv2", "efficientnetb0", "convnexttiny", *TRAINABLE), (1, 16)),
         **dict.fromkeys(
-            ("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", *NOT_IN_MEANS, *_TRAINING), _OWN_BATCH
+            ("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", "minilm-int8-128", "one-node"), _OWN_BATCH
         ),
+        **dict.fromkeys(_TRAINING, _OWN_BATCH),
     },
     "suite:gpu": {
         **dict.fromkeys(("resnet50", "vgg16", "mobilenetv2"), (1, 64)),
         "bert-base": (1, 32),
         **dict.fromkeys(_TRAINING, _OWN_BATCH),
     },
+    "suite:text-cpu": {
+        **{f"{timed}:smollm2-135m-int4": _OWN_BATCH for timed in ("token-128", "token-2048", "prompt-128")},
+        **dict.fromkeys(("minilm-int8-128", "resnet50-int8", "decoder-step"), _OWN_BATCH),
+    },
+    "suite:text-gpu": {
+        f"token-128:{name}": _OWN_BATCH for name in ("qwen2.5-0.5b-fp16", "llama3.2-1b-fp16", "llama3-8b-int4")
+    },
 }
 NAMES = (*BUILT_INS, *_TRAINING, *_OPERATORS, *GROUPS)
 
 
 def check_source(source: str) -> None:
-    if source not in NAMES and not Path(source).exists():
+    if text := text_case(source):
+        if text.model not in DECODERS and not Path(text.model).exists():
+            known, guess = ", ".join(DECODERS), did_you_mean(text.model, DECODERS)
+            raise ModelError(f"{text.model!r} is neither a file, a folder nor a built-in decoder ({known}).{guess}")
+    elif source not in NAMES and not Path(source).exists():
+        if (name := source.rpartition(":")[2]) in DECODERS:
+            raise ModelError(f"Say what to time of a decoder, as in 'token-128:{name}' or 'prompt-128:{name}'.")
         known = ", ".join(name for name in NAMES if name not in _OPERATORS)
         raise ModelError(f"{source!r} is neither a file nor a built-in case ({known}).{did_you_mean(source, NAMES)}")
+
+
+def path_of(source: str) -> str | None:
+    """The file or folder that a case names, unless it is built in."""
+    if text := text_case(source):
+        return None if text.model in DECODERS else text.model
+    return None if source in NAMES else source
 
 
 def did_you_mean(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
@@ -85,6 +124,8 @@ def did_you_mean(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
 def job_of(source: str) -> Job:
     if source in _TRAINING:
         return "training"
+    if text_case(source):
+        return "text"
     return "bandwidth" if source in _OPERATORS else "inference"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from onnxcl.bench.agreement import relative_error
 from onnxcl.bench.contestant import OURS, Contestant, Unavailable
 from onnxcl.bench.results import Entry, finite_or_none
-from onnxcl.bench.timing import CallFailed, interleave
+from onnxcl.bench.timing import CallFailed, Timing, interleave
 from onnxcl.errors import Error
 
 _TRIAL_SECONDS = 0.15  # for each of a contestant's ways to run
@@ -19,10 +19,11 @@ def contest(
     expected: Sequence[Any] | None,
     tolerance: float,
     seconds: float,
+    reference: str = "onnxruntime",
 ) -> dict[str, Entry]:
     """Whatever goes wrong with one contestant is recorded in its entry, and the others go on.
 
-    `expected` is onnxruntime's answer. Without it, the first peer to answer is the reference.
+    `expected` is the answer of `reference`. Without it, the first peer to answer is the reference.
     """
     entries: dict[str, Entry] = {}
     entered: dict[str, Contestant] = {}
@@ -36,10 +37,10 @@ def contest(
         else:
             entered |= {one.name: one for one in contestants}
             entries |= {x.name: Entry("ok", "", x.device, x.setup, counts=x.counts, plan=x.plan) for x in contestants}
-    reference = "onnxruntime"
     for name in sorted(entered, key=lambda name: name == OURS):  # we come last, since we are never the reference
         try:
             # The answer of a later call, since the first may take another path than those that are timed.
+            entered[name].prepare()
             entered[name].call()
             if (outputs := entered[name].outputs) is None:
                 continue
@@ -51,12 +52,12 @@ def contest(
                 expected, reference = outputs(), name
         except Exception as failure:
             entries[name] = replace(entries[name], status="failed", reason=describe(failure))
-    calls = {name: one.call for name, one in entered.items() if entries[name].status == "ok"}
+    timed = {name: one for name, one in entered.items() if entries[name].status == "ok"}
     while True:
         try:
-            timings = interleave(calls, seconds)
+            timings = _timings(timed, seconds)
         except CallFailed as failure:
-            del calls[failure.name]
+            del timed[failure.name]
             entries[failure.name] = replace(entries[failure.name], status="failed", reason=describe(failure.__cause__))
         else:
             for name, timing in timings.items():
@@ -71,6 +72,7 @@ def fastest(ways: Iterable[Callable[[], Contestant]]) -> list[Contestant]:
     for way in ways:
         try:
             candidate = way()
+            candidate.prepare()
             candidate.call()
         except Exception as error:
             failures.append(error)
@@ -80,13 +82,18 @@ def fastest(ways: Iterable[Callable[[], Contestant]]) -> list[Contestant]:
         raise failures[0]
     winner = candidates["0"]
     if len(candidates) > 1:
-        timings = interleave({key: one.call for key, one in candidates.items()}, _TRIAL_SECONDS * len(candidates))
+        timings = _timings(candidates, _TRIAL_SECONDS * len(candidates))
         winner = candidates[min(timings, key=lambda key: timings[key].median)]
     return [replace(winner, setup=winner.setup + "".join(f" (another way failed: {describe(x)})" for x in failures))]
 
 
 def describe(error: BaseException | None) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}".strip()
+
+
+def _timings(contestants: Mapping[str, Contestant], seconds: float) -> dict[str, Timing]:
+    calls = {name: one.call for name, one in contestants.items()}
+    return interleave(calls, seconds, preparations={name: one.prepare for name, one in contestants.items()})
 
 
 def _checked(entry: Entry, error: float, tolerance: float, reference: str) -> Entry:

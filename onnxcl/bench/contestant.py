@@ -42,6 +42,7 @@ class Contestant:
     counts: Mapping[str, int] = field(default_factory=dict)
     repeats: int = 1  # how often `call` does the work
     plan: str = ""  # a digest of our kernels and memory, which shows whether a switch changed anything
+    prepare: Callable[[], object] = lambda: None  # what must come before each call, and is not timed
 
 
 Entrant = Callable[[Workload, Conditions], Sequence[Contestant]]

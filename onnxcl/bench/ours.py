@@ -1,6 +1,7 @@
-"""onnxcl as a contestant. But for the switches, it uses the public interface alone."""
+"""onnxcl as a contestant. But for the switches and for rewinding a cache, it uses the public interface alone."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT, Conditions, Contestant
+from onnxcl.bench.decoding import decoding
 from onnxcl.bench.switches import options_without
+from onnxcl.bench.text import NEXT_TOKEN, Text
 from onnxcl.bench.training import stepping
 from onnxcl.bench.workload import Workload
+from onnxcl.graph.dtypes import Data
 from onnxcl.inference.session import InferenceSession
-from onnxcl.runtime.array import Array, to_device
+from onnxcl.runtime.array import Array, sliced, to_device
 from onnxcl.training.trainer import Trainer
 
 
@@ -30,6 +34,13 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     )
     if workload.job == "bandwidth":
         return [_operator(session, workload, conditions, device)]
+    if workload.text:
+        contestant = decoding(
+            OURS, device, "execute, with the cache donated", Decoder(session, workload.text), workload.text
+        )
+        contestant.prepare()
+        contestant.call()
+        return [replace(contestant, counts=_counts(session), plan=_digest(session, workload, conditions))]
 
     def run() -> list[Any]:
         return session.run(None, workload.feed)
@@ -54,6 +65,31 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
 
 def enter_without(workload: Workload, conditions: Conditions, off: tuple[str, ...]) -> list[Contestant]:
     return [replace(enter(workload, replace(conditions, off=off))[0], name=OURS_WITHOUT)]
+
+
+class Decoder:
+    def __init__(self, session: InferenceSession, text: Text) -> None:
+        self._session, self._text, self._length = session, text, 0
+        self._cache: dict[str, Any] = dict(text.empty_cache)
+        self._results: dict[str, Array] = {}
+
+    def feed(self, tokens: Sequence[int]) -> int:
+        feed = self._text.feed(tokens, self._length) | self._cache
+        self._results = results = self._session.execute(feed, donate=list(self._cache))
+        self._cache = {past: results[present] for past, present in self._text.presents.items()}
+        self._length += len(tokens)
+        return int(results[NEXT_TOKEN].numpy()[0])
+
+    def logits(self) -> Data:
+        logits = self._results["logits"]
+        return sliced(logits, 1, logits.shape[1] - 1, 1).numpy()
+
+    def rewind(self, length: int) -> None:
+        if length:
+            self._cache = {name: sliced(x, 2, 0, length) for name, x in self._cache.items()}
+        else:
+            self._cache = dict(self._text.empty_cache)
+        self._length = length
 
 
 def _counts(session: InferenceSession) -> dict[str, int]:

@@ -29,7 +29,7 @@ class Entry:
     reason: str = ""
     device: str = ""
     setup: str = ""
-    error: float | None = None  # against onnxruntime, or else the first peer; None if there is no finite one
+    error: float | None = None  # against the reference; None if there is no finite one
     timing: Timing | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
     plan: str = ""  # a digest of our kernels and memory
@@ -44,7 +44,7 @@ class Case:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     failure: str = ""  # why nobody could start
     job: Job = "inference"
-    moved_bytes: int = 0  # an operator's inputs and outputs, each counted once
+    moved_bytes: int = 0  # an operator's inputs and outputs, each counted once; or the weights that a token reads
     device: str = ""  # the label of its hardware; empty for that of the whole run
     off: tuple[str, ...] = ()  # optimisations. With any, we run with and without them, and no peer does
 
@@ -67,7 +67,7 @@ class Case:
 
     @property
     def bandwidths(self) -> dict[str, float]:
-        """Bytes a second, for an operator."""
+        """Bytes a second, for an operator or a token."""
         timings = {name: entry.timing for name, entry in self.entries.items() if entry.timing and self.moved_bytes}
         return {name: self.moved_bytes / timing.median for name, timing in timings.items()}
 

@@ -3,22 +3,25 @@
 import gc
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
+from typing import Any
 
 import onnx
 
 from onnxcl.bench import machine, ours
 from onnxcl.bench.catalogue import check_source, job_of, members
 from onnxcl.bench.contest import contest, describe
-from onnxcl.bench.contestant import COPY, OURS, OURS_WITHOUT, PRECISIONS, Conditions, Entrant
-from onnxcl.bench.peers import plain_copy
+from onnxcl.bench.contestant import COPY, OURS, OURS_WITHOUT, PRECISIONS, Conditions, Entrant, Unavailable
+from onnxcl.bench.peers import onnxruntime_text, plain_copy
 from onnxcl.bench.peers.onnxruntime import expected_outputs
 from onnxcl.bench.peers.registry import PEERS, choose_peers
 from onnxcl.bench.results import Case, Results, now
 from onnxcl.bench.switches import SWITCHES
-from onnxcl.bench.workload import LOSS_TOLERANCES, load_model, make_workload, tolerance_for
+from onnxcl.bench.workload import LOSS_TOLERANCES, Workload, load_model, make_workload, tolerance_for
 from onnxcl.errors import InputError
 from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 
@@ -66,7 +69,9 @@ def run_suite(settings: Settings, device: DeviceChoice = None) -> Iterator[Resul
 
 def precisions_of(source: str, asked: Sequence[str]) -> Sequence[str]:
     """The precisions asked for that this case has, or else fp32. Training has no fp16, and operators only fp32."""
-    possible = {"inference": PRECISIONS, "training": tuple(LOSS_TOLERANCES), "bandwidth": ()}[job_of(source)]
+    possible = {"inference": PRECISIONS, "training": tuple(LOSS_TOLERANCES), "bandwidth": (), "text": PRECISIONS}[
+        job_of(source)
+    ]
     return [precision for precision in asked if precision in possible] or ["fp32"]
 
 
@@ -85,28 +90,41 @@ def _batch_cases(
     source: str, model: onnx.ModelProto, batch: int | None, settings: Settings, device: Device
 ) -> Iterator[Case]:
     job, threads = job_of(source), settings.threads or machine.cpu_threads(device)
+    has_every_core = device.kind != "cpu" or threads >= machine.cpu_threads(device)
     try:
-        if job != "inference" and device.kind == "cpu" and threads < machine.cpu_threads(device):
+        if job in ("training", "bandwidth") and not has_every_core:
             raise InputError("A training step and a plain copy use every core. Leave --threads out.")
         workload = make_workload(source, model, batch)
-        expected = expected_outputs(workload, threads) if job == "inference" else None
+        reference, expected = _expected(workload, device, threads)
     except Exception as error:
         yield from _failures(source, batch, settings, error)
         return
     shapes = {name: x.shape for name, x in workload.feed.items()}
     peers: dict[str, Entrant] = {**choose_peers(settings.peers, device, job)}
-    if job == "bandwidth":
+    if workload.moved_bytes and has_every_core:
         peers[COPY] = plain_copy.enter
     for precision, off in product(settings.precisions, settings.off):
         conditions = Conditions(device, precision, settings.threads, () if off else None)
         # With and without take turns like any contestants, since a machine drifts by more than many a switch is worth.
         rivals: dict[str, Entrant] = {OURS_WITHOUT: partial(ours.enter_without, off=off)} if off else peers
         ready = {name: partial(enter, workload, conditions) for name, enter in {OURS: ours.enter, **rivals}.items()}
-        entries = contest(ready, expected, tolerance_for(workload, precision), settings.seconds)
+        entries = contest(ready, expected, tolerance_for(workload, precision), settings.seconds, reference)
         gc.collect()  # the next case needs this one's device memory
         yield Case(
             source, workload.batch, precision, shapes, entries, job=job, moved_bytes=workload.moved_bytes, off=off
         )
+
+
+def _expected(workload: Workload, device: Device, threads: int) -> tuple[str, Sequence[Any] | None]:
+    """Whose answer the contestants are held to, and that answer. Without one, it is the first peer's."""
+    if workload.text is None:
+        return "onnxruntime", expected_outputs(workload, threads) if workload.job == "inference" else None
+    if workload.text.sizes and device.kind != "cpu" and find_spec("torch"):  # billions of weights take a CPU minutes
+        from onnxcl.bench.peers.torch.text import expected_answer
+
+        with suppress(Unavailable):
+            return "pytorch", expected_answer(workload, Conditions(device, "fp32", threads))
+    return "onnxruntime", onnxruntime_text.expected_answer(workload, threads)
 
 
 def _failures(source: str, batch: int | None, settings: Settings, error: Exception) -> Iterator[Case]:

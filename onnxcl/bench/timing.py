@@ -72,8 +72,12 @@ def interleave(
     seconds: float,
     clock: Callable[[], float] = time.perf_counter,
     pause: Callable[[], None] = settle,
+    preparations: Mapping[str, Callable[[], object]] | None = None,
 ) -> dict[str, Timing]:
-    """Time each call by the host's clock, with about `seconds` of calls shared equally among them."""
+    """Time each call by the host's clock, with about `seconds` of calls shared equally among them.
+
+    A preparation comes before each call of the same name, and is not timed.
+    """
     names = list(calls)
     rounds: dict[str, list[list[float]]] = {name: [] for name in names}
     spent = 0.0
@@ -85,20 +89,25 @@ def interleave(
             for name in reversed(names) if number % 2 else names:
                 pause()
                 start, turn = clock(), seconds / ROUNDS / len(names)
+                prepare = (preparations or {}).get(name)
                 try:
                     # Untimed calls wake the threads, refill the caches and switch the GPU to this context.
-                    _repeat(calls[name], turn * _WARMING, clock)
-                    rounds[name].append(_repeat(calls[name], turn * (1 - _WARMING), clock))
+                    _repeat(calls[name], prepare, turn * _WARMING, clock)
+                    rounds[name].append(_repeat(calls[name], prepare, turn * (1 - _WARMING), clock))
                 except Exception as error:
                     raise CallFailed(name) from error
                 spent += clock() - start
     return {name: Timing.of(turns) for name, turns in rounds.items()}
 
 
-def _repeat(call: Callable[[], object], seconds: float, clock: Callable[[], float]) -> list[float]:
+def _repeat(
+    call: Callable[[], object], prepare: Callable[[], object] | None, seconds: float, clock: Callable[[], float]
+) -> list[float]:
     """The times of as many calls as fill `seconds`, and of at least one."""
     samples, deadline = [], clock() + seconds
     while True:
+        if prepare:
+            prepare()
         start = clock()
         call()
         end = clock()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxcl.bench.catalogue import BUILT_INS, Job, job_of
+from onnxcl.bench.catalogue import BUILT_INS, Job, TextCase, job_of, text_case
+from onnxcl.bench.text import Text, load_decoder, make_text, weight_bytes
 from onnxcl.converters import needs_conversion
 from onnxcl.engine.feeds import Port, random_feed
 from onnxcl.errors import InputError
@@ -23,6 +24,8 @@ from onnxcl.training.optimizers import SGD, Adam
 
 # Relative to the largest loss. Each step magnifies the rounding of the last: VGG16's third differs by 3e-4 in fp32.
 LOSS_TOLERANCES = {"fp32": 5e-3, "tf32": 2e-2}
+# accuracy_level 4 rounds activations to 8 bits, which moves SmolLM2's logits by 3.3e-2, and two runtimes' differently.
+_ROUNDED_ACTIVATIONS = 7e-2
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,14 @@ class Workload:
     job: Job = "inference"
     batch: int | None = None
     optimizer: SGD | Adam | None = None
-    moved_bytes: int = 0  # an operator's inputs and outputs, each counted once
+    moved_bytes: int = 0  # an operator's inputs and outputs, each counted once; or the weights that a token reads
+    text: Text | None = None
 
 
 def load_model(source: str) -> onnx.ModelProto:
     """A built-in model by its name, an ONNX file, or the export of a Keras file."""
+    if text := text_case(source):
+        return load_decoder(text.model)
     if job_of(source) == "training":
         return untrained_network(source.removeprefix("train:"))
     if job_of(source) == "bandwidth":
@@ -49,6 +55,8 @@ def load_model(source: str) -> onnx.ModelProto:
 
 def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     """Seeded inputs, with `batch` on each first axis that is open. None takes the model's own size, or else 1."""
+    if text := text_case(source):
+        return _text(text, model, batch)
     if job_of(source) == "training":
         return _training_step(source.removeprefix("train:"), model, batch)
     if job_of(source) == "bandwidth":
@@ -62,6 +70,8 @@ def tolerance_for(workload: Workload, precision: str) -> float:
     if workload.job == "training":
         return LOSS_TOLERANCES[precision]
     own = BUILT_INS[workload.name].tolerance if workload.name in BUILT_INS else 0
+    if any(a.name == "accuracy_level" and a.i == 4 for node in workload.model.graph.node for a in node.attribute):
+        own = _ROUNDED_ACTIVATIONS
     return max(own, choose_tolerance(workload.model, precision).value)
 
 
@@ -75,6 +85,14 @@ def _training_step(name: str, model: onnx.ModelProto, batch: int | None) -> Work
 def _operator(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
     feed = operator_feed(name, batch or BATCH)
     return Workload(model, feed, name, "bandwidth", batch or BATCH, moved_bytes=moved_bytes(name, feed))
+
+
+def _text(case: TextCase, model: onnx.ModelProto, batch: int | None) -> Workload:
+    if batch not in (None, 1):
+        raise InputError("A language model is timed on one text. Leave --batch out.")
+    text = make_text(case.model, model, case.length, case.kind == "token")
+    moved = weight_bytes(model.graph) if text.forced else 0
+    return Workload(model, text.timed_feed(), str(case), "text", 1, moved_bytes=moved, text=text)
 
 
 def _random_feed(model: onnx.ModelProto, batch: int | None) -> Mapping[str, Data]:

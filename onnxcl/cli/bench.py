@@ -35,7 +35,10 @@ def bench(
     context: typer.Context,
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Built-in cases, .onnx or Keras files. [default: the networks]"),
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="Built-in cases, .onnx or Keras files. [default: the networks]",
+        ),
     ] = None,
     batches: Annotated[
         list[int] | None, option("--batch", "N", "Repeatable. [default: the model's own, or else 1]")
@@ -111,6 +114,7 @@ def bench(
     if compare:
         _compare(*compare, tolerance, as_json)
         return
+    from onnxcl.bench.catalogue import path_of
     from onnxcl.bench.matrix.file import read_matrix
     from onnxcl.bench.mlperf.scenarios import Demands, scenarios_named
     from onnxcl.bench.report.text import progress, report
@@ -126,9 +130,10 @@ def bench(
     if matrix:
         cells, output = read_matrix(matrix), output or Path(f"{matrix.stem}.results.json")
         sources = [cell.source for cell in cells]
+    paths = list(filter(None, map(path_of, sources)))
     if not any(map(needs_conversion, sources)):
         current_settings().check("onnx")
-    _check_destinations([output, html], svg, [matrix, accuracy, *(results or ()), *map(Path, sources)])
+    _check_destinations([output, html], svg, [matrix, accuracy, *(results or ()), *map(Path, paths)])
     if results:
         runs = list(map(read_results, results))
         show("\n\n".join(map(report, runs)))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from onnxcl.bench.catalogue import NAMES, did_you_mean, members
+from onnxcl.bench.catalogue import NAMES, did_you_mean, members, path_of, text_case
 from onnxcl.bench.contestant import PRECISIONS
 from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.suite import precisions_of
@@ -116,7 +116,7 @@ def _parts(file: _File, folder: Path) -> Iterator[_Part]:
 
 def _check(part: _Part, where: str, folder: Path) -> None:
     for name in part.models or ():
-        if name not in NAMES and not (name and _path(name, folder).exists()):
+        if (path := path_of(name)) is not None and not (path and _path(path, folder).exists()):
             beside = _path(name, folder).parent.glob("*.*")
             near = [*NAMES, *(str(Path(name).parent / file.name) for file in beside)]
             raise InputError(
@@ -138,12 +138,19 @@ def _check(part: _Part, where: str, folder: Path) -> None:
             raise InputError(f"devices{where}: {error}") from error
 
 
+def _source(model: str, folder: Path) -> str:
+    if (path := path_of(model)) is None:
+        return model
+    whole, text = str(_path(path, folder).absolute()), text_case(model)
+    return str(text._replace(model=whole)) if text else whole
+
+
 def _cells(part: _Part, folder: Path) -> Iterator[Cell]:
     names: Sequence[str | None] = part.devices or [None]
     chosen = [devices().index(choose_device(name)) for name in names]
     switched = [(), *(tuple(name for name in SWITCHES if name in off) for off in part.off)]
     for device, (model, batches) in product(chosen, members(part.models or (), part.batches or [None])):
-        source = model if model in NAMES else str(_path(model, folder).absolute())
+        source = _source(model, folder)
         for batch, precision, off in product(batches, precisions_of(model, part.precisions), switched):
             peers = tuple(part.peers) if part.peers and not off else None
             yield Cell(model, batch, device, precision, off, peers, part.threads, part.seconds, part.time_limit, source)

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxcl.bench import machine
+from onnxcl.bench.catalogue import path_of
 from onnxcl.bench.matrix.cell import run_cell
 from onnxcl.bench.matrix.file import Cell
 from onnxcl.bench.results import Results, now, read_results
@@ -72,9 +73,7 @@ def _hardware(cells: Sequence[Cell]) -> dict[int, dict[str, Any]]:
 def _settings(cells: Sequence[Cell]) -> dict[str, Any]:
     """What decides the results, as JSON gives it back. The time limit may be raised, and the folder moved."""
     listed = [{k: v for k, v in asdict(cell).items() if k not in ("time_limit", "source")} for cell in cells]
-    paths = {
-        cell.model: Path(cell.source) for cell in cells if cell.source != cell.model or Path(cell.source).is_absolute()
-    }
+    paths = {cell.model: Path(path) for cell in cells if (path := path_of(cell.source))}
     return {"cells": json.loads(json.dumps(listed)), "files": {name: _digest(path) for name, path in paths.items()}}
 
 

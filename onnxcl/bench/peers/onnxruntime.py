@@ -2,21 +2,37 @@
 
 import copy
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnxruntime
+from google.protobuf.message import EncodeError
 
+from onnxcl.bench.agreement import relative_error
 from onnxcl.bench.contestant import Conditions, Contestant
 from onnxcl.bench.machine import cpu_threads
 from onnxcl.bench.results import plural
 from onnxcl.bench.workload import Workload
+from onnxcl.tools.check.tolerance import choose_tolerance
 
 
 def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     threads = conditions.threads or cpu_threads(conditions.device)
-    session = open_reference(workload, threads, spinning=True)
+    usual = _contestant("onnxruntime", workload, threads, saturating=True)
+    if not choose_tolerance(workload.model, "fp32").is_quantised:
+        return [usual]
+    exact = _contestant("onnxruntime-exact", workload, threads, saturating=False)
+    if not (error := relative_error(usual.call(), exact.call())):
+        return [usual]
+    # This is how people run it, so it is timed although it is wrong.
+    setup = f"{usual.setup}; its 8-bit products saturate on this CPU, which moves its answer by {error:.1e}"
+    return [replace(usual, setup=setup, outputs=None), exact]
+
+
+def _contestant(name: str, workload: Workload, threads: int, *, saturating: bool) -> Contestant:
+    session = open_reference(workload, threads, spinning=True, saturating=saturating)
     feed = dict(workload.feed)
 
     def run() -> Any:
@@ -24,7 +40,7 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
 
     # Its CPU kernels have no tf32, and are slower in fp16 than in fp32.
     setup = f"NumPy to NumPy, {plural(threads, 'spinning thread')}, the model's own precision"
-    return [Contestant("onnxruntime", ", ".join(session.get_providers()), setup, run, run)]
+    return Contestant(name, ", ".join(session.get_providers()), setup, run, run)
 
 
 def expected_outputs(workload: Workload, threads: int) -> list[Any]:
@@ -55,7 +71,7 @@ def with_fixed_sizes(workload: Workload) -> onnx.ModelProto:
     return model
 
 
-def open_reference(workload: Workload, threads: int, *, spinning: bool = False) -> Any:
+def open_reference(workload: Workload, threads: int, *, spinning: bool = False, saturating: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
@@ -63,4 +79,15 @@ def open_reference(workload: Workload, threads: int, *, spinning: bool = False) 
     # Not `session.force_spinning_stop`, with which every call begins by waking the threads. The timer lets them spin
     # from call to call, and waits for them to sleep before the next contestant's turn.
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spinning)))
-    return onnxruntime.InferenceSession(workload.model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    # On x86 without VNNI, its quickest kernels add pairs of 8-bit products in 16 bits.
+    options.add_session_config_entry("session.x64quantprecision", str(int(not saturating)))
+    return _open(workload.model, options)
+
+
+def _open(model: onnx.ModelProto, options: Any) -> Any:
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except EncodeError:  # it is over 2 GB
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            onnx.save(copy.deepcopy(model), path := Path(folder, "model.onnx"), save_as_external_data=True)
+            return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -25,10 +25,15 @@ class Peer:
 
 
 PEERS = {
-    "onnxruntime": Peer("onnxruntime", {"inference": "onnxruntime.enter"}),
+    "onnxruntime": Peer("onnxruntime", {"inference": "onnxruntime.enter", "text": "onnxruntime_text.enter"}),
     "pytorch": Peer(
         "torch",
-        {"inference": "torch.peer.enter", "training": "torch.training.enter", "bandwidth": "torch.bandwidth.enter"},
+        {
+            "inference": "torch.peer.enter",
+            "training": "torch.training.enter",
+            "bandwidth": "torch.bandwidth.enter",
+            "text": "torch.text.enter",
+        },
     ),
     "pytorch-eager": Peer("torch", {"training": "torch.training.enter_eager"}),
     "openvino": Peer("openvino", {"inference": "openvino.enter"}),

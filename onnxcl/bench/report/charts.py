@@ -10,7 +10,12 @@ from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.report.figures import Chart, Curves, Ratios, Row
 from onnxcl.bench.results import Case, Results, label
 
-_JOBS = {"inference": "Inference", "training": "A training step", "bandwidth": "Single operators"}
+_JOBS = {
+    "inference": "Inference",
+    "training": "A training step",
+    "bandwidth": "Single operators",
+    "text": "Language models",
+}
 _SERIES = (OURS, "onnxruntime", "pytorch", "openvino", *PEERS, COPY)  # each keeps its colour from chart to chart
 
 

@@ -119,7 +119,7 @@ def _table(cases: Sequence[Case]) -> Table:
             cells.append((OURS_FROM_HOST, time_text(case.entries.get(OURS_FROM_HOST))))
         for peer in peers:
             cells += [(peer, time_text(case.entries.get(peer))), ("ratio", _number(case.ratios.get(peer), ".2f"))]
-        if case.job == "bandwidth":
+        if case.job == "bandwidth" or COPY in names:
             cells += [
                 ("GB/s", _number(case.bandwidths.get(OURS), ".1f", 1e9)),
                 ("copy GB/s", _number(case.bandwidths.get(COPY), ".1f", 1e9)),
