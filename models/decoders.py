@@ -72,7 +72,7 @@ def _declare_ports(graph: onnx.GraphProto, sizes: Sizes, floats: int) -> None:
     graph.input.append(port("attention_mask", TensorProto.INT64, ["batch_size", "total_sequence_length"]))
     graph.output.append(port("logits", floats, [*_TOKENS, sizes.vocabulary]))
     for ports, prefix, length in ((graph.input, "past_key_values", "past"), (graph.output, "present", "total")):
-        shape = ["batch_size", sizes.kv_heads, f"{length}_sequence_length", "kv_cache_dim"]
+        shape: list[str | int] = ["batch_size", sizes.kv_heads, f"{length}_sequence_length", "kv_cache_dim"]
         for kind in ("key", "value"):
             ports.extend(port(f"{prefix}.{layer}.{kind}", floats, shape) for layer in range(sizes.layers))
 
