@@ -8,3 +8,29 @@
 {% set merged = "as_float%s((%s%s & %#xu) | %s)" % (n, word, " >> 16" if shift >= 16 else "", (2 ** weights.bits - 1) * 2 ** (shift % 16), "(%s + %s)" % (bits, opaque) if opaque else bits) %}
 ({{ merged }} - {{ "(0x1p%df + %s)" % (exponent, zero) if has_whole_zeros else "0x1p%df - %s" % (exponent, zero) }})
 {%- endmacro %}
+
+{# Where denormal floats are as quick as any, a masked word is a float as it stands: its code times a tiny power of two.
+   The terms `a` of a piece are magnified to make up for that, the largest to about 2¹⁰⁰, and the zero point is taken off
+   afterwards, by their sum. #}
+{% macro denormal(word, place) -%}
+{% set shift = weights.shift(place) %}
+as_float({{ word }}{{ " >> 24" if shift >= 24 }} & {{ "%#xu" % ((2 ** weights.bits - 1) * 2 ** (shift % 24)) }})
+{%- endmacro %}
+
+{% macro magnify(piece, quads) %}
+float4 peaks{{ piece }} = 0x1p-27f, sums{{ piece }} = 0;
+{% for quad in quads %}
+peaks{{ piece }} = fmax(peaks{{ piece }}, fabs(a{{ quad }}));
+sums{{ piece }} += a{{ quad }};
+{% endfor %}
+const uint exponent{{ piece }} = as_uint(fmax(fmax(peaks{{ piece }}.x, peaks{{ piece }}.y), fmax(peaks{{ piece }}.z, peaks{{ piece }}.w))) & 0x7f800000u;
+const float up{{ piece }} = as_float((354u << 23) - exponent{{ piece }}), down{{ piece }} = as_float(exponent{{ piece }});
+const float sum{{ piece }} = (sums{{ piece }}.x + sums{{ piece }}.y) + (sums{{ piece }}.z + sums{{ piece }}.w);
+{% for quad in quads %}
+a{{ quad }} *= up{{ piece }} * (float4)({% for term in range(4 * quad, 4 * quad + 4) %}0x1p-{{ weights.shift(term % per_word) % 24 }}f{{ ", " if not loop.last }}{% endfor %});
+{% endfor %}
+{% endmacro %}
+
+{% macro restore(dot, piece, zero) %}
+{{ dot }} = multiply_add({{ dot }} * 0x1p49f, down{{ piece }}, -{{ zero }} * sum{{ piece }});
+{% endmacro %}

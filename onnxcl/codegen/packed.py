@@ -4,12 +4,13 @@ import math
 
 from onnxcl.codegen.block import Block, lane
 from onnxcl.codegen.contraction import find_run
-from onnxcl.codegen.group import Group, Setting
+from onnxcl.codegen.group import Group, Setting, is_literal
 from onnxcl.codegen.kernel import Kernel, Rendered
 from onnxcl.codegen.scalars import Value, literal, suffix
 from onnxcl.graph.contractions import MatrixVector, PanelProduct
 from onnxcl.graph.dims import Dim, Shape, ceil_div, divide, index_symbol, smaller, substitute
 from onnxcl.graph.dtypes import AS_FLOAT16, FLOAT32, is_integer
+from onnxcl.graph.indexing import flatten
 from onnxcl.graph.quantized import WORD, Dequantize
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import broadcast_index
@@ -22,8 +23,10 @@ _SLAB_BYTES = 16384  # of unpacked weights, which must stay in a core's first-le
 _CHUNK_BANDS = 22  # that share one unpacking
 _CPU_TASK = 2**17  # weights, counted for each row, that are worth handing a core as one more task
 _ITEMS, _TEAMS = 256, 2  # neighbours in different teams load the same terms, which halves the cache's work
-_ACROSS = 8  # sums of a work-item
-_GROUPS_PER_CORE = 1.5
+_ACROSS, _FEW = 16, 4  # sums of a work-item, and those of them that it fetches weights for at once
+_BUSY_ITEMS = 384  # for each core
+_LINE_BYTES = 8  # of local memory, at most, for each sum of each work-item
+_UNROLL, _DEN = 1, False
 
 
 def piece_of(weights: Dequantize) -> int:
@@ -129,44 +132,64 @@ def _even_band(rows: Dim, most: int) -> int:
 
 
 class VectorHooks:
-    """What `gpu/matrix_vector.cl` calls. It declares `step`, and for its stores `m` and `n`."""
+    """What `gpu/matrix_vector.cl` calls. It declares the row `m`, `step`, the step that is `fetched`, and `n`."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.products = kernel, kernel.group.anchors
         assert isinstance(self.products[0].op, MatrixVector)
         self.op, words = self.products[0].op, self.products[0].inputs[1]
-        self.terms = STEP_BYTES // kernel.storage(words).item_bytes * self.op.weights.per_word(words.dtype)  # of a step
+        per_step = STEP_BYTES // kernel.storage(words).item_bytes
+        self.terms = per_step * self.op.weights.per_word(words.dtype)
         self.steps = self.op.weights.length // self.terms
         self.pieces = max(self.terms // self.op.weights.block, 1)  # of a step, each with its own scale
 
     def words(self, product: int, column: str) -> str:
         pointer = self.kernel.pointer(self.products[product].inputs[1])
-        return f"((global const uint4 *){pointer})[{column} * {self.steps} + step]"
+        return f"((global const uint4 *){pointer})[{column} * {self.steps} + fetched]"
 
     def floats(self, product: int, words: str, quad: int) -> str:
         if self.kernel.storage(self.products[product].inputs[1]) is AS_FLOAT16:
             return f"from_float16_4(as_ushort4({words}.{('lo', 'hi')[quad]}))"
         return f"as_float4({words})"
 
-    def parameters(self, scale: str, zero: str, product: int, column: str, piece: int) -> str:
-        term = index_symbol("step", self.steps) * self.terms + piece * self.terms // self.pieces
-        index = index_symbol(column, self.products[0].shape[1]), divide(term, self.op.weights.block)[0]
-        return _load_parameters(self.kernel, 1, (scale, zero), self.products[product], index)
+    def declare_parameters(self, name: str, product: int) -> str:
+        """A scale and a zero point are fetched as they are stored, so that nothing waits to convert them."""
+        return " ".join(f"{self.kernel.storage(x).storage} next_{kind}{name};" for kind, x in self._stored(product))
 
-    def load(self, variable: str, number: int, row: int, quad: int) -> str:
+    def fetch_parameters(self, name: str, product: int, column: str, piece: int) -> str:
+        term = index_symbol("fetched", self.steps) * self.terms + piece * self.terms // self.pieces
+        index = index_symbol(column, self.products[0].shape[1]), divide(term, self.op.weights.block)[0]
+        return " ".join(
+            f"next_{kind}{name} = {self.kernel.pointer(x)}[{self.kernel.text(flatten(index, x.shape))}];"
+            for kind, x in self._stored(product)
+        )
+
+    def take_parameters(self, name: str, product: int) -> str:
+        texts = {kind: literal(x.numpy().flat[0], x.dtype) for kind, x in self._parameters(product) if is_literal(x)}
+        for kind, x in self._stored(product):
+            texts[kind] = self.kernel.storage(x).decode.format(f"next_{kind}{name}", n="")
+        return " ".join(f"const float {kind}{name} = {text};" for kind, text in texts.items())
+
+    def load(self, variable: str, number: int, quad: int) -> str:
         """Four terms of an input."""
-        terms = index_symbol("step", self.steps) * self.terms + 4 * quad + lane(4)
-        return str(Block(self.kernel, 4).assign(variable, self.products[0].inputs[number], (row, terms)))
+        x, terms = self.products[0].inputs[number], index_symbol("step", self.steps) * self.terms + 4 * quad + lane(4)
+        return str(Block(self.kernel, 4).assign(variable, x, (index_symbol("m", x.shape[0]), terms)))
 
     def store(self) -> str:
         rows, columns = self.products[0].shape
         block = Block(self.kernel, 1, {x: Value(f"total{number}", 1) for number, x in enumerate(self.products)})
         return str(block.store(self.kernel.group.outputs, (index_symbol("m", rows), index_symbol("n", columns))))
 
+    def _parameters(self, product: int) -> list[tuple[str, Tensor]]:
+        return list(zip(("scale", "zero"), self.products[product].inputs[2:4], strict=True))
 
-def matrix_vector_fits(rows: int, target: Target) -> bool:
+    def _stored(self, product: int) -> list[tuple[str, Tensor]]:
+        return [(kind, x) for kind, x in self._parameters(product) if not is_literal(x)]
+
+
+def matrix_vector_fits(target: Target) -> bool:
     """Whether local memory has room for the sums of two products and a norm."""
-    return 4 * 3 * rows * 2 * min(_ITEMS, target.group_size) <= target.local_bytes
+    return 3 * _LINE_BYTES * min(_ITEMS, target.group_size) <= target.local_bytes
 
 
 def render_matrix_vector(group: Group, setting: Setting) -> Rendered:
@@ -175,23 +198,25 @@ def render_matrix_vector(group: Group, setting: Setting) -> Rendered:
     (rows, columns), products, weights = map(int, group.anchors[0].shape), len(group.anchors), hooks.op.weights
     team = min(2 ** (hooks.steps - 1).bit_length(), max(items // _TEAMS, 1))
     teams = items // team
-    room = min(_ACROSS * target.gpu_costs.most_sums // 64, target.local_bytes // (8 * items) - rows)
-    across = 2 ** (max(room // (products * rows), 1).bit_length() - 1)
-    while across > 1 and columns < teams * across * target.cores * _GROUPS_PER_CORE:
+    most = min(_ACROSS, target.local_bytes // (_LINE_BYTES * items) - 1) // products
+    across = 2 ** (most.bit_length() - 1)
+    while across > 1 and rows * columns * team < across * target.cores * _BUSY_ITEMS:
         across //= 2
     return kernel.render(
         "gpu/matrix_vector",
-        math.ceil(columns / (teams * across)),
+        rows * math.ceil(columns / (teams * across)),
         items,
         hooks=hooks,
         weights=weights,
         has_whole_zeros=all(is_integer(x.inputs[3].dtype) for x in group.anchors),
+        as_denormals=weights.bits <= 8 and (target.has_quick_denormals or _DEN),
         per_word=weights.per_word(WORD),
         epsilon=literal(hooks.op.epsilon, FLOAT32),
         items=items,
         team=team,
         across=across,
-        unroll=max(room // (products * rows * across), 1) if weights.bits > 8 else 1,
+        few=min(across, max(_FEW * target.gpu_costs.most_sums // 64 // products, 1)),
+        unroll=_UNROLL,
         rows=rows,
         columns=columns,
         steps=hooks.steps,

@@ -93,7 +93,7 @@ def _transposed(x: Data) -> Data:
 
 def _has_few_rows(left: Tensor, target: Target) -> bool:
     rows = product(left.shape[:-1])
-    return isinstance(rows, int) and rows <= FEW_ROWS and matrix_vector_fits(rows, target)
+    return isinstance(rows, int) and rows <= FEW_ROWS and matrix_vector_fits(target)
 
 
 def _laid_out(matrix: Matrix, target: Target) -> Matrix:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,6 +46,7 @@ class Port:
             except KeyError:
                 raise ModelError(f"The model is invalid: {self.name!r} has an unknown element type.") from None
         self.shape = [_size(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+        self._declared = None if self.shape is None else tuple(x if isinstance(x, int) else None for x in self.shape)
         self.is_optional = value.type.HasField("optional_type")
         self._type = _type_name(value.type)
         self._element: Port | None = None  # of an optional or a sequence
@@ -52,7 +55,7 @@ class Port:
             self._element = Port(onnx.ValueInfoProto(name=self.name, type=inner.elem_type))
             # Exporters declare one element's shape, and onnxruntime does not hold others to it.
             if not self.is_optional:
-                self._element.shape = None
+                self._element.shape = self._element._declared = None
         self._fitted: tuple[int, ...] | None = None  # the last shape that was accepted
 
     def facts(self) -> dict[str, Any]:
@@ -74,6 +77,11 @@ class Port:
         """`value` as the runner takes it."""
         if type(value) is np.ndarray and value.shape == self._fitted and value.dtype == self.dtype:
             return value if value.flags.c_contiguous else plain(value)
+        if type(value) is Array and value.dtype == self.dtype and value.device is device and self._element is None:
+            check_alive(value)
+            if not _fits(self._declared, value.shape):
+                self.check_shape(value.shape)
+            return value
         if self._element is not None:
             if self.is_optional:
                 return None if value is None else self._element.accept(value, device)
@@ -119,14 +127,7 @@ class Port:
             raise InputError(f"Input {self.name!r} is not an array of {dtype}: {error}") from None
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None:
-            return True
-        if len(shape) != len(self.shape):
-            return False
-        for wanted, size in zip(self.shape, shape, strict=True):  # noqa: SIM110, as a decoder has many inputs a token
-            if wanted != size and type(wanted) is int:
-                return False
-        return True
+        return _fits(self._declared, shape)
 
     def _advice(self, shape: tuple[int, ...]) -> str:
         if self._fits((1, *shape)):
@@ -136,6 +137,13 @@ class Port:
             if rank > 2 and self._fits(tuple(shape[axis] for axis in order)):
                 return f"It looks channels-{layout}: try x.transpose{order}."
         return "Resize or reshape it to fit."
+
+
+@lru_cache(64)  # a decoder's many caches have one shape, and a new one with every token
+def _fits(declared: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(x in (None, size) for x, size in zip(declared, shape, strict=True))
 
 
 def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None:
@@ -150,15 +158,15 @@ def check_names(given: Iterable[str], known: Collection[str], kind: str) -> None
 
 def listed_names(given: Iterable[str], known: Collection[str], kind: str) -> list[str]:
     names = list(given) if isinstance(given, Iterable) else None
-    if names is None or not all(isinstance(name, str) for name in names):
+    if names is None or not all(map(isinstance, names, repeat(str))):
         raise InputError(f"The {kind}s are named by a list of strings, not {given!r}.")
     check_names(names, known, kind)
     return names
 
 
 def accept_feed(feed: Any, ports: Mapping[str, Port], required: Sequence[str], device: Device) -> dict[str, Any]:
-    if type(feed) is dict and list(feed) == required:
-        return {name: ports[name].accept(value, device) for name, value in feed.items()}
+    if type(feed) is dict and len(feed) == len(required) and all(map(feed.__contains__, required)):
+        return {name: ports[name].accept(feed[name], device) for name in required}
     if not isinstance(feed, Mapping):
         raise InputError(
             f"The inputs must be a dict of arrays by name ({_listed(required)}), not {type(feed).__name__}."

@@ -8,8 +8,8 @@ import numpy as np
 
 from onnxcl.engine.symbols import Patterns, SizeHistory
 from onnxcl.errors import InputError, ModelError
-from onnxcl.graph.dims import Expr, TooLong, assume, hint, product, recording
-from onnxcl.graph.dtypes import Data
+from onnxcl.graph.dims import Expr, Shape, TooLong, assume, hint, product, recording
+from onnxcl.graph.dtypes import Data, DType
 from onnxcl.graph.primitives import Spec
 from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
@@ -54,9 +54,9 @@ class Variants(Generic[Compiled, Prepared]):
         return [entry.compiled for entry in self._entries]
 
     def find(self, values: Mapping[str, Any], contents: Mapping[str, Data]) -> Prepared | None:
-        specs = [(name, x.shape, x.dtype) if isinstance(x, _TENSORS) else name for name, x in values.items()]
-        key = (*specs, *map(np.ndarray.tobytes, contents.values()))
-        if (call := self._calls.get(key) or self._match(key, specs_of(values), contents)) is None:
+        specs = {name: (x.shape, x.dtype) if isinstance(x, _TENSORS) else None for name, x in values.items()}
+        key = (*specs, *specs.values(), *map(np.ndarray.tobytes, contents.values()))
+        if (call := self._calls.get(key) or self._match(key, specs, contents)) is None:
             return None
         entry, prepared, _ = call
         entry.last_used = self._clock = self._clock + 1
@@ -90,7 +90,7 @@ class Variants(Generic[Compiled, Prepared]):
         return _with_signature(Patterns(self.history, specs, is_exact=True), target, build)
 
     def _match(
-        self, key: Hashable, specs: Mapping[str, Spec | None], contents: Mapping[str, Data]
+        self, key: Hashable, specs: Mapping[str, tuple[Shape, DType] | None], contents: Mapping[str, Data]
     ) -> tuple[_Entry[Compiled], Prepared, int] | None:
         for entry in self._entries:
             if entry.signature.specs.keys() == specs.keys():
@@ -103,9 +103,9 @@ class Variants(Generic[Compiled, Prepared]):
             _, _, forgotten = self._calls.pop(next(iter(self._calls)))
             self._launches -= forgotten
         prepared, launches = self._prepare(entry.compiled, sizes)
-        self._calls[key] = entry, prepared, launches
+        self._calls[key] = call = entry, prepared, launches
         self._launches += launches
-        return self._calls[key]
+        return call
 
 
 def specs_of(values: Mapping[str, Any]) -> dict[str, Spec | None]:

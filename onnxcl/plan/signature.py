@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnxcl.graph.dims import Dim, Expr, Guard
-from onnxcl.graph.dtypes import Data
+from onnxcl.graph.dims import Dim, Expr, Guard, Shape
+from onnxcl.graph.dtypes import Data, DType
 from onnxcl.graph.evaluator import Evaluator, evaluator
 from onnxcl.graph.primitives import Spec
 
@@ -18,30 +18,32 @@ class Signature:
     contents: dict[str, Data]  # of the values that decide shapes; an object array holds symbols
     guards: tuple[Guard, ...]
 
-    def match(self, specs: Mapping[str, Spec | None], contents: Mapping[str, Data]) -> dict[str, int] | None:
+    def match(
+        self, specs: Mapping[str, tuple[Shape, DType] | None], contents: Mapping[str, Data]
+    ) -> dict[str, int] | None:
         """The value of each symbol, or None if the call does not fit."""
         sizes: dict[str, int] = {}
         for pattern, names in self._alike:
-            spec = specs[names[0]]
-            if any(specs[name] != spec for name in names):
+            given = list(map(specs.__getitem__, names))
+            if given.count(spec := given[0]) < len(given):
                 return None
             if pattern is None or spec is None:
                 if pattern is not spec:
                     return None
             elif (
-                pattern.dtype != spec.dtype
-                or len(pattern.shape) != len(spec.shape)
-                or not _bind(pattern.shape, map(int, spec.shape), sizes)
+                pattern.dtype != spec[1]
+                or len(pattern.shape) != len(spec[0])
+                or not _bind(pattern.shape, map(int, spec[0]), sizes)
             ):
                 return None
         for name, known in self.contents.items():
-            given = contents[name]
-            if given.shape != known.shape:
+            data = contents[name]
+            if data.shape != known.shape:
                 return None
             if known.dtype != object:
-                if given.tobytes() != known.tobytes():
+                if data.tobytes() != known.tobytes():
                     return None
-            elif not _bind(known.flat, map(int, given.flat), sizes):
+            elif not _bind(known.flat, map(int, data.flat), sizes):
                 return None
         try:
             return sizes if all(map(Guard.accepts, self.guards, self._guarded(sizes))) else None

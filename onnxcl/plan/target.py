@@ -59,6 +59,7 @@ class Target:
     is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their backend
     rounds_correctly: bool = True  # whether the driver promises that of float32 quotients and roots
     has_fma: bool = True  # in hardware
+    has_quick_denormals: bool = False  # whether it multiplies denormal floats exactly, and at full speed
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have
     counters: str = "gpu"  # the folder in kernels/ whose counters.cl lets work-groups wait for each other
     suits_relays: bool = False  # whether those counters order memory, which OpenCL 1.2 does not promise

@@ -15,7 +15,7 @@ from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import INT32, Data, DType, element
 from onnxcl.runtime.opencl.context import Context, Rows, await_all, open_context
 from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
-from onnxcl.runtime.opencl.driver import Buffer, Counted, Queue, driver_errors
+from onnxcl.runtime.opencl.driver import Buffer, Counted, Event, Queue, driver_errors
 from onnxcl.runtime.opencl.ledger import Lease
 
 _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
@@ -30,11 +30,20 @@ class Faults:
         self._flags = np.zeros(len(messages), INT32)
         self.buffer = spare.pop() if spare else context.allocate(self._flags.nbytes, self._flags)
         self._lock, self.is_read = threading.Lock(), False
+        self._reading: Event | None = None
+
+    def fetch(self) -> None:
+        """Start reading them, behind the work that is queued, so that a result and its flags take one wait."""
+        with self._lock:
+            if not self.is_read and self._reading is None:
+                self._reading = self._context.download(self._context.queue, self._flags, self.buffer)
 
     def check(self, queue: Queue | None = None) -> None:
         with self._lock:
             if not self.is_read:
-                self._context.read(self._flags, self.buffer, queue)
+                if self._reading is None:
+                    self._context.read(self._flags, self.buffer, queue)
+                await_all([self._reading])
                 self.is_read = True
                 if not self._flags.any() and len(self._spare) < _UNREAD_FAULTS:
                     self._spare.append(self.buffer)
@@ -157,6 +166,8 @@ def download(array: Array, queue: Queue) -> Data:
     """On any queue but the device's main one, the array must be ready."""
     pending, buffer, result = array._faults, buffer_of(array), np.empty(array.shape, array.dtype)
     with driver_errors("reading a result"):
+        for faults in pending if queue is array._context.queue else ():
+            faults.fetch()
         await_all([array._context.download(queue, result, buffer)])
         for faults in pending:
             faults.check(queue)

@@ -15,7 +15,7 @@ from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import ENTROPY
 from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
-from onnxcl.runtime.array import Array, Faults, Room, buffer_of, inherited_faults, surrender, to_device
+from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults, surrender, to_device
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import Frame, Framer
 from onnxcl.runtime.opencl.context import Context, as_bytes, await_all
@@ -106,6 +106,7 @@ class Executable:
         self.plan = replace(plan, weights=tuple(weight.outline for weight in self._weights))
         self.digests = tuple(weight.digest for weight in self._weights)
         self._dtypes = [spec.dtype for spec in plan.outputs.values()]
+        self._written = {number: Binding("input", x.input) for number, x in plan.in_place.items()}
         self._only_read = sorted(set(range(len(plan.inputs))).difference(x.input for x in plan.in_place.values()))
         context.enrol(self)
 
@@ -217,7 +218,7 @@ class Executable:
         A large host array is copied into a new buffer, which waits for nothing. But a new buffer is slow to touch, so
         with `may_wait` it goes into our own, once earlier work is done.
         """
-        given = [self._given(feed, name) for name in self.plan.inputs]
+        given = [feed[name] if name != ENTROPY else self._given(feed, name) for name in self.plan.inputs]
         context, in_place = self.context, self.plan.in_place
         with self._lock, self._running:
             self._enter(frame)
@@ -227,11 +228,11 @@ class Executable:
             for number, buffer in outputs.items():
                 self._lend(Binding("output", number), buffer)
             borrowed = [self._offer(number, given[number], may_wait) for number in self._only_read]
-            rooms: dict[int, Room] = {}
-            for (number, place), positions in zip(in_place.items(), frame.rooms, strict=True):
-                x, rooms[number] = given[place.input], Room(place.axis, positions)
+            rooms = dict(zip(in_place, frame.rooms, strict=True))
+            for number, key in self._written.items():
+                x = given[key.number]
                 outputs[number] = surrender(x if isinstance(x, Array) else to_device(x, context.device), rooms[number])
-                self._lend(Binding("input", place.input), outputs[number])
+                self._lend(key, outputs[number])
             faults, _ = self._launch(frame, feed)
             context.queue.flush()
             del borrowed

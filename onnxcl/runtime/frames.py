@@ -11,6 +11,7 @@ from onnxcl.graph.dims import Dim
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.evaluator import evaluator
 from onnxcl.plan.plan import Plan
+from onnxcl.runtime.array import Room
 from onnxcl.runtime.opencl.driver import Kernel, Queue
 from onnxcl.runtime.opencl.launches import Enqueued, Launches
 from onnxcl.runtime.opencl.pacing import Pacer
@@ -25,7 +26,7 @@ class Frame:
     launches: Launches  # with the loops unrolled, and long ones in pieces
     places: list[int]  # of each of those among the plan's launches
     shapes: list[tuple[int, ...]]  # of the outputs
-    rooms: list[int]  # of those that are written in place
+    rooms: list[Room]  # of those that are written in place
     values: list[int]  # of the plan's distinct sizes
     sizes: Data  # the symbols' values
 
@@ -52,7 +53,9 @@ class Framer:
         shapes: dict[tuple[int, ...], int] = {}
         self._shape = [shapes.setdefault(tuple(numbered(spec.shape)), len(shapes)) for spec in plan.outputs.values()]
         self._shapes = list(shapes)
-        self._rooms = numbered(x.room for x in plan.in_place.values())
+        rooms: dict[tuple[int, int], int] = {}
+        self._room = [rooms.setdefault((x.axis, numbered([x.room])[0]), len(rooms)) for x in plan.in_place.values()]
+        self._rooms = list(rooms)
         ranges: dict[tuple[int, int, int], int] = {}  # the groups, the most of them to launch, and their size
         self._range = [
             ranges.setdefault((groups, workers if x.elastic else sys.maxsize, x.group_size), len(ranges))
@@ -75,9 +78,9 @@ class Framer:
         if (latest := self._latest) is None or latest[0] != key:
             latest = self._latest = key, *self._launches(values, counts, kernels, queue)
         symbols = np.array([sizes[name] for name in self._symbols], self._dtype)
-        distinct = [tuple(map(values.__getitem__, shape)) for shape in self._shapes]
-        shapes, rooms = [distinct[number] for number in self._shape], [values[room] for room in self._rooms]
-        return Frame(*latest[1:], shapes, rooms, values, symbols)
+        shapes = [tuple(map(values.__getitem__, shape)) for shape in self._shapes]
+        rooms = [Room(axis, values[number]) for axis, number in self._rooms]
+        return Frame(*latest[1:], [shapes[n] for n in self._shape], [rooms[n] for n in self._room], values, symbols)
 
     def _launches(
         self, values: list[int], counts: list[int], kernels: Sequence[Kernel], queue: Queue
