@@ -21,6 +21,13 @@ class Fed:
     value: np.ndarray
 
 
+@dataclass
+class Known:
+    """A first input that is a constant."""
+
+    value: np.ndarray
+
+
 class Case:
     def __init__(self, op, *inputs, outputs=1, **attributes):
         self.op, self.inputs, self.outputs, self.attributes = op, inputs, outputs, attributes
@@ -41,6 +48,8 @@ def pack(cases, opset):
         for place, (name, x) in enumerate(zip(names, case.inputs, strict=True)):
             if isinstance(x, Fed):
                 feed[name] = np.asarray(x.value)
+            elif isinstance(x, Known):
+                constants[name] = x.value
             elif name:
                 (constants if place else feed)[name] = np.asarray(x)
         results = [f"y{number}_{place}" for place in range(case.outputs)]

@@ -54,10 +54,10 @@ def test_sums_beyond_what_float32_holds_are_exact(options):
     assert_close(run_onnxcl(model, feed, **options), run_onnxruntime(model, feed))
 
 
-def test_trained_weights_need_only_one_float32_product():
+def test_trained_weights_that_suit_no_dot_instruction_need_only_one_float32_product():
     cases = [
-        Case("MatMulInteger", large(4, 1536), Fixed(trained(1536, 8))),
-        Case("ConvInteger", large(1, 256, 4, 4), Fixed(trained(8, 256, 3, 3))),
+        Case("MatMulInteger", large(2, 2, 1536), Fixed(trained(2, 1536, 8))),
+        Case("ConvInteger", large(1, 512, 4, 4), Fixed(trained(8, 256, 3, 3)), group=2),
     ]
     products = [x for x in lower_whole(*pack(cases, 21)).nodes if isinstance(x.op, MatMul | Conv)]
     assert [(x.dtype, x.size) for x in products] == [(np.float32, 4 * 8), (np.float32, 2 * 2 * 8)]

@@ -10,7 +10,7 @@ from onnxcl.graph.dtypes import FLOAT32, INT64, element, is_float, is_integer
 from onnxcl.graph.primitives import replaced
 from onnxcl.graph.quantized import Dequantize, as_words
 from onnxcl.graph.tensor import Tensor, constant, where
-from onnxcl.operators.checks import shaped, unless_empty
+from onnxcl.operators.checks import broadcastable, shaped, unless_empty
 from onnxcl.operators.linear import matmul
 from onnxcl.operators.quantization import dequantize_linear
 from onnxcl.operators.registry import operator
@@ -43,7 +43,9 @@ def matmul_n_bits(
     codes, scales = _rows(b, N, blocks * block_size * bits // 8, "B"), _rows(scales, N, blocks, "scales")
     zeros = _zero_points(unless_empty(zeros), N, blocks, bits)
     if blocks_of_terms := unless_empty(blocks_of_terms):
-        owners = shaped(blocks_of_terms, blocks_of_terms.shape[:1], "g_idx").slice(0, 0, K)
+        if blocks_of_terms.rank != 1 or blocks_of_terms.size < K:
+            raise ModelError(f"g_idx has shape {blocks_of_terms.shape}, but needs a block for each of {K} terms")
+        owners = blocks_of_terms.slice(0, 0, K)
         steps = _dequantized(Dequantize(bits, K, K), codes, constant(1, FLOAT32), constant(0, FLOAT32))
         weights = (steps - (zeros.gather(1, owners) if zeros.rank else zeros).cast(FLOAT32)) * scales.gather(
             1, owners
@@ -79,7 +81,8 @@ def gather_block_quantized(
     elif element(data.dtype).bits <= 8:
         block_size = block_size or int(data.shape[along])
         wanted = replaced(data.shape, along, ceil_div(data.shape[along], max(block_size, 1)))
-        table = dequantize_linear(data, scales.broadcast_to(wanted), zeros, axis=along, block_size=block_size)
+        scales = broadcastable(scales, wanted, "scales").broadcast_to(wanted)
+        table = dequantize_linear(data, scales, zeros, axis=along, block_size=block_size)
     else:
         raise ModelError(f"its data cannot have the type {data.dtype}")
     count, indices = table.shape[axis], indices.cast(INT64)

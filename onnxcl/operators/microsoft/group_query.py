@@ -59,6 +59,8 @@ def group_query_attention(
     """Each sample has its own length, and any padding on the right. The cache grows only if it must."""
     if key_scale or value_scale or (k_quant_type, v_quant_type) != ("NONE", "NONE") or sliding_window_cache:
         raise UnsupportedError("its cache is quantised, or holds only a window")
+    if not causal and local_window_size >= 0:
+        raise ModelError("with causal=0, local_window_size must be -1")
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
     batch, _, tokens, size = q.shape
     total = size_in(total_length, "total_sequence_length")
@@ -86,6 +88,8 @@ def group_query_attention(
         )
     if (past_key is None) != (past_value is None) or (query_gain is None) != (key_gain is None):
         raise ModelError("past_key and past_value go together, and so do q_norm_weight and k_norm_weight")
+    if past_key and past_value and past_key.shape[2:3] != past_value.shape[2:3]:
+        raise ModelError(f"past_key has shape {past_key.shape}, but past_value {past_value.shape}")
     keys, values = (
         _present(past, new, starts, total, query_lengths is None) for past, new in ((past_key, k), (past_value, v))
     )
@@ -95,7 +99,9 @@ def group_query_attention(
     if softcap > 0:
         scores = softcap * (scores / softcap).map("tanh")
     if bias := unless_empty(bias):
-        scores = scores + broadcastable(bias.slice(-1, 0, total), scores.shape, "attention_bias").cast(scores.dtype)
+        if bias.rank != 4 or bias.shape[3] < total:
+            raise ModelError(f"attention_bias has shape {bias.shape}, but needs four axes and {total} keys")
+        scores = scores + broadcastable(bias.slice(3, 0, total), scores.shape, "attention_bias").cast(scores.dtype)
     places, lengths = iota(total, INT32), lengths.reshape((batch, 1, 1, 1))
     ends = (positions.reshape((batch, 1, tokens, 1)) + 1).minimum(lengths) if causal else lengths
     scores = where(places < ends, scores, -math.inf)
