@@ -23,7 +23,9 @@ from onnxcl.graph.views import Reshape
 from onnxcl.plan.target import Target
 
 _LARGE = 2**14  # floats: a smaller matrix gains nothing by being shared, or by a kernel of its own
+_FLOATS = (FLOAT16, FLOAT32)  # that the matrix-vector kernel reads
 _BYTE_FIELDS = 4
+_TINY = 2.0**-120  # 127 over a smaller peak overflows
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
@@ -72,7 +74,7 @@ def _matrix(left: Tensor, right: Tensor, target: Target) -> Matrix | None:
         return None
     if right.value is None:
         return quantized_matrix(right, is_transposed=True)
-    if not target.keeps_cache or target.backend == "cpu" or right.value.size < _LARGE:
+    if not target.keeps_cache or target.backend == "cpu" or right.value.size < _LARGE or right.dtype not in _FLOATS:
         return None
     precision, values = target.options.precision, right.value.reshape(right.value.shape[-2:])
     if precision != "fp32" and not _has_few_rows(left, target):
@@ -138,7 +140,7 @@ def _on_cpu(left: Tensor, matrix: Matrix, target: Target) -> Tensor:
         return Tensor.make(op, _in_memory(left), *weights)
     pieces = left.reshape((left.shape[0], laid_out.op.length // piece, piece))
     peaks = abs(pieces).max(2, keepdims=True)
-    steps = (pieces * where(peaks.equal(0), 0, 127 / peaks)).map("round")
+    steps = (pieces * where(peaks < _TINY, 0, 127 / peaks)).map("round")
     scales = peaks * (1 / 127)
     parts = (steps.cast(np.int8), scales, steps.sum(2, keepdims=True) * scales)
     codes, *others = (x.reshape((left.shape[0], product(x.shape[1:]))) for x in parts)
