@@ -74,33 +74,31 @@ def _activations(x: Tensor) -> Activations | None:
             views.insert(0, x.op)
         elif x.op == Map("mul") and is_scalar and is_float(x.dtype) and scale is None and zero is None:
             scale = x.inputs[1].reshape(())
-        elif x.op == Map("sub") and is_scalar and x.dtype == INT32 and zero is None and _is_byte(x.inputs[1]):
+        elif x.op == Map("sub") and is_scalar and x.dtype == INT32 and zero is None:
             zero = x.inputs[1].reshape(())
         elif x.op not in (Cast(FLOAT32), Cast(FLOAT16, rounds=False)) and not (
             x.op == Cast(INT32) and x.inputs[0].dtype in _BYTES
         ):
             return None
         x = x.inputs[0]
-    return Activations(x, zero or constant(0, INT32), scale, views)
+    zero = zero or constant(0, INT32)
+    return Activations(x, zero, scale, views) if _fits(zero.base, x.dtype) else None
 
 
-def _is_byte(x: Tensor) -> bool:
-    x = x.base
-    return (x.op == Cast(INT32) and x.inputs[0].dtype in _BYTES) or (
-        x.value is not None and -128 <= x.value.item() < 256
-    )
+def _fits(zero: Tensor, dtype: DType) -> bool:
+    """Whether a zero point is one of the codes, as it must be for padding to hold it."""
+    if zero.value is not None:
+        return bool(extremes(dtype)[0] <= zero.value.item() <= extremes(dtype)[1])
+    return zero.op == Cast(INT32) and zero.inputs[0].dtype == dtype
 
 
 def _weights(w: Tensor) -> Weights | None:
     if w.dtype == INT32 and w.value is not None:
         values = w.value.reshape(-1, w.value.shape[-1])
-        least, greatest = values.min(0), values.max(0)
+        least, greatest = values.min(0).astype(np.int64), values.max(0).astype(np.int64)
         zeros = np.minimum(127 - greatest, 0) + np.maximum(-128 - least, 0)  # none, wherever signed bytes will do
-        return (
-            Weights((values + zeros).astype(np.int8), zeros, None)
-            if (greatest.astype(np.int64) - least < 256).all()
-            else None
-        )
+        zeros = zeros.astype(INT32)  # which may wrap around, as the sums then do
+        return Weights((values + zeros).astype(np.int8), zeros, None) if (greatest - least < 256).all() else None
     matrix = quantized_matrix(w, is_transposed=True)
     if matrix is None or matrix.op.bits != 8 or matrix.op.block < matrix.op.length or is_float(matrix.zeros.dtype):
         return None

@@ -18,7 +18,7 @@ from onnxcl.plan.signature import Signature
 from onnxcl.plan.target import Target
 from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.opencl.context import Context
-from onnxcl.runtime.opencl.program import Binary
+from onnxcl.runtime.opencl.program import Binary, instruction_sets
 from onnxcl.storage import cache, origins
 from onnxcl.storage.container import Blocks, write_container
 from onnxcl.storage.writing import writing
@@ -53,7 +53,9 @@ class Archive:
     """Entries are keyed by the model, the device and the compiler's own source, so none outlives a change to them."""
 
     def __init__(self, source: Source, context: Context, target: Target) -> None:
-        self._source, self._driver, self._target = source, context.driver, target
+        self._source, self._target = source, target
+        # A plan may name one of a CPU's instructions, which would end the process on a namesake that lacks it.
+        self._driver = (*context.driver, instruction_sets() if context.device.kind == "cpu" else "")
 
     def offers(self, names: frozenset[str]) -> Iterator[Offer]:
         """For the stage that starts from the values `names`."""
