@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from onnxcl.graph.dims import Dim, ceil_div, same
+from onnxcl.graph.dims import Dim, ceil_div, hint, product, same
 from onnxcl.graph.dtypes import INT32, Data
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import current_scope
@@ -15,6 +15,7 @@ from onnxcl.graph.primitives import Concat, Input, Primitive, Spec, replaced
 from onnxcl.graph.tensor import Tensor, iota
 
 _ROOM = 256  # positions that a cache gains at a time. Moving it then costs a hundredth of reading it meanwhile
+_MOST_SPARE = 2**26  # bytes, since a position may also be a whole image
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def write_in_place(graph: Graph, donated: Collection[str], noted: Mapping[Tensor
     """Each output that is an update of a donated input becomes a `Write`, if nothing else needs the input."""
     results = set(graph.outputs.values())
     found = {x: update for x in graph.nodes if x in results and (update := noted.get(x) or _appending(x))}
+    found = {x: update for x, update in found.items() if hint(update.new.size)}
     writers = Counter(update.old for update in found.values())
     names = {x: name for name, x in graph.inputs.items() if name in donated and writers[x] == 1}
     found = {x: update for x, update in found.items() if update.old in names}
@@ -88,7 +90,9 @@ def _with_writes(graph: Graph, updates: Mapping[Tensor, Update]) -> tuple[Graph,
         old, new, positions, axis = updates[node]
         assert isinstance(old.op, Input)
         length = node.shape[axis]
-        room = length if same(length, old.shape[axis]) else ceil_div(length, _ROOM) * _ROOM
+        position_bytes = hint(product(replaced(new.shape, axis, 1))) * new.dtype.itemsize
+        step = max(min(_ROOM, _MOST_SPARE // position_bytes), 1)
+        room = length if same(length, old.shape[axis]) else ceil_div(length, step) * step
         shape = replaced(built[new].shape, axis, room)
         # A node of its own, so that any other reader of the input shows.
         memory = Tensor(Input(old.op.name, shape, old.dtype), (), Spec(shape, old.dtype), ())
