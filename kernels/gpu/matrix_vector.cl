@@ -57,7 +57,7 @@ for (idx step = id / {{ teams }}; step < {{ steps }}; step += {{ team }}) {
     {% for piece in range(pieces) if as_denormals %}
     {{ codes.magnify(piece, range(piece * per_piece, (piece + 1) * per_piece)) }}
     {% endfor %}
-    #pragma unroll {{ unroll }}
+    #pragma unroll 1
     for (int first = 0; first < {{ unrolled.hidden(across) }}; first += {{ few }}) {
         {% call(p, i, name) each() %}
         const uint4 words{{ name }} = next_words{{ name }};
@@ -105,6 +105,7 @@ for (int at = id; at < {{ count * teams * width }}; at += {{ items }}) {
     line[{{ items }}] = sum;
 }
 barrier(CLK_LOCAL_MEM_FENCE);
+#pragma unroll 1
 for (int at = id; at < {{ teams * across }}; at += {{ items }}) {
     const idx n = group * {{ teams * across }} + at;
     local const float *ends = shared + {{ items }} + at / {{ across }};

@@ -26,7 +26,6 @@ _ITEMS, _TEAMS = 256, 2  # neighbours in different teams load the same terms, wh
 _ACROSS, _FEW = 16, 4  # sums of a work-item, and those of them that it fetches weights for at once
 _BUSY_ITEMS = 384  # for each core
 _LINE_BYTES = 8  # of local memory, at most, for each sum of each work-item
-_UNROLL, _DEN = 1, False
 
 
 def piece_of(weights: Dequantize) -> int:
@@ -172,8 +171,9 @@ class VectorHooks:
 
     def load(self, variable: str, number: int, quad: int) -> str:
         """Four terms of an input."""
-        x, terms = self.products[0].inputs[number], index_symbol("step", self.steps) * self.terms + 4 * quad + lane(4)
-        return str(Block(self.kernel, 4).assign(variable, x, (index_symbol("m", x.shape[0]), terms)))
+        x = self.products[0].inputs[number]
+        index = index_symbol("m", x.shape[0]), quad, index_symbol("step", self.steps), lane(4)
+        return str(Block(self.kernel, 4).assign(variable, x, index))
 
     def store(self) -> str:
         rows, columns = self.products[0].shape
@@ -209,14 +209,13 @@ def render_matrix_vector(group: Group, setting: Setting) -> Rendered:
         hooks=hooks,
         weights=weights,
         has_whole_zeros=all(is_integer(x.inputs[3].dtype) for x in group.anchors),
-        as_denormals=weights.bits <= 8 and (target.has_quick_denormals or _DEN),
+        as_denormals=weights.bits <= 8 and target.has_quick_denormals,
         per_word=weights.per_word(WORD),
         epsilon=literal(hooks.op.epsilon, FLOAT32),
         items=items,
         team=team,
         across=across,
         few=min(across, max(_FEW * target.gpu_costs.most_sums // 64 // products, 1)),
-        unroll=_UNROLL,
         rows=rows,
         columns=columns,
         steps=hooks.steps,

@@ -8,11 +8,12 @@ from onnxcl.compiler.long_sums import in_steps
 from onnxcl.compiler.products import matmul
 from onnxcl.graph.contractions import Contract
 from onnxcl.graph.dims import hint, product
-from onnxcl.graph.dtypes import FLOAT32, is_integer
+from onnxcl.graph.dtypes import FLOAT16, FLOAT32, is_integer
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Cast, Concat, Constant, Conv, Copy, Correlate, Input, MatMul, Reduce
 from onnxcl.graph.recurrence import Outcome, loops_of
 from onnxcl.graph.tensor import Tensor, concat
+from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Slice, View
 from onnxcl.plan.target import Target
 
@@ -92,8 +93,14 @@ def _own_sides(graph: Graph) -> Graph:
 
 
 def _own_outputs(graph: Graph) -> Graph:
-    """Each output is written by a kernel, into a buffer of its own."""
-    taken: set[Tensor] = set()
+    """Each output is written by a kernel, into a buffer of its own.
+
+    A float16 is rounded only there. Other readers get it as it was computed, or two could see different values.
+    """
+    uses = graph.uses()
+    taken = {
+        x for x in graph.outputs.values() if x.dtype == FLOAT16 and uses[x] > 1 and not isinstance(x.op, Concat | Write)
+    }
     outputs: dict[str, Tensor] = {}
     for name, x in graph.outputs.items():
         if x in taken or isinstance(x.op, Input | Constant | Outcome):

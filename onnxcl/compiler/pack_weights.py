@@ -122,13 +122,17 @@ def _on_gpu(left: Tensor, matrix: Matrix, target: Target, kept: set[Tensor]) -> 
         kept.add(weights := Tensor.make(laid_out.op, *laid_out.tensors()))
         return left.widen() @ weights.slice(1, 0, length).permute((1, 0))
 
-    def padded(x: Tensor) -> Tensor:
-        return x.widen().pad(1, 0, laid_out.op.length - length)
+    def by_quads(x: Tensor) -> Tensor:
+        terms = 8 * STEP_BYTES // matrix.op.bits
+        x = x.widen().pad(1, 0, laid_out.op.length - length)
+        x = x.reshape((x.shape[0], laid_out.op.length // terms, terms // 4, 4)).permute((0, 2, 1, 3))
+        # With many terms in a step, neighbouring work-items would otherwise read far apart.
+        return Tensor.make(Copy(), x) if matrix.op.bits <= 8 else x
 
     if target.options.fuse and (norm := match_rms_norm(left)):
         op = MatrixVector(laid_out.op, length, norm.epsilon)
-        return Tensor.make(op, padded(norm.x), *laid_out.tensors(), padded(norm.gain))
-    return Tensor.make(MatrixVector(laid_out.op), padded(left), *laid_out.tensors())
+        return Tensor.make(op, by_quads(norm.x), *laid_out.tensors(), by_quads(norm.gain))
+    return Tensor.make(MatrixVector(laid_out.op), by_quads(left), *laid_out.tensors())
 
 
 def _on_cpu(left: Tensor, matrix: Matrix, target: Target) -> Tensor:

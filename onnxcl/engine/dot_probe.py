@@ -1,4 +1,4 @@
-"""Finding the best instruction for products of integers. Each is tried in a child process, and the cache keeps which."""
+"""Finding the best instruction for products of integers. Each is tried in a child process, once."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -86,9 +86,10 @@ class PanelProduct(Primitive):
 
 @dataclass(frozen=True)
 class MatrixVector(Primitive):
-    """On a GPU: a few rows [rows, terms] by packed weights, whose three inputs follow, giving [rows, columns].
+    """On a GPU: a few rows by packed weights, whose three inputs follow, giving [rows, columns].
 
-    A fifth input is the gain of an RMS norm, which the rows go through first. Any terms beyond `normed` are zeros.
+    The rows are [rows, quads of a step, steps, 4]. A fifth input is the gain of an RMS norm, which the rows go
+    through first. Any terms beyond `normed` are zeros.
     """
 
     weights: Dequantize
@@ -99,9 +100,9 @@ class MatrixVector(Primitive):
         return Spec((inputs[0].shape[0], inputs[1].shape[0]), FLOAT32)
 
     def evaluate(self, *inputs: Data) -> Data:
-        left = inputs[0]
+        left, *gain = (x.swapaxes(1, 2).reshape(len(x), -1) for x in (inputs[0], *inputs[4:]))
         if self.normed:
-            left = left * inputs[4] / np.sqrt((left * left).sum(1, keepdims=True) / self.normed + self.epsilon)
+            left = left * gain[0] / np.sqrt((left * left).sum(1, keepdims=True) / self.normed + self.epsilon)
         return left @ self.weights.evaluate(*inputs[1:4]).T
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:

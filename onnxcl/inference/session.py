@@ -141,7 +141,7 @@ class InferenceSession:
         if run_options is not None and isinstance(input_feed, Mapping):
             input_feed = {**input_feed, **self._adapter_weights(run_options)}
         results, calls = self._dispatch(self._accept(input_feed), to_host=True)
-        if self._computes_all and len(calls) == 1 and not calls[0].variant.tasks:  # then they are fresh host arrays
+        if self._are_fresh(calls):
             return [results[name] for name in output_names or self._outputs]
         return [self._own(name, on_host(results[name])) for name in output_names or self._outputs]
 
@@ -156,7 +156,9 @@ class InferenceSession:
             if len(set(map(id, values.values()))) < len(values):  # one array under two names must not be overwritten
                 values |= {name: detached(values[name]) for name in names if name in values}
             values |= donation(names)
-        results, _ = self._dispatch(values, to_host=False)
+        results, calls = self._dispatch(values, to_host=False)
+        if self._are_fresh(calls) and self._replicas is None:
+            return results
         return {name: on_device(self._own(name, x), self.device) for name, x in results.items()}
 
     def stream(self, feeds: Iterable[Mapping[str, Any]], depth: int = 2) -> Iterator[list[Any]]:
@@ -262,6 +264,10 @@ class InferenceSession:
             raise DeviceError(f"The host ran out of memory ({error}). Try smaller inputs.") from None
         self._latest = calls if self._runners else []
         return results, calls
+
+    def _are_fresh(self, calls: Sequence[Call]) -> bool:
+        """Whether a run's results all come straight from its kernels."""
+        return self._computes_all and len(calls) == 1 and not calls[0].variant.tasks
 
     def _own(self, name: str, value: Any) -> Any:
         """A result is the caller's to keep, even when it is just an input or a weight."""

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import INT32, Data, DType, element
-from onnxcl.runtime.opencl.context import Context, Rows, await_all, open_context
+from onnxcl.runtime.opencl.context import Context, Rows, open_context
 from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
-from onnxcl.runtime.opencl.driver import Buffer, Counted, Event, Queue, driver_errors
+from onnxcl.runtime.opencl.driver import Buffer, Counted, Queue, driver_errors
 from onnxcl.runtime.opencl.ledger import Lease
 
 _UNREAD_FAULTS = 64  # calls whose flags an array may carry before they are read
@@ -30,20 +30,11 @@ class Faults:
         self._flags = np.zeros(len(messages), INT32)
         self.buffer = spare.pop() if spare else context.allocate(self._flags.nbytes, self._flags)
         self._lock, self.is_read = threading.Lock(), False
-        self._reading: Event | None = None
-
-    def fetch(self) -> None:
-        """Start reading them, behind the work that is queued, so that a result and its flags take one wait."""
-        with self._lock:
-            if not self.is_read and self._reading is None:
-                self._reading = self._context.download(self._context.queue, self._flags, self.buffer)
 
     def check(self, queue: Queue | None = None) -> None:
         with self._lock:
             if not self.is_read:
-                if self._reading is None:
-                    self._context.read(self._flags, self.buffer, queue)
-                await_all([self._reading])
+                self._context.read(self._flags, self.buffer, queue)
                 self.is_read = True
                 if not self._flags.any() and len(self._spare) < _UNREAD_FAULTS:
                     self._spare.append(self.buffer)
@@ -62,29 +53,33 @@ class Room(NamedTuple):
     positions: int
 
 
+class Memory:
+    """The buffer of one or more arrays. A cache's passes from each call's array to the next one's."""
+
+    __slots__ = ("__weakref__", "_lease", "buffer", "context", "room", "sharers")
+
+    def __init__(self, context: Context, buffer: Buffer, size: int, room: Room | None = None) -> None:
+        """`size` is in bytes."""
+        self.context, self.room = context, room
+        self.buffer: Buffer | None = buffer
+        self.sharers: WeakSet[Array] | None = None  # its arrays, once there have been several
+        self._lease = None if isinstance(buffer, Counted) else Lease(context.ledger, size)
+        context.enrol(self)
+
+    def _release(self) -> None:
+        self.buffer = self._lease = None
+
+
 class Array:
     """A tensor on a device, made by `to_device` or by `InferenceSession.execute`. It may still be being computed."""
 
-    def __init__(
-        self,
-        context: Context,
-        buffer: Buffer,
-        shape: tuple[int, ...],
-        dtype: DType,
-        faults: Sequence[Faults] = (),
-        lease: Lease | None = None,
-        room: Room | None = None,
-    ) -> None:
+    _was_donated = False
+
+    def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: DType, faults: Sequence[Faults] = ()) -> None:
         self.shape, self.dtype = shape, dtype
-        self.device: Device = context.device
-        self._context, self._faults = context, faults
-        self._memory: Buffer | None = buffer
-        self._room = room if room and room.positions != shape[room.axis] else None
-        self._sharers: WeakSet[Array] | None = None  # the arrays on its buffer, once there have been several
-        self._was_donated = False
-        is_counted = isinstance(buffer, Counted)
-        self._lease = None if is_counted else lease or Lease(context.ledger, math.prod(shape) * dtype.itemsize)
-        context.enrol(self)
+        self.device: Device = memory.context.device
+        self._context, self._faults = memory.context, faults
+        self._memory: Memory | None = memory
 
     def numpy(self) -> Data:
         """A copy on the host, once the array is ready."""
@@ -93,7 +88,7 @@ class Array:
     def wait(self) -> Array:
         """Return when the array is ready. An index that was out of range on the way to it is reported here."""
         pending = self._faults
-        check_alive(self)
+        check_alive(self).context.check()
         with driver_errors("waiting for a result"):
             for faults in pending:  # first, so that reading them costs no wait of its own
                 faults.check()
@@ -102,12 +97,9 @@ class Array:
 
     def free(self) -> None:
         """Give the memory back now. Work that is already queued still completes."""
-        self._memory, self._lease, self._faults = None, None, ()
-        if self._sharers is not None:
-            self._sharers.discard(self)
-
-    def _release(self) -> None:
-        self.free()
+        if self._memory is not None and self._memory.sharers is not None:
+            self._memory.sharers.discard(self)
+        self._memory, self._faults = None, ()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Data:
         if copy is False:
@@ -118,11 +110,16 @@ class Array:
         return f"Array(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
 
 
-def check_alive(array: Array) -> Buffer:
-    buffer = array._memory
+def array_on(
+    context: Context, buffer: Buffer, shape: tuple[int, ...], dtype: DType, faults: Sequence[Faults] = ()
+) -> Array:
+    return Array(Memory(context, buffer, math.prod(shape) * dtype.itemsize), shape, dtype, faults)
+
+
+def check_alive(array: Array) -> Memory:
+    if (memory := array._memory) is not None and memory.buffer is not None:
+        return memory
     array._context.check()
-    if buffer is not None:
-        return buffer
     if array._was_donated:
         raise InputError("This array was donated to a call, which has overwritten it. Use that call's result instead.")
     raise InputError("This array was freed. Keep it until its last use, or make it again with to_device.")
@@ -130,45 +127,51 @@ def check_alive(array: Array) -> Buffer:
 
 def buffer_of(array: Array) -> Buffer:
     """With the elements side by side, so the array gives up any room to grow."""
-    buffer = check_alive(array)
-    if (room := array._room) is not None:
-        buffer = _moved(array, Room(room.axis, array.shape[room.axis]))
-        array._memory, array._room = buffer, None
-    return buffer
+    memory = check_alive(array)
+    memory.context.check()
+    if memory.room is not None and memory.room.positions != array.shape[memory.room.axis]:
+        if memory.sharers is not None:
+            memory.sharers.discard(array)
+        memory = array._memory = _moved(array, Room(memory.room.axis, array.shape[memory.room.axis]))
+    assert memory.buffer is not None
+    return memory.buffer
 
 
-def surrender(array: Array, room: Room) -> Buffer:
+def surrender(array: Array, room: Room) -> Memory:
     """Memory that holds the array, has that `room`, and may be overwritten: its own if possible, which ends it."""
-    buffer, is_shared = check_alive(array), array._sharers is not None and len(array._sharers) > 1
-    if is_shared or not isinstance(buffer, Counted) or room != (array._room or (room.axis, array.shape[room.axis])):
-        buffer = _moved(array, room)
-    if not is_shared:
-        array._memory, array._lease, array._was_donated = None, None, True
-    return buffer
+    memory = check_alive(array)
+    if memory.sharers is not None and len(memory.sharers) > 1:
+        return _moved(array, room)
+    if memory.room is None and array.shape[room.axis] == room.positions:
+        memory.room = room
+    elif memory.room != room:
+        memory = _moved(array, room)
+    array._memory, array._was_donated, memory.sharers = None, True, None
+    return memory
 
 
-def _moved(array: Array, room: Room) -> Buffer:
-    if array._room is not None and array._room.axis != room.axis:
+def _moved(array: Array, room: Room) -> Memory:
+    if (old := check_alive(array).room) is not None and old.axis != room.axis:
         buffer_of(array)
-    (axis, positions), context, shape = room, array._context, array.shape
+    (axis, positions), context, shape, memory = room, array._context, array.shape, check_alive(array)
+    assert memory.buffer is not None
     rows, stride = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * array.dtype.itemsize
-    buffer = context.allocate(rows * positions * stride)
+    before = memory.room.positions if memory.room and memory.room.axis == axis else shape[axis]
+    buffer = context.allocate(size := rows * positions * stride)
     with driver_errors("moving a tensor"):
         if positions > shape[axis]:
             context.clear(buffer)
         if rows * shape[axis] * stride:
-            origin = Rows(check_alive(array), 0, (array._room.positions if array._room else shape[axis]) * stride)
+            origin = Rows(memory.buffer, 0, before * stride)
             context.copy_rows(Rows(buffer, 0, positions * stride), origin, rows, shape[axis] * stride)
-    return buffer
+    return Memory(context, buffer, size, room)
 
 
 def download(array: Array, queue: Queue) -> Data:
     """On any queue but the device's main one, the array must be ready."""
     pending, buffer, result = array._faults, buffer_of(array), np.empty(array.shape, array.dtype)
     with driver_errors("reading a result"):
-        for faults in pending if queue is array._context.queue else ():
-            faults.fetch()
-        await_all([array._context.download(queue, result, buffer)])
+        array._context.read(result, buffer, queue)
         for faults in pending:
             faults.check(queue)
     return result
@@ -187,10 +190,12 @@ def inherited_faults(arrays: Iterable[Any]) -> list[Faults]:
 
 def reshaped(x: Array, shape: tuple[int, ...]) -> Array:
     """Another array on the same buffer."""
-    buffer = check_alive(x) if shape == x.shape else buffer_of(x)
-    other = Array(x._context, buffer, shape, x.dtype, x._faults, x._lease, x._room)
-    other._sharers = x._sharers = x._sharers or WeakSet([x])
-    other._sharers.add(other)
+    if shape != x.shape:
+        buffer_of(x)
+        check_alive(x).room = None  # it is full, and its axis may not be one of the new shape
+    other = Array(memory := check_alive(x), shape, x.dtype, x._faults)
+    memory.sharers = memory.sharers or WeakSet([x])
+    memory.sharers.add(other)
     return other
 
 
@@ -213,7 +218,7 @@ def _resized(sources: Sequence[Array], axis: int, size: int) -> Array:
     x = sources[0]
     shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     buffer = x._context.allocate(math.prod(shape) * x.dtype.itemsize)
-    return Array(x._context, buffer, shape, x.dtype, inherited_faults(sources))
+    return array_on(x._context, buffer, shape, x.dtype, inherited_faults(sources))
 
 
 def _copy(source: Array, start: int, target: Array, place: int, axis: int, size: int) -> None:
@@ -242,4 +247,4 @@ def to_device(array: ArrayLike, device: DeviceChoice = None) -> Array:
         raise InputError(f"This array cannot go to a device: {error}. Pass it to the session as it is.") from None
     except ValueError as error:
         raise InputError(f"This is not an array: {error}") from None
-    return Array(target, target.allocate(data.nbytes, data), data.shape, data.dtype)
+    return array_on(target, target.allocate(data.nbytes, data), data.shape, data.dtype)

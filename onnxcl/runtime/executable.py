@@ -6,6 +6,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 from weakref import finalize, ref
 
@@ -15,11 +16,11 @@ from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.primitives import ENTROPY
 from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
-from onnxcl.runtime.array import Array, Faults, buffer_of, inherited_faults, surrender, to_device
+from onnxcl.runtime.array import Array, Faults, Memory, buffer_of, inherited_faults, surrender, to_device
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import Frame, Framer
 from onnxcl.runtime.opencl.context import Context, as_bytes, await_all
-from onnxcl.runtime.opencl.driver import Buffer, Counted, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
+from onnxcl.runtime.opencl.driver import Buffer, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
 from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, private_bytes, set_arguments
 from onnxcl.runtime.opencl.program import Binary, binaries_of, build
 from onnxcl.runtime.opencl.stopwatch import time_launches
@@ -84,7 +85,7 @@ class Executable:
         self._staging: dict[Binding, Buffer] = {}
         self._bound: dict[Binding, Buffer | None] = {}  # setting an argument does not keep its buffer alive
         self._shared: dict[Binding, tuple[Data, Buffer]] = {}  # staging that the host reads and writes
-        self._lent: dict[Binding, ref[Buffer]] = {}  # a cache comes back with every token, and is still bound
+        self._caches: dict[Binding, ref[Memory]] = {}  # what the inputs that are written in place are bound to
         self._offsets: dict[Binding, int] = {}
         self._capacities: list[int] | None = None  # bytes, for each of the framer's `needs`
         self._frame: Frame | None = None
@@ -206,7 +207,8 @@ class Executable:
                     transfers.append(self.context.upload(queue, self._stage(Binding("input", number), x.nbytes), x))
             buffers = [self._stage(Binding("output", number), result.nbytes) for number, result in enumerate(results)]
             faults, _ = self._launch(frame, feed)
-            transfers += [self.context.download(queue, *pair) for pair in zip(results, buffers, strict=True)]
+            for result, buffer in zip(results, buffers, strict=True):
+                self.context.read(result, buffer)
             await_all(transfers)
             for flags in faults:
                 flags.check()
@@ -224,22 +226,26 @@ class Executable:
             self._enter(frame)
             fresh = [number for number in range(len(self._dtypes)) if number not in in_place]
             sizes = [math.prod(frame.shapes[number]) * self._dtypes[number].itemsize for number in fresh]
-            outputs = dict(zip(fresh, self._allocate_results(sizes), strict=True))
-            for number, buffer in outputs.items():
+            memories: dict[int, Memory] = {}
+            for number, size, buffer in zip(fresh, sizes, self._allocate_results(sizes), strict=True):
+                memories[number] = Memory(context, buffer, size)
                 self._lend(Binding("output", number), buffer)
             borrowed = [self._offer(number, given[number], may_wait) for number in self._only_read]
-            rooms = dict(zip(in_place, frame.rooms, strict=True))
-            for number, key in self._written.items():
+            for (number, key), room in zip(self._written.items(), frame.rooms, strict=True):
                 x = given[key.number]
-                outputs[number] = surrender(x if isinstance(x, Array) else to_device(x, context.device), rooms[number])
-                self._lend(key, outputs[number])
+                memory = memories[number] = surrender(x if isinstance(x, Array) else to_device(x, context.device), room)
+                # A cache comes back with every token, and is then still bound.
+                if (earlier := self._caches.get(key)) is None or earlier() is not memory:
+                    assert memory.buffer is not None
+                    self._lend(key, memory.buffer)
+                    self._caches[key] = ref(memory)
             faults, _ = self._launch(frame, feed)
             context.queue.flush()
             del borrowed
-        return {
-            name: Array(context, outputs[number], frame.shapes[number], spec.dtype, faults, None, rooms.get(number))
-            for number, (name, spec) in enumerate(self.plan.outputs.items())
-        }
+        ordered = map(memories.__getitem__, range(len(memories)))
+        return dict(
+            zip(self.plan.outputs, map(Array, ordered, frame.shapes, self._dtypes, repeat(faults)), strict=True)
+        )
 
     def _offer(self, number: int, x: Data | Array, may_wait: bool) -> Buffer:
         """Bind an input. The buffer must be kept until the launches are queued."""
@@ -309,7 +315,6 @@ class Executable:
         """Give back what calls have grown. A buffer that fails only when it is used would fail the smaller ones too."""
         self._bound = {key: x for key, x in self._bound.items() if key.space in ("weight", "sizes", "counters")}
         self._staging, self._capacities, self._frame, self._fast_path, self.arena_bytes = {}, None, None, None, 0
-        self._lent.clear()
         self._shared.clear()
         self._pool.free_held()
 
@@ -355,16 +360,12 @@ class Executable:
 
     def _lend(self, key: Binding, buffer: Buffer) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
-        if (earlier := self._lent.get(key)) is not None and earlier() is buffer:
-            return
         self._bind(key, buffer)
         self._bound[key] = None
-        if isinstance(buffer, Counted):
-            self._lent[key] = ref(buffer)
 
     def _bind(self, key: Binding, buffer: Buffer, offset: int = 0) -> None:
         self._fast_path = None
-        self._lent.pop(key, None)
+        self._caches.pop(key, None)
         has_moved = self._offsets.pop(key, None) != offset
         set_arguments(self._readers.get(key, ()), buffer, offset if has_moved else None)
         self._bound[key], self._offsets[key] = buffer, offset

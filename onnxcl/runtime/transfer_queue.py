@@ -1,7 +1,7 @@
 """Uploads and downloads that run beside a device's kernels, rather than in turn with them."""
 
 from onnxcl.graph.dtypes import Data
-from onnxcl.runtime.array import Array, download
+from onnxcl.runtime.array import Array, array_on, download
 from onnxcl.runtime.opencl.context import Context, await_all
 from onnxcl.runtime.opencl.driver import Buffer, Event, driver_errors
 
@@ -20,7 +20,7 @@ class TransferQueue:
         used.append(self._spare.pop(fitting[0]) if fitting else self._context.allocate(data.nbytes))
         with driver_errors("uploading an input"):
             await_all([self._context.upload(self._context.transfers, used[-1], data)])
-        return Array(self._context, used[-1], data.shape, data.dtype)
+        return array_on(self._context, used[-1], data.shape, data.dtype)
 
     def mark(self) -> Event:
         """The end of the work that is queued so far."""

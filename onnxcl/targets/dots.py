@@ -48,7 +48,7 @@ def _vnni(lanes: int, operands: str) -> DotInstruction:
 
 
 def _pairs(lanes: int) -> DotInstruction:
-    """Without VNNI the product of bytes saturates at 16 bits, unless one side has small codes. So others are shorts."""
+    """Without VNNI a product of bytes saturates, unless one side has small codes. So other integers are shorts."""
     of_shorts, of_bytes = {
         4: ("sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
         8: ("avx2.pmadd.wd", "avx2.pmadd.ub.sw"),

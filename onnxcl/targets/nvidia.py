@@ -87,7 +87,7 @@ class Nvidia(Family):
         generation = device.query("compute_capability_major_nv")
         # The driver says 256 of every kernel, but builds each for the size that it requires.
         traits = replace(traits, reports_group_limits=False, units=(MMA,) if generation >= _AMPERE else ())
-        traits = replace(traits, multipliers=128, dots=(DP4A,))
+        traits = replace(traits, multipliers=128, dots=(DP4A,), target=replace(traits.target, has_quick_denormals=True))
         if generation != _HOPPER:
             return traits
         target = replace(

@@ -76,7 +76,7 @@ def test_nothing_may_be_added_to_a_cache():
 def test_large_positions_get_little_room():
     session, feed = open_session(appending(0)), {"past": normal(1, 512, 1024), "new": normal(1, 512, 1024, seed=1)}
     result = session.execute(feed, donate=["past"])["present"]
-    assert check_alive(result).size <= 2**26
+    assert check_alive(result).buffer.size <= 2**26
     assert_close([result.numpy()], [np.concatenate(list(feed.values()))], 0)
 
 
