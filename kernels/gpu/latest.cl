@@ -2,7 +2,6 @@
 for (idx place = get_local_id(0); place < {{ c(places) }}; place += {{ size }}) {{ result }}[place] = -1;
 barrier(CLK_GLOBAL_MEM_FENCE);
 for (idx position = get_local_id(0); position < {{ c(positions) }}; position += {{ size }}) {
-    idx place;
     {{ load }}
     atomic_max({{ result }} + place, (int)position);
 }

@@ -24,7 +24,7 @@ from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Iota, Map, replaced
 from onnxcl.graph.quantized import Dequantize, Words
 from onnxcl.graph.recurrence import ITERATION, Iteration
-from onnxcl.graph.searches import Merge, Scatter
+from onnxcl.graph.searches import SortedScatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Pad, Permute, View, broadcast_index
@@ -137,7 +137,7 @@ class Block:
                 choices.append((inside, x, replaced(index, op.axis, position)))
                 position = position - x.shape[op.axis]
             return self._choose(node, index, choices, 0)
-        if isinstance(op, Gather | Merge | Scatter):
+        if isinstance(op, Gather | SortedScatter):
             axes = lookups.looked_up_axes(node)
             return self.each_lane(node, index) if has_lane(index[axes]) else lookups.look_up(self, node, index)
         if isinstance(op, Iteration):

@@ -7,9 +7,9 @@ from onnxcl.codegen.kernel import Fault, Kernel
 from onnxcl.codegen.scalars import Value, c_type, call, suffix, weighted_mean
 from onnxcl.graph.contractions import JoinParts
 from onnxcl.graph.dims import Shape, index_symbol
-from onnxcl.graph.dtypes import element, is_float
+from onnxcl.graph.dtypes import element
 from onnxcl.graph.primitives import Gather
-from onnxcl.graph.searches import Merge, Scatter
+from onnxcl.graph.searches import SortedScatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import broadcast_index
 
@@ -31,14 +31,12 @@ def looked_up_axes(node: Tensor) -> slice:
     """The axes along which each element has a search of its own. Lanes can share one only along the others."""
     if isinstance(node.op, Gather):
         return slice(node.op.axis, node.op.axis + node.inputs[1].rank)
-    return slice(1 if isinstance(node.op, Scatter) else 2)
+    return slice(1)
 
 
 def look_up(block: Block, node: Tensor, index: Shape) -> Value:
     op = node.op
-    if isinstance(op, Merge):
-        return _merge(block, node, op, index)
-    if isinstance(op, Scatter):
+    if isinstance(op, SortedScatter):
         return _scatter(block, node, op, index)
     assert isinstance(op, Gather)
     return _gather(block, node, op, index)
@@ -84,35 +82,7 @@ def join_parts(block: Block, node: Tensor, op: JoinParts, index: Shape) -> Value
     return Value(n, lanes)
 
 
-def _merge(block: Block, node: Tensor, op: Merge, index: Shape) -> Value:
-    """A binary search for how many of the elements before this one come from the left run."""
-    (keys, width), text = node.inputs, block.kernel.text
-    length, run = keys.shape[1], block.value(width, ()).text
-    n = block.name()
-
-    def right_goes_first() -> str:
-        left, right = (block.value(keys, (index[0], index_symbol(f"{n}_{side}", length))).text for side in ("l", "r"))
-        a, b = (left, right) if op.descending else (right, left)
-        return f"({a} < {b} || ({b} != {b} && {a} == {a}))" if is_float(keys.dtype) else f"({a} < {b})"
-
-    block.write(f"const idx {n}_at = REM({text(index[1])}, 2 * {run}), {n}_start = {text(index[1])} - {n}_at;")
-    block.write(f"const idx {n}_middle = MIN({n}_start + {run}, {text(length)});")
-    block.write(f"const idx {n}_end = MIN({n}_middle + {run}, {text(length)});")
-    block.write(
-        f"idx {n}_low = MAX({n}_at - ({n}_end - {n}_middle), 0), {n}_high = MIN({n}_at, {n}_middle - {n}_start);"
-    )
-    with block.nested(f"while ({n}_low < {n}_high) "):
-        block.write(f"const idx {n}_try = ({n}_low + {n}_high) / 2;")
-        block.write(f"const idx {n}_l = {n}_start + {n}_try, {n}_r = {n}_middle + {n}_at - 1 - {n}_try;")
-        block.write(f"if {right_goes_first()} {n}_high = {n}_try; else {n}_low = {n}_try + 1;")
-    block.write(f"const idx {n}_l = {n}_start + {n}_low, {n}_r = {n}_middle + {n}_at - {n}_low;")
-    block.write(f"int {n} = {n}_l < {n}_middle ? {n}_l : {n}_r;")
-    with block.nested(f"if ({n}_l < {n}_middle && {n}_r < {n}_end) "):
-        block.write(f"if {right_goes_first()} {n} = {n}_r;")
-    return Value(n, 1)
-
-
-def _scatter(block: Block, node: Tensor, op: Scatter, index: Shape) -> Value:
+def _scatter(block: Block, node: Tensor, op: SortedScatter, index: Shape) -> Value:
     (x, rows, updates), text, lanes = node.inputs, block.kernel.text, block.lanes_at(index)
     start, count = block.vector(x, index, lanes), rows.shape[0]
     n = block.name()

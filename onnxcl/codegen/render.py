@@ -8,14 +8,14 @@ from onnxcl.codegen.attention_parts import render_attention_parts
 from onnxcl.codegen.contraction import render_contraction
 from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
 from onnxcl.codegen.kernel import Argument, Fault, Rendered
-from onnxcl.codegen.latest import render_latest
 from onnxcl.codegen.loops import render_loops
 from onnxcl.codegen.mixing import render_mixing
 from onnxcl.codegen.packed import render_matrix_vector, render_panel_product
+from onnxcl.codegen.procedures import render_latest, render_merge, render_scatter, render_sort, render_suppress
 from onnxcl.graph.contractions import Attend, AttendInParts, Contract, MatrixVector, Mix, PanelProduct
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.recurrence import Slot
-from onnxcl.graph.searches import Latest
+from onnxcl.graph.searches import Latest, Merge, Scatter, Sort, Suppress
 from onnxcl.graph.tensor import Tensor
 
 _TEMPLATES = {
@@ -25,7 +25,11 @@ _TEMPLATES = {
     Attend: render_attention,
     AttendInParts: render_attention_parts,
     Mix: render_mixing,
+    Sort: render_sort,
+    Merge: render_merge,
     Latest: render_latest,
+    Scatter: render_scatter,
+    Suppress: render_suppress,
 }
 
 

@@ -7,6 +7,7 @@ from onnxcl.compiler.approximate import approximate
 from onnxcl.compiler.choose_storage import choose_storage
 from onnxcl.compiler.drop_marks import drop_marks
 from onnxcl.compiler.emit import emit
+from onnxcl.compiler.expand_searches import expand_searches
 from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.fuse import fuse
@@ -35,6 +36,7 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = find_attention(graph, target)
     if target.units and target.options.precision != "fp32":
         graph = approximate(graph)
-    graph = lay_out(trust_indices(round_correctly(graph, target)), target)
+    graph = trust_indices(round_correctly(graph, target))
+    graph = lay_out(expand_searches(graph, target), target)
     groups = schedule(graph, fuse(graph, target.options))
     return emit(graph, groups, Setting(target, sizes, choose_storage(graph, groups, target)))

@@ -10,7 +10,7 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.indexing import MOST_SPREAD, spread
 from onnxcl.graph.primitives import Bitcast, Cast, Copy, Map, Reduce
 from onnxcl.graph.recurrence import Iteration
-from onnxcl.graph.searches import Latest
+from onnxcl.graph.searches import Procedure
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Permute, Reshape
 from onnxcl.plan.target import Options
@@ -58,7 +58,7 @@ def join_anchors(
         longer = max((spreads[x] * _store_spread(x, node) for x in inside), default=1) if through_members else 1
         if through_members and has_room(groups[number], node) and longer <= MOST_SPREAD:
             order = _order_in(groups[number], node, inside, orders)
-        if order is None and isinstance(node.op, Tiled | Reduce | Latest):
+        if order is None and isinstance(node.op, Tiled | Reduce | Procedure):
             latest[node], order, longer = len(groups), _ANCHOR, 1
             if options.fuse and (form := _shared_form(node)):
                 kind = number, form, loops.get(node) and loops[node].loop
@@ -72,7 +72,7 @@ def join_anchors(
         if order is not None:
             homes[node], orders[node], spreads[node] = groups[latest[node]], order, longer
             homes[node].members.add(node)
-            if isinstance(node.op, Tiled | Reduce | Latest):
+            if isinstance(node.op, Tiled | Reduce | Procedure):
                 homes[node].anchors.append(node)
     return homes, latest
 
@@ -96,7 +96,7 @@ _ANCHOR, _FULL = "anchor", "full"  # the order of an anchor's result, and that o
 def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Tensor, Hashable]) -> Hashable | None:
     """The order of a node's elements if it can join `group`, given its inputs from there."""
     op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
-    if isinstance(anchor.op, Latest):
+    if isinstance(anchor.op, Procedure):
         return None
     if isinstance(op, Reshape):
         return first

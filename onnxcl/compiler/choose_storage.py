@@ -6,7 +6,7 @@ from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FL
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Bitcast, Cast, Map, Reduce, is_arithmetic
 from onnxcl.graph.recurrence import Slot
-from onnxcl.graph.searches import Scatter
+from onnxcl.graph.searches import Scatter, SortedScatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
@@ -27,7 +27,7 @@ def _computed_halves(graph: Graph) -> set[Tensor]:
     """
     found: set[Tensor] = set()
     for node in (x for x in graph.nodes if x.dtype == FLOAT16 and not isinstance(x.op, Slot | Bitcast)):
-        accumulates = isinstance(node.op, Scatter) and node.op.function is not None
+        accumulates = isinstance(node.op, Scatter | SortedScatter) and node.op.function is not None
         if is_arithmetic(node.op) or accumulates or not found.isdisjoint(node.inputs):
             found.add(node)
     return found.difference(graph.outputs.values())

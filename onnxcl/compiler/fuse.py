@@ -29,7 +29,7 @@ from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
 from onnxcl.graph.quantized import Dequantize, Words
 from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start, loops_of
-from onnxcl.graph.searches import Latest, Merge, Scatter
+from onnxcl.graph.searches import Merge, Procedure, SortedScatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Pad, Reshape, View
@@ -206,21 +206,23 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
         return Use(use.group, (x,))  # a few queries are cheaper to compute for each part than to store
     if isinstance(node.op, Mix) and position > 0:
         return Use(use.group, (x,), repeats=0)  # read so seldom that nothing is worth storing for it
-    if isinstance(node.op, Reduce | Mix | Latest) or (isinstance(node.op, Attend) and position != 1):
+    if isinstance(node.op, Merge) and position == 0:
+        return Use(use.group, (x,), math.inf)  # keys are searched
+    if isinstance(node.op, Reduce | Mix | Procedure) or (isinstance(node.op, Attend) and position != 1):
         return Use(use.group)
     if isinstance(node.op, Scores | Attend):
         return Use(use.group, (x,), _REPEATS)
-    if (isinstance(node.op, Merge) and position == 0) or (isinstance(node.op, Scatter) and position == 1):
+    if isinstance(node.op, SortedScatter) and position == 1:
         return use._replace(path=(*use.path, node), repeats=math.inf)  # keys are searched
     if node in use.group.members and x in use.group.members:
         return Use(use.group)
-    if not isinstance(node.op, View | Concat | Gather | Scatter) and same(x.shape, node.shape):
+    if not isinstance(node.op, View | Concat | Gather | SortedScatter) and same(x.shape, node.shape):
         return use
     growth = 1 if isinstance(node.op, Concat | Pad) else max(1, hint(node.size) / max(hint(x.size), 1))
     return use._replace(
         path=(*use.path, node),
         repeats=use.repeats * growth,
-        branches=(*use.branches, position if isinstance(node.op, Concat | Gather | Scatter) else 0),
+        branches=(*use.branches, position if isinstance(node.op, Concat | Gather | SortedScatter) else 0),
         spread=use.spread * read_spread(node),
     )
 

@@ -7,7 +7,7 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import as_dim
 from onnxcl.graph.primitives import Constant, Gather, Iota, Map
 from onnxcl.graph.recurrence import Iteration
-from onnxcl.graph.searches import Latest, Merge
+from onnxcl.graph.searches import Compact, Sort
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, View
 
@@ -48,8 +48,6 @@ def _ends(x: Tensor) -> tuple[Dim, Dim] | None:
     match x.op:
         case Iota(size=count) | Iteration(iterations=count):
             return (0, count - 1) if x.dtype.itemsize == 8 or count < 2**31 else None
-        case Merge():
-            return 0, x.shape[1] - 1
-        case Latest():
-            return -1, x.inputs[0].size - 1
+        case Sort(drops=False) | Compact():
+            return 0, x.inputs[0].shape[-1] - 1
     return None

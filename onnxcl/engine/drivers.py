@@ -17,6 +17,7 @@ from onnxcl.engine.feeds import Port
 from onnxcl.engine.values import Tensors, on_host, starts
 from onnxcl.errors import InputError, ModelError, UnsupportedError
 from onnxcl.graph.node import check_shape
+from onnxcl.importer.iterations import ALLOWED, CONTINUED, LENGTH, MOST_ITERATIONS, result_name
 from onnxcl.importer.model import Model
 from onnxcl.operators.control_flow import common_length, count_states, scan_layouts
 from onnxcl.operators.registry import call_with
@@ -32,6 +33,7 @@ class Body:
 
     model: Model
     run: Callable[..., list[Any]]
+    run_with: Callable[..., dict[str, Any]]  # takes more values, by name, before the inputs, and gives all by name
 
 
 def driver(name: str) -> Callable[[Driver], Driver]:
@@ -64,6 +66,9 @@ def loop(limit: Any = None, condition: Any = None, *initial: Any, body: Body, te
     states, rows, model = list(initial), list[list[Any]](), body.model
     if len(model.outputs) <= len(states) or len(model.inputs) != len(states) + 2:
         raise ModelError(f"its body does not take and give a condition and {len(states)} state(s)")
+    if iterations > 0 and _number(condition, "the condition"):
+        if (together := _loop_in_stages(iterations, condition, list(initial), body, tensors)) is not None:
+            return together
     is_counted = model.source(model.outputs[0].name) == model.inputs[1].name
     while len(rows) < iterations and _number(condition, "the condition"):
         again, *results = body.run(np.array(len(rows), np.int64), condition, *states)
@@ -75,6 +80,31 @@ def loop(limit: Any = None, condition: Any = None, *initial: Any, body: Body, te
         for n, value in enumerate(model.outputs[len(states) + 1 :])
     )
     return [*states, *stacks]
+
+
+def _loop_in_stages(limit: float, condition: Any, states: list[Any], body: Body, tensors: Tensors) -> list[Any] | None:
+    """A loop that runs at least once, with many iterations to a stage. None if its body does not allow that."""
+    stacks: list[list[Any]] = [[] for _ in body.model.outputs[len(states) + 1 :]]
+    done, goes_on = 0, True
+    while goes_on:
+        allowed = np.array(min(limit - done, MOST_ITERATIONS + 1), np.int32)
+        results = body.run_with({ALLOWED: allowed}, np.array(done, np.int64), condition, *states)
+        if CONTINUED not in results:
+            return None
+        continued, length = _number(results[CONTINUED], "the count"), int(results[LENGTH])
+        goes_on, count = continued == length, min(continued + 1, length)
+        done += count
+        for place in range(len(states) + len(stacks)):
+            result = results.get(result_name(place + 1))
+            if place >= len(states):
+                stacks[place - len(states)].append(result if goes_on else tensors.split(result, 0, [(0, count)])[0])
+            elif isinstance(states[place], list | None):
+                sequence, elements = _sequence(states[place]), tensors.rows(result, count)
+                _of_one_type([*sequence[:1], elements[0]])
+                states[place] = sequence + elements
+            elif result is not None:
+                states[place] = result
+    return [*states, *(parts[0] if len(parts) == 1 else tensors.concat(parts, 0) for parts in stacks)]
 
 
 @driver("Scan")

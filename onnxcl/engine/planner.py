@@ -199,13 +199,18 @@ class Planner:
 
     def _build(self, look: Callable[[str], Data], patterns: Patterns) -> tuple[Executable, dict[str, Any]]:
         from onnxcl.graph.tensor import Tensor
+        from onnxcl.importer.iterations import ALLOWED, lower_iterations
         from onnxcl.importer.lower import lower
 
         def read(name: str, as_sizes: bool) -> Tensor:
             data = look(name)
             return Tensor.of(patterns.note_contents(name, data, as_sizes), data.dtype)
 
-        stage = lower(self.model, patterns.specs, read, self._engine.target.lacking, donation.donated(patterns.specs))
+        specs, lacking = patterns.specs, self._engine.target.lacking
+        if ALLOWED in specs:
+            stage = lower_iterations(self.model, specs, read, lacking)
+        else:
+            stage = lower(self.model, specs, read, lacking, donation.donated(specs))
         self._report(stage.fallback)
         executable = self._engine.compile(stage.graph, patterns.symbols, self._blame)
         details = {name: x for name, x in vars(stage).items() if name != "graph"}

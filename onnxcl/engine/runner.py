@@ -66,6 +66,12 @@ class Runner:
         Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
         `may_wait` says that the caller has waited for the device, or soon will, so that an upload may do so too.
         """
+        values, calls = self._run_stages(feed, to_host, repeats, may_wait)
+        return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
+
+    def _run_stages(
+        self, feed: Mapping[str, Any], to_host: bool, repeats: int, may_wait: bool
+    ) -> tuple[dict[str, Any], list[Call]]:
         calls: list[Call] = []
         values, is_done = dict(feed), False
         while not is_done:
@@ -86,7 +92,7 @@ class Runner:
                     values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
             if not is_done:
                 values = {name: values[name] for name in variant.live}
-        return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
+        return values, calls
 
     def _drive(
         self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
@@ -113,7 +119,12 @@ class Runner:
                 calls.extend(inner)
                 return [results[value.name] for value in body.outputs]
 
-            return Body(body, run)
+            def run_with(more: dict[str, Any], *inputs: Any) -> dict[str, Any]:
+                results, inner = runner._run_stages(captured() | body.bind(inputs) | more, False, repeats, False)
+                calls.extend(inner)
+                return results
+
+            return Body(body, run, run_with)
 
         def fall_back(reason: str) -> None:
             self._on_fallback([Fallen.of(model, number, reason)])

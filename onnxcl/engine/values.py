@@ -1,5 +1,6 @@
 """The values that pass between stages: tensors on the host or the device, lists of them, and None."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnxcl.runtime.array import Array, joined, reshaped, sliced, to_device
 from onnxcl.runtime.opencl.device import Device
 
 MOST_PIECES = 2**20
+_TINY = 2**14  # bytes: less than the host could copy while it asks the device to
 
 
 def on_host(value: Any) -> Any:
@@ -24,7 +26,7 @@ def on_device(value: Any, device: Device) -> Any:
     """Whatever of `value` a device can hold."""
     if isinstance(value, list):
         return [on_device(x, device) for x in value]
-    return to_device(value, device) if isinstance(value, np.ndarray) and value.dtype.name in ELEMENTS else value
+    return to_device(value, device) if _fits_device(value) else value
 
 
 def for_reuse(value: Any, device: Device) -> Any:
@@ -72,19 +74,32 @@ class Tensors:
         pieces = self.split(x, axis, [(start, 1) for start in starts(x.shape[axis], 1)])
         return [_reshaped(piece, (*x.shape[:axis], *x.shape[axis + 1 :])) for piece in pieces]
 
+    def rows(self, x: Array, count: int) -> list[Any]:
+        """The first `count` along the first axis. Tiny ones come to the host together."""
+        if math.prod(x.shape[1:]) * x.dtype.itemsize <= _TINY:
+            data = x.numpy()
+            return [data[number, ...] for number in range(count)]
+        return [reshaped(sliced(x, 0, number, 1), x.shape[1:]) for number in range(count)]
+
     def concat(self, parts: Sequence[Any], axis: int) -> Any:
-        parts = [self._placed(x) for x in parts]
+        parts = self._together(parts)
         axis = self.axis(axis, len(parts[0].shape))
         if len({(x.dtype, len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
             raise InputError(f"tensors of {_kinds(parts)} cannot be joined along axis {axis}")
         return joined(parts, axis) if isinstance(parts[0], Array) else np.concatenate(parts, axis)
 
     def stack(self, parts: Sequence[Any], axis: int) -> Any:
-        parts = [self._placed(x) for x in parts]
+        parts = self._together(parts)
         shape, axis = parts[0].shape, self.axis(axis, len(parts[0].shape) + 1)
         if any(x.shape != shape for x in parts):
             raise InputError(f"tensors of {_kinds(parts)} cannot be stacked")
         return self.concat([_reshaped(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
+
+    def _together(self, parts: Sequence[Any]) -> Sequence[Any]:
+        """Tiny parts that are all on the host stay there."""
+        if all(isinstance(x, np.ndarray) and x.nbytes <= _TINY for x in parts) and _fits_device(parts[0]):
+            return parts
+        return [self._placed(x) for x in parts]
 
     def _placed(self, x: Any) -> Any:
         x = on_device(x, self._device)
@@ -93,6 +108,10 @@ class Tensors:
         elif not isinstance(x, Array):
             raise ModelError("it needs tensors, but is given a sequence or an empty optional")
         return x
+
+
+def _fits_device(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in ELEMENTS
 
 
 def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from onnxcl.errors import ModelError, UnsupportedError
-from onnxcl.graph.dims import Dim, bit_length, hint, product, proven
-from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
+from onnxcl.graph.dims import Dim, product, proven
+from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, element, is_float
 from onnxcl.graph.node import current_scope
-from onnxcl.graph.primitives import ENTROPY, Input, Iota, Reduce
+from onnxcl.graph.primitives import ENTROPY, Input, Reduce
 from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start
-from onnxcl.graph.searches import Latest, Merge, Scatter
+from onnxcl.graph.searches import Scatter, Sort
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 
-UINT32 = np.dtype("uint32")
-_FEW_PLACES = 2**20  # up to here, one work-group scatters faster than the whole device sorts
+UINT32, UINT64 = np.dtype("uint32"), np.dtype("uint64")
+MOST_SORTED = 2**30  # values along an axis, whose positions are int32
 _BLOCK = 32  # elements of a running sum that are added up directly
 _THREEFRY_ROUNDS, _THREEFRY_PARITY = 13, 0x1BD11BDA
 _THREEFRY_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -106,24 +106,36 @@ def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False, 
     return result.move_axis(-1, axis).cast(x.dtype)
 
 
-def sort(x: Tensor, axis: int, *, descending: bool = False) -> tuple[Tensor, Tensor]:
-    """The values in order, and their int64 places in `x`. A stable merge sort; NaN is greater than any number."""
+def sort(x: Tensor, axis: int, *, descending: bool = False, count: Dim | None = None) -> tuple[Tensor, Tensor]:
+    """The values in order, or the first `count` of them, and their int64 places in `x`.
+
+    Equal values keep their order. NaN is greater than any number.
+    """
     line = x.move_axis(axis, -1)
-    if 0 in x.shape:
-        return x, full(x.shape, 0, INT64)
-    length = line.shape[-1]
-    keys = line.reshape((product(line.shape[:-1]), length))
-    row = iota(keys.shape[0], INT32).reshape((keys.shape[0], 1))
+    *rows, length = line.shape
+    shape = (*rows, length if count is None else count)
+    if 0 in shape:
+        return full(shape, 0, x.dtype).move_axis(-1, axis), full(shape, 0, INT64).move_axis(-1, axis)
+    values = line.reshape((product(rows), length))
+    order = Tensor.make(Sort(shape[-1]), sort_keys(values, descending=descending))
+    values = values.gather(0, iota(product(rows), INT32).reshape((product(rows), 1)), order)
+    return values.reshape(shape).move_axis(-1, axis), order.cast(INT64).reshape(shape).move_axis(-1, axis)
 
-    def merge(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
-        source = Tensor.make(Merge(descending), values[0], constant(1, INT32).map("shift_left", iteration))
-        return [value.gather(0, row, source) for value in values]
 
-    if length > 2**30:
+def sort_keys(x: Tensor, *, descending: bool = False) -> Tensor:
+    """Unsigned integers that ascend in the order wanted along the last axis. No float's has every bit set."""
+    if x.shape[-1] > MOST_SORTED:
         raise UnsupportedError("it sorts more than 2³⁰ values")
-    _, order = scan(merge, [keys, iota(length, INT32).broadcast_to(keys.shape)], bit_length(length - 1))
-    keys = keys.gather(0, row, order)  # not those from the loop, so that a gradient need not go through it
-    return keys.reshape(line.shape).move_axis(-1, axis), order.cast(INT64).reshape(line.shape).move_axis(-1, axis)
+    signed, unsigned = (INT64, UINT64) if x.dtype.itemsize == 8 else (INT32, UINT32)
+    greatest = np.iinfo(signed).max
+    if is_float(x.dtype):
+        wide = FLOAT64 if signed == INT64 else FLOAT32
+        bits = x.cast(wide).bitcast(signed)
+        size = bits & greatest
+        x = where(size > int(np.array(np.inf, wide).view(signed)), greatest, where(bits < 0, -size, size))
+    if element(x.dtype).kind == "signed":
+        x = x.cast(signed).map("xor", -greatest - 1).bitcast(unsigned)
+    return ~x.cast(unsigned) if descending else x.cast(unsigned)
 
 
 def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str | None = None) -> Tensor:
@@ -138,20 +150,11 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, function: str
     places = table.gather(0, *indices)
     if updates.shape != (*places.shape, *x.shape[len(indices) :]):
         raise ModelError(f"updates of shape {updates.shape} do not fit {places.shape} places in shape {x.shape}")
+    if places.size > MOST_SORTED:
+        raise UnsupportedError("it scatters to more than 2³⁰ places")
     width = product(x.shape[len(indices) :])
-    # The greatest of ascending numbers is the last, which is how an export inverts indices.
-    last_wins = function is None or (function == "max" and _ascends(updates))
-    if last_wins and hint(table.size + places.size) <= _FEW_PLACES and places.size < 2**31:
-        source = Tensor.make(Latest(table.size), places.reshape([places.size]))
-        old, new = x.reshape((table.size, width)), updates.reshape((places.size, width)).gather(0, source.maximum(0))
-        return where(source.reshape((table.size, 1)) < 0, old, old.maximum(new) if function else new).reshape(x.shape)
-    rows, order = sort(places.reshape([places.size]), 0)
-    ordered = updates.reshape((places.size, width)).gather(0, order)
-    return Tensor.make(Scatter(function), x.reshape((table.size, width)), rows, ordered).reshape(x.shape)
-
-
-def _ascends(x: Tensor) -> bool:
-    return isinstance(x.op, Iota) or (x.rank == 1 and x.value is not None and bool((x.value[1:] >= x.value[:-1]).all()))
+    parts = x.reshape((table.size, width)), places.reshape([places.size]), updates.reshape((places.size, width))
+    return Tensor.make(Scatter(function), *parts).reshape(x.shape)
 
 
 def random_bits(shape: Iterable[Dim], seed: float | None = None) -> Tensor:

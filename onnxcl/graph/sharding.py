@@ -29,7 +29,7 @@ from onnxcl.graph.primitives import (
     replaced,
 )
 from onnxcl.graph.recurrence import Carried, InLoop, Next, Outcome, Start, loops_of
-from onnxcl.graph.searches import Merge
+from onnxcl.graph.searches import Sort
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, Window
 
@@ -196,8 +196,8 @@ def _reduce(op: Reduce, node: Tensor, layout: Layout) -> Operands | None:
 
 
 @_operands.register
-def _first_axis(op: Conv | Merge, node: Tensor, layout: Layout) -> Operands | None:
-    return [layout, None] if layout.axis == 0 else None
+def _first_axis(op: Conv | Sort, node: Tensor, layout: Layout) -> Operands | None:
+    return [layout, None][: len(node.inputs)] if layout.axis == 0 else None
 
 
 @_operands.register

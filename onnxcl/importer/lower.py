@@ -191,15 +191,15 @@ class _StageBuilder:
 
     def _lower(self, number: int) -> None:
         node = self.model.nodes[number]
-        results = _lower_node(self.model, number, self.value)
+        results = lower_node(self.model, number, self.value)
         if self.lacking:
-            _check_device_types(results, self.supported, self.lacking)
-        self.values.update(_named(node, results))
+            check_device_types(results, self.supported, self.lacking)
+        self.values.update(named(node, results))
         self.lowered.append(number)
         if self.requests.answered:
             return
         varying = [name for name in self.model.reads[number] if name not in self.fixed]
-        if not varying and not _is_random(results, self.deterministic):
+        if not varying and not is_random(results, self.deterministic):
             self.fixed.update(node.output)
         elif all(map(_is_view, results)):
             sources = [self._sources_of(name) for name in varying]
@@ -247,7 +247,7 @@ def without_lowering(model: Model) -> list[tuple[Model, int]]:
     return found
 
 
-def _named(node: onnx.NodeProto, results: Sequence[Tensor]) -> dict[str, Tensor]:
+def named(node: onnx.NodeProto, results: Sequence[Tensor]) -> dict[str, Tensor]:
     return {name: x for name, x in zip(node.output, results, strict=False) if name}
 
 
@@ -262,7 +262,7 @@ def _is_for_the_host(model: Model, number: int) -> bool:
     return find(model.nodes[number], model.opsets) is None or model.nodes[number].op_type == "Identity"
 
 
-def _lower_node(
+def lower_node(
     model: Model, number: int, value: Callable[[str], Tensor], asking: tuple[int, ...] = ()
 ) -> Sequence[Tensor]:
     """A node's results. `asking` holds the Gradient nodes that it is being lowered for."""
@@ -299,10 +299,10 @@ def _lower_again(model: Model, asking: tuple[int, ...], wanted: str, given: Mapp
         raise ModelError(f"it nests more than {_MOST_DERIVATIVES} gradients")
     for number in numbers:
         try:
-            results = _lower_node(model, number, value, asking)
+            results = lower_node(model, number, value, asking)
         except UnsupportedError as error:
             raise UnsupportedError(f"{model.label(number)} has no gradient: {error}") from None
-        values.update(_named(model.nodes[number], results))
+        values.update(named(model.nodes[number], results))
     return value(wanted)
 
 
@@ -318,15 +318,15 @@ def _lower_body(body: Model, outer: Callable[[str], Tensor], *inputs: Tensor) ->
     wanted = [output.name for output in body.outputs]
     for number in body.needed(wanted):
         node = body.nodes[number]
-        results = _lower_node(body, number, value)
+        results = lower_node(body, number, value)
         # A draw depends on no iteration, so it would be hoisted out of a loop.
-        if _is_random(results, {value(name) for name in node.input if name}):
+        if is_random(results, {value(name) for name in node.input if name}):
             raise UnsupportedError("it draws random numbers")
-        values.update(_named(node, results))
+        values.update(named(node, results))
     return list(map(value, wanted))
 
 
-def _is_random(results: Sequence[Tensor], deterministic: set[Tensor]) -> bool:
+def is_random(results: Sequence[Tensor], deterministic: set[Tensor]) -> bool:
     """Whether `results` draw random numbers. The search ends at the `deterministic`, which they join if they do not."""
     fresh = in_order(results, lambda x: [] if x in deterministic else x.inputs)
     if any(isinstance(x.op, Input) and x.op.name == ENTROPY for x in fresh):
@@ -335,7 +335,7 @@ def _is_random(results: Sequence[Tensor], deterministic: set[Tensor]) -> bool:
     return False
 
 
-def _check_device_types(results: Sequence[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:
+def check_device_types(results: Sequence[Tensor], supported: set[Tensor], lacking: frozenset[str]) -> None:
     fresh = in_order(results, lambda x: [] if x in supported else x.inputs)
     for x in fresh:
         if element(x.dtype).compute in lacking:

@@ -15,7 +15,7 @@ from onnxcl.errors import Error, UnsupportedError
 from onnxcl.graph.dims import Expr, Symbol, TooLong, names, recording, same
 from onnxcl.graph.primitives import Constant, Gather, Spec
 from onnxcl.graph.recurrence import InLoop
-from onnxcl.graph.searches import Latest, Scatter
+from onnxcl.graph.searches import Scatter
 from onnxcl.graph.sharding import Layout, Sharding
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Pad, Slice
@@ -73,7 +73,7 @@ def _coupling(model: Model, feed: Mapping[str, Any], batched: Collection[str]) -
             return _FIXED
         sharding = Sharding(stage.graph.nodes, rows, batched, (), lambda _: False)
         if node := next(iter(sharding.coupled), None):
-            return _coupling_at(model, node.origin, is_certain=not isinstance(node.op, Gather | Latest | Scatter))
+            return _coupling_at(model, node.origin, is_certain=not isinstance(node.op, Gather | Scatter))
         if stage.hosted or not stage.is_last:
             needed = model.needed(value.name for value in model.outputs)
             return _coupling_at(model, [number for number in needed if number not in stage.lowered])

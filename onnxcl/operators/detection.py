@@ -6,14 +6,15 @@ from functools import reduce
 from typing import NamedTuple
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.algorithms import scan, sort
+from onnxcl.graph.algorithms import sort_keys
 from onnxcl.graph.dims import Dim, smaller
-from onnxcl.graph.dtypes import BOOL, INT32, INT64
+from onnxcl.graph.dtypes import INT32, INT64
+from onnxcl.graph.searches import Sort, Suppress
 from onnxcl.graph.tensor import Tensor, concat, constant, full, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.checks import in_range, scalar, shaped, size_in, unless_empty
 from onnxcl.operators.registry import operator
-from onnxcl.operators.selection import leading_places, true_places
+from onnxcl.operators.selection import true_places
 from onnxcl.operators.windows import Ints, per_axis
 
 
@@ -35,51 +36,23 @@ def non_max_suppression(
     most = size_in(limit, "max_output_boxes_per_class") if limit else 0
     if most <= 0 or scores.size == 0:
         return full((0, 3), 0, INT64)
+    keys = sort_keys(scores, descending=True)
     if score_threshold:
-        # Usually few boxes pass. Reading how many keeps the sort and the loop short and narrow.
-        eligible = scores > scalar(score_threshold, "score_threshold")
-        passed = eligible.cast(INT64).sum(2, keepdims=True)
-        (candidates,) = passed.max().dims()
-        if candidates == 0:
-            return full((0, 3), 0, INT64)
-        rows = along(iota(batch), 0, 3), along(iota(classes), 1, 3)
-        chosen, alive = leading_places(eligible, candidates), iota(candidates) < passed
-        ranks = sort(where(alive, scores.gather(0, *rows, chosen), -math.inf), 2, descending=True)[1]
-        order = chosen.gather(0, *rows, ranks)
-    else:
-        order, alive = sort(scores, 2, descending=True)[1], full(scores.shape, True, BOOL)
-    order = order.kept()
-    ranked = boxes.gather(0, along(iota(batch), 0, 3), order)
+        keys = where(scores > scalar(score_threshold, "score_threshold"), keys, ~constant(0, keys.dtype))
+    order = Tensor.make(Sort(candidates, drops=True), keys.reshape((batch * classes, candidates)))
     threshold = scalar(iou_threshold, "iou_threshold") if iou_threshold else constant(0, boxes.dtype)
-    picks = _picks(ranked, alive, threshold, smaller(candidates, most), bool(center_point_box)).kept()
-    places = along(true_places((picks < candidates).reshape([picks.size])), 0, 2)
-    row = places / picks.shape[2]
-    image, kind = row / classes, row.map("rem", classes)
-    return concat([image, kind, order.gather(0, image, kind, picks.reshape([picks.size]).gather(0, places))], 1)
-
-
-def _picks(boxes: Tensor, alive: Tensor, threshold: Tensor, iterations: Dim, centred: bool) -> Tensor:
-    """[batch, classes, iterations]: each time the first box still alive, or the number of boxes once none is."""
-    batch, classes, count = alive.shape
-    position, rows = iota(count, INT32), (along(iota(batch, INT32), 0, 3), along(iota(classes, INT32), 1, 3))
-    first, second = boxes.slice(3, 0, 2), boxes.slice(3, 2, 2)
-    corners = (first - second / 2, first + second / 2) if centred else (first.minimum(second), first.maximum(second))
-    sides = [corner.slice(3, n, 1).reshape(alive.shape) for n in range(2) for corner in corners]
-
-    def area(top: Tensor, bottom: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        return (bottom - top).maximum(0) * (right - left).maximum(0)
-
-    def step(iteration: Tensor, values: list[Tensor]) -> list[Tensor]:
-        remaining, _ = values
-        pick = where(remaining, position, count).min(2, keepdims=True)
-        chosen = [side.gather(0, *rows, pick.minimum(count - 1)) for side in sides]
-        top, bottom, left, right = chosen
-        overlap = area(sides[0].maximum(top), sides[1].minimum(bottom), sides[2].maximum(left), sides[3].minimum(right))
-        suppressed = (overlap > 0) & (overlap / (area(*sides) + area(*chosen) - overlap) > threshold)
-        return [remaining & (position > pick) & ~suppressed, pick]
-
-    picks = scan(step, [alive, full((batch, classes, 1), 0, INT32)], iterations, keep=[1])[1]
-    return picks.reshape((iterations, batch, classes)).move_axis(0, 2)
+    first, second = boxes.slice(2, 0, 2), boxes.slice(2, 2, 2)
+    if center_point_box:
+        corners = first - second / 2, first + second / 2
+    else:
+        corners = first.minimum(second), first.maximum(second)
+    sides = [corner.slice(2, n, 1).reshape((batch, candidates)) for n in range(2) for corner in corners]
+    most = smaller(candidates, most)
+    picks = Tensor.make(Suppress(most), order.reshape(scores.shape), threshold, *sides).kept()
+    picks = picks.reshape([picks.size])
+    places = along(true_places(picks >= 0), 0, 2)
+    row = places / most
+    return concat([row / classes, row.map("rem", classes), picks.gather(0, places).cast(INT64)], 1)
 
 
 class _Samples(NamedTuple):
