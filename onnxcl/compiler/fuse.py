@@ -29,7 +29,7 @@ from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Bitcast, Cast, Concat, Constant, Copy, Gather, Input, Iota, Map, Reduce
 from onnxcl.graph.quantized import Dequantize, Words
 from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start, loops_of
-from onnxcl.graph.searches import Merge, Procedure, SortedScatter
+from onnxcl.graph.searches import Merge, Procedure, SortedScatter, Suppress
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Pad, Reshape, View
@@ -208,6 +208,8 @@ def _through(node: Tensor, position: int, use: Use) -> Use:
         return Use(use.group, (x,), repeats=0)  # read so seldom that nothing is worth storing for it
     if isinstance(node.op, Merge) and position == 0:
         return Use(use.group, (x,), math.inf)  # keys are searched
+    if isinstance(node.op, Suppress) and position > 0:
+        return Use(use.group, (x,), repeats=0)  # only the boxes that come to be compared are read
     if isinstance(node.op, Reduce | Mix | Procedure) or (isinstance(node.op, Attend) and position != 1):
         return Use(use.group)
     if isinstance(node.op, Scores | Attend):

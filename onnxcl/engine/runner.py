@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +20,8 @@ from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
 # It imports onnx, which a start from stored plans does without.
 if TYPE_CHECKING:
     from onnxcl.importer.model import Model
+
+_FEW_RESULTS = 2**16  # elements
 
 
 class Runner:
@@ -80,7 +83,8 @@ class Runner:
                 call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
             calls.append(call)
             variant, is_done = call.variant, call.variant.is_last
-            if to_host and is_done and (not variant.tasks or int not in map(type, variant.tasks)):
+            is_read = is_done or self._is_brief(call)
+            if to_host and is_read and (not variant.tasks or int not in map(type, variant.tasks)):
                 values.update(variant.executable.run(call.frame, values))
             else:
                 values.update(variant.executable.execute(call.frame, values, may_wait=may_wait or to_host))
@@ -93,6 +97,12 @@ class Runner:
             if not is_done:
                 values = {name: values[name] for name in variant.live}
         return values, calls
+
+    def _is_brief(self, call: Call) -> bool:
+        """Whether a stage's results are quicker to pass on through the host, which will wait for them anyway."""
+        if not self.context.shares_memory or call.variant.executable.plan.in_place:
+            return False
+        return sum(map(math.prod, call.frame.shapes)) <= _FEW_RESULTS
 
     def _drive(
         self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int

@@ -41,18 +41,15 @@ def non_max_suppression(
         keys = where(scores > scalar(score_threshold, "score_threshold"), keys, ~constant(0, keys.dtype))
     order = Tensor.make(Sort(candidates, drops=True), keys.reshape((batch * classes, candidates)))
     threshold = scalar(iou_threshold, "iou_threshold") if iou_threshold else constant(0, boxes.dtype)
-    first, second = boxes.slice(2, 0, 2), boxes.slice(2, 2, 2)
-    if center_point_box:
-        corners = first - second / 2, first + second / 2
-    else:
-        corners = first.minimum(second), first.maximum(second)
-    sides = [corner.slice(2, n, 1).reshape((batch, candidates)) for n in range(2) for corner in corners]
+    columns, sides = [boxes.slice(2, n, 1).reshape((batch, candidates)) for n in range(4)], []
+    for a, b in zip(columns[:2], columns[2:], strict=True):
+        sides += [a - b * 0.5, a + b * 0.5] if center_point_box else [a.minimum(b), a.maximum(b)]
     most = smaller(candidates, most)
     picks = Tensor.make(Suppress(most), order.reshape(scores.shape), threshold, *sides).kept()
     picks = picks.reshape([picks.size])
     places = along(true_places(picks >= 0), 0, 2)
-    row = places / most
-    return concat([row / classes, row.map("rem", classes), picks.gather(0, places).cast(INT64)], 1)
+    image, kind = places / (classes * most), places.map("rem", classes * most) / most
+    return concat([image, kind, picks.gather(0, places).cast(INT64)], 1)
 
 
 class _Samples(NamedTuple):
