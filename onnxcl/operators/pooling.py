@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dims import Dim, ceil_div, larger, product, same, smaller
+from onnxcl.graph.dims import Dim, larger, product, same, smaller
 from onnxcl.graph.dtypes import INT64, extremes, is_float
 from onnxcl.graph.tensor import Tensor, constant, iota, where
 from onnxcl.operators.axes import along
@@ -76,9 +76,12 @@ class _Pool:
         """The padding after an axis. With ceil_mode it completes the last window, but none may start in it."""
         if not self.ceil:
             return geometry.after
-        end = geometry.before + geometry.length
-        last = smaller(ceil_div(end + geometry.after - geometry.reach, geometry.stride), (end - 1) // geometry.stride)
-        return larger(last * geometry.stride + geometry.reach - end, 0)
+        # This much makes the right number of windows for any length, which keeps a symbolic one short.
+        after = smaller(geometry.after + geometry.stride - 1, geometry.reach - 1)
+        if not isinstance(geometry.length, int):
+            return after
+        unused = (geometry.before + geometry.length + after - geometry.reach) % geometry.stride
+        return larger(after - unused, 0)
 
     def windows(self, x: Tensor, fill: float) -> Tensor:
         """[N, C, windows, taps, windows, taps, …]"""
