@@ -48,7 +48,9 @@ def lengths(source: Source, specs: Mapping[str, Spec | None]) -> Iterator[tuple[
             declared = source.ports[name].shape
             for axis in _open(source.ports[name], len(other.shape)):
                 label = declared[axis] if declared else None
-                yield name, axis, Length(str(label or (name, axis)), least=1 if label and label in totals else 2)
+                # Some exporters leave the results' axes unnamed, or name a mask's length as they do the new tokens'.
+                is_total = (label and label in totals) or ("mask" in name and axis == len(other.shape) - 1)
+                yield name, axis, Length(str((label or (name, axis), bool(is_total))), least=1 if is_total else 2)
 
 
 def _open(port: Port | None, rank: int) -> list[int]:

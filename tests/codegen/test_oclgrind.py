@@ -30,7 +30,10 @@ REACHED = {
     "scatters": {"cpu/latest", "gpu/latest"},
     "gradients": {"cpu/mixing", "gpu/mixing", "common/square"},
     "attention": {"nvidia/attention"},
-    "loops": {"cpu/whole_loop"},
+    "loops": {"cpu/relay"},
+    "packed_weights": {"cpu/panel_product", "gpu/matrix_vector", "common/codes"},
+    "integers": {"cpu/contraction", "gpu/contraction", "common/dots"},
+    "caches": {"cpu/attention_parts", "gpu/attention_parts", "cpu/softmax"},
     "bad_indices": {"gpu/loops"},
     "graphs": {"cpu/loops", "gpu/loops"},
 }
@@ -41,11 +44,13 @@ IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {
     "nvidia/split_k",
     "gpu/counters",
     "gpu/parts",
+    "cpu/softmax",
 }
 IN_ASSEMBLY = {"nvidia/conversions", "nvidia/counters"}  # their twins in plain C are in common/ and gpu/
 LONG = ("instructions", "shared_tiles", "transposed_tiles", "relays", "attention")
 SOME = [(part, "some", "modest") for part in REACHED if part not in LONG]
 ALL = [(part, "all", "modest") for part in ("tiles", "families", "portable_attention", "gradients", "graphs", *LONG)]
+ALL += [(part, "all", "modest") for part in ("packed_weights", "integers", "caches")]
 SOME += [("teams", "some", "mali")]
 ALL += [
     (part, "some", device) for part in REACHED for device in ("ample", "mali") if (part, device) != ("teams", "mali")

@@ -21,6 +21,11 @@ from tests.codegen.test_bundles import branches, feed_of
 from tests.codegen.test_oclgrind import IMPORTED, REACHED
 from tests.codegen.test_relays import layers
 from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of, whole_and_shared
+from tests.compiler.test_integer_products import convolutions
+from tests.operators import packing
+from tests.operators.microsoft import test_group_query
+from tests.operators.microsoft.test_block_quantized import lookups, product
+from tests.operators.node_cases import pack
 from tests.gradients.test_operators import check, given, one
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
@@ -134,6 +139,31 @@ def loops(everything):
             model, device=DEVICE, fallback="error", threads=1, _options=Options(backend=backend)
         )
         assert_close(session.run(None, feed), run_onnxruntime(model, feed))
+
+
+def packed_weights(everything):
+    cases = [product(1, 40, 5, 4, 16, "packed"), product(6, 40, 5, 8, 32)]
+    if everything:
+        cases += [product(3, 70, 19, 2, 16, "float"), product(5, 40, 5, accuracy_level=4), lookups()[1]]
+    model, feed = pack(cases, 21)
+    for backend in ("gpu", "cpu"):
+        ours = run_onnxcl(model, feed, DEVICE, backend=backend, units=frozenset({"fma", "plain bytes"}))
+        assert_close(ours[:2], run_onnxruntime(*pack(cases[:2], 21)))
+
+
+def integers(everything):
+    model, feed = packing.pack(convolutions() if everything else convolutions()[4:5], 21)
+    for backend in ("gpu", "cpu"):
+        ours = run_onnxcl(model, feed, DEVICE, backend=backend, units=frozenset({"fma"}))
+        assert_close(ours, packing.run_reference(model, feed))
+
+
+def caches(everything):
+    """A token is written into a cache, which is then read in parts."""
+    lengths, heads = ([256, 70], (9, 1)) if everything else ([35], (2, 1))
+    for backend in ("gpu", "cpu"):
+        run = test_group_query.on_device({"device": DEVICE, "backend": backend}, donates=True)
+        test_group_query.assert_agree(run, [test_group_query.attention(1, lengths, heads=heads)])
 
 
 def bad_indices(everything):

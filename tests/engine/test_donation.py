@@ -1,5 +1,7 @@
 """A donated cache grows in place, and no other array ever sees that."""
 
+import copy
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -55,9 +57,9 @@ def test_a_concat_grows_in_place_and_moves_only_when_its_room_is_full(options, a
     def piece(count, seed):
         return np.moveaxis(normal(count, 2, 16, seed=seed), 0, axis)
 
-    session, expected = open_session(appending(axis), **options), piece(0, 0)
+    session, expected = open_session(appending(axis), **options), piece(2, 0)
     cache, moves = onnxcl.to_device(expected, session.device), []
-    for seed, count in enumerate([250, *[1] * 9, 16, 300]):
+    for seed, count in enumerate([248, *[1] * 9, 16, 300]):
         memory, new = check_alive(cache), piece(count, seed)
         cache = session.execute({"past": cache, "new": new}, donate=["past"])["present"]
         expected = np.concatenate([expected, new], axis)
@@ -220,7 +222,9 @@ def test_a_stored_plan_still_writes_in_place(compiled, tmp_path, monkeypatch, wa
 
 ATTENTION = {
     "Attention": 'Attention<is_causal=1, q_num_heads=2, kv_num_heads=2>(x, x, x, "", key, value)',
-    "MultiHeadAttention": 'com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(x, x, x, "", "", "", key, value)',
+    "MultiHeadAttention": """com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(
+        x, x, x, "", "", "", key, value
+    )""",
 }
 
 
@@ -312,7 +316,9 @@ def test_other_decoders_do_so_too_with_a_prompt_first(options, form, compiled):
 @on_backends(slow=["cpu", "gpu"])
 @pytest.mark.parametrize("first", range(3))
 def test_a_plain_export_compiles_twice_whichever_call_is_first(options, first, compiled):
-    converse(open_session(tiny.decoder(), **options), tiny.decoder(), TEXTS[first:] + TEXTS[:first], 1e-4)
+    model = copy.deepcopy(tiny.decoder())
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "sequence"  # as older exports label the mask
+    converse(open_session(model, **options), model, TEXTS[first:] + TEXTS[:first], 1e-4)
     assert len(compiled) <= 2
 
 

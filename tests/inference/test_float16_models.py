@@ -23,6 +23,13 @@ CASES = {
     "exponentials": ("e = Exp(x)  s = ReduceSum(e, last)  y = Div(e, s)", 15),
     "scores": ("t = Transpose(x)  a = MatMul(x, t)  b = Mul(a, eighth)  p = Softmax(b)  y = MatMul(p, x)", 40),
     "a layer": ("a = MatMul(x, large)  m = ReduceMax(a, last)  y = Div(a, m)", 100),
+    "a product's side": ("p = Mul(x, x)  t = Transpose(small)  y = MatMul(p, t)", 512),
+    "computed sides": ("p = Mul(x, x)  r = Reciprocal(p)  t = Transpose(r)  y = MatMul(p, t)", 4000),
+    "attention's sides": (
+        "v = Mul(x, x)  r = Reciprocal(v)  t = Transpose(r)  a = MatMul(v, t)  b = Mul(a, eighth)  p = Softmax(b)"
+        "  w = MatMul(p, v)  y = Sqrt(w)",
+        512,
+    ),
     "a cast mask": (
         "w = Cast<to=1>(x)  m = Mul(w, huge)  h = Cast<to=10>(m)  a = Add(x, h)  y = Softmax(a)",
         1,

@@ -137,7 +137,7 @@ def test_products_of_bytes_lose_nothing_more(options, units):
 
 @on_backends("cpu", slow=["pocl cpu"])
 def test_rounding_to_bytes_survives_tiny_activations_and_keeps_nan(options):
-    model, feed = pack([product(1, 200, 37, 4, 64, "packed", bias=True, accuracy_level=4)], 21)
+    model, _ = pack([product(1, 200, 37, 4, 64, "packed", bias=True, accuracy_level=4)], 21)
     session, a = open_session(model, **options), in_whole_steps(1, 200)
     a[0, :32], a[0, 32:64], a[0, 64:96] = 0, a[0, 32:64] * 1e-38, a[0, 64:96] * 1e-42
     assert_close(session.run(None, {"x0_0": a}), exactly(model, {"x0_0": a}))

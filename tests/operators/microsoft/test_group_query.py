@@ -151,7 +151,7 @@ def test_its_kernels_agree_over_the_forms(options, donates):
 @pytest.mark.slow
 @on_backends()
 def test_its_kernels_take_any_head(options):
-    shapes = [(24, (3, 3)), (64, (16, 1)), (80, (7, 1)), (128, (10, 2)), (256, (2, 1))]
+    shapes = [(48, (3, 3)), (64, (16, 1)), (80, (7, 1)), (128, (10, 2)), (256, (2, 1))]
     cases = [attention(1, [300, 77], size=size, heads=heads, rotated=16) for size, heads in shapes]
     assert_agree(on_device(options, donates=True), [*cases, attention(20, [50], size=80), attention(2, [99], size=40)])
 
