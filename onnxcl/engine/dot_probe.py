@@ -25,8 +25,12 @@ from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_WORDS
 _SECONDS = 60
 
 
+def needs_dot(graph: Graph) -> bool:
+    return has_integer_products(graph) or any(isinstance(x.op, Dequantize) for x in graph.nodes)
+
+
 def with_dot(context: Context, target: Target, graph: Graph) -> Target:
-    if not has_integer_products(graph) and not any(isinstance(x.op, Dequantize) for x in graph.nodes):
+    if not needs_dot(graph):
         return target
     plain = PLAIN_WORDS if target.backend == "cpu" else PLAIN_BYTES
     if target.options.units is not None and PLAIN_BYTES.name in target.options.units:

@@ -1,6 +1,6 @@
 """Compile models' kernels with other makers' compilers. Nothing is run.
 
-It fails on an error, on a spill in a kernel that does 1% of a model's arithmetic, and where a chip's matrix
+It fails on an error, on a spill in a kernel that does 1% of a model's arithmetic, and where a chip's matrix or dot
 instruction is missing from the assembly. What each kernel gave is kept, so only those that changed are built again.
 Of a model that runs in stages, only the first is compiled.
 """
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -21,14 +22,17 @@ import onnx
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnxcl.compiler import compile_graph
-from onnxcl.graph.dims import recording
+from onnxcl.engine.dot_probe import needs_dot
+from onnxcl.graph.dims import hint, names, recording
 from onnxcl.graph.primitives import Spec
 from onnxcl.importer.lower import lower
 from onnxcl.importer.model import Model
 from onnxcl.models import NETWORKS, load_network
 from onnxcl.runtime.opencl.program import build_options
+from onnxcl.targets.dots import PLAIN_BYTES
 from tests.chips.chips import CHIPS
 from tests.chips.inside import MARK
+from tests.chips.small_models import SMALL_MODELS
 
 FOLDER = Path("build/chips").resolve()
 ROOT, INSIDE = FOLDER / "root", Path(__file__).with_name("inside.py")
@@ -39,6 +43,8 @@ HOT = 0.01
 
 @lru_cache(1)
 def lowered(name, batch):
+    if name in SMALL_MODELS:
+        return SMALL_MODELS[name](batch)
     model = Model(load_network(name) if name in NETWORKS else onnx.load(name))
     specs = {}
     for value in model.inputs:
@@ -80,13 +86,15 @@ def facts_of(chip, plan, options):
 def check(case):
     """A row of the table, and the faults."""
     name, batch, precision, chip = case
-    target = CHIPS[chip].target(precision)
+    target, graph = CHIPS[chip].target(precision), lowered(name, batch)
+    if needs_dot(graph):
+        target = replace(target, dot=CHIPS[chip].dot)
     with recording():
-        plan = compile_graph(lowered(name, batch), target)
+        plan = compile_graph(graph, target, tuple(sorted({key for x in graph.nodes for size in x.shape for key in names(size)})))
     facts = facts_of(chip, plan, build_options(plan.prelude, target.rounds_correctly))
     work, launches = Counter(), {launch.kernel: launch for launch in plan.launches}
     for launch in plan.launches:
-        work[launch.kernel] += launch.flops / max(sum(x.flops for x in plan.launches), 1)
+        work[launch.kernel] += hint(launch.flops) / max(sum(hint(x.flops) for x in plan.launches), 1)
     faults = [f"{kernel}: {x['error']}" for kernel, x in facts.items() if "error" in x]
     spills = [kernel for kernel, x in facts.items() if x.get("spilled")]
     for kernel, x in facts.items():
@@ -97,9 +105,12 @@ def check(case):
         if x.get("most_items", launch.group_size) < launch.group_size:
             faults.append(f"{kernel} is limited to {x['most_items']} of its {launch.group_size} work-items")
     on_matrix = [kernel for kernel, x in facts.items() if CHIPS[chip].mnemonic in x.get("matrix", ())]
-    faults += [f"{x} lacks its instruction" for x in facts if x.startswith("matrix") and x not in on_matrix]
+    faults += [f"{x} lacks its instruction" for x in facts if x.rpartition("_")[0] == "matrix" and x not in on_matrix]
     if CHIPS[chip].mnemonic and precision == "fp16" and name in NETWORKS and not on_matrix:
         faults.append(f"no kernel has {CHIPS[chip].mnemonic}")
+    if target.dot not in (None, PLAIN_BYTES):
+        products = [kernel for kernel in facts if "dot_add" in plan.kernels[kernel]]
+        faults += [f"{x} lacks {target.dot.name}" for x in products if "v_dot4" not in facts[x].get("matrix", ())]
     spilling, matrix = (sum(work[kernel] for kernel in some) for some in (spills, on_matrix))
     figures = f"{len(facts):8}{len(spills):7}{spilling:9.1%}{matrix:11.0%}"
     figures += "".join(
@@ -110,7 +121,7 @@ def check(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=NETWORKS, help="ONNX files, or built-in networks")
+    parser.add_argument("models", nargs="*", default=[*NETWORKS, *SMALL_MODELS], help="ONNX files, or built-in ones")
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=CHIPS)
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "fp16"], default=["fp32", "fp16"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnxcl.plan.target import Options
 from onnxcl.targets import traits_of
+from onnxcl.targets.dots import PLAIN_BYTES
 from onnxcl.targets.family import Description
 
 
@@ -17,6 +18,10 @@ class Chip(NamedTuple):
         """As if calibration had found every claim true, and had timed nothing."""
         traits = traits_of(self.description)
         return replace(traits.target.with_options(Options(precision)), features=traits.claims)
+
+    @property
+    def dot(self):
+        return (*traits_of(self.description).dots, PLAIN_BYTES)[0]
 
 
 def gpu(name, platform, vendor, version, units, items, local_bytes, extensions, rounds_correctly=False, **answers):

@@ -31,7 +31,7 @@ def amd(chip, options):
         part.split()[0]: {
             "registers": largest(r"; (?:Total)?NumVgprs: (\d+)", part),
             "spilled": largest(r"; ScratchSize: (\d+)", part),
-            "matrix": sorted(set(re.findall(r"v_wmma|v_mfma", part))),
+            "matrix": sorted(set(re.findall(r"v_wmma|v_mfma|v_dot4", part))),
         }
         for part in parts
         if ".amdhsa_kernel" in part

@@ -120,6 +120,7 @@ def _heads(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, 
         raise ModelError(
             f"a {query.dtype} query of shape {query.shape} cannot have {heads} heads on {kv_heads} of keys"
         )
+    query = query.reshape((*query.shape[:2], int(query.shape[2])))  # a fused kernel is for one size of head
     if key is None and value is None:
         whole = split_heads(query, heads + 2 * kv_heads)
         return [whole.slice(1, 0, heads), whole.slice(1, heads, kv_heads), whole.slice(1, heads + kv_heads, kv_heads)]

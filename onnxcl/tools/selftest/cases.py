@@ -1,4 +1,4 @@
-"""The models, in ONNX's text form. Inputs and weights are drawn at random, and integers lie between 0 and 99."""
+"""The models, in ONNX's text form. Inputs and weights are drawn at random, and an int64 lies between 0 and 99."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ class Case:
     opset: int = 18
     needs_new_process: bool = False
     unit: str | None = None  # of its products. A device that has no use for that family takes its usual ones
+    donated: tuple[str, ...] = ()
 
 
 _GRAPHS = {
@@ -77,6 +78,20 @@ _GRAPHS = {
     "causal attention": """(float[2, 4, 70, 40] q, float[2, 2, 70, 40] k, float[2, 2, 70, 24] v) => (y) {
         y = Attention<is_causal=1>(q, k, v)
     }""",
+    "packed weights": """(float[1, 512] v, float[40, 512] x, uint8[200, 16, 16] w, float[200, 16] ws) => (a, b, c) {
+        a = com.microsoft.MatMulNBits<K=512, N=200, block_size=32, bits=4>(v, w, ws)
+        b = com.microsoft.MatMulNBits<K=512, N=200, block_size=32, bits=4>(x, w, ws)
+        signs = Sign(x)
+        c = com.microsoft.MatMulNBits<K=512, N=200, block_size=32, bits=4, accuracy_level=4>(signs, w, ws)
+    }""",
+    "integer products": """(uint8[70, 300] x, uint8[300, 90] w, uint8[2, 24, 15, 15] i, uint8[40, 24, 3, 3] wi)
+            => (a, b) <uint8 zero = {131}> {
+        a = MatMulInteger(x, w, zero, zero)  b = ConvInteger<pads=[1, 1, 1, 1]>(i, wi, zero)
+    }""",
+    "a KV cache": """(float[2, 6, 1, 64] q, float[2, 2, 1, 64] k, float[2, 2, 1, 64] v, float[2, 2, t, 64] keys,
+            float[2, 2, t, 64] values) => (y, a, b) {
+        y, a, b = Attention(q, k, v, "", keys, values)
+    }""",
     "a network": """(float[8, 64, 16, 16] x, float[128, 64, 3, 3] w1, float[128, 128, 1, 1] w2, float[128, 16] w3)
             => (y) {
         a = Conv<pads=[1, 1, 1, 1]>(x, w1)  b = Relu(a)  c = Conv(b, w2)  d = Add(b, c)
@@ -102,6 +117,7 @@ _SIZES = ({"n": 2, "t": 20}, {"n": 3, "t": 37}, {"n": 5, "t": 130}, {"n": 2, "t"
 CASES = {name: Case(graph) for name, graph in _GRAPHS.items()}
 CASES["changing sizes"] = Case(_GRAPHS["changing sizes"], sizes=_SIZES)
 CASES["causal attention"] = Case(_GRAPHS["causal attention"], opset=23)
+CASES["a KV cache"] = Case(_GRAPHS["a KV cache"], ({"t": 700}, {"t": 3}), opset=23, donated=("keys", "values"))
 CASES["training"] = Case(_GRAPHS["training"], gradients=_GRADIENTS)
 for _precision in ("tf32", "fp16"):
     for _name in ("products", "a large product", "attention", "a network"):

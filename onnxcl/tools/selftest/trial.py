@@ -65,7 +65,9 @@ def _infer(case: Case, model: onnx.ModelProto, device: Device, random: np.random
             feed = {value.name: draw(value, sizes, random) for value in model.graph.input}
             actual = dict(zip(names, session.run(None, feed), strict=True))
             kernels = frozenset(launch.kernel.rpartition("_")[0] for launch in session.explain(feed).launches)
-            yield Answers(actual, reference.run(feed, actual), kernels)
+            yield Answers(actual, expected := reference.run(feed, actual), kernels)
+            if case.donated:
+                yield Answers({name: x.numpy() for name, x in session.execute(feed, case.donated).items()}, expected)
 
 
 def _train(case: Case, model: onnx.ModelProto, device: Device, random: np.random.Generator) -> Iterator[Answers]:
@@ -85,20 +87,22 @@ def _train(case: Case, model: onnx.ModelProto, device: Device, random: np.random
 
 
 def _parse(graph: str, opset: int) -> onnx.ModelProto:
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> case {graph}')
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]> case {graph}')
 
 
 def draw(value: onnx.ValueInfoProto, sizes: Mapping[str, int], random: np.random.Generator) -> Data:
     shape = [axis.dim_value or sizes[axis.dim_param] for axis in value.type.tensor_type.shape.dim]
     if value.type.tensor_type.elem_type == onnx.TensorProto.INT64:
         return random.integers(0, 100, shape, np.int64)
+    if value.type.tensor_type.elem_type == onnx.TensorProto.UINT8:
+        return random.integers(0, 256, shape, np.uint8)
     return random.standard_normal(shape, np.float32)
 
 
 def _weights(value: onnx.ValueInfoProto, random: np.random.Generator) -> Data:
     """Scaled so that a layer's results are about as large as its inputs, and saturate nothing."""
     weights = draw(value, {}, random)
-    if weights.ndim == 1:
+    if weights.ndim == 1 or weights.dtype == np.uint8:
         return weights
     terms = len(weights) if weights.ndim == 2 else weights.size // max(weights.shape[:2])
     return weights / np.float32(np.sqrt(terms))

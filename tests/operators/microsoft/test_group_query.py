@@ -64,7 +64,11 @@ def on_device(options, *, donates):
     def run(model, feed):
         session = open_session(model, **options)
         caches = [name for node in model.graph.node for name in node.input[3:5] if name and donates]
-        return [y.numpy() for y in session.execute(feed, donate=caches).values()]
+        results = session.execute(feed, donate=caches)
+        plan = session._latest[0].variant.executable.plan
+        assert len(plan.in_place) == len(caches)
+        assert any(name.startswith(("attention", "relay", "bundle")) for name in plan.kernels)
+        return [y.numpy() for y in results.values()]
 
     return run
 
