@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import onnx
 
+from onnxcl.bench.operators import OPERATOR_CASES, PREFIX, operator_groups
 from onnxcl.errors import InputError, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.inference.exports import cached_export
@@ -20,6 +21,7 @@ from onnxcl.models.quantised import quantised_network
 from onnxcl.models.untrained import TRAINABLE
 
 Job: TypeAlias = Literal["inference", "training", "bandwidth", "text"]
+FIXED_COST = "one-node"
 
 
 class BuiltIn(NamedTuple):
@@ -63,9 +65,10 @@ BUILT_INS = {
     # OpenVINO's waveform differs from onnxruntime's by 2e-4.
     "piper": BuiltIn(published.piper, published.piper_feed, tolerance=1e-3),
     "fashion": BuiltIn(_fashion, _fashion_feed),
-    "one-node": BuiltIn(sequences.one_node),
+    FIXED_COST: BuiltIn(sequences.one_node),
 }
-NOT_IN_MEANS = ("minilm-int8-128", "resnet50-int8", "one-node")  # they measure something else than the others
+# They measure something else than the others.
+NOT_IN_MEANS = {"minilm-int8-128", "resnet50-int8", FIXED_COST, *OPERATOR_CASES}
 _TRAINING = [f"train:{name}" for name in TRAINABLE]
 _OPERATORS = [f"op:{name}" for name in CORE_OPERATORS]
 _OWN_BATCH = (None,)
@@ -76,7 +79,7 @@ GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
     "suite:cpu": {
         **dict.fromkeys(("resnet50", "mobilenetv2", "efficientnetb0", "convnexttiny", *TRAINABLE), (1, 16)),
         **dict.fromkeys(
-            ("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", "minilm-int8-128", "one-node"), _OWN_BATCH
+            ("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", "minilm-int8-128", FIXED_COST), _OWN_BATCH
         ),
         **dict.fromkeys(_TRAINING, _OWN_BATCH),
     },
@@ -92,8 +95,9 @@ GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
     "suite:text-gpu": {
         f"token-128:{name}": _OWN_BATCH for name in ("qwen2.5-0.5b-fp16", "llama3.2-1b-fp16", "llama3-8b-int4")
     },
+    **{name: dict.fromkeys((FIXED_COST, *cases), _OWN_BATCH) for name, cases in operator_groups().items()},
 }
-NAMES = (*BUILT_INS, *_TRAINING, *_OPERATORS, *GROUPS)
+NAMES = (*BUILT_INS, *_TRAINING, *_OPERATORS, *GROUPS, *OPERATOR_CASES)
 
 
 def check_source(source: str) -> None:
@@ -104,7 +108,10 @@ def check_source(source: str) -> None:
     elif source not in NAMES and not Path(source).exists():
         if (name := source.rpartition(":")[2]) in DECODERS:
             raise ModelError(f"Say what to time of a decoder, as in 'token-128:{name}' or 'prompt-128:{name}'.")
-        known = ", ".join(name for name in NAMES if name not in _OPERATORS)
+        if source.startswith(PREFIX):
+            guess = did_you_mean(source, NAMES)
+            raise ModelError(f"{source!r} is no case of suite:operators. Name one as in '{PREFIX}Conv'.{guess}")
+        known = ", ".join(name for name in NAMES if name not in _OPERATORS and not name.startswith(PREFIX))
         raise ModelError(f"{source!r} is neither a file nor a built-in case ({known}).{did_you_mean(source, NAMES)}")
 
 
@@ -136,6 +143,6 @@ def check_inference(sources: Sequence[str], measurer: str) -> None:
 
 
 def members(sources: Sequence[str], batches: Sequence[int | None]) -> list[tuple[str, Sequence[int | None]]]:
-    """Each model with its batch sizes. Those that were asked for replace a group's own."""
-    pairs = [pair for source in sources for pair in GROUPS.get(source, {source: _OWN_BATCH}).items()]
+    """Each model once, with its batch sizes. Those that were asked for replace a group's own."""
+    pairs = dict.fromkeys(pair for source in sources for pair in GROUPS.get(source, {source: _OWN_BATCH}).items())
     return [(source, batches if any(batches) else own) for source, own in pairs]

@@ -58,7 +58,7 @@ def run_suite(settings: Settings, device: DeviceChoice = None) -> Iterator[Resul
     """The results so far, after each case, so that a caller can keep them whatever happens to the next."""
     chosen = choose_device(device)
     chosen_cases = members(settings.models, settings.batches)
-    peers = {name: None for source, _ in chosen_cases for name in choose_peers(settings.peers, chosen, job_of(source))}
+    peers = {name: None for source, _ in chosen_cases for name in choose_peers(settings.peers, chosen, source)}
     results = Results(now(), machine.hardware(chosen), {}, asdict(settings) | {"peers": list(peers)}, ())
     for source, batches in chosen_cases:
         narrowed = replace(settings, batches=batches, precisions=precisions_of(source, settings.precisions))
@@ -100,7 +100,7 @@ def _batch_cases(
         yield from _failures(source, batch, settings, error)
         return
     shapes = {name: x.shape for name, x in workload.feed.items()}
-    peers: dict[str, Entrant] = {**choose_peers(settings.peers, device, job)}
+    peers: dict[str, Entrant] = {**choose_peers(settings.peers, device, source)}
     if workload.moved_bytes and has_every_core:
         peers[COPY] = plain_copy.enter
     for precision, off in product(settings.precisions, settings.off):

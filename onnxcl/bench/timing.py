@@ -81,14 +81,16 @@ def interleave(
     names = list(calls)
     rounds: dict[str, list[list[float]]] = {name: [] for name in names}
     spent = 0.0
+    # Each turn waits for at least one poll, so many short turns would be mostly waiting.
+    count = min(max(int(seconds / _POLL_SECONDS), FEWEST_ROUNDS), ROUNDS)
     with _without_collection():
-        for number in range(ROUNDS):
+        for number in range(count):
             if not names or (number >= FEWEST_ROUNDS and spent >= seconds):
                 break
             # Reversed every other round, so that a steady drift favours nobody.
             for name in reversed(names) if number % 2 else names:
                 pause()
-                start, turn = clock(), seconds / ROUNDS / len(names)
+                start, turn = clock(), seconds / count / len(names)
                 prepare = (preparations or {}).get(name)
                 try:
                     # Untimed calls wake the threads, refill the caches and switch the GPU to this context.

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from onnxcl.bench.catalogue import BUILT_INS, Job, TextCase, job_of, text_case
+from onnxcl.bench.operators import OPERATOR_CASES
 from onnxcl.bench.text import Text, load_decoder, make_text, weight_bytes
 from onnxcl.converters import needs_conversion
 from onnxcl.engine.feeds import Port, random_feed
@@ -48,6 +49,8 @@ def load_model(source: str) -> onnx.ModelProto:
         return untrained_network(source.removeprefix("train:"))
     if job_of(source) == "bandwidth":
         return operator_graph(source.removeprefix("op:"))
+    if source in OPERATOR_CASES:
+        return OPERATOR_CASES[source].model()
     if source in BUILT_INS:
         return BUILT_INS[source].load()
     return read_proto(cached_export(source) if needs_conversion(source) else source)
@@ -61,6 +64,10 @@ def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Wor
         return _training_step(source.removeprefix("train:"), model, batch)
     if job_of(source) == "bandwidth":
         return _operator(source.removeprefix("op:"), model, batch)
+    if source in OPERATOR_CASES:
+        if batch is not None:
+            raise InputError("An operator's cases have their own sizes. Leave --batch out.")
+        return Workload(model, OPERATOR_CASES[source].feed(), source)
     make = BUILT_INS[source].feed if source in BUILT_INS else None
     feed = make(batch or 1) if make else _random_feed(model, batch)
     return Workload(model, feed, source, batch=batch or next((len(x) for x in feed.values() if x.shape), None))
@@ -69,7 +76,8 @@ def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Wor
 def tolerance_for(workload: Workload, precision: str) -> float:
     if workload.job == "training":
         return LOSS_TOLERANCES[precision]
-    own = BUILT_INS[workload.name].tolerance if workload.name in BUILT_INS else 0
+    case = BUILT_INS.get(workload.name) or OPERATOR_CASES.get(workload.name)
+    own = case.tolerance if case else 0
     if any(a.name == "accuracy_level" and a.i == 4 for node in workload.model.graph.node for a in node.attribute):
         own = _ROUNDED_ACTIVATIONS
     return max(own, choose_tolerance(workload.model, precision).value)

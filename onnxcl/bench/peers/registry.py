@@ -5,8 +5,9 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxcl.bench.catalogue import Job
+from onnxcl.bench.catalogue import Job, job_of
 from onnxcl.bench.contestant import Conditions, Contestant, Entrant, Unavailable
+from onnxcl.bench.operators import OPERATOR_CASES
 from onnxcl.bench.workload import Workload
 from onnxcl.runtime.opencl.device import Device
 
@@ -46,9 +47,10 @@ PEERS = {
 }
 
 
-def choose_peers(asked: Sequence[str] | None, device: Device, job: Job) -> dict[str, Peer]:
-    """Those that were asked for and do this job, or else the strongest on this kind of device."""
-    strongest = ("onnxruntime", "tensorflow") if device.kind == "cpu" else ("pytorch-eager", "pytorch")
+def choose_peers(asked: Sequence[str] | None, device: Device, source: str) -> dict[str, Peer]:
+    """Those that were asked for and do this case's job, or else the strongest on this kind of device."""
+    job, is_for_cpu = job_of(source), device.kind == "cpu" or source in OPERATOR_CASES  # PyTorch lacks most of those
+    strongest = ("onnxruntime", "tensorflow") if is_for_cpu else ("pytorch-eager", "pytorch")
     able = {name: peer for name, peer in PEERS.items() if job in peer.adapters}
     chosen = {name: able[name] for name in asked or () if name in able}
     return chosen or {name: able[name] for name in strongest if name in able}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from onnxcl.bench.catalogue import NOT_IN_MEANS
 from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST, OURS_WITHOUT, PRECISIONS
 from onnxcl.bench.peers.registry import PEERS
+from onnxcl.bench.operators import OPERATOR_CASES
 from onnxcl.bench.report.figures import Chart, Curves, Ratios, Row
 from onnxcl.bench.results import Case, Results, label
 
@@ -52,7 +53,8 @@ def _ratios(cases: Sequence[Case], job: str, gpus: set[str]) -> Chart | None:
     if on_cpu := {peer for case in gpu_cases for peer in case.ratios if "cpu" in case.entries[peer].device.lower()}:
         note += f" On the CPU, not the GPU: {', '.join(sorted(on_cpu))}."
     if left_out:
-        note += f" The means leave out {' and '.join(x for x in NOT_IN_MEANS if x in left_out.values())}."
+        kinds = ("single operators" if name in OPERATOR_CASES else name for name in left_out.values())
+        note += f" The means leave out {' and '.join(dict.fromkeys(kinds))}."
     styles = _styles(peer for case in cases for peer in case.ratios)
     listed = {heading: list(rows.values()) for heading, rows in sections.items()}
     return Ratios(f"{_JOBS[job]}: speed against other runtimes", note, styles, listed)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnxcl.bench.catalogue import NOT_IN_MEANS
 from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST, OURS_WITHOUT
+from onnxcl.bench.report.cliffs import cliffs
 from onnxcl.bench.results import NOT_SUBMITTED, Case, Entry, LoadGenRun, Results, plural
 
 _Cell = tuple[str, str]  # the heading of its column, and its text
@@ -23,7 +24,7 @@ def report(results: Results) -> str:
         if results.more_hardware:
             sections.append([f"== {device} =="])
         sections.append(contestants(part.cases))
-        sections += [*map(lines_of, tables(part.cases)), summaries(part), problems(part.cases)]
+        sections += [*map(lines_of, tables(part.cases)), summaries(part), problems(part.cases), cliffs(part.cases)]
     sections.append(map(str, results.startups))
     if results.loadgen:
         sections.append([*map(loadgen_line, results.loadgen), NOT_SUBMITTED])
