@@ -320,7 +320,7 @@ _PRODUCTS: dict[str, Row] = {
 _SIGNALS: dict[str, Row] = {
     **each("BlackmanWindow HammingWindow HannWindow", lambda n: node(fed(400 * n))),
     "DFT": lambda n: node(normal(20 * n, 512, 1)),
-    "DFT-long": lambda n: node(normal(1, 1600 * n, 1)),
+    "DFT-long": lambda n: node(normal(n, 2**16, 1)),  # at other long lengths, onnxruntime's answer is too rough
     "MelWeightMatrix": lambda n: node(fed(80), fed(400 * n), fed(16_000), fed(0.0), fed(8000.0)),
     "STFT": lambda n: node(normal(1, 16_000 * n, 1), 160, fixed(uniform(400))),
 }

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from onnxcl.bench.catalogue import NOT_IN_MEANS
 from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST, OURS_WITHOUT, PRECISIONS
-from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.operators import OPERATOR_CASES
+from onnxcl.bench.peers.registry import PEERS
 from onnxcl.bench.report.figures import Chart, Curves, Ratios, Row
 from onnxcl.bench.results import Case, Results, label
 
