@@ -19,6 +19,7 @@ from onnxcl.models.core_operators import CORE_OPERATORS
 from onnxcl.models.decoders import DECODERS
 from onnxcl.models.quantised import quantised_network
 from onnxcl.models.untrained import TRAINABLE
+from onnxcl.models.wide.networks import WIDE
 
 Job: TypeAlias = Literal["inference", "training", "bandwidth", "text"]
 FIXED_COST = "one-node"
@@ -64,6 +65,7 @@ BUILT_INS = {
     "lstm": BuiltIn(sequences.lstm),
     # OpenVINO's waveform differs from onnxruntime's by 2e-4.
     "piper": BuiltIn(published.piper, published.piper_feed, tolerance=1e-3),
+    **{name: BuiltIn(network.load, network.feed) for name, network in WIDE.items()},
     "fashion": BuiltIn(_fashion, _fashion_feed),
     FIXED_COST: BuiltIn(sequences.one_node),
 }
@@ -88,6 +90,8 @@ GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
         "bert-base": (1, 32),
         **dict.fromkeys(_TRAINING, _OWN_BATCH),
     },
+    "suite:wide": dict.fromkeys(WIDE, (1,)),
+    "suite:wide-gpu": {name: (1, network.gpu_batch) for name, network in WIDE.items()},
     "suite:text-cpu": {
         **{f"{timed}:smollm2-135m-int4": _OWN_BATCH for timed in ("token-128", "token-2048", "prompt-128")},
         **dict.fromkeys(("minilm-int8-128", "resnet50-int8", "decoder-step"), _OWN_BATCH),

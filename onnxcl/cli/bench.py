@@ -53,8 +53,8 @@ def bench(
         option(
             "--peer",
             "NAME",
-            "onnxruntime, pytorch, pytorch-eager, tensorflow, openvino, webgpu, jax or tinygrad. Repeatable. "
-            "[default: the strongest for the device]",
+            "onnxruntime, pytorch, pytorch-compile, pytorch-eager, tensorflow, openvino, webgpu, jax or tinygrad. "
+            "Repeatable. [default: the strongest for the device]",
         ),
     ] = None,
     seconds: Annotated[

@@ -37,6 +37,7 @@ PEERS = {
         },
     ),
     "pytorch-eager": Peer("torch", {"training": "torch.training.enter_eager"}),
+    "pytorch-compile": Peer("torch", {"inference": "torch.compiled.enter"}),
     "openvino": Peer("openvino", {"inference": "openvino.enter"}),
     "webgpu": Peer("onnxruntime_ep_webgpu", {"inference": "webgpu.enter"}),
     "jax": Peer("jax", {"inference": "jax.enter"}),

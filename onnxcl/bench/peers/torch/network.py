@@ -1,6 +1,6 @@
 """A program placed on a PyTorch device, with its inputs, ready to be called."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,6 +41,8 @@ class Network:
         values = program.constants | {name: as_tensor(x) for name, x in feed.items()}
         readers = {x: call for call in program.calls.values() for x in call.inputs}
         self._given = {name: self._place(x, readers.get(name)) for name, x in values.items()}
+        self._fed = list(feed)
+        self.inputs = [self._given.pop(name) for name in feed]
         self.calls = self._specialise(style)
         last_reader = {x: name for name, call in self.calls.items() for x in call.inputs if x not in program.outputs}
         self._last_uses = {
@@ -48,13 +50,16 @@ class Network:
         }
 
     def __call__(self) -> list[Tensor]:
-        values = dict(self._given)
         with torch.inference_mode():
-            for name, call in self.calls.items():
-                values[name] = FUNCTIONS[call.op](*(values[x] for x in call.inputs), **call.attributes)
-                # Freed as early as in a module's forward, so that the allocator hands out memory that is in the cache.
-                for x in self._last_uses[name]:
-                    del values[x]
+            return self.run(self.inputs)
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values = self._given | dict(zip(self._fed, inputs, strict=True))
+        for name, call in self.calls.items():
+            values[name] = FUNCTIONS[call.op](*(values[x] for x in call.inputs), **call.attributes)
+            # Freed as early as in a module's forward, so that the allocator hands out memory that is in the cache.
+            for x in self._last_uses[name]:
+                del values[x]
         return [values[name] for name in self._program.outputs]
 
     def _place(self, x: Tensor, reader: Call | None) -> Tensor:

@@ -1,6 +1,6 @@
 """PyTorch at its best: cuDNN autotuned, the faster memory format, and on a GPU a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,10 +9,12 @@ import torch
 from onnxcl.bench.contest import fastest
 from onnxcl.bench.contestant import Conditions, Contestant, Unavailable
 from onnxcl.bench.machine import cpu_threads
+from onnxcl.bench.peers.torch.modules import Placed, module_styles
 from onnxcl.bench.peers.torch.network import Network, Style, styles
 from onnxcl.bench.peers.torch.program import translate
 from onnxcl.bench.peers.torch.rewrites import optimise
 from onnxcl.bench.workload import Workload
+from onnxcl.models.wide.networks import WIDE
 
 _WARMING_CALLS = 3
 Result = TypeVar("Result")
@@ -20,15 +22,25 @@ Result = TypeVar("Result")
 
 def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     device = prepare(conditions)
-    floats = torch.float16 if conditions.precision == "fp16" else torch.float32
+    ways = ways_to_run(workload, conditions, device)
+
+    def in_style(style: Style) -> Contestant:
+        eager = [] if device.type == "cuda" else ["eager"]
+        return contestant("pytorch", ways[style](), device, eager + (describe(style) if len(ways) > 1 else []))
+
+    return fastest(partial(in_style, style) for style in ways)
+
+
+def ways_to_run(
+    workload: Workload, conditions: Conditions, device: torch.device
+) -> Mapping[Style, Callable[[], Network | Placed]]:
+    """The module itself if the network was written in PyTorch, and otherwise a translation of its ONNX."""
+    placement = workload.feed, device, torch.float16 if conditions.precision == "fp16" else torch.float32
+    if workload.name in WIDE:
+        module = WIDE[workload.name].build()
+        return {style: partial(Placed, module, *placement, style) for style in module_styles(module)}
     program = optimise(translate(workload))
-    choices = styles(program)
-
-    def contestant(style: Style) -> Contestant:
-        network = Network(program, workload.feed, device, floats, style)
-        return _contestant(network, device, _describe(style) if len(choices) > 1 else [])
-
-    return fastest(partial(contestant, style) for style in choices)
+    return {style: partial(Network, program, *placement, style) for style in styles(program)}
 
 
 def prepare(conditions: Conditions) -> torch.device:
@@ -64,8 +76,10 @@ def capture(function: Callable[[], Result]) -> Callable[[], Result]:
     return partial(replay, function)  # the graph reads the function's tensors, but does not keep them alive
 
 
-def _contestant(network: Network, device: torch.device, remarks: list[str]) -> Contestant:
-    call: Callable[[], list[torch.Tensor]] = network
+def contestant(
+    name: str, network: Callable[[], list[torch.Tensor]], device: torch.device, remarks: list[str]
+) -> Contestant:
+    call = network
     if device.type == "cuda":
         replay, stream = capture(network), torch.cuda.current_stream()
 
@@ -77,11 +91,11 @@ def _contestant(network: Network, device: torch.device, remarks: list[str]) -> C
     def outputs() -> list[Any]:
         return [x.cpu().numpy() for x in call()]
 
-    setup = ", ".join(["data on the device", "CUDA graph" if device.type == "cuda" else "eager", *remarks])
-    return Contestant("pytorch", device_name(device), setup, call, outputs)
+    setup = ", ".join(["data on the device", *(["CUDA graph"] if device.type == "cuda" else []), *remarks])
+    return Contestant(name, device_name(device), setup, call, outputs)
 
 
-def _describe(style: Style) -> list[str]:
+def describe(style: Style) -> list[str]:
     layout = "channels-last" if style.channels_last else "channels-first"
     return [layout, "uneven pads cropped"] if style.crop else [layout]
 

@@ -1,0 +1,1 @@
+"""Networks for other tasks than classification, written in PyTorch. Only building or exporting one imports it."""
