@@ -23,7 +23,9 @@ from onnxcl.graph.views import Reshape
 from onnxcl.plan.target import Target
 
 _LARGE = 2**14  # floats: a smaller matrix gains nothing by being shared, or by a kernel of its own
+_FLOATS = (FLOAT16, FLOAT32)  # that the matrix-vector kernel reads
 _BYTE_FIELDS = 4
+_TINY = 2.0**-120  # 127 over a smaller peak overflows
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
@@ -72,7 +74,7 @@ def _matrix(left: Tensor, right: Tensor, target: Target) -> Matrix | None:
         return None
     if right.value is None:
         return quantized_matrix(right, is_transposed=True)
-    if not target.keeps_cache or target.backend == "cpu" or right.value.size < _LARGE:
+    if not target.keeps_cache or target.backend == "cpu" or right.value.size < _LARGE or right.dtype not in _FLOATS:
         return None
     precision, values = target.options.precision, right.value.reshape(right.value.shape[-2:])
     if precision != "fp32" and not _has_few_rows(left, target):
@@ -93,7 +95,7 @@ def _transposed(x: Data) -> Data:
 
 def _has_few_rows(left: Tensor, target: Target) -> bool:
     rows = product(left.shape[:-1])
-    return isinstance(rows, int) and rows <= FEW_ROWS and matrix_vector_fits(rows, target)
+    return isinstance(rows, int) and rows <= FEW_ROWS and matrix_vector_fits(target)
 
 
 def _laid_out(matrix: Matrix, target: Target) -> Matrix:
@@ -120,13 +122,17 @@ def _on_gpu(left: Tensor, matrix: Matrix, target: Target, kept: set[Tensor]) -> 
         kept.add(weights := Tensor.make(laid_out.op, *laid_out.tensors()))
         return left.widen() @ weights.slice(1, 0, length).permute((1, 0))
 
-    def padded(x: Tensor) -> Tensor:
-        return x.widen().pad(1, 0, laid_out.op.length - length)
+    def by_quads(x: Tensor) -> Tensor:
+        terms = 8 * STEP_BYTES // matrix.op.bits
+        x = x.widen().pad(1, 0, laid_out.op.length - length)
+        x = x.reshape((x.shape[0], laid_out.op.length // terms, terms // 4, 4)).permute((0, 2, 1, 3))
+        # With many terms in a step, neighbouring work-items would otherwise read far apart.
+        return Tensor.make(Copy(), x) if matrix.op.bits <= 8 else x
 
     if target.options.fuse and (norm := match_rms_norm(left)):
         op = MatrixVector(laid_out.op, length, norm.epsilon)
-        return Tensor.make(op, padded(norm.x), *laid_out.tensors(), padded(norm.gain))
-    return Tensor.make(MatrixVector(laid_out.op), padded(left), *laid_out.tensors())
+        return Tensor.make(op, by_quads(norm.x), *laid_out.tensors(), by_quads(norm.gain))
+    return Tensor.make(MatrixVector(laid_out.op), by_quads(left), *laid_out.tensors())
 
 
 def _on_cpu(left: Tensor, matrix: Matrix, target: Target) -> Tensor:
@@ -138,7 +144,7 @@ def _on_cpu(left: Tensor, matrix: Matrix, target: Target) -> Tensor:
         return Tensor.make(op, _in_memory(left), *weights)
     pieces = left.reshape((left.shape[0], laid_out.op.length // piece, piece))
     peaks = abs(pieces).max(2, keepdims=True)
-    steps = (pieces * where(peaks.equal(0), 0, 127 / peaks)).map("round")
+    steps = (pieces * where(peaks < _TINY, 0, 127 / peaks)).map("round")
     scales = peaks * (1 / 127)
     parts = (steps.cast(np.int8), scales, steps.sum(2, keepdims=True) * scales)
     codes, *others = (x.reshape((left.shape[0], product(x.shape[1:]))) for x in parts)
