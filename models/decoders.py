@@ -50,6 +50,7 @@ LLAMA32_1B = Sizes(16, 2048, 32, 8, 64, 8192, 128256, rotary_base=500_000)
 LLAMA3_8B = Sizes(32, 4096, 32, 8, 128, 14336, 128256, rotary_base=500_000, is_tied=False)
 
 DECODERS = {
+    "smollm2-135m-fp32": (SMOLLM2_135M, FLOAT32),
     "smollm2-135m-int4": (SMOLLM2_135M, INT4_CPU),
     "qwen2.5-0.5b-fp16": (QWEN25_05B, FLOAT16),
     "llama3.2-1b-fp16": (LLAMA32_1B, FLOAT16),

@@ -1,7 +1,8 @@
 """The program whose start is measured. It is run by its path, so that it imports only the runtime that it is given.
 
-Its arguments are the runtime, the model, a folder with feed.pickle, and the session's options as JSON. It prints its
-peak memory as soon as it has a result, and then leaves the result in the folder.
+Its arguments are the runtime, the model, a folder with calls.pickle, and the session's options as JSON. That file has
+the feed of each call, and for a language model the output that follows each input of its KV cache. It prints its peak
+memory as soon as it has the last result, and then leaves the results in the folder.
 """
 
 import json
@@ -47,13 +48,29 @@ def _session(runtime: str, model: str, options: dict[str, Any]) -> Any:
     return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
 
 
+def _last_logits(runtime: str, session: Any, feeds: list[dict[str, Any]], presents: dict[str, str]) -> list[Any]:
+    """Those of each call's last token, on the host. The first feed holds the empty cache."""
+    import numpy as np
+
+    cache: dict[str, Any] = {}
+    found, names = [], ["logits", *presents.values()]
+    for feed in feeds:
+        if runtime == "onnxcl":
+            results = session.execute(feed | cache, donate=list(presents))
+        else:
+            results = dict(zip(names, session.run(names, feed | cache), strict=True))
+        found.append(np.asarray(results["logits"])[0, -1].copy())
+        cache = {past: results[present] for past, present in presents.items()}
+    return found
+
+
 def main(runtime: str, model: str, folder: str, options: str) -> None:
     if runtime == "driver":
         print("bytes", _idle_driver_bytes(json.loads(options)["device"]), flush=True)
         return
-    feed = pickle.loads(Path(folder, "feed.pickle").read_bytes())
+    feeds, presents = pickle.loads(Path(folder, "calls.pickle").read_bytes())
     session = _session(runtime, model, json.loads(options))
-    outputs = session.run(None, feed)
+    outputs = _last_logits(runtime, session, feeds, presents) if presents else session.run(None, feeds[0])
     print("bytes", peak_bytes(), flush=True)
     Path(folder, "outputs.pickle").write_bytes(pickle.dumps(outputs))
 

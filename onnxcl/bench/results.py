@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from onnxcl.bench.catalogue import NOT_IN_MEANS, Job
+from onnxcl.bench.catalogue import NOT_IN_MEANS, Job, text_case
 from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT
 from onnxcl.bench.timing import Timing
 from onnxcl.errors import InputError
@@ -115,6 +115,7 @@ class Startup:
     onnxruntime_peak_bytes: float
     error: float | None  # against onnxruntime; None if there is no finite one
     agrees: bool
+    empty_cache_peak_bytes: int | None = None  # earlier releases did not record it
 
     @property
     def heading(self) -> str:
@@ -122,16 +123,20 @@ class Startup:
         return text if self.agrees else f"{text}: THE OUTPUTS DIFFER from those of onnxruntime"
 
     def __str__(self) -> str:
-        own, theirs = self.cached_peak_bytes - self.idle_driver_bytes, self.onnxruntime_peak_bytes
-        return (
-            f"{self.heading}\n"
-            f"  first result, empty cache: {self.empty_cache_seconds:.2f} s\n"
-            f"  first result, from the cache: {self.cached_seconds:.2f} s, "
-            f"{self.cached_seconds / self.onnxruntime_seconds:.2f} times "
-            f"onnxruntime's {self.onnxruntime_seconds:.2f} s\n"
-            f"  peak memory, from the cache: {own / 1e6:.0f} MB beside {self.idle_driver_bytes / 1e6:.0f} MB of the "
-            f"idle driver, {own / theirs:.2f} times onnxruntime's {theirs / 1e6:.0f} MB"
-        )
+        text = text_case(self.model)
+        result = {"token": "second token", "prompt": "first token"}[text.kind] if text else "first result"
+        lines, theirs = [self.heading], self.onnxruntime_seconds
+        for start, seconds in (("empty cache", self.empty_cache_seconds), ("from the cache", self.cached_seconds)):
+            times = f"{seconds / theirs:.2f} times onnxruntime's {theirs:.2f} s"
+            lines.append(f"{result}, {start}: {seconds:.2f} s, {times}")
+        driver, theirs = self.idle_driver_bytes, self.onnxruntime_peak_bytes
+        for start, peak in (("empty cache", self.empty_cache_peak_bytes), ("from the cache", self.cached_peak_bytes)):
+            if peak is not None:
+                lines.append(
+                    f"peak memory, {start}: {(peak - driver) / 1e6:.0f} MB beside {driver / 1e6:.0f} MB of the idle "
+                    f"driver, {(peak - driver) / theirs:.2f} times onnxruntime's {theirs / 1e6:.0f} MB"
+                )
+        return "\n  ".join(lines)
 
 
 @dataclass(frozen=True)

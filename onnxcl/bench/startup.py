@@ -18,12 +18,14 @@ import onnx
 
 from onnxcl.bench import first_result, machine
 from onnxcl.bench.agreement import relative_error
-from onnxcl.bench.catalogue import check_inference, members
+from onnxcl.bench.catalogue import check_inference, job_of, members, path_of
 from onnxcl.bench.results import Results, Startup, finite_or_none, now
 from onnxcl.bench.suite import Settings
-from onnxcl.bench.workload import load_model, make_workload, tolerance_for
+from onnxcl.bench.text import decoder_file
+from onnxcl.bench.workload import Workload, load_model, make_workload, tolerance_for
 from onnxcl.converters import needs_conversion
 from onnxcl.errors import Error, InputError
+from onnxcl.graph.dtypes import Data
 from onnxcl.runtime.opencl.device import Device, devices
 
 RUNS = 3  # from the cache, and of onnxruntime, taking turns
@@ -38,11 +40,12 @@ class _Run(NamedTuple):
 
 def run_startups(settings: Settings, device: Device) -> Iterator[Results]:
     """The results so far, after each case."""
-    check_inference(settings.models, "--startup")
+    chosen = members(settings.models, settings.batches)
+    check_inference([source for source, _ in chosen if job_of(source) != "text"], "--startup")
     if settings.peers and list(settings.peers) != ["onnxruntime"]:
         raise InputError("--startup measures beside onnxruntime alone. Leave --peer out.")
     results = Results(now(), machine.hardware(device), machine.versions(), asdict(settings))
-    for source, batches in members(settings.models, settings.batches):
+    for source, batches in chosen:
         for batch, precision in product(batches, settings.precisions):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 startup = _measure(source, batch, precision, settings.threads, device, Path(folder))
@@ -53,11 +56,9 @@ def run_startups(settings: Settings, device: Device) -> Iterator[Results]:
 def _measure(
     source: str, batch: int | None, precision: str, threads: int | None, device: Device, folder: Path
 ) -> Startup:
-    workload, path = make_workload(source, load_model(source), batch), Path(source)
-    if not path.is_file() or needs_conversion(path):
-        path = folder / "model.onnx"
-        onnx.save(workload.model, path)
-    (folder / "feed.pickle").write_bytes(pickle.dumps(dict(workload.feed)))
+    workload = make_workload(source, load_model(source), batch)
+    path = _model_file(source, workload, folder)
+    (folder / "calls.pickle").write_bytes(pickle.dumps(_calls(workload)))
     options = {"device": devices().index(device), "precision": precision, "threads": threads}
     # First, so that no timed process is the one that reads the driver from the disk.
     driver = _launch("driver", path, folder, options)
@@ -79,7 +80,28 @@ def _measure(
         onnxruntime_peak_bytes=statistics.median(run.peak_bytes for run in theirs),
         error=finite_or_none(error),
         agrees=error <= tolerance_for(workload, precision),
+        empty_cache_peak_bytes=first.peak_bytes,
     )
+
+
+def _model_file(source: str, workload: Workload, folder: Path) -> Path:
+    """The user's own ONNX file if there is one, since where its weights lie bears on the time and the memory."""
+    if (given := path_of(source)) and workload.text:
+        return decoder_file(Path(given))
+    if given and not needs_conversion(given):
+        return Path(given)
+    # A decoder's weights go beside it, as its exporters leave them.
+    onnx.save(workload.model, path := folder / "model.onnx", save_as_external_data=workload.text is not None)
+    return path
+
+
+def _calls(workload: Workload) -> tuple[list[dict[str, Data]], dict[str, str]]:
+    """What `first_result` reads. A language model takes its prompt, and in a token's case one token more."""
+    if (text := workload.text) is None:
+        return [dict(workload.feed)], {}
+    feeds = [{**text.feed(text.prompt, 0), **text.empty_cache}]
+    feeds += [text.feed([token], len(text.prompt)) for token in text.forced[:1]]
+    return feeds, dict(text.presents)
 
 
 def _launch(runtime: str, model: Path, folder: Path, options: Mapping[str, Any]) -> _Run:

@@ -168,7 +168,8 @@ def test_a_folders_plain_export_is_timed_and_a_wrong_cache_is_caught(command, tm
         ("token-5:merged.onnx", "'use_cache_branch', which the benchmark cannot fill"),
         ("token-5:tied --batch 2", "Leave --batch out"),
         ("token-16:tied", "has 32 positions"),
-        ("token-5:tied --startup", "measures inference"),
+        ("token-5:tied --mlperf Offline", "measures inference"),
+        ("token-5:tied train:all --startup", "measures inference"),
         ("token-5:merged.onnx -o merged.onnx", "named twice"),
     ],
 )
@@ -204,3 +205,17 @@ def test_a_matrix_finds_a_language_model_beside_its_file(tmp_path):
     assert built_in == [source for source, _ in members(["suite:text-cpu", "suite:text-gpu"], [None])]
     for source in built_in:
         check_source(source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "result"), [("token-5:tied", "second token"), ("prompt-5:exported", "first token")])
+def test_a_decoder_starts_up_to_its_token(command, tmp_path, case, result):
+    (tmp_path / "exported").mkdir()
+    onnx.save(decoders.decoder(TINY), tmp_path / "exported/model.onnx")
+    status, text, _ = command(f"{case} --startup -o found.json")
+    [startup] = json.loads((tmp_path / "found.json").read_text())["startups"]
+    assert status == 0
+    assert startup["error"] < 1e-5
+    assert startup["empty_cache_peak_bytes"] > startup["idle_driver_bytes"]
+    assert f"{result}, empty cache" in text
+    assert "peak memory, empty cache" in text
