@@ -1,46 +1,66 @@
 """Short kernels as one launch, for a CPU, whose threads take longer to wake than such a kernel to run."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+
+import numpy as np
 
 from onnxcl.codegen.group import Group, Setting
-from onnxcl.codegen.kernel import COUNTERS, Kernel, Rendered
+from onnxcl.codegen.kernel import COUNTERS, Argument, Bytes, Kernel, Rendered
 from onnxcl.codegen.relay import stage_starts
 from onnxcl.graph.dims import Dim, hint
+from onnxcl.graph.tensor import constant
 
-TENSORS = 58  # what a kernel's arguments have room for
-_LOOP_WORKERS, _WORKERS = 8, 32  # more would only wait for each other
-_LONGEST = 2**36  # operations, since Ctrl-C cannot end a launch. The tasks must also be fewer than 2³¹
-
-
-class KernelCall(NamedTuple):
-    function: int
-    arguments: str
-    first: int  # of its tasks, among those of an iteration
-    waits_for: int  # the tasks before this one
-    workers: int
+OWN_ARGUMENTS = 3  # the table of steps, the counters, and the sizes
+_LOOP_WORKERS = 8  # more would only wait for each other
+_TASKS_PER_CORE = 4  # of a step that has that many, so that a core that falls behind is not waited for
+_PATIENCE = 2**21  # looks at a counter: about a millisecond
 
 
-def render_cpu_relay(
-    groups: Sequence[Group], steps: Sequence[Rendered], whole: Group, iterations: Dim, setting: Setting
-) -> Rendered | None:
-    """`whole` holds all that the `groups` compute and store. None if that is too much for one kernel."""
-    kernel, calls, tasks = Kernel(whole, setting), list[KernelCall](), 0
-    cores = min(setting.target.cores, _LOOP_WORKERS if groups[0].loop else _WORKERS)
-    distinct = {step.name: step for step in steps}
+def render_cpu_relay(functions: Sequence[Rendered], arguments: int, iterations: Dim, setting: Setting) -> Rendered:
+    """The kernel of all relays that call some of these functions, with at most that many arguments among them."""
+    kernel = Kernel(Group(), setting)
+    return kernel.render(
+        "cpu/relay",
+        1,
+        1,
+        functions="\n".join(x.as_function().replace("$name", f"$name_{n}") for n, x in enumerate(functions)),
+        signatures=[list(map(kernel.c_type, function.arguments)) for function in functions],
+        pointers=[kernel.pointer(Bytes()) for _ in range(arguments + 2)],
+        iterations=iterations,
+        patience=_PATIENCE,
+    )
+
+
+def with_steps(
+    relay: Rendered, functions: Sequence[Rendered], groups: Sequence[Group], steps: Sequence[Rendered], cores: int
+) -> Rendered:
+    """One launch of that kernel."""
+    given = list(dict.fromkeys(x for step in steps for x in step.arguments))
+    numbers, places = {x.name: n for n, x in enumerate(functions)}, {x: n for n, x in enumerate(given, 2)}
+    is_loop = groups[0].loop is not None
     # In a loop a value has several names, so there any step may read what the one before it has written.
-    starts = range(len(steps)) if groups[0].loop else stage_starts(groups, steps)
+    starts = range(len(steps)) if is_loop else stage_starts(groups, steps)
+    firsts, rows, widest = [0], list[int](), 1
     for step, start in zip(steps, starts, strict=True):
-        pointers = "".join(f"{'sizes' if x is None else kernel.pointer(x)}, 0, " for x in step.arguments)
-        workers = min(hint(step.groups), cores) if isinstance(step.groups, int) or groups[0].loop else cores
-        waits_for = calls[start].first if start < len(calls) else tasks
-        calls.append(KernelCall(list(distinct).index(step.name), pointers, tasks, waits_for, workers))
-        tasks += workers
-    work = sum(hint(x.op.flops(x.spec, *(source.spec for source in x.inputs))) for x in whole.nodes)
-    if len(kernel.arguments) > TENSORS or iterations * max(work, tasks * _LONGEST // 2**31) >= _LONGEST:
-        return None
-    if any(None in step.arguments for step in steps):
-        kernel.used_sizes.update(setting.sizes[:1])
-    functions = (step.as_function().replace("$name", f"$name_{n}") for n, step in enumerate(distinct.values()))
-    variables = {"steps": calls, "per_iteration": tasks, "iterations": iterations, "counters": kernel.pointer(COUNTERS)}
-    return kernel.render("cpu/relay", max(x.workers for x in calls), 1, functions="\n".join(functions), **variables)
+        workers = _workers(step, cores, is_loop)
+        rows += [firsts[-1], workers, firsts[start], numbers[step.name], 5 + len(step.arguments)]
+        rows += [places[x] for x in step.arguments]
+        firsts.append(firsts[-1] + workers)
+        widest = max(widest, min(workers, cores))
+    table = constant(np.array([firsts[-1], *rows], np.uint32))
+    room = sum(x is not None for x in relay.arguments) - 2
+    arguments = (table, COUNTERS, *given, *[table] * (room - len(given)), *relay.arguments[room + 2 :])
+    stages: dict[int, list[Argument | None]] = {0: [table, COUNTERS]}
+    for step, start in zip(steps, starts, strict=True):
+        stages.setdefault(0 if is_loop else start, []).extend(step.arguments)
+    return replace(relay, arguments=arguments, groups=widest, stages=tuple(stages.values()), in_bytes=room + 2)
+
+
+def _workers(step: Rendered, cores: int, is_loop: bool) -> int:
+    groups = hint(step.groups)
+    if is_loop:
+        return min(groups, cores, _LOOP_WORKERS)
+    if groups >= cores * _TASKS_PER_CORE**2:
+        return cores * _TASKS_PER_CORE
+    return min(groups, cores) if isinstance(step.groups, int) else cores

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from string import digits
@@ -39,8 +39,12 @@ class Workspace:
     words: Dim | None
 
 
+class Bytes:
+    """An argument of a kernel that several launches share, each with a tensor of any type in its place."""
+
+
 COUNTERS = Workspace(None)
-Argument: TypeAlias = Tensor | Fault | Workspace
+Argument: TypeAlias = Tensor | Fault | Workspace | Bytes
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Rendered:
     has_barrier: bool
     sub_group_size: int  # that it counts on, or 0
     as_function: Callable[..., str]  # the same as a function called $name, for another kernel to call. See `render`
+    stages: Sequence[Sequence[Argument | None]] = ()  # the arguments of its parts, if each ends before the next begins
+    in_bytes: int = 0  # how many of the first arguments are `Bytes`
 
 
 class Kernel:
@@ -77,6 +83,12 @@ class Kernel:
         if isinstance(argument, Tensor):
             prefix = "y" if argument in self.group.outputs else "x"
         return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")
+
+    def c_type(self, argument: Argument | None) -> str:
+        """What it points to. None is the buffer of sizes."""
+        if isinstance(argument, Tensor):
+            return self.storage(argument).storage
+        return {Bytes: "uchar", type(None): "uint"}.get(type(argument), "int")
 
     def local(self, c_type: str, name: str, count: int) -> str:
         """Declare an array in local memory. The frame does that, since a function's is part of its caller's."""
@@ -115,8 +127,7 @@ class Kernel:
         """
         body = _template(f"{template}.cl").render(c=self.text, local=self.local, target=self.target, **variables)
         arguments = [
-            {"name": name, "type": self.storage(x).storage if isinstance(x, Tensor) else "int", "const": name[0] == "x"}
-            for x, name in self.arguments.items()
+            {"name": name, "type": self.c_type(x), "const": name[0] == "x"} for x, name in self.arguments.items()
         ]
         sizes = [(name, number) for number, name in enumerate(self.sizes) if name in self.used_sizes]
         if sizes:

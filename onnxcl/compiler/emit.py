@@ -4,7 +4,8 @@ import numpy as np
 
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.codegen.kernel import Argument, Fault, Workspace, prelude
-from onnxcl.compiler.join_launches import flops, join_launches, traffic
+from onnxcl.compiler.join_launches import join_launches
+from onnxcl.compiler.rendered_groups import flops, traffic
 from onnxcl.graph.contractions import Attend
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
@@ -18,7 +19,6 @@ from onnxcl.plan.plan import InPlace, Launch, Operand, Plan, Scratch
 
 def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
     target, steps = setting.target, list(join_launches(groups, setting))
-    groups = [step.group for step in steps]
     kernels: dict[str, str] = {}
     launches: list[Launch] = []
     weights: list[Data] = []
@@ -30,13 +30,15 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
     writes = {n: (x, x.op) for n, x in enumerate(graph.outputs.values()) if isinstance(x.op, Write)}
     operands |= {x: operands[x.inputs[0]] for x, _ in writes.values()}
     carried: dict[tuple[int, int], int] = {}  # the scratch of each value that a loop carries
-    loop_ends = {group.loop.loop: number for number, group in enumerate(groups) if group.loop}
+    # Lives are counted in stages, of which a CPU's relay has several.
+    stages = [(step.group, stage) for step in steps for stage in step.kernel.stages or [step.kernel.arguments]]
+    loop_ends = {group.loop.loop: number for number, (group, _) in enumerate(stages) if group.loop}
 
-    def declare(x: Argument) -> Operand:
+    def declare(x: Argument, now: int) -> Operand:
         if isinstance(x, Fault):
             faults.append(x.gather.origin)
             return Operand("fault", len(faults) - 1, 4)
-        first = len(launches) if target.options.reuse_memory else 0
+        first = now if target.options.reuse_memory else 0
         if isinstance(x, Workspace):
             if x.words is None:
                 return Operand("counters", 0, 4)
@@ -52,22 +54,25 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
             scratch.append(Scratch(buffer_size(x) * item_bytes, first, 0))
         return Operand("scratch", number, item_bytes)
 
+    for now, (group, arguments) in enumerate(stages):
+        for x in arguments:
+            if x is not None and x not in operands:
+                operands[x] = declare(x, now)
+            if (operand := operands[x]).space == "scratch":
+                tensor = scratch[operand.number]
+                last = now if target.options.reuse_memory else len(stages)
+                if group.loop and stages[tensor.first][0].loop != group.loop:
+                    last = max(last, loop_ends[group.loop.loop])  # the next iteration needs it again
+                scratch[operand.number] = tensor._replace(last=last)
     for group, kernel, iterations in steps:
         product = group.product
         kernels[kernel.name] = kernel.source
-        for x in kernel.arguments:
-            if x is not None and x not in operands:
-                operands[x] = declare(x)
-            if (operand := operands[x]).space == "scratch":
-                tensor = scratch[operand.number]
-                last = len(launches) if target.options.reuse_memory else len(groups)
-                if group.loop and groups[tensor.first].loop != group.loop:
-                    last = max(last, loop_ends[group.loop.loop])  # the next iteration needs it again
-                scratch[operand.number] = tensor._replace(last=last)
+        given = [operands[x] for x in kernel.arguments]
+        given[: kernel.in_bytes] = (x._replace(item_bytes=1) for x in given[: kernel.in_bytes])
         launches.append(
             Launch(
                 kernel.name,
-                tuple(operands[x] for x in kernel.arguments),
+                tuple(given),
                 kernel.groups,
                 kernel.group_size,
                 kernel.elastic,

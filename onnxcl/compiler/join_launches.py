@@ -3,35 +3,25 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
 
 from onnxcl.codegen.cost_model import is_brief
-from onnxcl.codegen.cpu_relay import TENSORS as RELAY_TENSORS
-from onnxcl.codegen.cpu_relay import render_cpu_relay
 from onnxcl.codegen.group import Group, Setting
-from onnxcl.codegen.kernel import Argument, Rendered, Workspace
+from onnxcl.codegen.kernel import Argument, Workspace
 from onnxcl.codegen.relay import render_bundle, render_relay
 from onnxcl.codegen.render import Renderer
+from onnxcl.compiler.cpu_relays import relayed, relayed_loop
 from onnxcl.compiler.fuse import TENSORS
+from onnxcl.compiler.rendered_groups import RenderedGroup, flops, together, traffic
 from onnxcl.graph.contractions import Attend, AttendInParts, Contract, MatrixVector
-from onnxcl.graph.dims import Dim, hint
+from onnxcl.graph.dims import hint
 from onnxcl.graph.primitives import Reduce
 from onnxcl.graph.quantized import Dequantize
-from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.updates import Write
 from onnxcl.plan.target import Target
 
-_SHORT_ITERATION = 2**24  # operations; beyond that, launches are a small part of an iteration
 _SUMMARIES = 3  # times a relay's limits, for the first step of a long sum, since a tiny second step follows
 _TASK_BYTES = 32  # of local memory, through which a relay's work-group learns its task
 # Each tensor adds to the time that a launch takes the host. So the first relay is short, and gets the device started.
 _RELAY_TENSORS = (16, 32, 48, 64, 96, 128)
-
-
-class RenderedGroup(NamedTuple):
-    group: Group
-    kernel: Rendered
-    iterations: Dim = 1  # how often its work is done
 
 
 def join_launches(groups: list[Group], setting: Setting) -> Iterator[RenderedGroup]:
@@ -39,57 +29,13 @@ def join_launches(groups: list[Group], setting: Setting) -> Iterator[RenderedGro
     relays = _Relays(setting)
     for loop, run in groupby(groups, lambda group: group.loop):
         steps = [RenderedGroup(group, render(group), loop.iterations if loop else 1) for group in run]
-        has_cpu_relays = target.is_processor and target.backend == "cpu" and target.options.fuse
-        if has_cpu_relays and loop and hint(sum(flops(step.group) for step in steps)) <= _SHORT_ITERATION:
-            yield from _on_cpu(steps, loop.iterations, setting)
-        elif has_cpu_relays and not loop and target.options.relays is not False and any(map(_is_token_step, steps)):
-            yield from (step for layer in _layers(steps) for step in _on_cpu(layer, 1, setting))
+        if target.is_processor and target.backend == "cpu" and target.options.fuse:
+            yield from relayed_loop(steps, loop.iterations, setting) if loop else relayed(steps, setting)
         elif loop or target.backend != "gpu":
             yield from steps
         else:
             steps = list(relays.join(steps)) if target.has_relays else steps
             yield from _bundled(steps, setting) if target.has_bundles else steps
-
-
-def flops(group: Group) -> Dim:
-    return sum(x.op.flops(x.spec, *(source.spec for source in x.inputs)) for x in group.nodes)
-
-
-def traffic(kernel: Rendered, setting: Setting) -> Dim:
-    tensors = (x for x in kernel.arguments if isinstance(x, Tensor))
-    return sum((x.inputs[1] if isinstance(x.op, Write) else x).size * setting.storage(x).item_bytes for x in tensors)
-
-
-def _together(steps: list[RenderedGroup]) -> Group:
-    return Group(
-        nodes={x for step in steps for x in step.group.nodes}, outputs=[x for step in steps for x in step.group.outputs]
-    )
-
-
-def _on_cpu(steps: list[RenderedGroup], iterations: Dim, setting: Setting) -> list[RenderedGroup]:
-    """The steps as one launch, if that is possible."""
-    groups, kernels, whole = [x.group for x in steps], [x.kernel for x in steps], _together(steps)
-    kernel = render_cpu_relay(groups, kernels, whole, iterations, setting)
-    return [RenderedGroup(whole, kernel, iterations)] if kernel else steps
-
-
-def _layers(steps: list[RenderedGroup]) -> Iterator[list[RenderedGroup]]:
-    """Runs that fit one launch. They are cut at the same place in each layer, so that layers share a kernel."""
-    start = 0
-    while start < len(steps):
-        tensors, end = set[Argument | None](), start
-        while end < len(steps) and len(tensors.union(steps[end].kernel.arguments)) <= RELAY_TENSORS:
-            tensors.update(steps[end].kernel.arguments)
-            end += 1
-        marks = [place for place in range(start + 1, end + 1) if place == len(steps) or _is_token_step(steps[place])]
-        end = marks[-1] if marks else max(end, start + 1)
-        yield steps[start:end]
-        start = end
-
-
-def _is_token_step(step: RenderedGroup) -> bool:
-    """Whether it is the attention of a decoder's step, which each layer has once."""
-    return any(isinstance(x.op, AttendInParts) for x in step.group.anchors)
 
 
 def _bundled(steps: list[RenderedGroup], setting: Setting) -> Iterator[RenderedGroup]:
@@ -112,7 +58,7 @@ def _bundled(steps: list[RenderedGroup], setting: Setting) -> Iterator[RenderedG
         else:
             # The longest work-groups start first, and short ones fill the gaps.
             bundle.sort(key=lambda step: -hint(flops(step.group)) / hint(step.kernel.groups))
-            groups, kernels, whole = [x.group for x in bundle], [x.kernel for x in bundle], _together(bundle)
+            groups, kernels, whole = [x.group for x in bundle], [x.kernel for x in bundle], together(bundle)
             yield RenderedGroup(whole, render_bundle(groups, kernels, whole, setting))
 
 
@@ -185,7 +131,7 @@ class _Relays:
             return run[0]
         size = size or min(step.kernel.group_size for step in run)
         kernels = [step.kernel if step.kernel.group_size == size else self._narrower(step.group) for step in run]
-        whole = _together(run)
+        whole = together(run)
         return RenderedGroup(whole, render_relay([step.group for step in run], kernels, whole, self._setting))
 
 

@@ -43,7 +43,9 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         if isinstance(node.op, Map | Reshape) and not inexact.isdisjoint(node.inputs):
             inexact.add(node)
             if node.op == Map("div") and _is_plain_scale(inputs[1]):
-                return inputs[0] * (1 / inputs[1])  # a quotient that is then rounded would have to be exact, and slow
+                return _scaled(
+                    inputs[0], 1 / inputs[1]
+                )  # a quotient that is then rounded would have to be exact, and slow
         if isinstance(node.op, Gather) and node.op.axis == 0 and len(inputs) == 2:
             table = quantized_matrix(inputs[0], is_transposed=False)
             return table and _look_up(table, inputs[1], target).reshape(node.shape).cast(node.dtype)
@@ -63,6 +65,15 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
 def has_integer_products(graph: Graph) -> bool:
     return any(isinstance(x.op, MatMul | Conv) and x.dtype == np.int32 for x in graph.nodes)
+
+
+def _scaled(x: Tensor, factor: Tensor) -> Tensor:
+    """The factor joins the scales and the bias before it, so that layers that differ only in those share a kernel."""
+    if x.op == Map("add") and x.inputs[1].value is not None:
+        return _scaled(x.inputs[0], factor) + x.inputs[1] * factor
+    if x.op == Map("mul") and x.inputs[1].value is not None:
+        return x.inputs[0] * (x.inputs[1] * factor)
+    return x * factor
 
 
 def _is_plain_scale(x: Tensor) -> bool:

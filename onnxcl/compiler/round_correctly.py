@@ -17,6 +17,8 @@ _STEPS = (Map("floor"), Map("ceil"), Map("round"), Map("rem"))
 
 
 def round_correctly(graph: Graph, target: Target) -> Graph:
+    if target.divides_exactly:
+        return graph
     inexact = {x for x in _decisive(graph, target) if x.op in _EXACT and widened(x.dtype) == FLOAT32}
     if not inexact:
         return graph

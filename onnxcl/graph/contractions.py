@@ -56,7 +56,8 @@ class Contract(Primitive):
         return a @ b[:, : a.shape[2], : self.columns]
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:
-        return 2 * product(result.shape) * self.problem.taps * self.problem.run
+        per_word = 1 if self.integers is None else WORD.itemsize // self.integers.itemsize
+        return 2 * product(result.shape) * self.problem.terms * per_word
 
 
 @dataclass(frozen=True)

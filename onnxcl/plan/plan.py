@@ -36,7 +36,7 @@ class Launch:
 
 
 class Scratch(NamedTuple):
-    """An intermediate tensor, alive from one launch to another."""
+    """An intermediate tensor, alive from one stage to another. Most launches are one stage."""
 
     size: Dim  # in bytes
     first: int

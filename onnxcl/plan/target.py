@@ -56,8 +56,10 @@ class Target:
     local_bytes: int
     cpu_costs: CpuCosts
     gpu_costs: GpuCosts
+    most_tensors: int = 64  # that the arguments of a kernel have room for
     is_processor: bool = False  # whether kernels run as a CPU's own code, on its threads, whatever their backend
     rounds_correctly: bool = True  # whether the driver promises that of float32 quotients and roots
+    divides_exactly: bool = False  # whether they are a processor's own instructions, whatever the driver promises
     has_fma: bool = True  # in hardware
     has_quick_denormals: bool = False  # whether it multiplies denormal floats exactly, and at full speed
     lacking: frozenset[str] = frozenset()  # optional C types that the device does not have

@@ -25,6 +25,7 @@ from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_ke
 from onnxcl.runtime.opencl.program import Binary, binaries_of, build
 from onnxcl.runtime.opencl.stopwatch import time_launches
 from onnxcl.runtime.plan_memory import plan_memory
+from onnxcl.runtime.result_pool import ResultPool
 from onnxcl.runtime.weights import Weight, Weights, upload
 from onnxcl.storage.container import aligned_bytes
 
@@ -93,6 +94,7 @@ class Executable:
         self._draws = draws or numbered_keys()
         self._framer = Framer(plan, context.handle.max_compute_units, threads)
         self._pool = context.new_pool()  # results that the caller has dropped, for later calls of about their size
+        self._results = ResultPool(context)
         self._weights: list[Weight] = []
         self._retire = finalize(self, _retire, context, self._pool, self._weights, self._shared)
         with driver_errors("preparing kernels"):
@@ -179,8 +181,9 @@ class Executable:
         for number, name in enumerate(self.plan.outputs):
             shape, dtype = frame.shapes[number], self._dtypes[number]
             if _WORTH_WRAPPING <= (size := math.prod(shape) * dtype.itemsize) <= context.allocation_bytes:
-                wrapped.append(context.wrap(memory := aligned_bytes(size)))
-                self._lend(Binding("output", number), wrapped[-1])
+                memory, buffer = self._results.take(number, size)
+                wrapped.append(buffer)
+                self._lend(Binding("output", number), buffer)
                 results[name] = np.ndarray(shape, dtype, memory)
             else:
                 results[name] = np.ndarray(shape, dtype, self._host_buffer(Binding("output", number), size))
@@ -316,6 +319,7 @@ class Executable:
         self._bound = {key: x for key, x in self._bound.items() if key.space in ("weight", "sizes", "counters")}
         self._staging, self._capacities, self._frame, self._fast_path, self.arena_bytes = {}, None, None, None, 0
         self._shared.clear()
+        self._results.clear()
         self._pool.free_held()
 
     def _grown(self, need: int, have: int) -> int:
@@ -356,6 +360,7 @@ class Executable:
         with self._lock:
             self._retire()
             self._clear_flags.clear()
+            self._results.clear()
             self._staging, self._bound, self._fast_path = {}, {}, None
 
     def _lend(self, key: Binding, buffer: Buffer) -> None:

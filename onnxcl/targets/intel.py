@@ -59,6 +59,12 @@ class IntelGpu(Family):
 
 
 class IntelCpu(Family):
+    def includes(self, device: Description) -> bool:
+        return device.kind == "cpu" and device.platform.startswith("Intel(R) OpenCL")
+
+    def amend(self, traits: Traits, device: Description) -> Traits:
+        return replace(traits, target=replace(traits.target, divides_exactly=True))
+
     def before_loading(self) -> None:
         if (library := embedded_driver()) is None:
             return

@@ -26,7 +26,8 @@ class Pocl(Family):
         return "Portable" in device.platform
 
     def amend(self, traits: Traits, device: Description) -> Traits:
-        return replace(traits, alias="pocl", is_generic_driver=True, check_before_build=_check_room)
+        target = replace(traits.target, divides_exactly=device.kind == "cpu" and device.rounds_correctly)
+        return replace(traits, target=target, alias="pocl", is_generic_driver=True, check_before_build=_check_room)
 
 
 def _give_room() -> None:

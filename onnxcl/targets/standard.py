@@ -63,6 +63,7 @@ def standard_traits(device: Description) -> Traits:
         local_bytes=max(device.local_bytes - _RESERVED_LOCAL_BYTES, 0),
         cpu_costs=CPU_COSTS,
         gpu_costs=GPU_COSTS,
+        most_tensors=min(max(device.query("max_parameter_size") or 0, 1024), 4096) // 16,  # a pointer and an offset
         is_processor=device.kind == "cpu",
         rounds_correctly=device.rounds_correctly,
         # A CPU's driver may keep quiet about it.

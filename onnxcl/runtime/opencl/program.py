@@ -93,12 +93,16 @@ def _build_parts(
     one fails to deliver, the caller builds itself.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(len(kernels) // _LEAST_PART, cores, threads or cores, _MOST_BUILDERS)
+    # A relay counts for each of its functions.
+    sizes = {name: max(source.count("noinline"), 1) for name, source in kernels.items()}
+    count = min(sum(sizes.values()) // _LEAST_PART, len(kernels), cores, threads or cores, _MOST_BUILDERS)
     count = max(count, 1) if context.device.kind == "cpu" else 1
-    names = sorted(kernels, key=lambda name: len(kernels[name]))
-    head_start, names = names[: _LEAST_PART // 2], names[_LEAST_PART // 2 :]
-    parts = [names[number::count] for number in range(count)]
-    parts[0] += head_start
+    parts: list[list[str]] = [[] for _ in range(count)]
+    loads = [0, *[_LEAST_PART // 2] * (count - 1)]
+    for name in sorted(kernels, key=lambda name: -len(kernels[name])):
+        parts[least := loads.index(min(loads))].append(name)
+        loads[least] += sizes[name]
+    parts = [part for part in parts if part]
     flags, sources = _flags(context, prelude), ["\n".join(kernels[name] for name in part) for part in parts]
     with contextlib.ExitStack() as stack:
         helpers = [None, *(_start_helper(stack, context, prelude, source) for source in sources[1:])]

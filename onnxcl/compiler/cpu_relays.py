@@ -1,0 +1,92 @@
+"""Which of a CPU's kernels share a launch, and which of those launches share their code."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from onnxcl.codegen.cpu_relay import OWN_ARGUMENTS, render_cpu_relay, with_steps
+from onnxcl.codegen.group import Setting
+from onnxcl.codegen.kernel import Argument, Rendered
+from onnxcl.compiler.rendered_groups import RenderedGroup, flops, together, traffic
+from onnxcl.graph.contractions import AttendInParts
+from onnxcl.graph.dims import Dim, hint
+
+_SHORT_ITERATION = 2**24  # operations; beyond that, launches are a small part of an iteration
+_LONGEST_LOOP = 2**36  # operations, since Ctrl-C cannot end a launch. The tasks must also be fewer than 2³¹
+_LEAST_STEPS = 12  # of a plan; a shorter one keeps its kernels apart, for other plans to use
+_SHORT_STEP, _LONGEST = 2**29, 2**33  # operations, for each two cores: some milliseconds, and some tens
+_BYTE = 8  # operations that take as long as a byte of traffic
+_FUNCTIONS = 16  # that a launch adds to the code, so that several cores can build it
+
+
+def relayed_loop(steps: list[RenderedGroup], iterations: Dim, setting: Setting) -> list[RenderedGroup]:
+    work = hint(sum(flops(step.group) for step in steps))
+    if work > _SHORT_ITERATION or len(_arguments(steps)) > _room(setting):
+        return steps
+    if iterations * max(work, len(steps) * 8 * _LONGEST_LOOP // 2**31) >= _LONGEST_LOOP:
+        return steps
+    return list(_launches([steps], iterations, setting))
+
+
+def relayed(steps: list[RenderedGroup], setting: Setting) -> list[RenderedGroup]:
+    """Sizes that may grow without a bound would make a launch too long to interrupt. A decoder's cache has one."""
+    is_token = any(isinstance(x.op, AttendInParts) for step in steps for x in step.group.anchors)
+    is_wanted = setting.target.options.relays or (len(steps) >= _LEAST_STEPS and (is_token or not setting.sizes))
+    if not is_wanted or setting.target.options.relays is False:
+        return steps
+    return list(_launches(list(_runs(steps, setting)), 1, setting))
+
+
+def _runs(steps: list[RenderedGroup], setting: Setting) -> Iterator[list[RenderedGroup]]:
+    """Each fits one launch. A long step is a run of its own."""
+    scale, seen = max(setting.target.cores // 2, 1), set[str]()
+
+    def work(step: RenderedGroup) -> int:
+        return hint(flops(step.group) + _BYTE * traffic(step.kernel, setting)) // scale
+
+    for is_short, alike in groupby(steps, lambda step: work(step) <= _SHORT_STEP):
+        run, arguments, fresh, total = list[RenderedGroup](), set[Argument | None](), 0, 0
+        for step in alike:
+            is_fresh = step.kernel.name not in seen
+            is_full = len(arguments.union(step.kernel.arguments)) > _room(setting) or total > _LONGEST
+            if run and (is_full or not is_short or (is_fresh and fresh >= _FUNCTIONS)):
+                yield run
+                run, arguments, fresh, total = [], set(), 0, 0
+            run.append(step)
+            arguments.update(step.kernel.arguments)
+            seen.add(step.kernel.name)
+            fresh, total = fresh + is_fresh, total + work(step)
+        yield run
+
+
+def _launches(runs: list[list[RenderedGroup]], iterations: Dim, setting: Setting) -> Iterator[RenderedGroup]:
+    """A run shares the kernel of earlier ones if that has most of its functions, so that few are built twice."""
+    families: list[dict[str, Rendered]] = []
+    members: dict[int, int] = {}
+    for number, run in enumerate(runs):
+        if len(run) > 1 or run[0].group.loop:
+            own = {step.kernel.name: step.kernel for step in run}
+            shared = [len(own.keys() & family.keys()) for family in families]
+            if 3 * max(shared, default=0) < len(own):
+                families.append({})
+                shared.append(len(own))
+            members[number] = shared.index(max(shared))
+            families[members[number]].update(own)
+    kernels = []
+    for place, family in enumerate(families):
+        most = max(len(_arguments(runs[number])) for number, own in members.items() if own == place)
+        kernels.append(render_cpu_relay(list(family.values()), most, iterations, setting))
+    for number, run in enumerate(runs):
+        if number not in members:
+            yield run[0]
+            continue
+        kernel, functions = kernels[members[number]], list(families[members[number]].values())
+        kernel = with_steps(kernel, functions, [x.group for x in run], [x.kernel for x in run], setting.target.cores)
+        yield RenderedGroup(together(run), kernel, iterations)
+
+
+def _arguments(steps: list[RenderedGroup]) -> set[Argument | None]:
+    return {x for step in steps for x in step.kernel.arguments}
+
+
+def _room(setting: Setting) -> int:
+    return setting.target.most_tensors - OWN_ARGUMENTS
