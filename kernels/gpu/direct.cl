@@ -39,13 +39,12 @@ const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels)
     {% endfor %}
 {% endmacro %}
 {% macro along_rows() %}
-    #pragma unroll
-    for (int i = 0; i < {{ tile.part_rows }}; i++) {
+    {% call unrolled.over("i", tile.part_rows) %}
         {{ scalar }}4 loaded;
         {{ parts.load_left("loaded", parts.row("i"), "four") }}
         const {{ T }}4 a = convert_{{ T }}4(loaded);
         {{ multiply("i") }}
-    }
+    {% endcall %}
 {% endmacro %}
 {% macro across_rows() %}
     #pragma unroll
