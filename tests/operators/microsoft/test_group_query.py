@@ -64,7 +64,11 @@ def on_device(options, *, donates):
     def run(model, feed):
         session = open_session(model, **options)
         caches = [name for node in model.graph.node for name in node.input[3:5] if name and donates]
-        return [y.numpy() for y in session.execute(feed, donate=caches).values()]
+        results = session.execute(feed, donate=caches)
+        plan = session._latest[0].variant.executable.plan
+        assert len(plan.in_place) == len(caches)
+        assert any(name.startswith(("attention", "relay", "bundle")) for name in plan.kernels)
+        return [y.numpy() for y in results.values()]
 
     return run
 
@@ -151,7 +155,7 @@ def test_its_kernels_agree_over_the_forms(options, donates):
 @pytest.mark.slow
 @on_backends()
 def test_its_kernels_take_any_head(options):
-    shapes = [(24, (3, 3)), (64, (16, 1)), (80, (7, 1)), (128, (10, 2)), (256, (2, 1))]
+    shapes = [(48, (3, 3)), (64, (16, 1)), (80, (7, 1)), (128, (10, 2)), (256, (2, 1))]
     cases = [attention(1, [300, 77], size=size, heads=heads, rotated=16) for size, heads in shapes]
     assert_agree(on_device(options, donates=True), [*cases, attention(20, [50], size=80), attention(2, [99], size=40)])
 
