@@ -16,8 +16,7 @@ from onnxcl.bench import machine, ours
 from onnxcl.bench.catalogue import check_source, job_of, members
 from onnxcl.bench.contest import contest, describe
 from onnxcl.bench.contestant import COPY, OURS, OURS_WITHOUT, PRECISIONS, Conditions, Entrant, Unavailable
-from onnxcl.bench.peers import onnxruntime_text, plain_copy
-from onnxcl.bench.peers.onnxruntime import expected_outputs
+from onnxcl.bench.peers import onnxruntime, onnxruntime_text, plain_copy
 from onnxcl.bench.peers.registry import PEERS, choose_peers
 from onnxcl.bench.results import Case, Results, now
 from onnxcl.bench.switches import SWITCHES
@@ -118,7 +117,7 @@ def _batch_cases(
 def _expected(workload: Workload, device: Device, threads: int) -> tuple[str, Sequence[Any] | None]:
     """Whose answer the contestants are held to, and that answer. Without one, it is the first peer's."""
     if workload.text is None:
-        return "onnxruntime", expected_outputs(workload, threads) if workload.job == "inference" else None
+        return "onnxruntime", onnxruntime.expected_answer(workload, threads) if workload.job == "inference" else None
     if workload.text.sizes and device.kind != "cpu" and find_spec("torch"):  # billions of weights take a CPU minutes
         from onnxcl.bench.peers.torch.text import expected_answer
 

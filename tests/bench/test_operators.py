@@ -1,15 +1,18 @@
 import json
 
+import numpy as np
 import onnxruntime
 import pytest
 
 import onnxcl.operators  # noqa: F401
+from onnxcl.bench.agreement import relative_error
 from onnxcl.bench.operators import OPERATOR_CASES
-from onnxcl.bench.peers.onnxruntime import expected_outputs
+from onnxcl.bench.peers.onnxruntime import expected_answer, expected_outputs
 from onnxcl.bench.report.cliffs import cliffs
 from onnxcl.bench.results import Case, Entry
 from onnxcl.bench.timing import Timing
-from onnxcl.bench.workload import load_model, make_workload
+from onnxcl.bench.workload import Workload, load_model, make_workload, tolerance_for
+from onnxcl.models.operators.forms import fed, node, normal
 from onnxcl.operators.registry import LOWERINGS
 
 WITHOUT_A_ROW = {
@@ -59,6 +62,15 @@ def test_an_operator_is_timed_at_two_sizes_after_the_fixed_cost_and_in_no_mean(c
     assert [case["shapes"]["x0"] for case in found["cases"][1:]] == [[1, 64, 28, 56], [1, 64, 280, 56]]
     assert not found["summaries"]
     assert "Beyond 3 times onnxruntime's time" in text
+
+
+@pytest.mark.parametrize(("operator", "may_differ"), [("QuantizeLinear", True), ("BitwiseNot", False)])
+def test_only_a_quantised_result_may_be_a_step_off(operator, may_differ):
+    form = node(normal(64), 0.01) if may_differ else node(fed(np.arange(64, dtype=np.uint8)))
+    workload = Workload(form.model(operator), form.values(fed=True))
+    [expected] = expected_answer(workload, 1)
+    error = relative_error([expected.astype(np.uint8) ^ 1], [expected])
+    assert (error <= tolerance_for(workload, "fp32")) == may_differ
 
 
 def test_a_misspelt_operator_gets_a_suggestion(command):

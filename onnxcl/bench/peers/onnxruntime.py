@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import EncodeError
@@ -45,6 +46,15 @@ def _contestant(name: str, workload: Workload, threads: int, *, saturating: bool
 
 def expected_outputs(workload: Workload, threads: int) -> list[Any]:
     return list(open_reference(workload, threads).run(None, dict(workload.feed)))
+
+
+def expected_answer(workload: Workload, threads: int) -> list[Any]:
+    """The outputs, with a quantised model's narrow integers as floats: they are rounded, so the tolerance applies."""
+    outputs = expected_outputs(workload, threads)
+    if not choose_tolerance(workload.model, "fp32").is_quantised:
+        return outputs
+    narrow = (np.int8, np.uint8, np.int16, np.uint16)
+    return [x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype in narrow else x for x in outputs]
 
 
 def simplified(workload: Workload) -> onnx.ModelProto:
