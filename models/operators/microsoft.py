@@ -20,7 +20,7 @@ def _four_bits(rows: int, columns: int, **attributes: int) -> Form:
 
 def _grouped_queries(new: int, past: int, heads: int) -> Form:
     inputs = [normal(1, new, heads * 64 * times) for times in (3, 1, 1)] + [normal(1, heads, past, 64)] * 2
-    lengths = fed(np.int32([past + new - 1])), fed(np.int32(past + new))
+    lengths = fed(np.array([past + new - 1], np.int32)), fed(np.int32(past + new))
     return node(*inputs, *lengths, num_heads=3 * heads, kv_num_heads=heads, outputs=3)
 
 
@@ -34,7 +34,7 @@ def _embedding(n: int, *, is_quantised: bool) -> Form:
 
 def _quantised_lstm(n: int) -> Form:
     matrices = [narrow_weights(1, width, 1024) for width in (128, 256)]
-    return node(normal(20 * n, 1, 128), *matrices, *[None] * 5, *[[0.001], np.int8([0])] * 2, hidden_size=256)
+    return node(normal(20 * n, 1, 128), *matrices, *[None] * 5, *[[0.001], np.zeros(1, np.int8)] * 2, hidden_size=256)
 
 
 MICROSOFT: dict[str, Row] = {

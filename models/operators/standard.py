@@ -59,7 +59,8 @@ def narrow_weights(*shape: int) -> Drawn:
 
 def _boxes(*shape: int, extent: float) -> Drawn:
     def corners(x: Data) -> Data:
-        return np.concatenate([x[..., :2], x[..., :2] + x[..., 2:] / 4], -1) * extent
+        start, size = extent * x[..., :2], extent / 4 * x[..., 2:]
+        return np.concatenate([start, start + size], -1)
 
     return uniform(*shape, 4).then(corners)
 
@@ -124,7 +125,7 @@ _ELEMENTWISE: dict[str, Row] = {
     "Acosh": lambda n: node(uniform(_LONG * n, low=1, high=9)),
     "Add-outer": lambda n: node(normal(128 * n, 1), normal(768)),
     "BitCast": lambda n: node(image(n), to=TensorProto.INT32, opset=26),
-    "BitShift": lambda n: node(integers(999, _LONG * n, dtype=np.uint32), np.uint32([3]), direction="LEFT"),
+    "BitShift": lambda n: node(integers(999, _LONG * n, dtype=np.uint32), np.array([3], np.uint32), direction="LEFT"),
     "BitwiseNot": lambda n: node(integers(999, _LONG * n)),
     "Cast-from-bytes": lambda n: node(octets(_LONG * n), to=TensorProto.FLOAT),
     "Cast-to-halves": lambda n: node(image(n), to=TensorProto.FLOAT16),
