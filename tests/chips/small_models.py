@@ -1,4 +1,4 @@
-"""Graphs for the kernels that the built-in networks lack: a decoder's, and products of bytes. Each takes a batch."""
+"""Graphs for the kernels that the built-in networks lack: a decoder's, products of bytes, sorts. Each takes a batch."""
 
 from functools import partial
 
@@ -38,10 +38,23 @@ def quantised_convolutions(batch):
     return lower_whole(make_model(nodes, feed, nodes[-1].output, constants), feed)
 
 
+def detections(batch):
+    shapes = {"boxes": (batch, 8400, 4), "scores": (batch, 80, 8400), "updates": (batch, 80, 300)}
+    feed = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    nodes = [
+        make_node("TopK", ["scores", "most"], ["best", "places"]),
+        make_node("ScatterElements", ["scores", "places", "updates"], ["sums"], axis=2, reduction="add"),
+        make_node("NonMaxSuppression", ["boxes", "scores", "most", "overlap"], ["picks"]),
+    ]
+    constants = {"most": np.array([300]), "overlap": np.float32([0.5])}
+    return lower_whole(make_model(nodes, feed, ["best", "sums", "picks"], constants), feed)
+
+
 SMALL_MODELS = {
     "int4-token": partial(decoder_call, PACKED, decoders.INT4_GPU, False),
     "int4-prompt": partial(decoder_call, PACKED, decoders.INT4_GPU, True),
     "fp16-token": partial(decoder_call, HALVES, decoders.FLOAT16, False),
     "fp16-prompt": partial(decoder_call, HALVES, decoders.FLOAT16, True),
     "int8-conv": quantised_convolutions,
+    "detections": detections,
 }

@@ -19,6 +19,7 @@ from tests.chips.chips import CHIPS
 from tests.codegen.test_attention import attention as attention_model
 from tests.codegen.test_bundles import branches, feed_of
 from tests.codegen.test_oclgrind import IMPORTED, REACHED
+from tests.codegen.test_procedures import suppression
 from tests.codegen.test_relays import layers
 from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of, whole_and_shared
 from tests.compiler.test_integer_products import convolutions
@@ -27,6 +28,7 @@ from tests.operators import packing
 from tests.operators.microsoft import test_group_query
 from tests.operators.microsoft.test_block_quantized import lookups, product
 from tests.operators.node_cases import pack
+from tests.operators.packing import Case, Fixed, normal, pack
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
@@ -115,7 +117,14 @@ def gradients(everything):
 def scatters(everything):
     feed = {"x": np.zeros((300, 4), np.float32), "i": np.arange(600).reshape(-1, 1) % 290, "u": np.ones((600, 4), "f")}
     feed["u"] *= np.arange(600)[:, None]
-    model = make_model([make_node("ScatterND", ["x", "i", "u"], ["y"])], feed)
+    nodes = [make_node("ScatterND", ["x", "i", "u"], [name], reduction=name) for name in ("none", "add")]
+    model = make_model(nodes, feed, ["none", "add"])
+    for backend in ("gpu", "cpu"):
+        assert_close(run_onnxcl(model, feed, DEVICE, backend=backend), run_onnxruntime(model, feed))
+
+
+def selections(everything):
+    model, feed = pack([suppression(1, 270, 99, 0.02, 9), Case("TopK", normal(2, 150), Fixed([45]), outputs=2)], 21)
     for backend in ("gpu", "cpu"):
         assert_close(run_onnxcl(model, feed, DEVICE, backend=backend), run_onnxruntime(model, feed))
 

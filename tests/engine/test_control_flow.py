@@ -73,6 +73,35 @@ DOUBLING = parse("""(int64 limit, bool go, float[N] x) => (float[] y, float[] su
 }""")
 
 
+WALK = parse("""(int64 limit, int64[N] links, int64 start) => (int64[] last, int64[] path, float[] seen, int64[] same)
+    <bool go = {1}, int64 zero = {0}> {
+    none = SequenceEmpty()
+    last, list, same, path = Loop (limit, go, start, none, start) <body = turn
+        (int64 i, bool c, int64 at, seq(float) before, int64 kept)
+        => (bool d, int64 next, seq(float) after, int64 still, int64 sum) {
+        next = Gather(links, at)
+        size = Size(links)
+        d = Less(next, size)
+        number = Cast <to = 1> (i)
+        after = SequenceInsert(before, number)
+        still = Identity(kept)
+        sum = Add(at, i)
+    }>
+    seen = ConcatFromSequence <axis = 0, new_axis = 1> (list)
+}""")
+
+
+def test_a_loop_whose_condition_is_data_runs_many_iterations_to_a_stage():
+    """An iteration after the last would index beyond the links."""
+    links = np.arange(300) + 1
+    ends = [(999, 299), (999, 173), (999, 172), (999, 171), (1, 0), (127, 0), (128, 0), (129, 0), (2**63 - 1, 0)]
+    session = agree(WALK, *({"limit": limit, "links": links, "start": start} for limit, start in ends))
+    feed = {"limit": np.array(999), "links": links, "start": np.array(0)}
+    assert len(session._runners[0].run(feed, to_host=True)[1]) < 10
+    with pytest.raises(onnxcl.InputError, match=r"Gather.*out of range"):
+        session.run(None, feed | {"links": np.where(links == 200, -999, links)})
+
+
 def test_a_loop_ends_on_its_count_or_its_condition_and_may_change_shapes():
     x = np.array([1, 2], np.float32)
     feeds = [{"limit": limit, "go": go, "x": x} for limit, go in ((99, True), (2, True), (0, True), (5, False))]
