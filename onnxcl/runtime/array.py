@@ -169,9 +169,12 @@ def _moved(array: Array, room: Room) -> Memory:
 
 def download(array: Array, queue: Queue) -> Data:
     """On any queue but the device's main one, the array must be ready."""
+    memory, context = array._memory, array._context
     pending, buffer, result = array._faults, buffer_of(array), np.empty(array.shape, array.dtype)
     with driver_errors("reading a result"):
-        array._context.read(result, buffer, queue)
+        if array._memory is not memory and queue is not context.queue:
+            context.queue.finish()  # it has only now given up its room
+        context.read(result, buffer, queue)
         for faults in pending:
             faults.check(queue)
     return result

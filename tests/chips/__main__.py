@@ -90,7 +90,9 @@ def check(case):
     if needs_dot(graph):
         target = replace(target, dot=CHIPS[chip].dot)
     with recording():
-        plan = compile_graph(graph, target, tuple(sorted({key for x in graph.nodes for size in x.shape for key in names(size)})))
+        plan = compile_graph(
+            graph, target, tuple(sorted({key for x in graph.nodes for size in x.shape for key in names(size)}))
+        )
     facts = facts_of(chip, plan, build_options(plan.prelude, target.rounds_correctly))
     work, launches = Counter(), {launch.kernel: launch for launch in plan.launches}
     for launch in plan.launches:

@@ -22,11 +22,11 @@ from tests.codegen.test_oclgrind import IMPORTED, REACHED
 from tests.codegen.test_relays import layers
 from tests.codegen.test_tiles import INSTRUCTIONS, check_tiles, check_transposed_tiles, of, whole_and_shared
 from tests.compiler.test_integer_products import convolutions
+from tests.gradients.test_operators import check, given, one
 from tests.operators import packing
 from tests.operators.microsoft import test_group_query
 from tests.operators.microsoft.test_block_quantized import lookups, product
 from tests.operators.node_cases import pack
-from tests.gradients.test_operators import check, given, one
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx.helper import make_node
+from onnx.helper import make_node, make_opsetid
 
 from tests.backends import on_backends
 from tests.operators.packing import normal, run_reference
@@ -108,6 +108,18 @@ def test_a_tied_table_is_on_the_device_once(options):
     session = open_session(model, **options)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
     assert session.explain(feed).weight_bytes <= 1.15 * file_bytes(model)
+
+
+@pytest.mark.slow
+@on_backends(slow=["cpu", "gpu"])
+def test_gradients_pass_through_packed_weights(options):
+    b = Builder()
+    x, w = b.given(normal(3, 64)), b.weights(UINT4, (64, 20), 0, 32)
+    total = b("ReduceSum", b("MatMul", x, w), keepdims=0)
+    (weights,) = run_onnxruntime(*b.model(w))
+    model, feed = b.model(b("Gradient", x, domain="ai.onnx.preview.training", xs=[x], y=total))
+    model.opset_import.append(make_opsetid("ai.onnx.preview.training", 1))
+    assert_close(run_onnxcl(model, feed, **options), [np.tile(weights.sum(1), (3, 1))])
 
 
 def rms_norm(b, x, width, spelling):

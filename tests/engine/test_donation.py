@@ -109,6 +109,12 @@ def test_a_cache_may_be_read_kept_or_lent_between_calls():
     assert_close([cache.numpy()], [expected], 0)
 
 
+def test_a_stream_may_return_a_cache_that_has_room():
+    cache = open_session(appending()).execute(FEED, donate=["past"])["present"]
+    session = open_session(parse("(float[a, b, c] past) => (past) { unused = Neg(past) }"))
+    assert_close(next(session.stream([{"past": cache}])), [JOINED], 0)
+
+
 def overwriting(more="", outputs="present", mode="linear"):
     inputs = "float[a, b, c] past, float[a, e, c] new, int64[a] at, float[f, g, h] other"
     return parse(
@@ -257,7 +263,7 @@ SIZES = decoders.Sizes(
 def converse(session, model, texts, tolerance):
     """Each text is the numbers of tokens in its calls."""
     ports = [x for x in model.graph.input if x.name.startswith("past")]
-    heads, size = (SIZES.kv_heads, SIZES.head_size) if len(ports) > 2 else (1, tiny.WIDTH)
+    heads, size = (1, tiny.WIDTH) if model.graph.name == "tiny" else (SIZES.kv_heads, SIZES.head_size)
     empty = np.zeros((1, heads, 0, size), onnx.helper.tensor_dtype_to_np_dtype(ports[0].type.tensor_type.elem_type))
     for counts in texts:
         ours = theirs = {x.name: empty for x in ports}
@@ -310,6 +316,16 @@ def test_other_decoders_do_so_too_with_a_prompt_first(options, form, compiled):
     assert len(compiled) <= 2
     if options["backend"] == "gpu" or "4 bits" in form:
         assert device_bytes(session) <= 1.15 * sum(len(x.raw_data) for x in model.graph.initializer)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("form", "precision"), [("float32", "fp16"), ("float16", "fp32"), ("4 bits and float16", "fp16")]
+)
+def test_a_decoder_agrees_on_tensor_cores(form, precision):
+    model = decoders.decoder(SIZES._replace(layers=1), FORMS[form][0])
+    session = open_session(model, "pocl", precision, backend="gpu", units=frozenset({"emulated"}))
+    converse(session, model, [[260, 1, 3]], 1e-2)
 
 
 @slow

@@ -49,8 +49,8 @@ def test_kernels_are_built_again_for_a_cpu_with_other_instructions(monkeypatch, 
     session = open_session(dense(W), "cpu")
     session.run(None, {"x": X})
     session.save(path := tmp_path / "model.onnxcl")
-    monkeypatch.setattr("onnxcl.runtime.opencl.program._instruction_sets", lambda: "fewer")
-    monkeypatch.delattr(lower, "lower")
+    monkeypatch.setattr("onnxcl.runtime.opencl.program.instruction_sets", lambda: "fewer")
+    monkeypatch.setattr("onnxcl.engine.archive.instruction_sets", lambda: "fewer")
     session = open_session(path, "cpu")
     assert_close(session.run(None, {"x": X}), answer(X, W))
     assert session.stats().kernels_built > 0
