@@ -10,6 +10,8 @@
 {{ "static WIDE __attribute__((noinline))" if is_cpu else "HELPER" }}
 {% else %}
 kernel WIDE __attribute__((reqd_work_group_size({{ group_size }}, 1, 1)))
+{# A driver would otherwise try to vectorise across work-items, which takes a third of its time to build. #}
+{{ "__attribute__((vec_type_hint(float4)))" if is_cpu }}
 {% set sub_groups = target.features.sub_groups %}
 {% if sub_groups and sub_groups.attribute and (sub_group_size or sub_groups.is_always_demanded) %}
 __attribute__(({{ sub_groups.attribute.format(sub_group_size or sub_groups.size) }}))

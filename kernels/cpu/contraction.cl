@@ -1,6 +1,7 @@
 {# Each work-item takes an equal, contiguous share of the tiles. A tile is a band of rows by a panel of columns, and its
    sums stay in vector registers. Tiles are ordered so that a block of panels stays in the cache while the bands pass.
-   With few bands a block is one panel, and each band fetches its share of the next while it works. #}
+   With few bands a block is one panel, and each band fetches its share of the next while it works.
+   One band alone reads several parts of a large panel at once, which memory serves sooner than one. #}
 {% import "common/epilogue.cl" as epilogue with context %}
 {% set vectors = tile.columns // lanes %}
 {% set vector = scalar ~ lanes %}
@@ -30,18 +31,22 @@ for (idx item = first; item < last; item++) {
         }
         {% endfor %}
         #pragma unroll 1
-        for (size_t k = 0; k < run; k++, b += {{ vectors }}) {
+        for (size_t k = 0; k < run / {{ streams }}; k++, b += {{ vectors }}) {
             {% for line in range(prefetches) %}
             PREFETCH(ahead + {{ 64 * line }});
             {{ "ahead += pace;" if loop.last }}
             {% endfor %}
-            const {{ vector }} {% for j in range(vectors) %}b{{ j }} = {{ hooks.weight("b[" ~ j ~ "]", lanes) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+            {% for stream in range(streams) %}
+            {% set apart = c(run // streams * stream) ~ " + " if stream %}
+            const {{ vector }} {% for j in range(vectors) %}b{{ stream }}_{{ j }} = {{ hooks.weight("b[%s]" % c(run // streams * stream * vectors + j), lanes) }}{{ ";" if loop.last else ", " }}{% endfor +%}
             {% for i in range(tile.rows) %}
             {% for j in range(vectors) %}
-            sum{{ i }}_{{ j }} = {{ multiply_add }}{{ lanes }}(a{{ i }}[k{{ " * %d" % hooks.stride if hooks.stride > 1 }}], b{{ j }}, sum{{ i }}_{{ j }});
+            sum{{ i }}_{{ j }} = {{ multiply_add }}{{ lanes }}(a{{ i }}[({{ apart }}k){{ " * %d" % hooks.stride if hooks.stride > 1 }}], b{{ stream }}_{{ j }}, sum{{ i }}_{{ j }});
+            {% endfor %}
             {% endfor %}
             {% endfor %}
         }
+        {{ "b += %s;" % c((run - run // streams) * vectors) if streams > 1 }}
     }
     // A loop over stored sums builds many times faster than a copy of the fused operators for every register.
     union { {{ vector }} given[{{ vectors }}]; {{ scalar }}{{ stored }} taken[{{ tile.columns // stored }}]; } sums[{{ tile.rows }}];

@@ -37,6 +37,7 @@ from onnxcl.plan.target import Target
 _AXES = {"left": ("g", "m", "tap", "k"), "right": ("g", "tap", "k", "n")}
 _FEW_BANDS = 48  # up to here, a CPU would notice waiting for each panel of weights once
 _TASK = 2**19  # weights, counted for each band, that are worth handing a core as one more task
+_STREAMS = 4
 _LINE = 16  # floats in a cache line
 _QUAD = 4  # floats that a GPU's work-item loads at once
 
@@ -279,11 +280,13 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
 def _cpu_variables(hooks: Hooks, bands: Dim, target: Target) -> dict[str, Any]:
     op, (_, _, taps, run) = hooks.op, hooks.left.shape
     stores_lines = hooks.kernel.group.is_heavy and op.tile.columns % _LINE == 0 and multiple_of(op.columns, _LINE)
+    is_from_memory = 4 * hint(hooks.right.size) > 2 * target.cpu_costs.cache_bytes
     may_have_few_bands = not isinstance(bands, int) or 1 < bands <= _FEW_BANDS
     return {
         "lanes": target.lanes,
         "stored": _LINE if stores_lines else target.lanes,
         "few": _FEW_BANDS,
+        "streams": _STREAMS if is_from_memory and same(bands, 1) and multiple_of(run, _STREAMS) else 1,
         "prefetches": math.ceil(op.tile.columns / (_LINE * hint(bands))) if may_have_few_bands else 0,
         # Panels that fit the cache together are all applied to a band of rows while that band is near.
         "block": max(1, target.cpu_costs.cache_bytes // (4 * hint(taps * run) * op.tile.columns)),

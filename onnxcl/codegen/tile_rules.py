@@ -20,6 +20,7 @@ from onnxcl.plan.target import Target
 
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
 _MOST_CPU_ROWS = 12
+_SHARED_WEIGHTS, _USUAL_ROWS = 2**18, 120  # the second is a multiple of most bands
 _LEAST_SPLIT_STEPS = 3  # for a work-group that computes a part of a tile's sum
 _MOST_SPLIT_GROUPS = 3  # for each core
 
@@ -94,7 +95,7 @@ def choose_parts(problem: Problem, counts: Sequence[int], target: Target) -> int
 def rank_tiles(problem: Problem, target: Target) -> list[Tile]:
     """The most promising first."""
     if target.backend == "cpu":
-        return sorted(_cpu_tiles(problem, target), key=lambda tile: cpu_step_cost(tile, problem, target))
+        return _ranked_for_cpu(problem, target)
 
     def cost(tile: Tile) -> float:
         ending = target.gpu_costs.relays.ending if breaks_relay(tile, target) else 0
@@ -123,6 +124,18 @@ def _usable_tiles(problem: Problem, target: Target) -> list[Tile]:
     names = {name.removeprefix("emulated ") for name in target.options.units or ()}
     asked = [tile for tile in tiles if tile.unit in names]
     return asked or tiles
+
+
+def _ranked_for_cpu(problem: Problem, target: Target) -> list[Tile]:
+    """A large matrix gets the same panels whatever the number of rows, so that the plans of a model share it."""
+
+    def by_cost(problem: Problem) -> list[Tile]:
+        return sorted(_cpu_tiles(problem, target), key=lambda tile: cpu_step_cost(tile, problem, target))
+
+    if problem.batch > 1 or problem.taps > 1 or problem.run * problem.columns <= _SHARED_WEIGHTS:
+        return by_cost(problem)
+    columns = by_cost(problem._replace(rows=_USUAL_ROWS))[0].columns
+    return sorted(by_cost(problem), key=lambda tile: tile.columns != columns)
 
 
 def _cpu_tiles(problem: Problem, target: Target) -> list[Tile]:

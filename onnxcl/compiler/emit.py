@@ -1,7 +1,5 @@
 """Write down the plan: each launch with its operands, and how long each tensor lives."""
 
-import numpy as np
-
 from onnxcl.codegen.group import Group, Setting, buffer_size
 from onnxcl.codegen.kernel import Argument, Fault, Workspace, prelude
 from onnxcl.compiler.join_launches import join_launches
@@ -47,7 +45,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         item_bytes = setting.storage(x).item_bytes
         if x.value is not None:
             narrower = setting.stored_as.get(x)
-            weights.append(np.ascontiguousarray(stored_as(x.value, narrower) if narrower else x.value))
+            weights.append(stored_as(x.value, narrower) if narrower else x.value)
             return Operand("weight", len(weights) - 1, item_bytes)
         number = carried.setdefault((x.op.loop, x.op.number), len(scratch)) if isinstance(x.op, Slot) else len(scratch)
         if number == len(scratch):

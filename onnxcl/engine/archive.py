@@ -3,14 +3,16 @@
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxcl.engine.source import SAVED_SUFFIX, Source, compiler_digest, digest_of
-from onnxcl.errors import InputError, ModelError
+from onnxcl.errors import DeviceError, InputError, ModelError
 from onnxcl.graph.dtypes import Data
 from onnxcl.plan.encoding import decode, encode
 from onnxcl.plan.plan import Plan
@@ -20,11 +22,12 @@ from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.opencl.context import Context
 from onnxcl.runtime.opencl.program import Binary, instruction_sets
 from onnxcl.storage import cache, origins
-from onnxcl.storage.container import Blocks, write_container
+from onnxcl.storage.container import Blocks, evict, write_container
 from onnxcl.storage.writing import writing
 
 _PLANS = 8  # in the cache, for each stage
 _HEAVY = 2**16  # bytes. Plans for other sizes seldom differ in such weights, so those have a file of their own
+_BULKY = 2**27  # bytes
 
 
 class Compiled(NamedTuple):
@@ -54,6 +57,8 @@ class Archive:
 
     def __init__(self, source: Source, context: Context, target: Target) -> None:
         self._source, self._target = source, target
+        self._packs: set[tuple[str, ...]] = set()  # the files of weights that its plans have used, by their digests
+        self._writer: threading.Thread | None = None
         # A plan may name one of a CPU's instructions, which would end the process on a namesake that lacks it.
         self._driver = (*context.driver, instruction_sets() if context.device.kind == "cpu" else "")
 
@@ -79,30 +84,60 @@ class Archive:
             return None
         (plan, details, specs), packs = decode(json.loads(text))
         blocks: dict[str, Data] = {}
+        wanted = {spec[0] for spec in specs}
         for digests in packs:
             if (pack := cache.load_blocks("weights", digest_of(digests), owner)) is None:
                 return None
             try:
-                blocks |= {digest: pack.view(digest) for digest in digests}
+                blocks |= {digest: pack.view(digest) for digest in wanted.intersection(digests)}
             except (OSError, ModelError):
                 cache.discard("weights", digest_of(digests), owner)
                 return None
+        self._packs.update(packs)
         return _stored(plan, details, specs, blocks)
 
     def store(self, compiled: Compiled) -> None:
-        signature, executable, details = compiled
-        weights = executable.plan.weights
-        if not (owner := self._source.owner) or not cache.has_room_for(sum(data.nbytes for data in weights)):
+        """Many weights take long to write, so a thread does that while the call goes on. Python waits for it to end."""
+        size = sum(data.nbytes for data in compiled.executable.plan.weights)
+        if not self._source.owner or not cache.has_room_for(size):
             return
+        earlier = self._writer
+
+        def write() -> None:
+            if earlier is not None:
+                earlier.join()
+            with suppress(DeviceError):  # it was reset meanwhile
+                self._store(compiled)
+
+        if size < _BULKY:
+            write()
+            return
+        self._writer = threading.Thread(target=write, name="onnxcl-store")
+        try:
+            self._writer.start()
+        except RuntimeError:  # Python is exiting, or the process may have no more threads
+            self._writer = None
+            write()
+
+    def finish(self) -> None:
+        if self._writer is not None:
+            self._writer.join()
+
+    def _store(self, compiled: Compiled) -> None:
+        (signature, executable, details), owner = compiled, self._source.owner
         numbers = {digest: number for number, digest in enumerate(executable.digests)}
-        heavy = {digest for digest, number in numbers.items() if weights[number].nbytes >= _HEAVY}
-        packs = tuple(tuple(sorted(pack)) for pack in (heavy, numbers.keys() - heavy) if pack)
-        for pack in packs:
-            blocks = ((digest, executable.read_weight(numbers[digest])) for digest in pack)
-            cache.store_blocks("weights", digest_of(pack), blocks, owner)
+        # The plans of a model have most of their weights in common.
+        packs = [x for x in sorted(self._packs) if not numbers.keys().isdisjoint(x)]
+        packs = [x for x in packs if cache.load_blocks("weights", digest_of(x), owner) is not None]
+        missing = set(numbers).difference(*packs)
+        heavy = {digest for digest in missing if executable.plan.weights[numbers[digest]].nbytes >= _HEAVY}
+        for pack in (tuple(sorted(some)) for some in (heavy, missing - heavy) if some):
+            cache.store_blocks("weights", digest_of(pack), _weight_blocks(executable, pack, numbers), owner)
+            packs.append(pack)
+        self._packs.update(packs)
         names = frozenset(signature.specs)
         key = digest_of(self._setting, names, signature)
-        cache.store("plans", key, _text((_record(compiled), packs)), owner)
+        cache.store("plans", key, _text((_record(compiled), tuple(packs))), owner)
         others = [entry for entry in self._cached(names) if entry[1] != key]
         listed = (*others[1 - _PLANS :], (signature, key, details["is_pinned"]))
         cache.store("plans", digest_of(self._setting, names), _text(listed), owner)
@@ -166,6 +201,12 @@ def save(path: str | os.PathLike[str], source: Source, stages: Iterable[tuple[Ar
         raise InputError(f"A saved session is not an ONNX file. Name it {Path(path).with_suffix(SAVED_SUFFIX).name!r}.")
     with writing(Path(path)) as file:
         write_container(file, blocks(), contents)
+
+
+def _weight_blocks(executable: Executable, digests: Iterable[str], numbers: dict[str, int]) -> Blocks:
+    for digest in digests:
+        yield digest, (data := executable.read_weight(numbers[digest]))
+        evict(data)
 
 
 def _record(compiled: Compiled) -> tuple[Any, ...]:

@@ -41,7 +41,9 @@ def with_dot(context: Context, target: Target, graph: Graph) -> Target:
 
 @once
 def _best(context: Context) -> DotInstruction | None:
-    candidates = {dot.name: dot for dot in context.traits.dots}
+    listed = instruction_sets().split()
+    is_unlisted = "flags" not in listed
+    candidates = {x.name: x for x in context.traits.dots if is_unlisted or not x.flags or set(x.flags) & set(listed)}
     key = f"dot {compiler_digest()} {context.driver} {instruction_sets()}"
     if not candidates or (known := cache.load("calibrations", key)) is not None:
         return candidates.get(known.decode()) if candidates else None

@@ -58,10 +58,10 @@ class Region:
             "fallback",
             [onnx.helper.make_value_info(name, self._type_of(name, value)) for name, value in feed.items()],
             [onnx.helper.make_empty_tensor_value_info(name) for name in self._outputs],
-            [model.initializers[name] for name in self.reads if name not in feed],
+            [model.tensor(name) for name in self.reads if name not in feed],
         )
-        version = min(max(model.proto.ir_version, 4), _NEWEST_IR)
-        return onnx.helper.make_model(graph, opset_imports=model.proto.opset_import, ir_version=version)
+        version = min(max(model.outline.ir_version, 4), _NEWEST_IR)
+        return onnx.helper.make_model(graph, opset_imports=model.outline.opset_import, ir_version=version)
 
     def _type_of(self, name: str, value: Any) -> onnx.TypeProto:
         declared: onnx.TypeProto | None = next((x.type for x in self._model.inputs if x.name == name), None)

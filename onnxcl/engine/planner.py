@@ -13,6 +13,7 @@ import numpy as np
 
 from onnxcl.engine import donation
 from onnxcl.engine.archive import Archive, Compiled
+from onnxcl.engine.compiling import compiling
 from onnxcl.engine.engine import Engine
 from onnxcl.engine.interruptions import Abandoned, Cold, is_wanted, warm_only
 from onnxcl.engine.source import Fallen, Source
@@ -86,6 +87,7 @@ class Planner:
         return [(self._archive, Compiled(x.signature, x.executable, x.details)) for x in variants]
 
     def clear(self) -> None:
+        self._archive.finish()
         with self._compiling, self._lock:
             for stage in self._stages.values():
                 stage.clear()
@@ -126,7 +128,8 @@ class Planner:
         self._engine.context.check()
         self._expect_changes(stage.history, values, earlier)
         if (compiled := self._restore(stage.history, specs, look)) is None:
-            signature, (executable, details) = stage.compile(specs, self._engine.target, partial(self._build, look))
+            with compiling(self._engine.context):
+                signature, (executable, details) = stage.compile(specs, self._engine.target, partial(self._build, look))
             details["is_pinned"] = stage.history.is_pinned
             self._archive.store(compiled := Compiled(signature, executable, details))
         signature, executable, details = compiled

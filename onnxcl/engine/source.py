@@ -21,10 +21,12 @@ from onnxcl.engine.feeds import Port
 from onnxcl.errors import ModelError
 from onnxcl.plan.encoding import decode, encode
 from onnxcl.storage import cache, origins
-from onnxcl.storage.container import Container, is_container
+from onnxcl.storage.container import Blocks, Container, is_container
 from onnxcl.storage.weight_files import weight_file
 
 if TYPE_CHECKING:
+    import onnx
+
     from onnxcl.importer.model import Model, ModelSource
 
 SAVED_SUFFIX = ".onnxcl"
@@ -197,26 +199,44 @@ def _from_file(given: str | os.PathLike[str]) -> Source:
                 source.identity = identity
                 return source
 
-    model, identity, files = _read(given, digest)
-    source = Source(model)
-    if identity:
-        source.identity = identity
-        origins.claim_for_files(identity, path, files.values())
-        if cache.has_room_for(sum(file.stat().st_size for file in (path, *files.values()))):
-            from onnxcl.importer.protos import model_blocks
+    from onnxcl.importer.model import Model, load_external
+    from onnxcl.importer.protos import model_blocks
 
-            cache.store_blocks("models", "", model_blocks(model.proto), identity)
-            cache.store("plans", f"facts {compiler_digest()}", json.dumps(source.facts()).encode(), identity)
-            cache.store("digests", f"locations {digest}", json.dumps(list(files)).encode())
+    proto, files, digests = _outline(given, digest)
+    identity = digest_of(*digests)
+    copy = None
+    if cache.has_room_for(sum(file.stat().st_size for file in (path, *files.values()))):
+        origins.claim_for_files(identity, path, files.values())
+
+        def blocks() -> Blocks:
+            yield from model_blocks(proto, partial(load_external, path=Path(given)))
+            if not _is_steady(given, files, digests):  # what was read must not be stored as something else
+                raise OSError("the model changed while it was read")
+
+        cache.discard("models", "", identity)
+        cache.store_blocks("models", "", blocks(), identity)
+        copy = cache.load_blocks("models", "", identity)
+    if copy is None:
+        source = Source(Model(_filled(proto, given)))
+        if _is_steady(given, files, digests):
+            source.identity = identity
+            origins.claim_for_files(identity, path, files.values())
+        return source
+    try:
+        source = Source(Model(copy))
+    except ModelError:
+        cache.discard("models", "", identity)
+        raise
+    source.identity = identity
+    cache.store("plans", f"facts {compiler_digest()}", json.dumps(source.facts()).encode(), identity)
+    cache.store("digests", f"locations {digest}", json.dumps(list(files)).encode())
     return source
 
 
-def _read(given: str | os.PathLike[str], digest: str) -> tuple[Model, str, dict[str, Path]]:
-    """A model whose own file had `digest`, its identity, and its files of weights by their locations.
-
-    The identity is empty if any file changed meanwhile: what was read must not be stored as something else.
-    """
-    from onnxcl.importer.model import Model, read_proto
+def _outline(given: str | os.PathLike[str], digest: str) -> tuple[onnx.ModelProto, dict[str, Path], list[str]]:
+    """A model whose own file had `digest`, without its large external weights; their files by their locations; and the
+    digests of all of those."""
+    from onnxcl.importer.model import read_proto
 
     files: dict[str, Path] = {}
     digests = [digest]
@@ -226,18 +246,34 @@ def _read(given: str | os.PathLike[str], digest: str) -> tuple[Model, str, dict[
             files[location] = file
             digests.append(cache.file_digest(file))
 
-    model = Model(read_proto(given, note))
-    is_steady = digests == [cache.file_digest(file) for file in (Path(given), *files.values())]
-    return model, digest_of(*digests) if is_steady else "", files
+    return read_proto(given, note, leaves_weights=True), files, digests
+
+
+def _filled(proto: onnx.ModelProto, given: str | os.PathLike[str]) -> onnx.ModelProto:
+    from onnxcl.importer.model import load_external
+    from onnxcl.importer.protos import tensors_in
+
+    for tensor in tensors_in(proto):
+        if tensor.data_location == tensor.EXTERNAL:
+            load_external(tensor, Path(given))
+    return proto
+
+
+def _is_steady(given: str | os.PathLike[str], files: dict[str, Path], digests: list[str]) -> bool:
+    return digests == [cache.file_digest(file) for file in (Path(given), *files.values())]
 
 
 def _read_later(path: Path, identity: str, copy: Container) -> Model:
+    from onnxcl.importer.model import Model
+
     with suppress(ModelError):
-        return _parsed(copy)
+        copy.verify()
+        return Model(copy)
     cache.discard("models", "", identity)
     with suppress(OSError, ModelError):
-        model, found, _ = _read(path, cache.file_digest(path))
-        if found == identity:
+        proto, files, digests = _outline(path, cache.file_digest(path))
+        model = Model(_filled(proto, path))
+        if digest_of(*digests) == identity and _is_steady(path, files, digests):
             return model
     raise ModelError(f"{str(path)!r} has changed since this session opened it. Make a new session.")
 
@@ -250,7 +286,7 @@ def _parsed(given: ModelSource | Container) -> Model:
 
 
 def _facts(model: Model) -> dict[str, Any]:
-    proto, outputs = model.proto, tuple(value.name for value in model.outputs)
+    proto, outputs = model.outline, tuple(value.name for value in model.outputs)
     return {
         "ports": tuple(Port(value).facts() for value in model.graph.input),
         "required": tuple(value.name for value in model.inputs),

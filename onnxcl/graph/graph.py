@@ -33,6 +33,8 @@ class Graph:
         """A new graph. `rule` gets each node in order, with what it returned for the node's inputs."""
         results: dict[Tensor, T] = {}
         with building() as scope:
+            # What a pass leaves alone need not be checked and folded again.
+            scope.nodes = {(node.op, node.inputs): node for node in self.nodes if node.inputs}
             for node in self.nodes:
                 scope.origin = node.origin
                 results[node] = rule(node, [results[x] for x in node.inputs])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar, cast
@@ -17,15 +19,18 @@ from onnxcl.graph.graph import in_order
 from onnxcl.importer.canonical import canonicalize
 from onnxcl.importer.inlining import inline_functions
 from onnxcl.importer.operator_sets import is_driven
-from onnxcl.importer.protos import graphs_of, model_from, outline, tensors_in
+from onnxcl.importer.protos import fill, graphs_of, is_large, model_from, outline, stored_block, tensors_in
 from onnxcl.importer.validation import check_structure, node_fault
 from onnxcl.operators.registry import array_of, find
-from onnxcl.storage.container import Container, is_container
+from onnxcl.storage.container import Container, evict, is_container
 from onnxcl.storage.weight_files import weight_file
 
 T = TypeVar("T")
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 OnExternal: TypeAlias = Callable[[str, Path], None]
+_AS_IN_NUMPY = [
+    getattr(onnx.TensorProto, name) for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8", "INT32", "INT64")
+]
 
 
 class Place(NamedTuple):
@@ -39,16 +44,23 @@ class Place(NamedTuple):
 class Model:
     """An ONNX model or one of its subgraphs, indexed for lowering. A node is known by its place in `nodes`."""
 
-    def __init__(self, source: ModelSource, *, is_ours: bool = False) -> None:
-        """A ModelProto that `is_ours` was made by onnxcl, and may use reserved names: those that hold a NUL."""
-        proto = source if is_ours and isinstance(source, onnx.ModelProto) else read_proto(source)
+    def __init__(self, source: ModelSource | Container, *, is_ours: bool = False) -> None:
+        """A ModelProto that `is_ours` was made by onnxcl, and may use reserved names: those that hold a NUL.
+
+        A container is the cache's copy of a model. Its weights stay in that file, and are read as they are needed.
+        """
+        self._store = source if isinstance(source, Container) else None
+        if isinstance(source, Container):
+            check_structure(proto := model_from(source, leaves_weights=True))
+        else:
+            proto = source if is_ours and isinstance(source, onnx.ModelProto) else read_proto(source)
         if proto.functions:
             proto = inline_functions(proto)
             check_structure(proto)
         self._index(proto, proto.graph, None)
 
     def _index(self, proto: onnx.ModelProto, graph: onnx.GraphProto, place: Place | None) -> None:
-        self.proto, self.graph, self.place = proto, graph, place
+        self.outline, self.graph, self.place = proto, graph, place  # which may lack the contents of weights
         self.opsets = {o.domain: o.version for o in proto.opset_import}
         self.opset: int = self.opsets.get("", 0)
         self.nodes: list[onnx.NodeProto] = list(graph.node)
@@ -84,7 +96,8 @@ class Model:
         for attribute in self.nodes[number].attribute:
             if attribute.HasField("g"):
                 body = self.bodies.setdefault(number, {})[attribute.name] = Model.__new__(Model)
-                body._index(self.proto, attribute.g, Place(self, number, attribute.name))
+                body._store = self._store
+                body._index(self.outline, attribute.g, Place(self, number, attribute.name))
                 names += body.captured
         return list(dict.fromkeys(names))
 
@@ -137,12 +150,38 @@ class Model:
             graphs: dict[str, onnx.GraphProto] = {item.name: item.g for item in outer._inferred.node[number].attribute}
             return graphs[attribute]
         try:
-            return onnx.shape_inference.infer_shapes(outline(self.proto)[0]).graph
+            return onnx.shape_inference.infer_shapes(outline(self.outline)[0]).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return self.graph
 
     def initializer(self, name: str) -> Data:
-        return weights_of(self.initializers[name])
+        tensor = self.initializers[name]
+        if self._store is None or (block := stored_block(tensor)) is None or tensor.data_type not in _AS_IN_NUMPY:
+            return weights_of(self.tensor(name))
+        data, dtype = self._store.view(block), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        evict(data)
+        if min(tensor.dims) < 0 or data.size != math.prod(tensor.dims) * dtype.itemsize:
+            return weights_of(self.tensor(name))  # which says what is wrong
+        view: Data = data.view(dtype).reshape(tensor.dims)
+        view.flags.writeable = False
+        return view
+
+    def tensor(self, name: str) -> onnx.TensorProto:
+        """An initializer, with its contents."""
+        if self._store is None or stored_block(tensor := self.initializers[name]) is None:
+            return self.initializers[name]
+        fill(tensor := deepcopy(tensor), self._store)
+        return tensor
+
+    @property
+    def proto(self) -> onnx.ModelProto:
+        """The whole model, with all of its weights in memory."""
+        if self._store is None:
+            return self.outline
+        whole = deepcopy(self.outline)
+        for tensor in filter(stored_block, whole.graph.initializer):
+            fill(tensor, self._store)
+        return whole
 
     def needed(self, names: Iterable[str], have: Iterable[str] = ()) -> list[int]:
         """The nodes that compute `names` from the values in `have`, each after those that it reads."""
@@ -158,10 +197,10 @@ class Model:
             raise ModelError(
                 "The model has sparse initializers, which onnxcl cannot read. Store them as dense tensors."
             )
-        if not all(0 <= version < 2**31 for version in (self.proto.ir_version, *self.opsets.values())):
+        if not all(0 <= version < 2**31 for version in (self.outline.ir_version, *self.opsets.values())):
             raise ModelError("The model is damaged: its IR version or an opset is no version. Export it again.")
         context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = self.proto.ir_version, self.opsets
+        context.ir_version, context.opset_imports = self.outline.ir_version, self.opsets
         for number, node in enumerate(self.nodes):  # also those that no output needs, since other tools read them
             if fault := node_fault(node, self.opsets, context):
                 raise ModelError(f"{self.label(number)} is invalid: {fault.rstrip('.')}. Export the model again.")
@@ -185,15 +224,20 @@ def weights_of(tensor: onnx.TensorProto) -> Data:
         raise ModelError(f"The weights {tensor.name!r} cannot be read: {error}. Export the model again.") from None
 
 
-def read_proto(source: ModelSource, on_external: OnExternal | None = None) -> onnx.ModelProto:
-    """`on_external` is told the location and the real path of external weights, before they are read."""
+def read_proto(
+    source: ModelSource, on_external: OnExternal | None = None, *, leaves_weights: bool = False
+) -> onnx.ModelProto:
+    """`on_external` is told the location and the real path of external weights, before they are read.
+
+    If it `leaves_weights`, the large ones among those are left for `load_external`.
+    """
     advice = "Pass an .onnx file, or make one with `onnxcl convert`."
     if isinstance(source, onnx.ModelProto):
         proto, what = source, "The ModelProto"
     elif isinstance(source, bytes | str | os.PathLike):
         what = "The data" if isinstance(source, bytes) else repr(os.fspath(source))
         try:
-            proto = _load(source, on_external)
+            proto = _load(source, on_external, leaves_weights)
         except FileNotFoundError:
             raise ModelError(f"There is no file {what}. {check_the_path()}") from None
         except OSError as error:
@@ -209,7 +253,8 @@ def read_proto(source: ModelSource, on_external: OnExternal | None = None) -> on
         )
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{what} is not an ONNX model: it has no graph with outputs and an opset. {advice}")
-    if absent := [tensor.name for tensor in tensors_in(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL]:
+    absent = [tensor.name for tensor in tensors_in(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    if absent and not leaves_weights:
         raise ModelError(
             f"{what} keeps the weights {absent[0]!r} in another file, but has no folder to find that in. "
             "Pass the model's path."
@@ -219,19 +264,26 @@ def read_proto(source: ModelSource, on_external: OnExternal | None = None) -> on
     return proto
 
 
-def _load(source: str | os.PathLike[str] | bytes, on_external: OnExternal | None) -> onnx.ModelProto:
+def _load(
+    source: str | os.PathLike[str] | bytes, on_external: OnExternal | None, leaves_weights: bool
+) -> onnx.ModelProto:
     if is_container(source):
         return model_from(Container(source))
     if isinstance(source, bytes):
         return onnx.load_from_string(source)
     proto = onnx.load(source, "protobuf", load_external_data=False)
+    names = [tensor.name for tensor in proto.graph.initializer]
+    leaves_weights &= len(set(names)) == len(names)  # repeats are compared by their contents
     for tensor in tensors_in(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            load_external(tensor, Path(source), on_external)
+            is_left = leaves_weights and is_large(tensor)
+            load_external(tensor, Path(source), on_external, only_finds=is_left)
     return proto
 
 
-def load_external(tensor: onnx.TensorProto, path: Path, on_external: OnExternal | None = None) -> None:
+def load_external(
+    tensor: onnx.TensorProto, path: Path, on_external: OnExternal | None = None, *, only_finds: bool = False
+) -> None:
     """Read a tensor's external data into it. `path` is the file that names the tensor."""
     locations = [entry for entry in tensor.external_data if entry.key == "location"]
     try:
@@ -242,6 +294,8 @@ def load_external(tensor: onnx.TensorProto, path: Path, on_external: OnExternal 
             raise ModelError(f"ONNX cannot read weights from {str(file)!r}, whose name is not UTF-8. Rename it.")
         if on_external:
             on_external(locations[0].value, file)
+        if only_finds:
+            return
         locations[0].value = file.name  # ONNX's loader follows no link
         onnx.external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
         tensor.data_location = onnx.TensorProto.DEFAULT  # onnx 1.23 leaves these two to the caller

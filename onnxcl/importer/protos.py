@@ -1,7 +1,8 @@
 """Handling a model without serialising its weights, since protobuf cannot write more than 2 GB."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from typing import Any, Literal
 
 import onnx
@@ -66,13 +67,13 @@ def outline(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, onnx.Ten
     large: dict[str, onnx.TensorProto] = {}
 
     def copy(source: Any, target: Any) -> None:
-        if isinstance(source, onnx.TensorProto) and _is_large(source):
+        if isinstance(source, onnx.TensorProto) and is_large(source):
             target.MergeFrom(onnx.TensorProto(name=source.name, data_type=source.data_type, dims=source.dims))
             target.data_location = onnx.TensorProto.EXTERNAL
             location = f"#{len(large)}"
             target.external_data.add(key="location", value=location)
             large[location] = source
-        elif isinstance(source, onnx.NodeProto) and not any(map(_is_large, _tensors([source]))):
+        elif isinstance(source, onnx.NodeProto) and not any(map(is_large, _tensors([source]))):
             target.CopyFrom(source)
         elif isinstance(source, onnx.ModelProto | onnx.GraphProto | onnx.NodeProto | onnx.AttributeProto):
             target.SetInParent()
@@ -96,17 +97,24 @@ def outline(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, onnx.Ten
     return result, large
 
 
-def _is_large(tensor: onnx.TensorProto) -> bool:
+def is_large(tensor: onnx.TensorProto) -> bool:
     return bool(math.prod(tensor.dims) > _LARGE)
 
 
-def model_blocks(model: onnx.ModelProto) -> Iterator[tuple[str, bytes]]:
-    """A model as a container's blocks: its outline, and each large tensor's raw data, or else the whole tensor."""
+def model_blocks(
+    model: onnx.ModelProto, load: Callable[[onnx.TensorProto], None] | None = None
+) -> Iterator[tuple[str, bytes]]:
+    """A model as a container's blocks: its outline, and each large tensor's raw data, or else the whole tensor.
+
+    `load` reads a large tensor's external data into it, which is done to a copy of one at a time.
+    """
     light, large = outline(model)
     for tensor in tensors_in(light):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             place = tensor.external_data[0]
             whole = large[place.value]
+            if load is not None and whole.data_location == onnx.TensorProto.EXTERNAL:
+                load(whole := deepcopy(whole))
             if whole.HasField("raw_data"):
                 place.key = "raw_data"
                 yield place.value, whole.raw_data
@@ -115,18 +123,30 @@ def model_blocks(model: onnx.ModelProto) -> Iterator[tuple[str, bytes]]:
     yield "model", light.SerializeToString()
 
 
-def model_from(container: Container) -> onnx.ModelProto:
-    """The inverse of `model_blocks`."""
+def model_from(container: Container, *, leaves_weights: bool = False) -> onnx.ModelProto:
+    """The inverse of `model_blocks`. If it `leaves_weights`, `stored_block` gives those of the main graph."""
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(container.read("model").tobytes())
+        left = [x for x in model.graph.initializer if stored_block(x)] if leaves_weights else []
+        places = set(map(stored_block, left))
         for tensor in tensors_in(model):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                place = tensor.external_data.pop() if tensor.external_data else onnx.StringStringEntryProto()
-                tensor.ClearField("data_location")
-                if place.key == "raw_data":
-                    tensor.raw_data = container.read(place.value).tobytes()
-                else:
-                    tensor.ParseFromString(container.read(place.value).tobytes())
+            if tensor.data_location == onnx.TensorProto.EXTERNAL and stored_block(tensor) not in places:
+                fill(tensor, container)
     except DecodeError:
         raise container.damaged() from None
     return model
+
+
+def stored_block(tensor: onnx.TensorProto) -> str | None:
+    """The name of the block that holds the raw data of a tensor in a container's outline."""
+    is_left = tensor.data_location == onnx.TensorProto.EXTERNAL
+    return next((x.value for x in tensor.external_data if x.key == "raw_data" and is_left), None)
+
+
+def fill(tensor: onnx.TensorProto, container: Container) -> None:
+    place = tensor.external_data.pop() if tensor.external_data else onnx.StringStringEntryProto()
+    tensor.ClearField("data_location")
+    if place.key == "raw_data":
+        tensor.raw_data = container.read(place.value).tobytes()
+    else:
+        tensor.ParseFromString(container.read(place.value).tobytes())

@@ -50,6 +50,7 @@ class DotInstruction(NamedTuple):
     call: str
     lanes: int = 0  # 0 for any number
     declarations: str = ""
+    flags: tuple[str, ...] = ()  # where a CPU lists its instruction sets, one of these must be among them
     # A quicker pair for codes below 16 on the left, and bytes on the right: one for up to 8 words, and one to finish.
     for_codes: tuple[str, str] | None = None
 

@@ -117,6 +117,8 @@ class Executable:
         """The bytes of one of the plan's weights."""
         with self._lock, driver_errors("reading a weight"):
             self.context.check()
+            if (memory := self._weights[number].buffer.hostbuf) is not None:
+                return np.asarray(memory)
             data = np.empty(self.plan.weights[number].nbytes, np.uint8)
             self.context.read(data, self._weights[number].buffer)
             return data

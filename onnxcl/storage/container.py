@@ -68,7 +68,7 @@ class Container:
 
     def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
         self._what = "The data" if isinstance(source, bytes) else repr(os.fspath(source))
-        self._lock = threading.Lock()
+        self._lock, self._intact = threading.Lock(), set[str]()
         self._file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb", opener=opener)  # noqa: SIM115
         finalize(self, self._file.close)
         size = self._file.seek(0, os.SEEK_END)
@@ -112,7 +112,11 @@ class Container:
         if isinstance(self._file, io.BytesIO):
             return self.read(name)
         offset, size, _ = self._blocks[name]
-        return self._checked(name, self._mapped[offset : offset + size])
+        data = self._mapped[offset : offset + size]
+        if name not in self._intact:
+            self._checked(name, data)
+            self._intact.add(name)
+        return data
 
     def verify(self) -> None:
         for offset, size, expected in self._blocks.values():
@@ -158,6 +162,20 @@ def checksum(chunks: Iterable[Data]) -> str:
         digest.update(data[whole:].data)
     digest.update(columns.data)
     return digest.hexdigest()
+
+
+def mapping_of(data: Data) -> mmap.mmap | None:
+    """The file that an array is a view of, if it is one."""
+    base: Any = data
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base.obj if isinstance(base, memoryview) and isinstance(base.obj, mmap.mmap) else None
+
+
+def evict(data: Data) -> None:
+    """If it is a view of a container, that file's pages leave this process's memory, until they are read again."""
+    if (mapping := mapping_of(data)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def aligned_bytes(size: int) -> Data:

@@ -40,6 +40,7 @@ def _vnni(lanes: int, operands: str) -> DotInstruction:
     return DotInstruction(
         name=f"vnni on {operands.lower()}",
         left="uint8",
+        flags=("avx512_vnni", "avx_vnni"),
         declarations=_types(lanes)
         + f'Ints vnni(Ints, {operands}, {operands}) __asm("llvm.x86.avx512.vpdpbusd.{32 * lanes}");',
         call="as_uint{n}(vnni(as_int{n}({sums}), "
@@ -60,7 +61,8 @@ def _pairs(lanes: int) -> DotInstruction:
         declarations=_types(lanes)
         + f'Ints pairs_of_shorts(Shorts, Shorts) __asm("llvm.x86.{of_shorts}");\n'
         + f'Shorts pairs_of_bytes(Bytes, Bytes) __asm("llvm.x86.{of_bytes}");',
-        call="{sums} + as_uint{n}(pairs_of_shorts(__builtin_astype({left}, Shorts), __builtin_astype({right}, Shorts)))",
+        call="{sums} + "
+        "as_uint{n}(pairs_of_shorts(__builtin_astype({left}, Shorts), __builtin_astype({right}, Shorts)))",
         for_codes=(
             "__builtin_astype(__builtin_astype({sums}, Shorts) + "
             "pairs_of_bytes(__builtin_astype({left}, Bytes), __builtin_astype({right}, Bytes)), uint{n})",

@@ -207,7 +207,7 @@ class PatchedSession(InferenceSession):
             raise InputError("This binding belongs to another session. Make one with this session's io_binding().")
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        if self._origin.model.proto.ir_version < 4:  # back then every initializer had to be listed as an input
+        if self._origin.model.outline.ir_version < 4:  # back then every initializer had to be listed as an input
             return []
         others = {*self._required, *(self._configured.extra_inputs if self._configured else ())}
         return [port.describe() for name, port in self._ports.items() if name not in others]

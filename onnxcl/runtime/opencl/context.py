@@ -125,7 +125,7 @@ class Context:
         return cl.enqueue_copy(queue, as_bytes(data), buffer, is_blocking=False) if data.size else None
 
     def read(self, data: Data, buffer: cl.Buffer, queue: cl.CommandQueue | None = None) -> None:
-        """Fill a contiguous array, once the queue's earlier work is done. A driver can be slower to wake for an event."""
+        """Fill a contiguous array, once the queue's earlier work is done. An event is slower to wait for."""
         if data.nbytes >= _BULKY:
             await_all([self.download(queue or self.queue, data, buffer)])
         elif data.size:

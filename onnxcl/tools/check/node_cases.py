@@ -65,7 +65,7 @@ def as_model(model: Model, cases: Sequence[NodeCase], values: Mapping[str, Any])
         else:
             graph.input.add(name=name, type=model.type_of(name))
     reads = {name for case in cases for number in (*case.helpers, case.number) for name in model.reads[number]}
-    graph.initializer.extend(model.initializers[name] for name in sorted(reads & model.initializers.keys() - {*inputs}))
+    graph.initializer.extend(model.tensor(name) for name in sorted(reads & model.initializers.keys() - {*inputs}))
     graph.node.extend(model.nodes[number] for number in dict.fromkeys(n for case in cases for n in case.helpers))
     for case in cases:
         graph.node.append(model.nodes[case.number])
