@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -16,7 +17,7 @@ from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.executable import Blame, Executable, GroupTooLarge
 from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import Device
-from onnxcl.runtime.opencl.program import Binary
+from onnxcl.runtime.opencl.program import Binary, helpers_ready
 from onnxcl.runtime.stepper import Stepper, Variable
 from onnxcl.runtime.weights import Weights
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from onnxcl.graph.graph import Graph
 
 Bound = TypeVar("Bound", bound=Executable)
+_MANY_NODES = 400  # of a graph that is likely to have enough kernels for several builders
 
 
 class Engine:
@@ -75,9 +77,10 @@ class Engine:
         if target.options.precision != "fp32" or any(x.dtype == FLOAT16 for x in graph.nodes):
             target = with_matrix_units(self.context, target)
         target = with_dot(self.context, target, graph)
-        while True:
-            try:
-                return bind(compile_graph(graph, replace(target, group_size=self._group_size), sizes))
-            except GroupTooLarge as refused:
-                while self._group_size >= refused.size:
-                    self._group_size //= 2
+        with helpers_ready(self.context, self._threads) if len(graph.nodes) >= _MANY_NODES else nullcontext():
+            while True:
+                try:
+                    return bind(compile_graph(graph, replace(target, group_size=self._group_size), sizes))
+                except GroupTooLarge as refused:
+                    while self._group_size >= refused.size:
+                        self._group_size //= 2

@@ -87,6 +87,15 @@ class Expr:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = dict(sorted(terms.items(), key=_order, reverse=True)) if len(terms) > 1 else terms
+        # Every node asks the same of its sizes, such as whether they are 0.
+        self._answers: dict[tuple[str, int], tuple[bool, Guard | None]] = {}
+
+    @classmethod
+    def in_order(cls, terms: dict[Monomial, int]) -> Expr:
+        """From terms that are sorted already."""
+        result = cls({})
+        result.terms = terms
+        return result
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -121,15 +130,18 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
-        if type(other) is int and other == 0:
-            return self
+        if type(other) is int:
+            if other == 0:
+                return self
+            summed = {**self.terms, (): self.terms.get((), 0) + other}  # the number comes last
+            return Expr.in_order(summed if summed[()] else dict(list(summed.items())[:-1]))
         return _collect([*self.terms.items(), *terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
             return NotImplemented
         if type(other) is int and other != 0:
-            return self if other == 1 else Expr({monomial: factor * other for monomial, factor in self.terms.items()})
+            return self if other == 1 else Expr.in_order({term: factor * other for term, factor in self.terms.items()})
         ours, theirs = _atoms(self), _atoms(other)
         length = sum(x.length for x in ours) * len(terms(other)) + sum(x.length for x in theirs) * len(self.terms)
         _check_length(length, ours + theirs)
@@ -167,12 +179,7 @@ class Expr:
         return self if self >= 0 else -self
 
     def __ge__(self, other: Dim) -> bool:
-        gap = self - other
-        if proven(gap) or proven(-gap - 1):
-            return proven(gap)
-        holds = hint(gap) >= 0
-        _record(Guard(gap if holds else -gap - 1, ">="))
-        return holds
+        return self._compare(">=", other)
 
     def __gt__(self, other: Dim) -> bool:
         return self >= other + 1
@@ -186,13 +193,17 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         if not _is_dim(other):
             return NotImplemented
-        gap = self - other  # type: ignore[operator]
-        if isinstance(gap, int):
-            return gap == 0
-        if proven(gap - 1) or proven(-gap - 1):
-            return False
-        holds = hint(gap) == 0
-        _record(Guard(gap, "==" if holds else "!="))
+        return same(self, other) or self._compare("==", other)  # type: ignore[arg-type]
+
+    def _compare(self, relation: str, other: Dim) -> bool:
+        if isinstance(other, Expr):
+            holds, guard = _decide(self - other, relation)
+        elif (relation, other) in self._answers:
+            holds, guard = self._answers[relation, other]
+        else:
+            holds, guard = self._answers[relation, other] = _decide(self - other, relation)
+        if guard is not None:
+            _record(guard)
         return holds
 
     def __bool__(self) -> bool:
@@ -242,6 +253,21 @@ def assume(value: Dim) -> None:
     """Confine the plan to calls in which `value >= 0`, as it is in this one."""
     if not proven(value):
         _record(Guard(value, ">="))
+
+
+def _decide(gap: Dim, relation: str) -> tuple[bool, Guard | None]:
+    """Whether `gap` stands in `relation` to zero, and the guard that this answer needs."""
+    if relation == ">=":
+        if proven(gap) or proven(-gap - 1):
+            return proven(gap), None
+        holds = hint(gap) >= 0
+        return holds, Guard(gap if holds else -gap - 1, ">=")
+    if isinstance(gap, int):
+        return gap == 0, None
+    if proven(gap - 1) or proven(-gap - 1):
+        return False, None
+    holds = hint(gap) == 0
+    return holds, Guard(gap, "==" if holds else "!=")
 
 
 def _record(guard: Guard) -> None:

@@ -11,9 +11,10 @@ import platform
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 from onnxcl.runtime.opencl.context import Context, open_context
@@ -22,11 +23,18 @@ from onnxcl.runtime.opencl.driver import cl, driver_errors, ignoring
 from onnxcl.runtime.opencl.pacing import interruptibly
 from onnxcl.storage import cache
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from onnxcl.child import Child
+
 _PATIENCE = 120  # seconds that a helper may take beyond the caller's own part of a build
 _LEAST_PART = 8  # kernels for each process that builds. A helper takes the time of half as many to start
 _MOST_BUILDERS = 4  # each holds some 300 MB
 _in_use = WeakValueDictionary[tuple[Context, str], cl.Program]()  # a model's stages share most of their programs
 _recent = deque[cl.Program](maxlen=8)  # kept for the next session: drivers leak about 1 kB each time they load one
+
+_waiting = ContextVar[list[tuple["Child", "Future[bytes]"]] | None]("helpers", default=None)
 
 
 class Built(NamedTuple):
@@ -92,13 +100,12 @@ def _build_parts(
     A CPU driver's compiler serves one thread at a time, so helper processes build some. They only save time: whatever
     one fails to deliver, the caller builds itself.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A relay counts for each of its functions.
     sizes = {name: max(source.count("noinline"), 1) for name, source in kernels.items()}
-    count = min(sum(sizes.values()) // _LEAST_PART, len(kernels), cores, threads or cores, _MOST_BUILDERS)
-    count = max(count, 1) if context.device.kind == "cpu" else 1
+    count = min(sum(sizes.values()) // _LEAST_PART, len(kernels), _builders(context, threads))
+    count = max(count, 1)
     parts: list[list[str]] = [[] for _ in range(count)]
-    loads = [0, *[_LEAST_PART // 2] * (count - 1)]
+    loads = [0, *[0 if _waiting.get() else _LEAST_PART // 2] * (count - 1)]
     for name in sorted(kernels, key=lambda name: -len(kernels[name])):
         parts[least := loads.index(min(loads))].append(name)
         loads[least] += sizes[name]
@@ -113,6 +120,26 @@ def _build_parts(
                 yield part, _compile(context, f"{prelude}\n{source}", flags), None
 
 
+def _builders(context: Context, threads: int | None) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, threads or cores, _MOST_BUILDERS) if context.device.kind == "cpu" else 1
+
+
+@contextlib.contextmanager
+def helpers_ready(context: Context, threads: int | None) -> Iterator[None]:
+    """Start the helpers of a build that is still to be rendered, so that their own start costs it nothing."""
+    from onnxcl.child import Child
+
+    with contextlib.ExitStack() as stack:
+        started = []
+        with contextlib.suppress(OSError, RuntimeError):  # no more processes, or no more threads
+            for _ in range(_builders(context, threads) - 1):
+                child = stack.enter_context(Child())
+                started.append((child, child.submit(binary_for, _setting(context, ""), "", "kernel void first() {}")))
+        stack.callback(_waiting.reset, _waiting.set(started))
+        yield
+
+
 def _start_helper(
     stack: contextlib.ExitStack, context: Context, prelude: str, source: str
 ) -> Callable[[], bytes | None] | None:
@@ -120,9 +147,13 @@ def _start_helper(
     from onnxcl.child import Child, Crashed, Hung
 
     try:
-        child = stack.enter_context(Child())
+        if waiting := _waiting.get():
+            child, first = waiting.pop()
+            child.wait(first, _PATIENCE)
+        else:
+            child = stack.enter_context(Child())
         call = child.submit(binary_for, _setting(context, prelude), prelude, source)
-    except (OSError, RuntimeError):  # no more processes, or no more threads
+    except (OSError, RuntimeError, Crashed, Hung):  # no more processes, or no more threads
         return None
 
     def binary() -> bytes | None:
