@@ -33,7 +33,8 @@ device lacks, an attribute that is not listed, or an opset before the first that
 {drivers}
 
 A sequence is passed and returned as a list, and an empty optional as `None`. The host reads back conditions, trip
-counts and positions, and nothing else. A subgraph compiles once, even if a size changes between iterations.
+counts, positions, and the tensors of up to 16 kB that a Loop appends. It cuts and joins those that it already has.
+A subgraph compiles once, even if a size changes between iterations.
 
 | operator | runs without the host between iterations |
 | --- | --- |
@@ -41,9 +42,9 @@ counts and positions, and nothing else. A subgraph compiles once, even if a size
 | Scan | from opset 9 |
 | Loop | when the condition is constant or compares counters with fixed limits, and the states keep their shapes |
 
-The host drives them otherwise, and whenever a body holds a sequence, a random draw or a fallback node. It also
-drives a loop that holds another loop (sorting, scattering and recurrent layers are loops) or a size that depends
-on the iteration.
+Any other Loop with a short body runs up to 128 iterations between two readings of its condition, if its states keep
+their shapes and it only appends to sequences. The host drives the rest one iteration at a time, as it does whenever a
+body holds a random draw, a fallback node, another loop (a recurrent layer is one) or a size that depends on data.
 
 ## onnxruntime's own operators
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from onnxcl.codegen import lookups
-from onnxcl.codegen.group import is_literal, offset_in_buffer
+from onnxcl.codegen.group import is_fed, is_literal, offset_in_buffer
 from onnxcl.codegen.kernel import Kernel
 from onnxcl.codegen.scalars import Value, bitcast, c_type, call, cast, literal, spread, suffix
 from onnxcl.graph.contractions import JoinParts
@@ -205,7 +205,8 @@ class Block:
         address = f"{self.kernel.pointer(node)} + ({self.kernel.text(first)})"
         # Only a cast tells a GPU's compiler that the address is aligned, and earns one wide load.
         aligned = f"(*(global const {self.kernel.storage(node).storage}{self.lanes} *)({address}))"
-        return aligned if multiple_of(first, self.lanes) else f"vload{self.lanes}(0, {address})"
+        is_loose = is_fed(node) and self.kernel.target.backend == "cpu"
+        return aligned if multiple_of(first, self.lanes) and not is_loose else f"vload{self.lanes}(0, {address})"
 
     def _padded_read(self, node: Tensor, index: Shape, fill: float) -> Value | None:
         """A vector of a padded image, with only the load under a condition. A GPU then needs no branch, and so can

@@ -8,7 +8,8 @@ from onnxcl.graph.dims import Dim, Shape
 from onnxcl.graph.dtypes import Element, element
 from onnxcl.graph.functions import FUNCTIONS
 from onnxcl.graph.indexing import flatten, spread
-from onnxcl.graph.primitives import Constant, Map
+from onnxcl.graph.primitives import Constant, Input, Map
+from onnxcl.graph.quantized import Words
 from onnxcl.graph.recurrence import Iteration, Outcome, Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Reshape
@@ -54,6 +55,11 @@ class Setting:
 def is_literal(node: Tensor) -> bool:
     """Whether a constant is written into a kernel's text, rather than passed in memory."""
     return isinstance(node.op, Constant) and (node.value is None or node.value.size == 1)
+
+
+def is_fed(node: Tensor) -> bool:
+    """Whether a CPU may read it where the caller has it, which need not be aligned for wide vectors."""
+    return isinstance((node.inputs[0] if isinstance(node.op, Words) else node).op, Input)
 
 
 def read_spread(node: Tensor) -> int:

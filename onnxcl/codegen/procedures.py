@@ -1,5 +1,6 @@
-"""The kernels that sort, scatter and suppress. Their loads are hooks, and they store their results themselves."""
+"""The kernels that sort, scatter, suppress and keep running sums. Only their loads are hooks."""
 
+from functools import partial
 from typing import Any
 
 from onnxcl.codegen.block import Block
@@ -7,13 +8,14 @@ from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered, Workspace
 from onnxcl.codegen.scalars import c_type, call, suffix
 from onnxcl.codegen.walk import Walk
-from onnxcl.graph.dims import Dim, Shape, bounds, ceil_div, hint, index_symbol, larger, product, smaller
-from onnxcl.graph.searches import Merge, Scatter, Sort, Suppress
+from onnxcl.graph.dims import Dim, Shape, bounds, ceil_div, hint, index_symbol, larger, multiple_of, product, smaller
+from onnxcl.graph.searches import Merge, RunningSum, Scatter, Sort, Suppress
 from onnxcl.graph.tensor import Tensor
 
 _GROUP = 256  # work-items
 _CPU_TASK = 16384  # elements that are worth waking another core for
 _WIDEST = 16  # lanes
+_BLOCK = 256  # terms of a running sum that are added up apart from the earlier ones
 _SCAN = 8  # elements that a core copies in the time that it takes to look at a scatter's index
 
 
@@ -31,6 +33,7 @@ class Line:
 
         self.lanes = next((lanes for lanes in (_WIDEST, 8, 4) if lanes <= hint(self.length) and suits(lanes)), 1)
         self.vectors = self.length // self.lanes if self.lanes > 1 else 0
+        self.has_tail = not multiple_of(self.length, self.lanes)
 
     def load(self, variable: str, lanes: int) -> str:
         declaration = f"{c_type(self._x.dtype, lanes)} {variable};\n"
@@ -45,6 +48,17 @@ def _load(kernel: Kernel, variable: str, x: Tensor, *names: str) -> str:
     """Declare a variable with the element of `x` whose indices are in the variables `names`."""
     index = tuple(map(index_symbol, names, x.shape))
     return f"{c_type(x.dtype)} {variable};\n{Block(kernel, 1).assign(variable, x, index)}"
+
+
+def _store(kernel: Kernel, y: Tensor, value: str, offset: str, lanes: int, function: str | None = None) -> str:
+    """Put `value` into `y`, or fold it in with `function`."""
+    n, pointer, stored = suffix(lanes), kernel.pointer(y), kernel.storage(y)
+    old, read = f"vload{n}(0, {pointer} + {offset})" if n else f"{pointer}[{offset}]", ""
+    if function:
+        read = f"const {c_type(y.dtype, lanes)} old = {stored.decode.format(old, n=n)};\n"
+        value = call(function, ["old", value], y.dtype, lanes)
+    new = stored.encode.format(f"({value})", n=n)
+    return read + (f"vstore{n}({new}, 0, {pointer} + {offset});" if n else f"{old} = {new};")
 
 
 def _tasks(rows: Dim, length: Dim, setting: Setting) -> Dim:
@@ -108,17 +122,6 @@ def render_scatter(group: Group, setting: Setting) -> Rendered:
     kernel, (anchor,) = Kernel(group, setting), group.anchors
     (x, rows, updates), op = anchor.inputs, anchor.op
     assert isinstance(op, Scatter)
-    result, stored = kernel.pointer(anchor), kernel.storage(anchor)
-
-    def store(value: str, offset: str, lanes: int, function: str | None = None) -> str:
-        n = suffix(lanes)
-        old = f"vload{n}(0, {result} + {offset})" if n else f"{result}[{offset}]"
-        if function:
-            value = call(function, ["old", value], x.dtype, lanes)
-        new = stored.encode.format(f"({value})", n=n)
-        read = f"const {c_type(x.dtype, lanes)} old = {stored.decode.format(old, n=n)};\n" if function else ""
-        return read + (f"vstore{n}({new}, 0, {result} + {offset});" if n else f"{old} = {new};")
-
     # Every task looks at every index.
     work = x.size + updates.size
     most = max(1, min(setting.target.cores, hint(work) // (_SCAN * max(hint(rows.size), 1))))
@@ -133,7 +136,32 @@ def render_scatter(group: Group, setting: Setting) -> Rendered:
         start=Line(kernel, setting, x, ()),
         update=Line(kernel, setting, updates, (index_symbol("position", rows.size),)),
         load_row=_load(kernel, "row", rows, "position"),
-        store=store,
+        store=partial(_store, kernel, anchor),
+    )
+
+
+def render_running_sum(group: Group, setting: Setting) -> Rendered:
+    kernel, (anchor,) = Kernel(group, setting), group.anchors
+    (x,), (outers, length, _) = anchor.inputs, anchor.shape
+    assert isinstance(anchor.op, RunningSum)
+    line = Line(kernel, setting, x, (index_symbol("outer", outers), index_symbol("row", length)))
+    steps = line.length // line.lanes
+    chunks = larger(ceil_div(steps, _WIDEST), 1)
+    return kernel.render(
+        "cpu/running_sum",
+        smaller(outers * chunks, ceil_div(x.size, _CPU_TASK)),
+        1,
+        is_exclusive=anchor.op.is_exclusive,
+        outers=outers,
+        length=length,
+        line=line,
+        steps=steps,
+        chunks=chunks,
+        chunk=_WIDEST,
+        block=_BLOCK,
+        type=partial(c_type, x.dtype),
+        add=lambda a, b, lanes: call("add", [a, b], x.dtype, lanes),
+        store=partial(_store, kernel, anchor),
     )
 
 

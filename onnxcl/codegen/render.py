@@ -6,16 +6,23 @@ from dataclasses import replace
 from onnxcl.codegen.attention import render_attention
 from onnxcl.codegen.attention_parts import render_attention_parts
 from onnxcl.codegen.contraction import render_contraction
-from onnxcl.codegen.group import Group, Setting, buffer_size, is_literal
+from onnxcl.codegen.group import Group, Setting, buffer_size, is_fed, is_literal
 from onnxcl.codegen.kernel import Argument, Fault, Rendered
 from onnxcl.codegen.loops import render_loops
 from onnxcl.codegen.mixing import render_mixing
 from onnxcl.codegen.packed import render_matrix_vector, render_panel_product
-from onnxcl.codegen.procedures import render_latest, render_merge, render_scatter, render_sort, render_suppress
+from onnxcl.codegen.procedures import (
+    render_latest,
+    render_merge,
+    render_running_sum,
+    render_scatter,
+    render_sort,
+    render_suppress,
+)
 from onnxcl.graph.contractions import Attend, AttendInParts, Contract, MatrixVector, Mix, PanelProduct
 from onnxcl.graph.graph import in_order
 from onnxcl.graph.recurrence import Slot
-from onnxcl.graph.searches import Latest, Merge, Scatter, Sort, Suppress
+from onnxcl.graph.searches import Latest, Merge, RunningSum, Scatter, Sort, Suppress
 from onnxcl.graph.tensor import Tensor
 
 _TEMPLATES = {
@@ -28,6 +35,7 @@ _TEMPLATES = {
     Sort: render_sort,
     Merge: render_merge,
     Latest: render_latest,
+    RunningSum: render_running_sum,
     Scatter: render_scatter,
     Suppress: render_suppress,
 }
@@ -64,7 +72,7 @@ class Renderer:
                 return *stored, repr(x.op), x in group.members, *map(places.get, x.inputs)
             if is_literal(x):
                 return *stored, x.op
-            return *stored, x.value is None, str(x.op.offset(x.spec) if isinstance(x.op, Slot) else 0)
+            return *stored, x.value is None, is_fed(x), str(x.op.offset(x.spec) if isinstance(x.op, Slot) else 0)
 
         roles = (tuple(map(places.get, role)) for role in (group.anchors, group.outputs))
         return *map(describe, nodes), *roles, group.loop is None

@@ -1,10 +1,10 @@
 """Write down the plan: each launch with its operands, and how long each tensor lives."""
 
-from onnxcl.codegen.group import Group, Setting, buffer_size
+from onnxcl.codegen.group import Group, Setting, buffer_size, is_fed
 from onnxcl.codegen.kernel import Argument, Fault, Workspace, prelude
 from onnxcl.compiler.join_launches import join_launches
 from onnxcl.compiler.rendered_groups import flops, traffic
-from onnxcl.graph.contractions import Attend
+from onnxcl.graph.contractions import Attend, Contract, PanelProduct
 from onnxcl.graph.dtypes import INT32, INT64, Data, stored_as
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Spec, replaced
@@ -95,8 +95,14 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         faults=tuple(faults),
         sizes=setting.sizes,
         size_dtype=INT32 if "long" in target.lacking else INT64,
+        takes_loose_inputs=target.backend == "cpu" and not any(map(_reads_fed_panels, graph.nodes)),
         pace=target.cores * target.gpu_costs.operations_per_second if may_split else None,
     )
+
+
+def _reads_fed_panels(x: Tensor) -> bool:
+    """A product's template reads its right side as aligned vectors, and not through the hooks."""
+    return isinstance(x.op, Contract | PanelProduct) and is_fed(x.inputs[1].base)
 
 
 def _as_given(x: Tensor) -> Spec:

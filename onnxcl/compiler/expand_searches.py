@@ -1,13 +1,13 @@
-"""Choose how to sort, compact and scatter. A CPU's core goes through a row in order, which a GPU's cannot afford."""
+"""Choose how to sort, compact, sum up and scatter. A CPU's core goes through a row in order, and a GPU's must not."""
 
 import numpy as np
 
-from onnxcl.graph.algorithms import UINT32, UINT64, cumulative
+from onnxcl.graph.algorithms import UINT32, UINT64, in_blocks
 from onnxcl.graph.dims import Dim, assume, divide, hint, same, smaller
 from onnxcl.graph.dtypes import INT32, INT64
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Gather, Iota
-from onnxcl.graph.searches import Compact, Latest, Merge, Scatter, Sort, SortedScatter
+from onnxcl.graph.searches import Compact, Latest, Merge, RunningSum, Scatter, Sort, SortedScatter
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 from onnxcl.plan.target import Target
 
@@ -22,13 +22,16 @@ def expand_searches(graph: Graph, target: Target) -> Graph:
     def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if isinstance(node.op, Sort) and not is_cpu:
             return _merge_sort(node.op, *inputs)
+        if isinstance(node.op, RunningSum) and not is_cpu:
+            return in_blocks("add", inputs[0], 1, exclusive=node.op.is_exclusive)
         if isinstance(node.op, Compact):
             return (_filtered if is_cpu and inputs[0].size <= 2**30 else _counted)(inputs[0], node.op.count)
         if isinstance(node.op, Scatter):
             return _scatter(node.op, inputs[0], inputs[1], inputs[2], is_cpu)
         return None
 
-    return graph.rewrite(rule) if any(isinstance(x.op, Sort | Compact | Scatter) for x in graph.nodes) else graph
+    is_needed = any(isinstance(x.op, Sort | Compact | RunningSum | Scatter) for x in graph.nodes)
+    return graph.rewrite(rule) if is_needed else graph
 
 
 def _merge_sort(op: Sort, keys: Tensor) -> Tensor:
@@ -64,7 +67,7 @@ def _filtered(mask: Tensor, count: Dim) -> Tensor:
 
 def _counted(mask: Tensor, count: Dim) -> Tensor:
     """Of the elements with k true ones before them, the last is itself true. Those ranks ascend."""
-    ranks = cumulative("add", mask.cast(INT32 if mask.size < 2**31 else INT64), 0, exclusive=True)
+    ranks = in_blocks("add", mask.cast(INT32 if mask.size < 2**31 else INT64), 0, exclusive=True)
     positions = iota(mask.size).reshape((mask.size, 1))
     places = Tensor.make(SortedScatter(None), full((count + 1, 1), 0, INT64), ranks, positions)
     return places.slice(0, 0, count).reshape([count])

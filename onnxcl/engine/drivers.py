@@ -66,9 +66,9 @@ def loop(limit: Any = None, condition: Any = None, *initial: Any, body: Body, te
     states, rows, model = list(initial), list[list[Any]](), body.model
     if len(model.outputs) <= len(states) or len(model.inputs) != len(states) + 2:
         raise ModelError(f"its body does not take and give a condition and {len(states)} state(s)")
-    if iterations > 0 and _number(condition, "the condition"):
-        if (together := _loop_in_stages(iterations, condition, list(initial), body, tensors)) is not None:
-            return together
+    begins = iterations > 0 and _number(condition, "the condition")
+    if begins and (together := _loop_in_stages(iterations, condition, list(initial), body, tensors)) is not None:
+        return together
     is_counted = model.source(model.outputs[0].name) == model.inputs[1].name
     while len(rows) < iterations and _number(condition, "the condition"):
         again, *results = body.run(np.array(len(rows), np.int64), condition, *states)
@@ -95,7 +95,7 @@ def _loop_in_stages(limit: float, condition: Any, states: list[Any], body: Body,
         goes_on, count = continued == length, min(continued + 1, length)
         done += count
         for place in range(len(states) + len(stacks)):
-            result = results.get(result_name(place + 1))
+            result: Any = results.get(result_name(place + 1))
             if place >= len(states):
                 stacks[place - len(states)].append(result if goes_on else tensors.split(result, 0, [(0, count)])[0])
             elif isinstance(states[place], list | None):

@@ -51,7 +51,7 @@ def starts(length: int, size: int) -> range:
 
 
 class Tensors:
-    """Cutting and joining tensors by copies on the device. Strings stay on the host, which counts as a fallback."""
+    """Cutting and joining tensors by copies, where they are. Strings stay on the host, which counts as a fallback."""
 
     def __init__(self, device: Device, fall_back: Callable[[str], None]) -> None:
         self._device, self._fall_back = device, fall_back
@@ -64,10 +64,10 @@ class Tensors:
 
     def split(self, x: Any, axis: int, spans: Sequence[tuple[int, int]]) -> list[Any]:
         """A piece for each start and size."""
-        x, axis = self._placed(x), self.axis(axis, len(x.shape))
+        (x,), axis = self._together([x]), self.axis(axis, len(x.shape))
         if isinstance(x, Array):
             return [sliced(x, axis, start, size) for start, size in spans]
-        return [x.take(range(start, start + size), axis) for start, size in spans]
+        return [np.ascontiguousarray(x[(slice(None),) * axis + (slice(at, at + size),)]) for at, size in spans]
 
     def unstack(self, x: Any, axis: int) -> list[Any]:
         axis = self.axis(axis, len(x.shape))
@@ -96,8 +96,8 @@ class Tensors:
         return self.concat([_reshaped(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
 
     def _together(self, parts: Sequence[Any]) -> Sequence[Any]:
-        """Tiny parts that are all on the host stay there."""
-        if all(isinstance(x, np.ndarray) and x.nbytes <= _TINY for x in parts) and _fits_device(parts[0]):
+        """Parts that are all on the host stay there."""
+        if all(isinstance(x, np.ndarray) for x in parts) and _fits_device(parts[0]):
             return parts
         return [self._placed(x) for x in parts]
 

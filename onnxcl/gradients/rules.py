@@ -24,7 +24,7 @@ from onnxcl.graph.primitives import (
     broadcast_shapes,
     replaced,
 )
-from onnxcl.graph.searches import Scatter
+from onnxcl.graph.searches import RunningSum, Scatter
 from onnxcl.graph.tensor import Tensor, full, iota, where
 from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, View, Window, inverse
 
@@ -172,6 +172,11 @@ def gather_gradient(g: Tensor, shape: Shape, axis: int, indices: Sequence[Tensor
         return where(hit, g.reshape((before, 1, picks, after)), 0).sum(2).reshape(shape)
     zeros = full((places, before, after), 0, g.widen().dtype)
     return scatter(zeros, [rows], g.widen().move_axis(1, 0), "add").move_axis(0, 1).reshape(shape)
+
+
+@_rule.register
+def _running_sum(op: RunningSum, y: Tensor, g: Tensor, position: int) -> Tensor:
+    return Tensor.make(op, g.flip(1)).flip(1)
 
 
 @_rule.register

@@ -12,7 +12,7 @@ from onnxcl.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, element, is_floa
 from onnxcl.graph.node import current_scope
 from onnxcl.graph.primitives import ENTROPY, Input, Reduce
 from onnxcl.graph.recurrence import Carried, Iteration, Next, Outcome, Start
-from onnxcl.graph.searches import Scatter, Sort
+from onnxcl.graph.searches import RunningSum, Scatter, Sort
 from onnxcl.graph.tensor import Tensor, constant, full, iota, where
 
 UINT32, UINT64 = np.dtype("uint32"), np.dtype("uint64")
@@ -84,8 +84,17 @@ def scan(
     return results
 
 
-def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False, levels: int = 3) -> Tensor:
-    """The running "add", "mul", "max" or "min" along an axis: directly within blocks, then over the blocks' totals.
+def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
+    """The running "add", "mul", "max" or "min" along an axis."""
+    if function != "add":
+        return in_blocks(function, x, axis, exclusive=exclusive)
+    axis = x.axis(axis)
+    lines = x.widen().reshape((product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])))
+    return Tensor.make(RunningSum(exclusive), lines).reshape(x.shape).cast(x.dtype)
+
+
+def in_blocks(function: str, x: Tensor, axis: int, *, exclusive: bool = False, levels: int = 3) -> Tensor:
+    """`cumulative` by reductions alone: directly within blocks, then over the blocks' totals.
 
     A symbolic length gets that many `levels` of blocks whatever it is now, so that one plan serves up to a million.
     """
@@ -100,8 +109,8 @@ def cumulative(function: str, x: Tensor, axis: int, *, exclusive: bool = False, 
         padded = line.pad_to_multiple(-1, _BLOCK, neutral)
         blocks = padded.reshape((*rows, padded.shape[-1] // _BLOCK, _BLOCK))
         totals = blocks.reduce(function, -1, keepdims=True)
-        earlier = cumulative(function, totals, -2, exclusive=True, levels=levels - 1)
-        result = earlier.map(function, cumulative(function, blocks, -1, exclusive=exclusive))
+        earlier = in_blocks(function, totals, -2, exclusive=True, levels=levels - 1)
+        result = earlier.map(function, in_blocks(function, blocks, -1, exclusive=exclusive))
         result = result.reshape(padded.shape).slice(-1, 0, length)
     return result.move_axis(-1, axis).cast(x.dtype)
 

@@ -1,18 +1,18 @@
-"""The primitives that sort, select and scatter. `compiler/expand_searches.py` picks each backend's way to do so."""
+"""The primitives that sort, select, scatter and sum up. `compiler/expand_searches.py` picks each backend's way."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from onnxcl.graph.dims import Dim
-from onnxcl.graph.dtypes import INT32, INT64, Data
+from onnxcl.graph.dims import Dim, product
+from onnxcl.graph.dtypes import FLOAT64, INT32, INT64, Data
 from onnxcl.graph.functions import FUNCTIONS
-from onnxcl.graph.primitives import Primitive, Spec, common_dtype
+from onnxcl.graph.primitives import Map, Primitive, Spec, common_dtype
 
 
 class Procedure(Primitive):
-    """The data decide where its kernel writes. So other nodes can run in its loads, but none in its stores."""
+    """Its kernel writes in an order of its own. So other nodes can run in its loads, but none in its stores."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,23 @@ class Compact(Primitive):
 
     def evaluate(self, *inputs: Data) -> Data:
         return np.flatnonzero(inputs[0])
+
+
+@dataclass(frozen=True)
+class RunningSum(Procedure):
+    """Along the middle one of three axes. One that `is_exclusive` leaves each element's own term out."""
+
+    is_exclusive: bool
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Map("add").infer(inputs[0], inputs[0])
+
+    def evaluate(self, *inputs: Data) -> Data:
+        sums = inputs[0].cumsum(1, FLOAT64 if inputs[0].dtype.kind == "f" else inputs[0].dtype)
+        return np.concatenate([np.zeros_like(sums[:, :1]), sums[:, :-1]], 1) if self.is_exclusive else sums
+
+    def flops(self, result: Spec, *inputs: Spec) -> Dim:
+        return product(result.shape)
 
 
 @dataclass(frozen=True)

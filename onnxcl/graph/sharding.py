@@ -29,7 +29,7 @@ from onnxcl.graph.primitives import (
     replaced,
 )
 from onnxcl.graph.recurrence import Carried, InLoop, Next, Outcome, Start, loops_of
-from onnxcl.graph.searches import Sort
+from onnxcl.graph.searches import RunningSum, Sort
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.views import Broadcast, Pad, Permute, Reshape, Slice, Window
 
@@ -193,6 +193,11 @@ def _window(op: Window, node: Tensor, layout: Layout) -> Operands | None:
 @_operands.register
 def _reduce(op: Reduce, node: Tensor, layout: Layout) -> Operands | None:
     return [layout] if layout.axis not in op.axes else None
+
+
+@_operands.register
+def _running_sum(op: RunningSum, node: Tensor, layout: Layout) -> Operands | None:
+    return [layout] if layout.axis != 1 else None
 
 
 @_operands.register

@@ -69,4 +69,5 @@ class Plan:
     faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame
     sizes: tuple[str, ...]  # the symbols whose values kernels read
     size_dtype: DType  # what those are stored as
+    takes_loose_inputs: bool  # whether its kernels read inputs that are aligned to only 16 bytes
     pace: float | None  # operations a second, if the kernels may be launched in pieces

@@ -32,7 +32,7 @@ from onnxcl.storage.container import aligned_bytes
 PER_CALL = ("input", "output", "fault")  # the spaces whose buffers belong to one call
 _GROWTH = 1.5  # headroom once a buffer has proved too small, so that a size that creeps up seldom binds again
 _LEAST_ROOM = 2**16  # bytes, for a tensor whose size varies: small ones would outgrow any headroom every few calls
-_WORTH_WRAPPING = 2**18  # bytes: a smaller array is copied in less time than a buffer takes to make and bind
+_WORTH_WRAPPING = 2**19  # bytes: a smaller array is copied in less time than a buffer takes to make and bind
 
 Blame: TypeAlias = Callable[[tuple[int, ...]], str]  # the message for a bad index in these ONNX nodes
 
@@ -171,9 +171,9 @@ class Executable:
         for number, name in enumerate(self.plan.inputs):
             if isinstance(x := self._given(feed, name), Array):
                 self._lend(Binding("input", number), buffer_of(x))
-            elif x.nbytes >= _WORTH_WRAPPING and x.flags.c_contiguous and context.can_wrap(x):
-                wrapped.append(context.wrap(x))
-                self._lend(Binding("input", number), wrapped[-1])
+            elif x.nbytes >= _WORTH_WRAPPING and (found := context.around(x, self.plan.takes_loose_inputs)):
+                wrapped.append(found[0])
+                self._lend(Binding("input", number), *found)
             else:
                 path.inputs.append(
                     (name, np.ndarray(x.shape, x.dtype, self._host_buffer(Binding("input", number), x.nbytes)))
@@ -365,9 +365,9 @@ class Executable:
             self._results.clear()
             self._staging, self._bound, self._fast_path = {}, {}, None
 
-    def _lend(self, key: Binding, buffer: Buffer) -> None:
+    def _lend(self, key: Binding, buffer: Buffer, offset: int = 0) -> None:
         """Bind the caller's buffer for one call, without keeping it alive."""
-        self._bind(key, buffer)
+        self._bind(key, buffer, offset)
         self._bound[key] = None
 
     def _bind(self, key: Binding, buffer: Buffer, offset: int = 0) -> None:

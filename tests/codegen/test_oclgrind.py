@@ -28,7 +28,7 @@ REACHED = {
     "teams": {"gpu/loops", "common/row", "common/kernel", "common/prelude", "common/elementary", "common/narrow"},
     "quotients": {"common/exact", "common/conversions"},
     "scatters": {"cpu/scatter", "gpu/latest", "gpu/merge"},
-    "selections": {"cpu/sort", "gpu/merge", "cpu/suppress", "gpu/suppress", "common/boxes"},
+    "selections": {"cpu/sort", "cpu/running_sum", "gpu/merge", "cpu/suppress", "gpu/suppress", "common/boxes"},
     "gradients": {"cpu/mixing", "gpu/mixing", "common/square"},
     "attention": {"nvidia/attention"},
     "loops": {"cpu/relay"},
@@ -56,7 +56,7 @@ SOME += [("teams", "some", "mali")]
 ALL += [
     (part, "some", device) for part in REACHED for device in ("ample", "mali") if (part, device) != ("teams", "mali")
 ]
-ALL += [("graphs", "all", "mali")]
+ALL += [("graphs", "all", "mali"), ("selections", "all", "modest")]
 # The simulator is at odds with its own optimiser. It cannot run the reversal of bits that this finds in a swizzle, sees
 # a race in the stray lanes of a vector store that was split, and gets some range checks of a remainder wrong.
 UNOPTIMISED = {("transposed_tiles", "some"), ("relays", "some")}

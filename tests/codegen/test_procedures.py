@@ -100,6 +100,15 @@ def test_a_scatter_reports_an_index_that_is_out_of_range(options):
         run_onnxcl(model, feed, **options)
 
 
+@on_backends("cpu")
+def test_running_sums_cross_blocks_and_chunks(options):
+    x, tenths = RANDOM.integers(-9, 9, (2, 300, 277)).astype(np.float32), np.full(10**6, 0.1, np.float32)
+    cases = [Case("CumSum", x, Fixed(1), exclusive=1), Case("CumSum", x, Fixed(2), reverse=1)]
+    *results, long = run_onnxcl(*pack([*cases, Case("CumSum", tenths, Fixed(0))], 21), **options)
+    assert_close(results, [x.cumsum(1) - x, x[..., ::-1].cumsum(2)[..., ::-1]], 0)
+    np.testing.assert_allclose(long, tenths.cumsum(dtype=np.float64), rtol=1e-4)  # term by term it is 1% off
+
+
 @on_backends("cpu", "gpu")
 def test_many_boxes_survive_as_in_onnxruntime(options):
     model, feed = pack([suppression(3, 700, 2**63 - 1, 0.1)], 21)

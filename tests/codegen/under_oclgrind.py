@@ -28,7 +28,7 @@ from tests.operators import packing
 from tests.operators.microsoft import test_group_query
 from tests.operators.microsoft.test_block_quantized import lookups, product
 from tests.operators.node_cases import pack
-from tests.operators.packing import Case, Fixed, normal, pack
+from tests.operators.packing import Case, Fixed, normal
 from tests.random_graphs import RandomGraph
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
 
@@ -115,8 +115,8 @@ def gradients(everything):
 
 
 def scatters(everything):
-    feed = {"x": np.zeros((300, 4), np.float32), "i": np.arange(600).reshape(-1, 1) % 290, "u": np.ones((600, 4), "f")}
-    feed["u"] *= np.arange(600)[:, None]
+    feed = {"x": np.zeros((300, 4), np.float32), "i": np.arange(270).reshape(-1, 1) % 99, "u": np.ones((270, 4), "f")}
+    feed["u"] *= np.arange(270)[:, None]
     nodes = [make_node("ScatterND", ["x", "i", "u"], [name], reduction=name) for name in ("none", "add")]
     model = make_model(nodes, feed, ["none", "add"])
     for backend in ("gpu", "cpu"):
@@ -124,7 +124,8 @@ def scatters(everything):
 
 
 def selections(everything):
-    model, feed = pack([suppression(1, 270, 99, 0.02, 9), Case("TopK", normal(2, 150), Fixed([45]), outputs=2)], 21)
+    cases = [Case("TopK", normal(1, 135), Fixed([45]), outputs=2), Case("CumSum", normal(3, 21), Fixed(0))]
+    model, feed = packing.pack([*cases, suppression(1, 270 if everything else 30, 99, 0.02, 9)], 21)
     for backend in ("gpu", "cpu"):
         assert_close(run_onnxcl(model, feed, DEVICE, backend=backend), run_onnxruntime(model, feed))
 

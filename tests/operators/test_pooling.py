@@ -87,6 +87,12 @@ def test_half_precision_averages_do_not_overflow():
     assert run_to_lists(Case("AveragePool", x, kernel_shape=[4]), Case("GlobalAveragePool", x)) == [[[[60000]]]] * 2
 
 
+def test_a_chain_of_ceil_mode_pools_stays_symbolic():
+    halving = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}
+    nodes = [make_node("MaxPool", [f"p{n - 1}" if n else "x"], [f"p{n}"], **halving) for n in range(6)]
+    assert_one_lowering_serves(nodes, [(1, 2, 133, 150), (1, 2, 128, 199), (1, 2, 97, 65)])
+
+
 def test_pools_stay_symbolic_in_the_batch_and_the_image():
     nodes = [make_node("GlobalAveragePool", ["x"], ["mean"])]
     for n, geometry in enumerate(GEOMETRIES):

@@ -185,6 +185,21 @@ class Context:
         access = cl.mem_flags.READ_WRITE if data.flags.writeable else cl.mem_flags.READ_ONLY
         return self._buffer(access | cl.mem_flags.USE_HOST_PTR, data.nbytes, as_bytes(data))
 
+    def around(self, data: Data, is_loose: bool) -> tuple[cl.Buffer, int] | None:
+        """A buffer through which kernels can read an array where it lies, and the array's offset in bytes.
+
+        NumPy aligns to 16 bytes, and a driver wants more. So the buffer starts a little earlier, in the same page.
+        """
+        address = data.ctypes.data
+        offset = address % ALIGNMENT
+        size = offset + data.nbytes
+        if not data.flags.c_contiguous or offset % (16 if is_loose else ALIGNMENT) or size > self.allocation_bytes:
+            return None
+        memory = (ctypes.c_ubyte * size).from_address(address - offset)
+        memory.owner = data  # type: ignore[attr-defined]
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+        return self._buffer(flags, size, np.frombuffer(memoryview(memory), np.uint8)), offset
+
     def allocate(self, size: int, contents: Data | None = None, pool: MemoryPool | None = None) -> cl.Buffer:
         """A buffer of `size` bytes. OpenCL has no empty ones. One from a pool is counted by the array that gets it."""
         self.check_size(size)
