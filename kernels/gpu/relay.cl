@@ -18,7 +18,8 @@ const int step = 0{% for first in firsts[1:] %} + (task >= {{ c(first) }}){% end
 {{ "else " if not loop.first }}if ({% for number in kind.steps %}step == {{ number }}{{ " || " if not loop.last }}{% endfor %}) {
     const uint group = task - ({{ kind.first }});
     {% for pointer, bytes in kind.weights %}
-    {# A group of a matrix-vector product gets the very rows that it will read. #}
+    {# Only the first groups have time to spare. Those of a matrix-vector product get the very rows that they will read. #}
+    if (group < {{ 3 * target.cores }})
     for (ulong share = ({{ bytes }}ul - 1) / ({{ c(kind.groups) }}) + 1, at = group * share + id * 128; at < MIN((group + 1) * share, {{ bytes }}ul); at += {{ size * 128 }})
         {{ counters.prefetch("(global const char *)(%s) + at" % pointer) }}
     {% endfor %}

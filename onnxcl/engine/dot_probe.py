@@ -20,7 +20,7 @@ from onnxcl.plan.target import Options, Target
 from onnxcl.runtime.opencl.context import Context
 from onnxcl.runtime.opencl.program import instruction_sets
 from onnxcl.storage import cache
-from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_WORDS
+from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_PAIRS
 
 _SECONDS = 60
 
@@ -32,7 +32,7 @@ def needs_dot(graph: Graph) -> bool:
 def with_dot(context: Context, target: Target, graph: Graph) -> Target:
     if not needs_dot(graph):
         return target
-    plain = PLAIN_WORDS if target.backend == "cpu" else PLAIN_BYTES
+    plain = PLAIN_PAIRS if target.backend == "cpu" else PLAIN_BYTES
     if target.options.units is not None and PLAIN_BYTES.name in target.options.units:
         return replace(target, dot=PLAIN_BYTES)
     is_own = not target.options.portable and target.backend == context.traits.target.backend

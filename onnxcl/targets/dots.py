@@ -7,7 +7,7 @@ import platform
 
 from onnxcl.plan.features import DotInstruction
 
-# Any device has these two. A GPU's compiler may recognise the first.
+# Any device has these two. A GPU's compiler may recognise the first, and a CPU's the second.
 PLAIN_BYTES = DotInstruction(
     name="plain bytes",
     left="uint8",
@@ -19,7 +19,16 @@ HELPER uint plain_dot(uint left, uint right, uint sums) {
 }""",
     call="plain_dot({left}, {right}, {sums})",
 )
-PLAIN_WORDS = DotInstruction(name="plain words", left="int32", call="{left} * {right} + {sums}")
+PLAIN_PAIRS = DotInstruction(
+    name="plain pairs",
+    left="int16",
+    declarations="""
+#define PAIRS(a, b, n) (convert_int##n(a.even) * convert_int##n(b.even) + convert_int##n(a.odd) * convert_int##n(b.odd))
+#define plain_pairs4(a, b) as_uint4(PAIRS(as_short8(a), as_short8(b), 4))
+#define plain_pairs8(a, b) as_uint8(PAIRS(as_short16(a), as_short16(b), 8))
+#define plain_pairs16(a, b) (uint16)(plain_pairs8(a.lo, b.lo), plain_pairs8(a.hi, b.hi))""",
+    call="{sums} + plain_pairs{n}({left}, {right})",
+)
 
 
 def cpu_dots(lanes: int) -> tuple[DotInstruction, ...]:

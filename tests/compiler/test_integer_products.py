@@ -11,7 +11,7 @@ from onnxcl.engine import archive, dot_probe, planner
 from onnxcl.plan.features import DotInstruction
 from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import choose_device
-from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_WORDS
+from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_PAIRS
 from tests.backends import BACKENDS, on_backends
 from tests.operators.packing import Case, Fixed, integers, normal, pack, run_reference
 from tests.support import assert_close, make_model, open_session, run_onnxcl, run_onnxruntime
@@ -94,7 +94,7 @@ def test_every_form_is_exact(options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dot", "backend"),
-    [(PLAIN_BYTES, "cpu"), (PLAIN_WORDS, "cpu"), (SIGNED, "cpu"), (SIGNED, "gpu")],
+    [(PLAIN_BYTES, "cpu"), (PLAIN_PAIRS, "cpu"), (SIGNED, "cpu"), (SIGNED, "gpu")],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_every_form_is_exact_on_other_instructions(use, dot, backend):
