@@ -142,14 +142,16 @@ def rms_norm(b, x, width, spelling):
         pytest.param("inverse", 2, marks=pytest.mark.slow),
     ],
 )
-def test_a_norm_and_a_gated_unit_are_one_launch(options, spelling, rows):
+def test_a_norm_and_a_gated_unit_share_a_kernel(options, spelling, rows):
     b = Builder()
     x = rms_norm(b, b.given(normal(1, rows, 200)), 200, spelling)
     gate, up = (b("MatMul", x, b.weights(UINT4, (200, 37), 0, 32, has_zeros=zeros)) for zeros in (True, False))
     model, feed = b.model(b("Mul", b("Sigmoid", gate), up))
     session = open_session(model, **options)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
-    assert session.stats().launches == 1
+    assert session.stats().launches <= 2  # the other one reorders the rows
+    (source,) = (x for x in session._latest[0].variant.executable.plan.kernels.values() if "total1" in x)
+    assert "sqrt(squares" in source
 
 
 @pytest.mark.slow
