@@ -42,12 +42,13 @@ def test_what_a_waiting_node_has_sorted_is_not_sorted_again():
     feeds = [{"x": np.arange(length) % 7} for length in (1000, 900, 1001)]
     unique = make_model([make_node("Unique", ["x"], ["y"])], feeds[0])
     top = make_model([make_node("TopK", ["x", "k"], ["y", "i"])], feeds[0], constants={"k": [900]})
-    # A GPU's kernels take launches for each turn of a sort, which lets us count the sorts.
+    # On a GPU only a sort has merges, which lets us count the sorts.
     session, sorting = (open_session(model, "pocl", backend="gpu") for model in (unique, top))
     for feed in feeds:
         assert_close(session.run(None, feed), [np.arange(7)])
         sorting.run(None, feed)
-        assert session.stats().launches < 2 * sorting.stats().launches
+        merges = [sum(x.kernel.startswith("merge") for x in y.explain(feed).launches) for y in (session, sorting)]
+        assert merges[0] == merges[1] > 0
 
 
 def test_a_concatenation_is_not_copied_for_the_next_stage():
