@@ -30,6 +30,12 @@ for (idx item = first; item < last; item++) {
             a{{ i }} = {{ hooks.run() }};
         }
         {% endfor %}
+        {% if hooks.skips_padding %}
+        if ({% for i in range(tile.rows) %}a{{ i }} == {{ hooks.zeros() }}{{ " && " if not loop.last }}{% endfor %}) {
+            b += run * {{ vectors }};
+            continue;
+        }
+        {% endif %}
         #pragma unroll 1
         for (size_t k = 0; k < run / {{ streams }}; k++, b += {{ vectors }}) {
             {% for line in range(prefetches) %}

@@ -4,7 +4,7 @@
    may have lost its core: then the others leave the rest to it. The last to leave sets the counters to zero again. #}
 global uchar *const memory[] = { {% for pointer in pointers %}(global uchar *){{ pointer }}, {% endfor %} };
 global const uint *const table = (global const uint *)memory[0], *step = table + 1;
-volatile global uint *claimed = (volatile global uint *)memory[1], *finished = claimed + 32, *left = claimed + 1;
+volatile global uint *claimed = (volatile global uint *)memory[1], *finished = claimed + 32, *left = claimed + 1, *taken = claimed + 64;
 const uint per_iteration = table[0], tasks = (uint)({{ c(iterations) }}) * per_iteration;
 enum { FIRST, WORKERS, WAITS_FOR, FUNCTION, LENGTH, ARGUMENTS };
 bool is_mine = false;
@@ -17,14 +17,20 @@ for (uint task = *claimed; task < tasks; task = (is_mine = !is_mine) ? atomic_in
     if (spins == {{ patience }}) break;
     if (!is_mine) continue;
     atomic_add(finished, 0);  // which orders what follows after the wait
+    // Each thread takes the same part of every step if it can, and so finds its own results in its core's cache.
+    uint part = worker * step[WORKERS] / workers;
+    while (atomic_xchg(taken + step[FIRST] + part, iteration + 1) == iteration + 1) part = (part + 1) % step[WORKERS];
     switch (step[FUNCTION]) {
     {% for types in signatures %}
     case {{ loop.index0 }}:
-        $name_{{ loop.index0 }}({% for type in types %}(global {{ type }} *)memory[step[ARGUMENTS + {{ loop.index0 }}]], 0, {% endfor %}place - step[FIRST], step[WORKERS], iteration);
+        $name_{{ loop.index0 }}({% for type in types %}(global {{ type }} *)memory[step[ARGUMENTS + {{ loop.index0 }}]], 0, {% endfor %}part, step[WORKERS], iteration);
         break;
     {% endfor %}
     }
     mem_fence(CLK_GLOBAL_MEM_FENCE);
     atomic_inc(finished);
 }
-if (atomic_inc(left) == workers - 1) *claimed = *finished = *left = 0;
+if (atomic_inc(left) == workers - 1) {
+    *claimed = *finished = *left = 0;
+    for (uint place = 0; place < per_iteration; place++) taken[place] = 0;
+}

@@ -38,6 +38,7 @@ _AXES = {"left": ("g", "m", "tap", "k"), "right": ("g", "tap", "k", "n")}
 _FEW_BANDS = 48  # up to here, a CPU would notice waiting for each panel of weights once
 _TASK = 2**19  # weights, counted for each band, that are worth handing a core as one more task
 _STREAMS = 4
+_LONG_RUN = 64
 _LINE = 16  # floats in a cache line
 _QUAD = 4  # floats that a GPU's work-item loads at once
 
@@ -132,6 +133,14 @@ class Hooks:
         return bool(self._run.conditions)
 
     @property
+    def skips_padding(self) -> bool:
+        """Whether a tap that only meets padding may be left out. Zeros by an infinite weight would give NaN."""
+        return self.is_padded and hint(self.left.shape[3]) >= _LONG_RUN and self.op.has_finite_weights
+
+    def zeros(self) -> str:
+        return self.kernel.pointer(self._zeros)
+
+    @property
     def has_overlaps(self) -> bool:
         return has_overlaps(self.left)
 
@@ -172,7 +181,7 @@ class Hooks:
     def run(self) -> str:
         """A pointer to the run of row `m` at `tap`."""
         address = f"{self.image()} + ({self.kernel.text(self._run.offset)})"
-        return f"{self.inside()} ? {address} : {self.kernel.pointer(self._zeros)}" if self.is_padded else address
+        return f"{self.inside()} ? {address} : {self.zeros()}" if self.is_padded else address
 
     def load(self, variable: str, side: str, counter: str) -> str:
         """Four floats of the "left" or the "right" side. The variable `counter` counts vectors, the others elements."""

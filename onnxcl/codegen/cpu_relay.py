@@ -10,11 +10,17 @@ from onnxcl.codegen.kernel import COUNTERS, Argument, Bytes, Kernel, Rendered
 from onnxcl.codegen.relay import stage_starts
 from onnxcl.graph.dims import Dim, hint
 from onnxcl.graph.tensor import constant
+from onnxcl.plan.plan import SPLIT_TILES
 
 OWN_ARGUMENTS = 3  # the table of steps, the counters, and the sizes
 _LOOP_WORKERS = 8  # more would only wait for each other
 _TASKS_PER_CORE = 4  # of a step that has that many, so that a core that falls behind is not waited for
 _PATIENCE = 2**21  # looks at a counter: about a millisecond
+
+
+def most_steps(cores: int) -> int:
+    """Of one launch, since each task has a counter."""
+    return SPLIT_TILES // (cores * _TASKS_PER_CORE)
 
 
 def render_cpu_relay(functions: Sequence[Rendered], arguments: int, iterations: Dim, setting: Setting) -> Rendered:

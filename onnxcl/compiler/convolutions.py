@@ -5,10 +5,12 @@ import numpy as np
 from onnxcl.compiler import winograd
 from onnxcl.compiler.products import addressable, contract_in_parts, is_tiled, matmul, operands_for
 from onnxcl.graph.dims import hint, product, same
+from onnxcl.graph.dtypes import FLOAT32, widened
 from onnxcl.graph.primitives import Conv, Correlate
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
+_MANY = 64
 _SHORT_RUN = 8  # channels; with fewer, a tap has too little work to pay for its address
 
 
@@ -17,7 +19,7 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
     is_known = weights.value is not None
     may_round = not is_exact and (weights.value is None or np.isfinite(weights.value).all())
     if may_round and (size := winograd.choose_size(op, x, weights.shape, is_known, target)):
-        return winograd.convolve(x, weights, size, target)
+        return winograd.convolve(x, weights, op.dilations, size, target)
     *kernel, run, features = weights.shape
     taps, columns, space = product(kernel), features // op.groups, len(kernel)
     x = x.reshape((*x.shape[:-1], op.groups, run))
@@ -28,7 +30,9 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
 
     rows = product(windows(x).shape[: 1 + space])
     right = weights.reshape((taps, run, op.groups, columns)).permute((2, 0, 1, 3))
-    if (op.groups > 1 and same(run, 1)) or not is_tiled(rows, right, target):
+    # An image's last layer has few features, but reads far too much for a plain sum.
+    is_narrow = op.groups == 1 and widened(x.dtype) == FLOAT32 and hint(rows) >= _MANY and hint(taps * run) >= _MANY
+    if (op.groups > 1 and same(run, 1)) or not (is_tiled(rows, right, target) or is_narrow):
         patches, factors = windows(x.widen()), weights.widen().reshape((*kernel, run, op.groups, columns))
         terms = patches.reshape((*patches.shape, 1)) * factors.move_axis(-2, -3)
         return terms.sum([*range(1 + space, 1 + 2 * space), -2], keepdims=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from onnxcl.codegen.cpu_relay import OWN_ARGUMENTS, render_cpu_relay, with_steps
+from onnxcl.codegen.cpu_relay import OWN_ARGUMENTS, most_steps, render_cpu_relay, with_steps
 from onnxcl.codegen.group import Setting
 from onnxcl.codegen.kernel import Argument, Rendered
 from onnxcl.compiler.rendered_groups import RenderedGroup, flops, together, traffic
@@ -20,7 +20,11 @@ _FUNCTIONS = 16  # that a launch adds to the code, so that several cores can bui
 
 def relayed_loop(steps: list[RenderedGroup], iterations: Dim, setting: Setting) -> list[RenderedGroup]:
     work = hint(sum(flops(step.group) for step in steps))
-    if work > _SHORT_ITERATION or len(_arguments(steps)) > _room(setting):
+    if (
+        work > _SHORT_ITERATION
+        or len(_arguments(steps)) > _room(setting)
+        or len(steps) > most_steps(setting.target.cores)
+    ):
         return steps
     if iterations * max(work, len(steps) * 8 * _LONGEST_LOOP // 2**31) >= _LONGEST_LOOP:
         return steps
@@ -48,6 +52,7 @@ def _runs(steps: list[RenderedGroup], setting: Setting) -> Iterator[list[Rendere
         for step in alike:
             is_fresh = step.kernel.name not in seen
             is_full = len(arguments.union(step.kernel.arguments)) > _room(setting) or total > _LONGEST
+            is_full |= len(run) >= most_steps(setting.target.cores)
             if run and (is_full or not is_short or (is_fresh and fresh >= _FUNCTIONS)):
                 yield run
                 run, arguments, fresh, total = [], set(), 0, 0

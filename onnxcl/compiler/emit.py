@@ -42,6 +42,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 return Operand("counters", 0, 4)
             scratch.append(Scratch(4 * x.words, first, 0))
             return Operand("scratch", len(scratch) - 1, 4)
+        assert isinstance(x, Tensor)
         item_bytes = setting.storage(x).item_bytes
         if x.value is not None:
             narrower = setting.stored_as.get(x)

@@ -20,6 +20,7 @@ from onnxcl.graph.quantized import WORD, Words, pad_axis
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.views import Pad, View
 from onnxcl.plan.target import Target
+from onnxcl.targets.dots import PLAIN_PAIRS
 
 _BYTES = (np.dtype("int8"), np.dtype("uint8"))
 _LONGEST = 2**31 // 255**2  # terms whose sum fits an int32
@@ -48,11 +49,10 @@ def integer_product(node: Tensor, inputs: list[Tensor], target: Target) -> Tenso
     """The result of a MatMul or a Conv, if its sides are bytes."""
     (x, w), conv = inputs, node.op if isinstance(node.op, Conv) else None
     is_single = conv.groups == 1 if conv else same(product(w.shape[:-2]), 1)
-    if (
-        target.dot is None
-        or not is_single
-        or (is_float(node.dtype) and target.options.precision != "fp32" and target.units)
-    ):
+    if target.dot is None or not is_single:
+        return None
+    has_quicker_floats = target.dot is PLAIN_PAIRS or (target.units and target.options.precision != "fp32")
+    if is_float(node.dtype) and has_quicker_floats:
         return None
     if (left := _activations(x)) is None or (right := _weights(w)) is None:
         return None
@@ -171,7 +171,7 @@ def _contract(left: Tensor, right: Tensor, dtype: DType, target: Target) -> Tens
     left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
     right = right.pad_to_multiple(3, tile.columns)
     panels = right.reshape((*right.shape[:3], right.shape[3] // tile.columns, tile.columns)).permute((0, 3, 1, 2, 4))
-    sums = Tensor.make(Contract(problem, tile, columns, integers=dtype), left, panels)
+    sums = Tensor.make(Contract(problem, tile, columns, integers=dtype, has_finite_weights=True), left, panels)
     return sums.bitcast(INT32).reshape(sums.shape[1:])
 
 

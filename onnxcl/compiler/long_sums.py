@@ -11,12 +11,17 @@ from onnxcl.graph.tensor import Tensor
 _LONG_SUM = 16384  # elements; a longer sum loses accuracy in one accumulator
 _LONG_COLUMN = 2048  # elements; where channels are innermost, they alone are too few to share out
 _FEW_COLUMNS = 32768
+_SMALL_GROUP, _MANY_PLACES = 64, 64
 _PART = 256  # elements that each step of a long sum folds
 
 
 def in_steps(op: Reduce, x: Tensor) -> Tensor:
     """The reduction's elements, in some shape and in a type that may be wider."""
     axes = list(op.axes)
+    if _is_by_group(x, axes):
+        sums = in_steps(Reduce(op.function, tuple(axes[:-1])), x)
+        by_channel = sums.reshape(1 if axis in axes[:-1] else size for axis, size in enumerate(x.shape))
+        return by_channel.reduce(op.function, axes[-1], keepdims=True)
     kept = product(size for axis, size in enumerate(x.shape) if axis not in axes)
     by_column = not same(product(x.shape[axes[-1] + 1 :]), 1) and hint(kept) < _FEW_COLUMNS
     longest = _LONG_COLUMN if by_column else _LONG_SUM
@@ -32,6 +37,13 @@ def in_steps(op: Reduce, x: Tensor) -> Tensor:
     if op.function == "add":
         assume(4 * _LONG_SUM - terms)  # the steps decide its accuracy too, so a far longer sum is planned again
     return x.reduce(op.function, axes, keepdims=True)
+
+
+def _is_by_group(x: Tensor, axes: Sequence[int]) -> bool:
+    """Whether it folds an image's places and groups of its channels. Each channel then goes first, in whole vectors."""
+    if len(axes) < 2 or axes[-1] != x.rank - 1 or x.rank - 2 in axes or same(x.shape[-2], 1):
+        return False
+    return hint(x.shape[-1]) <= _SMALL_GROUP and hint(product(x.shape[axis] for axis in axes[:-1])) >= _MANY_PLACES
 
 
 def _cut(x: Tensor, axes: Sequence[int]) -> tuple[int, int]:

@@ -197,7 +197,8 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
     packed = panels.permute((0, 3, 1, 2, 4) if operands == "fp32" else (0, 3, 1, 4, 2))
     if packed.value is None:
         packed = Tensor.make(Copy(), packed)
-    return Tensor.make(Contract(problem, tile, columns), left, packed)
+    is_finite = problem.taps > 1 and packed.value is not None and bool(np.isfinite(packed.value).all())
+    return Tensor.make(Contract(problem, tile, columns, has_finite_weights=is_finite), left, packed)
 
 
 def _may_round(right: Tensor, target: Target) -> bool:

@@ -41,21 +41,27 @@ class Matrices(NamedTuple):
 
 def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Target) -> int | None:
     """The size of the tiles, or None where the direct way is better. Known weights are mixed beforehand."""
-    is_plain = op == Conv((1, 1), (1, 1)) and same(weights[:2], (3, 3)) and x.dtype == FLOAT32
+    is_plain = op.strides == (1, 1) and op.groups == 1 and same(weights[:2], (3, 3)) and x.dtype == FLOAT32
+    is_plain &= is_known or op.dilations == (1, 1)
     # It needs floats, so it cannot compete with a matrix unit, nor with a CPU's weights in half the bytes.
     precision = target.options.precision
     is_exact = precision == "fp32" or not (target.units or (precision == "fp16" and target.backend == "cpu"))
     if not (target.options.winograd and is_plain and is_exact and all(multiple_of(n, 16) for n in weights[2:])):
         return None
     (batch, height, width, _), (_, _, channels, features) = map(hint, x.shape), map(hint, weights)
+    down, across = op.dilations
+    height, width = height - 2 * down, width - 2 * across  # of the result
 
     def cost(size: int | None) -> float:
         if size is None:
-            direct = Problem(1, batch * (height - 2) * (width - 2), features, 9, channels)
+            direct = Problem(1, batch * height * width, features, 9, channels)
             if precision == "fp16" and prefers_halves(direct, target):
                 direct = direct._replace(operands="fp16")
-            return _MARGIN * cycles(direct, target)
-        places, squares = (size + 2) ** 2, batch * math.ceil((height - 2) / size) * math.ceil((width - 2) / size)
+            # A CPU skips the taps that only meet padding.
+            inside = max(1 - 2 * down / (3 * height), 1 / 3) * max(1 - 2 * across / (3 * width), 1 / 3)
+            return _MARGIN * cycles(direct, target) * (inside if target.backend == "cpu" and down > 1 else 1)
+        places = (size + 2) ** 2
+        squares = batch * down * across * math.ceil(height / down / size) * math.ceil(width / across / size)
         mixed = [squares * channels, squares * features, *([] if is_known else [channels * features])]
         mixing = sum(cycles_to_move(8 * places * count, target) for count in mixed)
         return cycles(Problem(places, squares, features, 1, channels), target) + mixing
@@ -63,7 +69,22 @@ def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Tar
     return min((None, *_POINTS), key=cost)
 
 
-def convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
+def convolve(x: Tensor, weights: Tensor, dilations: tuple[int, ...], size: int, target: Target) -> Tensor:
+    """A dilated convolution is a plain one of each of the images that are interleaved in `x`."""
+    if dilations == (1, 1):
+        return _convolve(x, weights, size, target)
+    (batch, height, width, channels), (down, across), features = x.shape, dilations, weights.shape[3]
+    rows, columns = ceil_div(height, down), ceil_div(width, across)
+    x = x.pad_to_multiple(1, down).pad_to_multiple(2, across).reshape((batch, rows, down, columns, across, channels))
+    y = _convolve(
+        x.permute((0, 2, 4, 1, 3, 5)).reshape((batch * down * across, rows, columns, channels)), weights, size, target
+    )
+    y = y.reshape((batch, down, across, rows - 2, columns - 2, features)).permute((0, 3, 1, 4, 2, 5))
+    y = y.reshape((batch, (rows - 2) * down, (columns - 2) * across, features))
+    return y.slice(1, 0, height - 2 * down).slice(2, 0, width - 2 * across)
+
+
+def _convolve(x: Tensor, weights: Tensor, size: int, target: Target) -> Tensor:
     matrices, places, (_, _, channels, features) = _matrices(size), (size + 2) ** 2, weights.shape
     squares = _squares(x, size)
     if weights.value is not None:

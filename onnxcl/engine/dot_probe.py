@@ -45,8 +45,10 @@ def _best(context: Context) -> DotInstruction | None:
     is_unlisted = "flags" not in listed
     candidates = {x.name: x for x in context.traits.dots if is_unlisted or not x.flags or set(x.flags) & set(listed)}
     key = f"dot {compiler_digest()} {context.driver} {instruction_sets()}"
-    if not candidates or (known := cache.load("calibrations", key)) is not None:
-        return candidates.get(known.decode()) if candidates else None
+    if not candidates:
+        return None
+    if (known := cache.load("calibrations", key)) is not None:
+        return candidates.get(known.decode())
     name, target = (context.device.platform, context.device.name), context.target(Options())
     try:
         best = next((dot for dot in candidates.values() if _passes(name, replace(target, dot=dot))), None)

@@ -157,7 +157,7 @@ class Planner:
         """
         is_large = self.source.is_large
         lengths = {(name, axis): length for name, axis, length in donation.lengths(self.source, specs_of(values))}
-        history.lengths |= lengths
+        history.lengths.update(lengths.items())
         if is_large and not lengths:
             for name in self.source.required:
                 rank = len(getattr(values.get(name), "shape", ()))

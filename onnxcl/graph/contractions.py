@@ -38,6 +38,7 @@ class Contract(Primitive):
     right: Reading | None = None  # None if it is packed
     is_grouped: bool = False  # whether its tiles are too few for the device, and count on sharing a launch
     integers: DType | None = None
+    has_finite_weights: bool = False  # where that is known, and there is padding to skip
 
     def infer(self, *inputs: Spec) -> Spec:
         return Spec((*inputs[0].shape[:2], self.columns), FLOAT32 if self.integers is None else WORD)
@@ -104,7 +105,7 @@ class MatrixVector(Primitive):
         left, *gain = (x.swapaxes(1, 2).reshape(len(x), -1) for x in (inputs[0], *inputs[4:]))
         if self.normed:
             left = left * gain[0] / np.sqrt((left * left).sum(1, keepdims=True) / self.normed + self.epsilon)
-        return left @ self.weights.evaluate(*inputs[1:4]).T
+        return np.asarray(left @ self.weights.evaluate(*inputs[1:4]).T)
 
     def flops(self, result: Spec, *inputs: Spec) -> Dim:
         return 2 * product(result.shape) * self.weights.length

@@ -40,7 +40,7 @@ class Dequantize(Primitive):
             return words[..., : self.length]
         shifts = np.array([self.shift(place) for place in range(self.per_word(words.dtype))], words.dtype)
         codes = (words[..., None] >> shifts & 2**self.bits - 1).astype(np.uint8)
-        return codes.reshape(*words.shape[:-1], -1)[..., : self.length]
+        return np.asarray(codes.reshape(*words.shape[:-1], -1)[..., : self.length])
 
     def per_word(self, dtype: DType) -> int:
         return 1 if self.bits > 8 else 8 * dtype.itemsize // self.bits

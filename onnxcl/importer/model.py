@@ -168,8 +168,9 @@ class Model:
 
     def tensor(self, name: str) -> onnx.TensorProto:
         """An initializer, with its contents."""
-        if self._store is None or stored_block(tensor := self.initializers[name]) is None:
-            return self.initializers[name]
+        tensor: onnx.TensorProto = self.initializers[name]
+        if self._store is None or stored_block(tensor) is None:
+            return tensor
         fill(tensor := deepcopy(tensor), self._store)
         return tensor
 

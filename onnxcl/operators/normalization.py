@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from onnxcl.errors import ModelError
-from onnxcl.graph.dims import Shape
+from onnxcl.graph.dims import Shape, multiple_of, same
 from onnxcl.graph.dtypes import FLOAT32, FLOAT64, DType
 from onnxcl.graph.tensor import Tensor, constant, where
+from onnxcl.graph.views import Reshape
 from onnxcl.operators.arithmetic import pow_
 from onnxcl.operators.checks import broadcastable, dtype_of
 from onnxcl.operators.registry import operator
@@ -52,10 +53,20 @@ def batch_normalization(
 
 @operator("InstanceNormalization")
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    channels, wide = _channels(x), x.widen()
-    centred, _, variance = _moments(wide, range(2, x.rank))
+    channels, wide = _channels(x), _unflattened(x).widen()
+    centred, _, variance = _moments(wide, range(2, wide.rank))
     gain = _per_feature(scale, channels, wide, "scale") / (variance + epsilon).map("sqrt")
-    return (centred * gain + _per_feature(bias, channels, wide, "B")).cast(x.dtype)
+    return (centred * gain + _per_feature(bias, channels, wide, "B")).cast(x.dtype).reshape(x.shape)
+
+
+def _unflattened(x: Tensor) -> Tensor:
+    """PyTorch writes a group norm as an instance norm of flattened groups. Kept apart, channels can stay last."""
+    if not isinstance(x.op, Reshape) or x.rank != 3 or (image := x.inputs[0]).rank < 3:
+        return x
+    (batch, channels, *space), groups = image.shape, x.shape[1]
+    if not (same(batch, x.shape[0]) and isinstance(groups, int) and groups > 0 and multiple_of(channels, groups)):
+        return x
+    return image.reshape((batch, groups, channels // groups, *space))
 
 
 @operator("GroupNormalization")

@@ -10,6 +10,7 @@ from onnxcl.graph.dtypes import (
     FLOAT32,
     FLOAT64,
     INT32,
+    Data,
     DType,
     byte_float,
     element,
@@ -102,7 +103,7 @@ def _packed_weights(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, bl
     codes, zeros = ((y.numpy().astype(np.int16) - least).astype(np.uint8) for y in (x, zero))
     codes = np.moveaxis(codes, axis, place)
     rows = codes.reshape(-1, codes.shape[-1]) if block_size > 0 else codes.reshape(len(codes), -1)
-    scales = scale.numpy() if scale.dtype == FLOAT16 else scale.numpy().astype(FLOAT32)
+    scales: Data = scale.numpy() if scale.dtype == FLOAT16 else scale.numpy().astype(FLOAT32)
     scales, zeros = (np.moveaxis(y, axis, -1) if block_size > 0 else y for y in (scales, zeros))
     parameters = (constant(y.reshape(len(rows), -1) if y.size > 1 else y.reshape(())) for y in (scales, zeros))
     op = Dequantize(bits, block_size if block_size > 0 else rows.shape[1], rows.shape[1])

@@ -125,7 +125,7 @@ def _zero_points(zeros: Tensor | None, rows: int, blocks: int, bits: int) -> Ten
         raise ModelError(f"zero points cannot have the type {zeros.dtype}")
     width = math.ceil(blocks * bits / 8)
     packed = _rows(zeros, rows, width, "zero_points").reshape((rows, width, 1))
-    codes = packed.map("shift_right", constant(np.arange(0, 8, bits), np.uint8)) & 2**bits - 1
+    codes: Tensor = packed.map("shift_right", constant(np.arange(0, 8, bits), np.uint8)) & 2**bits - 1
     return codes.reshape((rows, width * 8 // bits)).slice(1, 0, blocks)
 
 

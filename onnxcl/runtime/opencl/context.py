@@ -144,7 +144,7 @@ class Context:
             self._posted.append(cl.enqueue_copy(self.queue, buffer, data, is_blocking=False))
 
     def clear(self, buffer: cl.Buffer) -> None:
-        cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), 0, buffer.size)
+        cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.uint8), 0, buffer.size)
 
     def copy_rows(self, target: Rows, source: Rows, count: int, length: int) -> None:
         cl.enqueue_copy(
