@@ -6,9 +6,9 @@ OpenCL lets a device be a few bits off. Elsewhere that is as harmless as any oth
 from onnxcl.graph.contractions import MatrixVector, PanelProduct
 from onnxcl.graph.dtypes import FLOAT32, is_float, widened
 from onnxcl.graph.graph import Graph
-from onnxcl.graph.primitives import Conv, Correlate, Map, MatMul, Primitive, Reduce
+from onnxcl.graph.primitives import Conv, Correlate, Map, MatMul, Primitive
 from onnxcl.graph.recurrence import Carried, Next
-from onnxcl.graph.tensor import Tensor, elementwise
+from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
 
 _EXACT: dict[Primitive, Map] = {Map("div"): Map("exact_div"), Map("sqrt"): Map("exact_sqrt")}
@@ -22,27 +22,7 @@ def round_correctly(graph: Graph, target: Target) -> Graph:
     inexact = {x for x in _decisive(graph, target) if x.op in _EXACT and widened(x.dtype) == FLOAT32}
     if not inexact:
         return graph
-
-    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        if node not in inexact:
-            return None
-        if _is_softmax(node):  # whose terms are rounded anyway, and whose sum has a reciprocal that is in range
-            return inputs[0] * elementwise("exact_div", 1, inputs[1])
-        return Tensor.make(_EXACT[node.op], *inputs)
-
-    return graph.rewrite(rule)
-
-
-def _is_softmax(node: Tensor) -> bool:
-    """Whether it is `e / sum(e)`, where `e` is `exp(x - max(x))` over the same axes."""
-    if node.op != Map("div"):
-        return False
-    terms, total = node.inputs
-    if terms.op != Map("exp") or total.inputs != (terms,) or terms.inputs[0].op != Map("sub"):
-        return False
-    x, peak = terms.inputs[0].inputs
-    axes = total.op.axes if isinstance(total.op, Reduce) else ()
-    return (total.op, peak.op, peak.inputs) == (Reduce("add", axes), Reduce("max", axes), (x,))
+    return graph.rewrite(lambda node, inputs: Tensor.make(_EXACT[node.op], *inputs) if node in inexact else None)
 
 
 def _decisive(graph: Graph, target: Target) -> set[Tensor]:
