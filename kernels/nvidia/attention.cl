@@ -118,9 +118,11 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     #pragma unroll
     for (int slab = 0; slab < {{ slabs }}; slab++)
         #pragma unroll
-        for (int block = 0; block < 8; block++) {
-            local const uint *key = keys + (block * 8 + foursome) * {{ key_pitch }} + slab * 8 + own;
-            {{ ptx.mma(operands, "scores[block]", "queries[slab]", "key[0]", "key[4]") }}
+        for (int block = 0; block < 8; block += 2) {
+            uint b[4];
+            {{ ptx.load_blocks("b", "(uint)(size_t)(keys + (block * 8 + member / 16 * 8 + member %% 8) * %d + slab * 8 + member / 8 %% 2 * 4)" % key_pitch) }}
+            {{ ptx.mma(operands, "scores[block]", "queries[slab]", "b[0]", "b[1]") }}
+            {{ ptx.mma(operands, "scores[block + 1]", "queries[slab]", "b[2]", "b[3]") }}
         }
 {% endif %}
     float high[2] = {peak[0], peak[1]}, scale[2];
@@ -128,9 +130,13 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
         const idx key = first + block * 8 + own * 2 + at % 2;
         const idx m = MIN(top + row + at / 2 * 8, {{ c(rows - 1) }}), j = MIN(key, {{ c(length - 1) }});
         {{ hooks.logit("scores[block][at]") }}
-        if (key >= {{ c(length) }}) scores[block][at] = -INFINITY;
-        high[at / 2] = fmax(high[at / 2], scores[block][at]);
     {% endcall %}
+    if (first + 64 > {{ c(length) }}) {
+        {% call each(8) %}
+        if (first + block * 8 + own * 2 + at % 2 >= {{ c(length) }}) scores[block][at] = -INFINITY;
+        {% endcall %}
+    }
+    {% call each(8) %}high[at / 2] = fmax(high[at / 2], scores[block][at]);{% endcall %}
     {% for i in range(2) %}
     {{ across("high[%d]" % i, "fmax(%s, other)") }}
     scale[{{ i }}] = peak[{{ i }}] == high[{{ i }}] ? 1 : native_exp(peak[{{ i }}] - high[{{ i }}]);
@@ -140,7 +146,8 @@ for (idx first = 0; first < {{ c(length) }}; first += 64) {
     if (high[{{ i }}] == -INFINITY) high[{{ i }}] = 0;
     {% endfor %}
     {% call each(8) %}
-        scores[block][at] = native_exp(scores[block][at] - high[at / 2]);
+        const float exponent = (scores[block][at] - high[at / 2]) * M_LOG2E_F;
+        {{ "scores[block][at] = exp2(exponent);" if emulated else ptx.power_of_two("scores[block][at]", "exponent") }}
         total[at / 2] += scores[block][at];
         {% if hooks.factor is not none %}
         const idx key = first + block * 8 + own * 2 + at % 2, m = MIN(top + row + at / 2 * 8, {{ c(rows - 1) }}), j = key;

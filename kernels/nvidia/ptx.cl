@@ -33,6 +33,9 @@ asm volatile("mma.sync.aligned.{{ "m16n8k16.row.col.f32.f16.f16" if operands == 
     : {% for k in range(4) %}"r"({{ a }}[{{ k }}]), {% endfor %}"r"({{ b0 }}), "r"({{ b1 }}));
 {% endmacro %}
 
+{# One instruction, since a result that would be denormal may be zero. #}
+{% macro power_of_two(to, x) %}asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({{ to }}) : "f"({{ x }}));{% endmacro %}
+
 {# Get `x` from the work-item whose number differs by the bits of `reach`. #}
 {% macro swap(to, x, reach) %}asm volatile("shfl.sync.bfly.b32 %0, %1, {{ reach }}, 31, -1;" : "=f"({{ to }}) : "f"({{ x }}));{% endmacro %}
 

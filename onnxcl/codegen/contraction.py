@@ -27,8 +27,7 @@ from onnxcl.graph.dims import (
     substitute,
     terms,
 )
-from onnxcl.graph.dtypes import AS_FLOAT16, element
-from onnxcl.graph.quantized import WORD
+from onnxcl.graph.dtypes import AS_FLOAT16
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Tile
 from onnxcl.graph.views import Pad, View
@@ -50,6 +49,15 @@ class Run(NamedTuple):
     offset: Dim
     conditions: list[Dim]
     stride: int  # between its elements; only a CPU's template takes other than 1
+
+    @property
+    def first_offset(self) -> Dim:
+        return substitute(self.offset, lambda atom: 0 if atom.key == "tap" else None)
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether a tap lies equally far from the first in every row, as it does not in an image that is upsampled."""
+        return names(self.offset - self.first_offset).isdisjoint(("g", "m"))
 
 
 def find_run(left: Tensor) -> Run | None:
@@ -162,17 +170,20 @@ class Hooks:
         return self.kernel.storage(self.right).storage + suffix(lanes)
 
     def weight(self, stored: str, lanes: int) -> str:
-        if self.op.integers is not None and (fields := WORD.itemsize // self.op.integers.itemsize) < 4:
-            wide = element(self.op.integers).storage
-            return f"as_uint{lanes}(convert_{wide}{lanes * fields}(as_char{lanes * fields}({stored})))"
+        if self.op.integers == np.int16:  # no vector has more than 16 shorts
+            halves = (
+                f"as_uint{lanes // 2}(convert_short{lanes}(as_char{lanes}({stored}.{half})))" for half in ("lo", "hi")
+            )
+            whole = f"as_uint{lanes}(convert_short{2 * lanes}(as_char{2 * lanes}({stored})))"
+            return whole if lanes < 16 else f"((uint16)({', '.join(halves)}))"
         return self.kernel.storage(self.right).decode.format(stored, n=lanes)
 
     def row_offset(self) -> str:
         """The part of a run's offset that all taps share."""
-        return self.kernel.text(self._first_offset)
+        return self.kernel.text(self._run.first_offset)
 
     def tap_offset(self) -> str:
-        return self.kernel.text(self._run.offset - self._first_offset)
+        return self.kernel.text(self._run.offset - self._run.first_offset)
 
     def inside(self) -> str:
         """Whether row `m` reads the image at `tap`, rather than its padding."""
@@ -231,10 +242,6 @@ class Hooks:
         run = find_run(self.left)
         assert run is not None
         return run
-
-    @cached_property
-    def _first_offset(self) -> Dim:
-        return substitute(self._run.offset, lambda atom: 0 if atom.key == "tap" else None)
 
     @cached_property
     def _zeros(self) -> Tensor:

@@ -143,7 +143,9 @@ def _is_addressable(left: Tensor, operands: Precision) -> bool:
     if operands != "fp32" and not _may_narrow(left):
         return False
     run = find_run(left) if is_shallow(left) else None
-    return run is not None and run.stride == 1 and multiple_of(run.offset, _CHUNK[operands])
+    if run is None or (operands != "fp32" and not run.is_separable):
+        return False
+    return run.stride == 1 and multiple_of(run.offset, _CHUNK[operands])
 
 
 def contract_in_parts(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
