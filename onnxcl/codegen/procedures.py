@@ -73,7 +73,7 @@ def render_sort(group: Group, setting: Setting) -> Rendered:
     rows, length = keys.shape
     room = op.count + larger(op.count, _WIDEST)
     capacity = ceil_div(smaller(length, room + _WIDEST) + 1, _WIDEST) * _WIDEST
-    words = 2 * capacity * (keys.dtype.itemsize // 4 + 1)
+    words = capacity * keys.dtype.itemsize  # two lists of pairs
     most = smaller(rows, setting.target.cores)
     return kernel.render(
         "cpu/sort",
