@@ -17,7 +17,7 @@ from onnxcl.errors import ConversionError, InputError
 
 Values = Mapping[str, NDArray[Any]]
 
-_TOLERANCE = {2: 2e-2, 4: 2e-3, 8: 2e-3}  # the largest error over the largest value, by the bytes of an element
+_TOLERANCE, _TOLERANCE_OF_HALVES = 2e-3, 2e-2  # the largest error over the largest value
 _NOISE = 1e-5  # what rounding leaves of a result that is truly zero, such as the mean of normalised values
 _REWRITE = "Rewrite that part of the model with other operations."
 
@@ -26,12 +26,16 @@ def check_pure(pure: Pure, feed: Values) -> None:
     """Compare with TensorFlow's own result. No variable changes, since TensorFlow works on copies."""
     feed = {name: np.asarray(np.nan_to_num(value, posinf=0, neginf=0)) for name, value in feed.items()}
     expected = _run_tensorflow(pure, feed)
+    feed = feed if pure.host is None else pure.host.extended(feed)
+    halves = (tf.float16, tf.bfloat16)
+    is_coarse = any(x.dtype in halves for operation in pure.function.graph.get_operations() for x in operation.outputs)
+    tolerance = _TOLERANCE_OF_HALVES if is_coarse else _TOLERANCE
     actual = _run_onnx(pure.model, feed)
-    wrong = _first_wrong(list(expected), actual, expected)
+    wrong = _first_wrong(list(expected), actual, expected, tolerance)
     if wrong in pure.updates.values():
         # A metric jumps where two scores swap places, so it is fairly judged only on the very same scores.
         actual = _run_onnx(*_given_outputs(pure, feed, expected))
-        wrong = _first_wrong(list(pure.updates.values()), actual, expected)
+        wrong = _first_wrong(list(pure.updates.values()), actual, expected, tolerance)
     if wrong is not None:
         raise ConversionError(f"The export disagrees with TensorFlow about '{wrong}'.\n{_REWRITE}")
 
@@ -91,15 +95,15 @@ def _given_outputs(pure: Pure, feed: Values, expected: Values) -> tuple[onnx.Mod
     return model, given
 
 
-def _first_wrong(names: Sequence[str], actual: Values, expected: Values) -> str | None:
-    return next((name for name in names if not _agree(actual[name], expected[name])), None)
+def _first_wrong(names: Sequence[str], actual: Values, expected: Values, tolerance: float) -> str | None:
+    return next((name for name in names if not _agree(actual[name], expected[name], tolerance)), None)
 
 
-def _agree(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+def _agree(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
-    if expected.dtype.kind != "f":
+    if expected.dtype.kind in "biu":
         return np.array_equal(actual, expected)
     finite = np.isfinite(expected)
     error = np.abs(actual[finite].astype(np.float64) - expected[finite]).max(initial=0)
-    return bool(error <= _TOLERANCE[expected.itemsize] * np.abs(expected[finite]).max(initial=0) + _NOISE)
+    return bool(error <= tolerance * np.abs(expected[finite]).max(initial=0) + _NOISE)

@@ -1,7 +1,7 @@
 """A traced function becomes a graph without state: its variables are inputs, and their new values are outputs."""
 
 import graphlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tensorflow.python.ops import handle_data_util
 
 from onnxcl.errors import ConversionError
 
+MARK = "onnxcl_tape_"  # begins the name of a node that `marks.py` has inserted
 _ASSIGNMENTS = {"AssignVariableOp": "Identity", "AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 
 
@@ -22,22 +23,42 @@ def value_spec(tensor: Any) -> Any:
     return tf.TensorSpec(tf.TensorShape(held.shape), held.dtype)
 
 
-def unbind(function: Any) -> tuple[Any, dict[str, str]]:
-    """A GraphDef in which each handle is a placeholder for a value, and for those assigned to, their last value."""
-    handles = {tensor.op.name: value_spec(tensor) for tensor in function.inputs if tensor.dtype == tf.resource}
-    data = _Inlined(function, handles)
+def unbind(function: Any, variables: Collection[Any], prepare: Callable[[Any], None]) -> tuple[Any, dict[str, str]]:
+    """A GraphDef in which the `variables`' handles are placeholders for values, and the last values assigned.
+
+    `prepare` may change the GraphDef first.
+    """
+    handles = {tensor.op.name: value_spec(tensor) for tensor in variables}
+    data = _Inlined(function, handles, prepare)
     roots = {name: name for name in handles}  # the variable that each handle stands for
+    marks: dict[str, tuple[str, ...]] = dict.fromkeys(handles, ())  # that the handle has passed
     order = _in_order(data.graph_def)
     for node in order:
         if node.op == "Identity" and node.attr["T"].type == tf.resource and node.input[0] in roots:
             roots[node.name] = roots[node.input[0]]
+            marks[node.name] = (*marks[node.input[0]], *[node.name] * node.name.startswith(MARK))
     graph = convert_to_constants._replace_variables_by_constants(data)[0]
     nodes = {node.name: node for node in graph.node}
     latest: dict[str, str] = {}
+    copies: dict[tuple[str, str], str] = {}
+
+    def value_of(handle: str) -> str:
+        """No gradient goes back through an assignment. The marks of a handle go to each of its values."""
+        root = roots[handle]
+        value = latest.get(root, root)
+        for stem in (*[f"{value}/assigned"] * (root in latest), *marks[handle]):
+            if (stem, value) not in copies:
+                operation = "Identity" if stem in marks[handle] else "StopGradient"
+                copy = graph.node.add(name=f"{stem}/{len(copies)}", op=operation, input=[value])
+                copy.attr["T"].type = handles[root].dtype.as_datatype_enum
+                copies[stem, value] = copy.name
+            value = copies[stem, value]
+        return value
+
     for node in (nodes[node.name] for node in order):
         # The edges that order reads and writes have done their job. The others only keep assertions alive.
         sources = [name for name in node.input if not name.startswith("^")]
-        node.input[:] = [latest.get(roots[name], roots[name]) if name in roots else name for name in sources]
+        node.input[:] = [value_of(name) if name in roots else name for name in sources]
         if node.name in handles:
             as_placeholder(node, handles[node.name])
         elif node.op in _ASSIGNMENTS and sources[0] in roots:
@@ -68,8 +89,9 @@ def as_placeholder(node: Any, spec: Any) -> None:
 class _Inlined(convert_to_constants._FunctionConverterData):  # type: ignore[misc]
     """TensorFlow's freezer retypes reads, loops and branches. It gets zeros, since the constants are not kept."""
 
-    def __init__(self, function: Any, handles: Mapping[str, Any]) -> None:
+    def __init__(self, function: Any, handles: Mapping[str, Any], prepare: Callable[[Any], None]) -> None:
         graph = function.graph.as_graph_def()
+        prepare(graph)
         for holder in (*graph.node, *graph.library.function, *(n for f in graph.library.function for n in f.node_def)):
             for marker in ("_XlaMustCompile", "_noinline", "_lower_using_switch_merge"):
                 if marker in holder.attr:

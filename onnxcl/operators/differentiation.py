@@ -1,9 +1,10 @@
-"""The operator that differentiates a part of its own model."""
+"""The operators that differentiate a part of their own model."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxcl.errors import ModelError
 from onnxcl.gradients import gradients
+from onnxcl.gradients.tapes import Deferred, Watched, tag_of, tape_gradients
 from onnxcl.graph.dtypes import is_float
 from onnxcl.graph.node import current_scope
 from onnxcl.graph.primitives import Marked
@@ -29,3 +30,21 @@ def gradient(
     nonempty = [x for x in watched if 0 not in x.shape]
     found = dict(zip(nonempty, gradients(result, nonempty), strict=True))
     return [found.get(x) or full(x.shape, 0, x.dtype) for x in watched]
+
+
+@operator("onnxcl.Watch")
+def watch(x: Tensor, *, tape: int, number: int) -> Tensor:
+    """`x`, as it enters what a traced gradient tape has recorded."""
+    return Tensor.make(Marked(tag=Watched(tape, number)), x)
+
+
+@operator("onnxcl.TapeGradient")
+def tape_gradient(target: Tensor, *watched: Tensor, tape: int, deferred: int = 0) -> list[Tensor]:
+    """Unlike Gradient, it computes nothing again, and can leave its work until a training step has its layout."""
+    tags = [tag for x in watched if isinstance(tag := tag_of(x), Watched)]
+    if len(tags) < len(watched):
+        raise ModelError("what its gradient tape recorded needs the host, for a branch, an open loop or a size")
+    if deferred:
+        return [Tensor.make(Marked(tag=Deferred(tag)), x, target) for tag, x in zip(tags, watched, strict=True)]
+    found = tape_gradients(target, tape)
+    return [found.get(tag) or full(x.shape, 0, x.dtype) for tag, x in zip(tags, watched, strict=True)]

@@ -55,6 +55,11 @@ class Batches(ABC):
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
         """A lap from batch `start` on. `order` seeds a shuffle, where the data allows one."""
 
+    def first(self) -> Batch:
+        """The first batch, which the next lap gives again."""
+        with closing(once(self, 1)) as batches:
+            return next(batches)
+
     def fingerprint(self) -> int | None:
         """A checksum of a few samples, where they can be read without disturbing the data."""
         return None
@@ -121,7 +126,8 @@ class Arrays(Batches):
 
     def fingerprint(self) -> int:
         rows = np.linspace(0, self.samples - 1, 3, dtype=int)
-        return zlib.crc32(b"".join(np.asarray(leaf[rows]).tobytes() for leaf in leaves(self._whole)))
+        samples = [np.asarray(leaf[rows]) for leaf in leaves(self._whole)]
+        return zlib.crc32(b"".join(repr(x.tolist()).encode() if x.dtype == object else x.tobytes() for x in samples))
 
     def split(self, fraction: float, batch_size: int | None) -> tuple["Arrays", "Arrays"]:
         """As in Keras, the last samples are the ones that are set aside."""
@@ -173,17 +179,29 @@ class _Iterated(Batches):
 
     def __init__(self, data: Any) -> None:
         self._data = data
+        self._begun: Iterable[Any] | None = None  # a lap that `first` has looked into
         with suppress(TypeError):
             self.length = len(data)
         self.is_endless = hasattr(data, "cardinality") and int(data.cardinality()) == _INFINITE_CARDINALITY
 
     def lap(self, start: int = 0, order: Sequence[int] | None = None) -> Stream:
-        for item in itertools.islice(self._data, start, None):
+        for item in itertools.islice(self._next_lap(), start, None):
             yield _unpacked(item)
+
+    def first(self) -> Batch:
+        items = iter(self._next_lap())
+        if not (head := list(itertools.islice(items, 1))):
+            raise ran_dry()
+        self._begun = itertools.chain(head, items)
+        return _unpacked(head[0])
 
     def skip(self, laps: int) -> None:
         for _ in range(laps):
-            deque(self._data, maxlen=0)
+            deque(self._next_lap(), maxlen=0)
+
+    def _next_lap(self) -> Iterable[Any]:
+        begun, self._begun = self._begun, None
+        return self._data if begun is None else begun
 
 
 def check_ends(batches: Batches, steps: int | None, name: str) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +23,9 @@ from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Owner, Progress
 from onnxcl.training.state import TrainingState
 
-_FORMAT, _VERSION = "onnxcl.checkpoint", 2
+_FORMAT, _VERSION = "onnxcl.checkpoint", 3
+_KERAS_SLOTS = {"peak": "velocity_hat", "average": "average_gradient"}  # by their names up to version 2
+_ITERATION = "iteration", ""
 ELSEWHERE = "Choose another place for this run's checkpoint, or delete that one to start again."
 
 
@@ -64,11 +66,13 @@ class Checkpoint:
                     f"The checkpoint '{path}' is of a run with other weights frozen: {unwanted[0]} is trained there, "
                     f"but frozen here. To go on with it, name {listing(unwanted)} in trainable=. {advice}"
                 )
+        if state.source.traces_update and self.optimizer and _ITERATION not in self.progress.slots:
+            own = own._with_keras_slots()
         trained, to_train = dict.fromkeys(own.trainable, "trained"), dict.fromkeys(state.source.trainable, "trained")
         for what, found in (
             ("another model", difference(_types(own.progress.variables), _types(variables))),
             ("a run with other weights frozen", difference(trained, to_train, "frozen")),
-            ("another optimizer", difference(self.optimizer, _settings(state.source.optimizer))),
+            ("another optimizer", difference(_set(self.optimizer), _set(_settings(state.source.optimizer)), "unset")),
         ):
             if found:
                 raise InputError(f"The checkpoint '{path}' is of {what}: {found}. {advice}")
@@ -88,6 +92,11 @@ class Checkpoint:
         kept = {name: x for name, x in stored.items() if name in variables}
         trained = [*own.trainable, *(name for name in state.source.trainable if name not in stored)]
         return replace(own, progress=replace(own.progress, variables=variables | kept), trainable=trained)
+
+    def _with_keras_slots(self) -> Self:
+        """Up to version 2, a Keras model had the slots of our own optimizers, which count no steps."""
+        slots = {(_KERAS_SLOTS.get(slot, slot), name): x for (slot, name), x in self.progress.slots.items()}
+        return replace(self, progress=replace(self.progress, slots=slots | {_ITERATION: np.array(self.progress.steps)}))
 
     def _renamed(self, owners: Mapping[str, Collection[Owner]]) -> Self:
         def of(name: str) -> Collection[Owner]:
@@ -142,7 +151,7 @@ class Checkpoint:
         if not fits(tree, STATE):
             raise damaged
         slots = {(slot, name): x for slot, values in tree.pop("slots").items() for name, x in values.items()}
-        if not tree["variables"].keys() >= {*tree["trainable"], *(name for _, name in slots)}:
+        if not tree["variables"].keys() >= {*tree["trainable"], *(name for _, name in slots if name)}:
             raise damaged
         return cls(Progress(tree.pop("variables"), slots, tree.pop("steps")), **tree)
 
@@ -164,7 +173,10 @@ def fixed_rate(state: TrainingState) -> float | None:
 
 def check_finite(progress: Progress, state: TrainingState) -> None:
     trainable = set(state.source.trainable)
-    for name, value in (*progress.variables.items(), *((name, x) for (_, name), x in progress.slots.items())):
+    for name, value in (
+        *progress.variables.items(),
+        *((name or slot, x) for (slot, name), x in progress.slots.items()),
+    ):
         # A frozen mask may well hold infinities.
         if not np.isfinite(value).all() and (name in trainable or np.isnan(value).any()):
             raise TrainingError(
@@ -189,13 +201,13 @@ def _types(arrays: Mapping[str, Data]) -> dict[str, str]:
 
 
 def _settings(optimizer: Optimizer | None) -> dict[str, Any]:
-    """The optimizer's settings except the learning rate, which may change in the course of a run."""
-    if optimizer is None:
-        return {}
-    values = {item.name: getattr(optimizer, item.name) for item in fields(optimizer) if item.name != "learning_rate"}
-    # Keras hands some of them back rounded to float32.
-    numbers = {name: None if value is None else float(f"{value:.6g}") for name, value in values.items()}
-    return {"the kind": type(optimizer).__name__, **numbers}
+    """Keras hands some of them back rounded to float32."""
+    described = {} if optimizer is None else optimizer._described()
+    return {name: x if x is None or isinstance(x, str) else float(f"{x:.6g}") for name, x in described.items()}
+
+
+def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value}
 
 
 def _encode(value: Any, where: str, arrays: dict[str, Data]) -> Any:

@@ -136,10 +136,10 @@ def partitioned(
         return any(node.op_type == "BatchNormalization" or step.BATCH_NORM in node.name for node in nodes)
 
     batch = {name for name, spec in feed.items() if same(spec.shape[:1], (rows,))}
-    updated = {name for name in graph.inputs if name.startswith(step.UPDATED)}
-    sharding = Sharding(graph.nodes, rows, batch, updated, lambda x: local_batch_norm and is_batch_norm(x))
+    pending = {name for name in graph.inputs if name.startswith(step.PENDING)}
+    sharding = Sharding(graph.nodes, rows, batch, pending, lambda x: local_batch_norm and is_batch_norm(x))
     work = {x: _multiplications(x) for x in graph.nodes}
-    # Metrics that read the updated weights are no reason to give up the workers.
+    # The update, and metrics that read the updated weights, are no reason to give up the workers.
     coupled = {x: cause for x, cause in sharding.coupled.items() if cause.inputs}
     if 2 * sum(work[x] for x in coupled) > sum(work.values()):
         cause = coupled[max(coupled, key=work.__getitem__)]

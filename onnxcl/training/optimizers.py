@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnxcl.errors import InputError
 from onnxcl.graph.tensor import Tensor
@@ -46,6 +46,11 @@ class Optimizer:
     def _slots(self) -> tuple[str, ...]:
         """What it keeps for each weight, of that weight's shape and starting from zero."""
         raise NotImplementedError
+
+    def _described(self) -> dict[str, Any]:
+        """Its settings except the learning rate, which may change in the course of a run."""
+        settings = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "learning_rate"}
+        return {"the kind": type(self).__name__, **settings}
 
     def _step_size(self, rate: float, steps: int) -> float:
         """What `_move` multiplies by, after `steps` steps. The host works it out, so no schedule needs a rebuild."""

@@ -32,6 +32,7 @@ class Partition:
     def __init__(self, sharding: Sharding, graph: Graph, trained: Collection[str]) -> None:
         """`trained` are the weights that have gradients."""
         self.sharding, self._graph = sharding, graph
+        self._target = step.TARGET if step.TARGET in graph.outputs else step.LOSS
         self._weights = {name: graph.inputs[name] for name in trained}
         reached = in_order(graph.outputs.values(), lambda x: () if self._is_on_cut(x) else x.inputs)
         self.cut = {f"\0cut\0{number}": x for number, x in enumerate(reached) if self._is_on_cut(x)}
@@ -49,7 +50,7 @@ class Partition:
         graph, moving = self._after_cut(), active_nodes(self._weights.values(), self._graph.nodes)
         names = [name for name, x in self.cut.items() if x in moving]
         with building():
-            found = gradients(graph.outputs[step.LOSS], [graph.inputs[name] for name in names])
+            found = gradients(graph.outputs[self._target], [graph.inputs[name] for name in names])
         return Graph({name: g for name, g in zip(names, found, strict=True) if g is not None})
 
     def finish(self, given: Collection[str], update: step.Update) -> Graph:
@@ -59,10 +60,12 @@ class Partition:
             outputs = dict(zip(graph.outputs, with_histories(list(graph.outputs.values())), strict=True))
             weights = {name: graph.inputs.get(name, x) for name, x in self._weights.items()}
             by_weight = {}
-            for (name, x), own in zip(weights.items(), gradients(outputs[step.LOSS], [*weights.values()]), strict=True):
+            for (name, x), own in zip(
+                weights.items(), gradients(outputs[self._target], [*weights.values()]), strict=True
+            ):
                 parts = [] if own is None else [own]
                 parts += [Tensor.make(Input(step.gradient_name(name), *x.spec))] if name in given else []
-                by_weight[name] = sum(parts[1:], parts[0])
+                by_weight[name] = sum(parts[1:], parts[0]) if parts else full(x.shape, 0, x.dtype)
             return Graph(outputs | update(weights, by_weight))
 
     def shard(self, first: Dim, count: Dim, wanted: Collection[str], weighed: Collection[str]) -> Graph:

@@ -14,6 +14,7 @@ from onnxcl.training.optimizers import Optimizer
 
 Mode: TypeAlias = Literal["train", "evaluate", "predict"]
 Values: TypeAlias = Mapping[str, Data]
+Slot: TypeAlias = tuple[str, str]  # the optimizer's name for it, and its variable's, or "" if it belongs to none
 
 
 class Batch(NamedTuple):
@@ -45,6 +46,11 @@ class Pass:
     updates: Mapping[str, str] = field(default_factory=dict)  # the next value of a variable or of metric state
     metric_state: Values = field(default_factory=dict)  # the metric state before the first batch
     finish: Callable[[Mapping[str, Tensor], Callable[[str], Tensor]], Mapping[str, Tensor]] | None = None
+    on_host: Callable[[Values], dict[str, Data]] = dict  # makes the inputs of `model` from a batch's feed
+    # For a source that `traces_update`: the inputs that are slots, and the outputs that are the weights' gradients.
+    slots: Mapping[str, Slot] = field(default_factory=dict)
+    gradients: Mapping[str, str] = field(default_factory=dict)
+    loss_scale: str | None = None  # what those have been multiplied by
 
 
 @dataclass
@@ -52,7 +58,7 @@ class Progress:
     """How far a model has been trained."""
 
     variables: dict[str, Data]  # weights, moving statistics and the states of generators
-    slots: dict[tuple[str, str], Data] = field(default_factory=dict)  # by the optimizer's name for it, and variable
+    slots: dict[Slot, Data] = field(default_factory=dict)
     steps: int = 0
 
 
@@ -60,12 +66,17 @@ class Source(ABC):
     trainable: Sequence[str]  # the variables that the optimizer moves
     optimizer: Optimizer | None
     undecayed: frozenset[str] = frozenset()  # the trainable variables that weight decay leaves alone
+    traces_update = False  # whether a pass takes its own gradients and updates the weights. It may then add slots
     owners: Mapping[str, Collection[Owner]] = {}  # of the tensors that an exporter has renamed or merged
     keras_model: Any = None
 
     @abstractmethod
     def read(self) -> Progress:
         """Where training starts. Slots that are missing start from zero."""
+
+    def read_slots(self, slots: Collection[Slot]) -> dict[Slot, Data]:
+        """Where those that a pass has added start."""
+        return {}
 
     @abstractmethod
     def feed(self, batch: Batch) -> dict[str, Data]:

@@ -30,7 +30,7 @@ from onnxcl.runtime.stepper import Pending, Stepper, Variable
 from onnxcl.training import step
 from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned, with_frame
 from onnxcl.training.optimizers import Optimizer
-from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
+from onnxcl.training.source import Batch, Mode, Pass, Progress, Slot, Source, Values
 from onnxcl.training.store import Store
 
 Job: TypeAlias = Mode | Literal["gradients"]
@@ -61,7 +61,7 @@ class _Plans:
 
     mode: Pass
     model: Model
-    clock: dict[str, Spec]  # the inputs for the step count and the rate, if the pass reads them
+    clock: dict[str, Spec]  # the input for the rate, if the pass reads it
     variants: Variants[_Steps, tuple[_Steps, Any]] = field(
         default_factory=lambda: Variants(with_frame, _PLANS, _EXACT_PLANS)
     )
@@ -90,12 +90,15 @@ class TrainingState:
         self._metric_starts: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # as they start
         self._early: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # set before a pass has used them
         self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
+        self._updated: set[str] = set()  # by any pass so far
+        self._traced_slots: dict[Slot, Data | None] = {}  # with their first values, where those are not zeros
         self.workers: Workers | None = None  # that share each training step; set before the first
         self.counted: Mode | None = None  # whose metrics a batch has changed, until somebody has seen to them
         start = source.read()
         self._names, self.steps = list(start.variables), 0
         self._store.write(start.variables)
         self._compiled_for = source.optimizer
+        self._adopt(start.slots if source.traces_update else {})
         self.restore(start)
 
     @property
@@ -113,7 +116,7 @@ class TrainingState:
         self.source.optimizer = replace(self._optimizer, learning_rate=float(rate) if isinstance(rate, Real) else rate)
 
     def train(self, batch: Batch) -> SupportsFloat:
-        loss = Loss(self._run("train", batch, {step.RATES: self._rates()}))
+        loss = Loss(self._run("train", batch, {} if self.source.traces_update else {step.RATES: self._rates()}))
         self.steps, self.counted = self.steps + 1, "train"
         return loss
 
@@ -168,9 +171,15 @@ class TrainingState:
 
     def restore(self, progress: Progress) -> None:
         slots = {}
-        for slot, name in self._slots():
-            value = progress.slots.get((slot, name), self._zeros_like(name))
-            slots[step.slot_name(slot, name)] = self._fitting(name, value)
+        if self.source.traces_update:  # those that no pass has shown yet wait for it
+            unknown = {key: x for key, x in progress.slots.items() if key not in self._traced_slots}
+            self._store.write({step.slot_name(*key): x for key, x in unknown.items()})
+            self._traced_slots |= dict.fromkeys(unknown)
+        for key in self._slots():
+            held = step.slot_name(*key)
+            like = held if self.source.traces_update else key[1]
+            value = progress.slots.get(key, self._traced_slots.get(key))
+            slots[held] = self._zeros_like(like) if value is None else self._fitting(like, value)
         self.set_weights(progress.variables)
         self._store.write(slots)
         self.steps = progress.steps
@@ -198,7 +207,16 @@ class TrainingState:
         spec = self._store.specs[name]
         return np.zeros(tuple(map(int, spec.shape)), spec.dtype)
 
-    def _slots(self) -> list[tuple[str, str]]:
+    def _adopt(self, slots: Mapping[Slot, Data]) -> None:
+        for key, value in slots.items():
+            if key not in self._traced_slots:
+                self._store.write({step.slot_name(*key): value})
+                self._traced_slots[key] = value if value.any() else None
+            self._store.check(step.slot_name(*key), value)
+
+    def _slots(self) -> list[Slot]:
+        if self.source.traces_update:
+            return list(self._traced_slots)
         slots = self.source.optimizer._slots if self.source.optimizer else ()
         return [(slot, name) for name in self.source.trainable for slot in slots]
 
@@ -222,18 +240,25 @@ class TrainingState:
         self._plans.clear()
 
     def _run(self, job: Job, batch: Batch, extra: Mapping[str, Data]) -> Pending:
-        feed = {name: plain(x) for name, x in self.source.feed(batch).items()}
-        for name, x in feed.items():
+        given = self.source.feed(batch)
+        for name, x in given.items():
             if x.shape[:1] == (0,):
                 raise InputError(f"The batch is empty: {name!r} has shape {x.shape}.")
         mode = self.source.pass_for("train" if job == "gradients" else job, batch)
+        feed = {name: plain(x) for name, x in mode.on_host(given).items()}
         if (job, id(mode)) not in self._plans:
+            if mode.slots:
+                self._adopt(self.source.read_slots(set(mode.slots.values())))
+            self._updated.update(mode.updates)
+            if not self._fixed.isdisjoint(mode.updates):
+                self._forget_plans()
+                self._fixed -= self._updated
             self._plans[job, id(mode)] = _Plans(mode, Model(mode.model, is_ours=True), _clock_of(mode))
         plans = self._plans[job, id(mode)]
         stepper, frame = plans.variants.find(feed, {}) or self._add_plan(job, plans, feed)
         entropy = np.array([self.steps % 2**32, self.seed % 2**32, (self.seed >> 32 ^ self.steps) % 2**32], np.uint32)
         for name, spec in plans.clock.items():
-            feed[name] = np.array(self.steps if name == step.STEPS else self.learning_rate, spec.dtype)
+            feed[name] = np.array(self.learning_rate, spec.dtype)
         return stepper.step(frame, {**feed, **extra, ENTROPY: entropy})
 
     def _add_plan(self, job: Job, plans: _Plans, feed: Mapping[str, Data]) -> tuple[_Steps, Any]:
@@ -250,27 +275,31 @@ class TrainingState:
         symbols = patterns.symbols
         mode, model, store, trainable = plans.mode, plans.model, self._store, set(self.source.trainable)
         homes = {name: name for name in self._names} | self._metric_homes(job, mode)
+        homes |= {name: step.slot_name(*key) for name, key in mode.slots.items()}
         if job in ("train", "gradients"):
-            self._fixed = set(self._names) - trainable - set(mode.updates)
+            self._fixed = set(self._names) - trainable - self._updated
         specs = {name: store.specs[home] for name, home in homes.items()} | plans.clock
-        specs |= {step.updated_name(name): spec for name, spec in specs.items()}
-        graph = step.lower_pass(model, mode, specs | feed, self._engine.target.lacking)
-        natural = step.natural_orders(graph)
-        natural = {name.removeprefix(step.UPDATED): order for name, order in natural.items()} | natural
+        graph = step.lower_pass(model, mode, specs | feed, self._engine.target.lacking, job == "gradients")
+        # A traced update reads a weight beside its slots, so all are stored as the model has them.
+        natural = dict.fromkeys(graph.inputs) if self.source.traces_update else step.natural_orders(graph)
         used = [name for name in homes if (name in natural or name in mode.updates) and name not in self._fixed]
         variables = {name: store.variable(homes[name], natural.get(name)) for name in used}
         constants = {name: store.read(name) for name in natural if name in self._fixed}
         graph = step.bind(graph, constants, {name: variable.order for name, variable in variables.items()})
         build = partial(self._stepper, model, symbols, variables)
-        if job in ("evaluate", "predict"):
-            return build(graph)
-        if job == "gradients":
+        update: step.Update = step.as_pending
+        if self.source.traces_update or job in ("evaluate", "predict"):
+            whole = step.with_tapes(graph, model)
+        elif job == "gradients":
             graph = Graph({step.LOSS: graph.outputs[step.LOSS]})
-            return build(step.differentiate(graph, model, trainable, lambda _, by_weight: by_weight))
-        update = partial(step.update, self._optimizer, self.source.undecayed)
-        whole = step.differentiate(graph, model, trainable, update)
-        if self.workers is not None:
+            whole = step.differentiate(graph, model, trainable, lambda _, by_weight: by_weight)
+        else:
+            update = partial(step.update, self._optimizer, self.source.undecayed)
+            whole = step.differentiate(graph, model, trainable, update)
+        if self.workers is not None and job == "train":
             trained = [name for name in graph.inputs if name in trainable and step.next_name(name) in whole.outputs]
+            if self.source.traces_update:
+                graph, trained = step.without_tape(graph)
             if partition := partitioned(graph, model, feed, trained, self.workers.local_batch_norm):
                 labels = {number: model.label(number) for node in graph.nodes for number in node.origin}
                 program = partial(Program, partition, symbols, labels, self._engine.target.options)
@@ -281,7 +310,7 @@ class TrainingState:
         for slot, name in self._slots():
             if (held := step.slot_name(slot, name)) in graph.inputs:
                 variables[held] = self._store.variable(held, variables[name].order)
-        graph = step.feed_updates(graph)
+        graph = step.feed_pending(graph)
         updates = {step.next_name(name): variable for name, variable in variables.items()}
         return self._engine.compile_step(graph, symbols, partial(step.blame, model.label), variables, updates)
 
@@ -300,9 +329,10 @@ class TrainingState:
 
 
 def _clock_of(mode: Pass) -> dict[str, Spec]:
-    kinds = {value.name.removeprefix(step.UPDATED): value.type.tensor_type for value in mode.model.graph.input}
-    names = [name for name in (step.STEPS, step.RATE) if name in kinds]
-    return {name: Spec((), onnx.helper.tensor_dtype_to_np_dtype(kinds[name].elem_type)) for name in names}
+    kinds = {
+        value.name: value.type.tensor_type.elem_type for value in mode.model.graph.input if value.name == step.RATE
+    }
+    return {name: Spec((), onnx.helper.tensor_dtype_to_np_dtype(kind)) for name, kind in kinds.items()}
 
 
 def _metric_name(mode: Mode, name: str) -> str:

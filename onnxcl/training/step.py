@@ -7,8 +7,9 @@ from typing import NoReturn, TypeAlias
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.gradients import gradients, obstacle, with_histories
+from onnxcl.gradients.tapes import Deferred, Watched, resolve, tag_of
 from onnxcl.graph.dtypes import FLOAT32, Data
-from onnxcl.graph.graph import Graph
+from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.node import building, coming_from
 from onnxcl.graph.primitives import Input, Primitive, Spec
 from onnxcl.graph.tensor import Tensor, constant
@@ -20,8 +21,9 @@ from onnxcl.training.source import Pass
 
 LOSS = "\0loss"
 RATES = "\0rates"  # the input that holds the learning rate and the optimizer's step size
-STEPS, RATE = "onnxcl:steps", "onnxcl:rate"  # inputs that a pass may have: the steps taken, and the learning rate
-UPDATED = "onnxcl:updated:"
+RATE = "onnxcl:rate"  # an input that a pass may have: the learning rate
+TARGET = "\0target"  # what a pass's one gradient tape differentiates
+PENDING = "\0pending\0"  # before a weight's name, the input that stands for that tape's gradient
 BATCH_NORM = "onnxcl.batch_norm"  # in the names of the nodes that a batch norm was written out as
 
 # From the weights and their gradients, each by the weight's name, more outputs.
@@ -40,18 +42,18 @@ def gradient_name(variable: str) -> str:
     return f"\0gradient\0{variable}"
 
 
-def updated_name(variable: str) -> str:
-    """The input through which a pass reads a weight as the optimizer leaves it."""
-    return UPDATED + variable
-
-
 def blame(label: Callable[[int], str], origin: Iterable[int]) -> str:
     nodes = " or ".join(map(label, origin))
     return f"{nodes} was given an index that is out of range. Check the labels, and the inputs that are indices."
 
 
-def lower_pass(model: Model, mode: Pass, specs: Mapping[str, Spec], lacking: frozenset[str]) -> Graph:
-    """Its outputs are the loss, the predictions, and the next value of whatever the pass updates."""
+def lower_pass(
+    model: Model, mode: Pass, specs: Mapping[str, Spec], lacking: frozenset[str], with_gradients: bool = False
+) -> Graph:
+    """Its outputs are the loss, the predictions, and the next value of whatever the pass updates.
+
+    `with_gradients` asks for the loss and the gradients instead, if the pass takes its own.
+    """
 
     def refuse(name: str, as_sizes: bool) -> NoReturn:
         raise UnsupportedError("its shapes depend on data")
@@ -76,6 +78,11 @@ def lower_pass(model: Model, mode: Pass, specs: Mapping[str, Spec], lacking: fro
         outputs = {LOSS: values[mode.loss].reshape(())} if mode.loss else {}
         outputs |= {name: values[name] for name in mode.predictions}
         outputs |= {next_name(name): values[output] for name, output in mode.updates.items()}
+        if with_gradients and mode.loss_scale:
+            unscaled = {
+                name: values[x] / values[mode.loss_scale].cast(values[x].dtype) for name, x in mode.gradients.items()
+            }
+            outputs = {LOSS: outputs[LOSS], **unscaled}
     return Graph(outputs).rewrite(lambda node, inputs: None)  # which merges the nodes of the two scopes
 
 
@@ -100,7 +107,7 @@ def bind(graph: Graph, constants: Mapping[str, Data], orders: Mapping[str, tuple
             return None
         if op.name in constants:
             return constant(constants[op.name])
-        order = orders.get(op.name.removeprefix(UPDATED), tuple(range(node.rank)))
+        order = orders.get(op.name, tuple(range(node.rank)))
         stored = Input(op.name, tuple(op.shape[axis] for axis in order), op.dtype)
         return Tensor.make(stored).permute(inverse(order))
 
@@ -119,31 +126,66 @@ def differentiate(graph: Graph, model: Model, trainable: Collection[str], use: U
         outputs = dict(zip(graph.outputs, with_histories(list(graph.outputs.values())), strict=True))
         found = dict(zip(weights, gradients(outputs[LOSS], list(weights.values())), strict=True))
         for name in (name for name, gradient in found.items() if gradient is None):
-            if (node := obstacle(outputs[LOSS], weights[name])) is not None and node.origin:
-                raise UnsupportedError(
-                    f"{model.label(node.origin[0])} has no gradient, so the weights {name!r} before it cannot be "
-                    "trained. Freeze them, or take that node out."
-                )
+            _refuse_obstacle(model, outputs[LOSS], weights[name])
         by_weight = {name: gradient for name, gradient in found.items() if gradient is not None}
         if not by_weight:
             raise ModelError("The loss depends on no trainable weight. Unfreeze a layer, or check the loss.")
         return Graph(outputs | use(weights, by_weight))
 
 
-def feed_updates(graph: Graph) -> Graph:
-    """With the next value of each weight in place of the input that stood for it."""
+def with_tapes(graph: Graph, model: Model) -> Graph:
+    """With the gradients that the pass itself asks for."""
+    return resolve(graph, lambda target, x: _refuse_obstacle(model, target, x))
+
+
+def _refuse_obstacle(model: Model, target: Tensor, x: Tensor) -> None:
+    if (node := obstacle(target, x)) is not None and node.origin:
+        while isinstance(tag_of(x), Watched):
+            (x,) = x.inputs
+        what = f"the weights {x.op.name!r}" if isinstance(x.op, Input) else "the weights"
+        raise UnsupportedError(
+            f"{model.label(node.origin[0])} has no gradient, so {what} before it cannot be trained. "
+            "Freeze them, or take that node out."
+        )
+
+
+def without_tape(graph: Graph) -> tuple[Graph, list[str]]:
+    """For workers to share: a pass with its TARGET as an output and its gradients as inputs, and their weights."""
+    deferred = [x for x in graph.nodes if isinstance(tag_of(x), Deferred)]
+    targets = {x.inputs[1] for x in deferred}
+    watched = [x.inputs[0] for x in graph.nodes if isinstance(tag_of(x), Watched)]
+    unwatched = in_order(targets, lambda x: () if isinstance(tag_of(x), Watched) else x.inputs)
+    if len(targets) > 1 or not all(isinstance(x.op, Input) for x in watched) or not set(watched).isdisjoint(unwatched):
+        raise UnsupportedError(
+            "Workers share a train_step with one gradient, of weights that it only reads under the tape. This one "
+            "takes several, has a custom gradient, or changes a weight first. Train it with onnxcl.Trainer."
+        )
+    names: list[str] = []
 
     def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        if not isinstance(op := node.op, Input) or not op.name.startswith(UPDATED):
-            return None
-        name = op.name.removeprefix(UPDATED)
-        if name == STEPS:
-            return Tensor.make(Input(name, *node.spec)) + 1
-        return graph.outputs.get(next_name(name)) or Tensor.make(Input(name, *node.spec))
+        if isinstance(tag_of(node), Deferred) and isinstance(weight := inputs[0].op, Input):
+            names.append(weight.name)
+            return Tensor.make(Input(PENDING + weight.name, *node.spec))
+        return inputs[0] if isinstance(tag_of(node), Watched) else None
 
-    if not any(name.startswith(UPDATED) for name in graph.inputs):
+    return Graph(graph.outputs | dict.fromkeys([TARGET], next(iter(targets), graph.outputs[LOSS]))).rewrite(rule), names
+
+
+def as_pending(weights: dict[str, Tensor], by_weight: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The `Update` for a graph from `without_tape`."""
+    return {PENDING + name: gradient for name, gradient in by_weight.items()}
+
+
+def feed_pending(graph: Graph) -> Graph:
+    """With each gradient from `as_pending` in place of the input that stood for it."""
+
+    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        return graph.outputs[node.op.name] if isinstance(node.op, Input) and node.op.name.startswith(PENDING) else None
+
+    if not any(name.startswith(PENDING) for name in graph.outputs):
         return graph
-    return graph.rewrite(rule).rewrite(lambda node, inputs: None)  # which merges the nodes of the two scopes
+    kept = Graph({name: x for name, x in graph.outputs.items() if not name.startswith(PENDING)})
+    return kept.rewrite(rule).rewrite(lambda node, inputs: None)  # which merges the nodes of the two scopes
 
 
 def update(

@@ -1,7 +1,7 @@
 """How `Trainer` and `fit` reach a training state whose model the user may also hold."""
 
 from onnxcl.graph.dtypes import Data
-from onnxcl.training.source import Mode
+from onnxcl.training.source import Batch, Mode
 from onnxcl.training.state import TrainingState
 
 
@@ -16,6 +16,17 @@ class ModelSync:
     def current(self, quickly: bool = False) -> TrainingState:
         """The state, with the user's changes to the model. `quickly` trusts that no weight changed unannounced."""
         return self.state
+
+    def may_grow(self, mode: Mode) -> bool:
+        """Whether the model may make weights when it first sees a batch."""
+        return False
+
+    def ready_for(self, mode: Mode, batch: Batch) -> TrainingState:
+        """The state, with any such weights."""
+        return self.state
+
+    def finish(self) -> None:
+        """After the last step of a `fit`."""
 
     def write_back(self) -> None:
         self.is_ahead = False

@@ -86,7 +86,7 @@ class Trainer:
         from onnxcl.training.keras.sync import KerasSync
 
         def make_state(earlier: TrainingState | None) -> TrainingState:
-            source = KerasSource(model, loss, optimizer, metrics, None if earlier else seed)
+            source = KerasSource(model, loss, optimizer, metrics, seed, earlier.source if earlier else None)
             return TrainingState(source, chosen, precision, earlier.seed if earlier else drawn, _options)
 
         self._sync = KerasSync(make_state, shares_optimizer=optimizer is None)
@@ -116,7 +116,9 @@ class Trainer:
 
     def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> SupportsFloat:
         """Start a step on one batch. `float` of the result waits for its loss."""
-        loss = self._sync.current(quickly=True).train(batches.as_batch(x, y, sample_weight))
+        self._sync.current(quickly=True)
+        batch = batches.as_batch(x, y, sample_weight)
+        loss = self._sync.ready_for("train", batch).train(batch)
         self._sync.is_ahead = True
         return loss
 
@@ -173,10 +175,14 @@ class Trainer:
             checkpoint_seconds=checkpoint_seconds,
             model_fingerprint="" if checkpoint is None else self._fingerprint(),
         )
+        self._sync.current()
+        if self._sync.may_grow("train"):  # now, since a checkpoint may hold those weights
+            first = data.first()
+            self._sync.ready_for("train", first if settings.weigh is None else settings.weigh(first))
         steps = steps_per_epoch or data.length
         display = Display(verbose, epochs, steps)
         params = {"verbose": 1 if verbose == "auto" else verbose, "epochs": epochs, "steps": steps}
-        history, model = History(params), self._sync.current().source.keras_model
+        history, model = History(params), self._sync.state.source.keras_model
         self.stop_training = False
         if model is not None:
             model.stop_training, model.history = False, history
@@ -208,15 +214,17 @@ class Trainer:
     def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0, steps: int | None = None) -> Any:
         data = batches.batches_of(x, batch_size=batch_size)
         batches.check_ends(data, steps, "steps")
-        state = self._sync.current()
-        parts = [state.predict(Batch(batch.x)) for batch in batches.once(data, steps)]
+        self._sync.current()
+        parts = [self._sync.ready_for("predict", batch).predict(Batch(batch.x)) for batch in batches.once(data, steps)]
         if verbose:
             say(f"Predicted {len(parts)} batches.")
-        return state.source.structured([_joined(output) for output in zip(*parts, strict=True)])
+        return self._sync.state.source.structured([_joined(output) for output in zip(*parts, strict=True)])
 
     def gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, Data]:
         """Of the loss on one batch, by the name of each weight that is trained. Nothing changes."""
-        return self._sync.current().gradients(batches.as_batch(x, y, sample_weight))
+        self._sync.current()
+        batch = batches.as_batch(x, y, sample_weight)
+        return self._sync.ready_for("train", batch).gradients(batch)
 
     def weights(self) -> dict[str, Data]:
         return self._sync.current().weights()

@@ -256,7 +256,7 @@ def test_a_keras_file_is_known_by_all_its_weights(tmp_path):
 
 def newer(content, path):
     with safetensors.safe_open(path, "np") as file:
-        return safetensors.numpy.save({}, file.metadata() | {"version": "3"})
+        return safetensors.numpy.save({}, file.metadata() | {"version": "4"})
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def newer(content, path):
         ({}, {}, lambda content, path: b"", "cut short"),
         ({}, {}, lambda content, path: content[:-10] + b"0123456789", "damaged"),
         ({}, {}, lambda content, path: safetensors.numpy.save({"w1": X}), "not a checkpoint of onnxcl's"),
-        ({}, {}, newer, "format 3.*Upgrade"),
+        ({}, {}, newer, "format 4.*Upgrade"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_left_alone(tmp_path, setup, arguments, change, message):

@@ -202,7 +202,7 @@ def test_the_learning_rate_travels_both_ways():
     assert model.optimizer.learning_rate == 0.25
     model.optimizer.learning_rate = 0.003
     source.read()
-    assert source.optimizer == onnxcl.Adam(0.003)
+    assert source.optimizer.learning_rate == 0.003
 
 
 def test_dropout_drops_what_keras_drops():
@@ -335,17 +335,6 @@ def test_a_new_compile_or_a_frozen_layer_makes_the_source_stale():
     assert source.is_stale()
 
 
-class OwnStep(keras.Sequential):
-    def train_step(self, data):
-        return {}
-
-
-def own_step():
-    model = OwnStep([keras.Input((5,)), layers.Dense(3)])
-    model.compile("sgd", "sparse_categorical_crossentropy")
-    return model
-
-
 def eager():
     model = classifier((5,))
     model.run_eagerly = True
@@ -359,19 +348,10 @@ def applying(function):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda: classifier((5,), optimizer=optimizers.Nadam()), "Nadam"),
-        (lambda: classifier((5,), optimizer=type("Mine", (optimizers.Adam,), {})()), "Mine"),
-        (lambda: classifier((5,), optimizer=optimizers.Adam(use_ema=True)), "use_ema"),
-        (lambda: classifier((5,), optimizer=optimizers.SGD(gradient_accumulation_steps=2)), "gradient_accumulation"),
-        (lambda: classifier((5,), optimizer=optimizers.SGD(loss_scale_factor=8.0)), "loss_scale_factor"),
-        (lambda: classifier((5,), layers.Dense(2, dtype="mixed_float16")), "mixed_float16"),
-        (lambda: classifier((5,), layers.Dense(2, kernel_constraint="non_neg")), "constraint"),
-        (own_step, "train_step"),
         (eager, "run_eagerly"),
-        (lambda: applying(lambda x: tf.grad_pass_through(tf.round)(x)), "custom_gradient"),
+        (lambda: applying(lambda x: tf.map_fn(tf.grad_pass_through(tf.round), x)), "custom_gradient"),
         (lambda: applying(lambda x: x + tf.quantization.fake_quant_with_min_max_args(x)), "fake quantisation"),
-        (lambda: applying(lambda x: x + tf.random.normal((2,))), "SeedGenerator"),
-        (lambda: applying(lambda x: x + keras.random.normal((2,))), "SeedGenerator"),
+        (lambda: applying(lambda x: tf.map_fn(lambda row: row + tf.random.normal((2,)), x)), "hidden generator"),
         (lambda: keras.Sequential([keras.Input((5,)), layers.Dense(3)]), "compile"),
         (lambda: classifier((4,)), r"shape \(8, 5\), but the model wants \(None, 4\)"),
     ],

@@ -1,6 +1,7 @@
 """A function that TensorFlow traces and differentiates through, and that a device runs."""
 
 import functools
+import random
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from onnxcl.bridges.tensorflow.program import Program
-from onnxcl.converters.pure.export import export_pure, portable_tracing, with_gradient
+from onnxcl.converters.pure.export import export_pure, with_gradient
+from onnxcl.converters.pure.generator import Generator
+from onnxcl.converters.pure.tapes import Recording
+from onnxcl.converters.pure.tracing import pure_tracing
 from onnxcl.converters.pure.unbinding import value_spec
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import InputError, UnsupportedError
@@ -21,9 +25,17 @@ class DeviceFunction:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        # One list of arguments, so that they reach the trace in the order in which they are flattened here.
-        self._traced = tf.function(lambda arguments, keywords: function(*arguments, **keywords))
         self._programs: dict[Any, Program] = {}
+        recordings: dict[Any, Recording] = {}
+        generator = Generator(lambda: random.getrandbits(31))
+
+        # One list of arguments, so that they reach the trace in the order in which they are flattened here.
+        def traced(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+            with pure_tracing(generator, keeps_branches=True) as recording:
+                recordings[recording.graph] = recording
+                return function(*arguments, **keywords)
+
+        self._traced, self._recordings = tf.function(traced), recordings
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_onnxcl_{owner.__name__}_{name}"
@@ -41,8 +53,7 @@ class DeviceFunction:
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         given = tf.nest.map_structure(_as_argument, (arguments, dict(sorted(keywords.items()))))
-        with portable_tracing():
-            function = self._traced.get_concrete_function(*given)
+        function = self._traced.get_concrete_function(*given)
         sources = _sources(function, tf.nest.flatten(given))
         if function not in self._programs:
             self._programs[function] = self._export(function, sources)
@@ -57,9 +68,10 @@ class DeviceFunction:
         )
 
     def _export(self, function: Any, sources: Sequence[Any]) -> Program:
+        recording = self._recordings[function.graph]
         with tf.init_scope(), quiet_tensorflow():
-            pure = export_pure(function, [f"input.{index}" for index in range(len(sources))])
-        reached = with_gradient(function, function.outputs)
+            pure = export_pure(function, [f"input.{index}" for index in range(len(sources))], recording.derivatives)
+        reached = with_gradient(function, recording)
         gradient_inputs = [
             index
             for index, source in enumerate(sources)

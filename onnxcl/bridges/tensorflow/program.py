@@ -10,6 +10,7 @@ from onnx import helper
 
 from onnxcl.converters.pure.check import check_pure
 from onnxcl.converters.pure.export import Pure
+from onnxcl.converters.pure.marks import with_gradients
 from onnxcl.graph.dtypes import Data
 from onnxcl.importer.editing import NodeBuilder
 from onnxcl.inference.session import InferenceSession
@@ -25,7 +26,8 @@ class Program:
         self.pure, self._options = pure, options
         self.gradient_inputs, self.float_outputs = gradient_inputs, float_outputs
         self._names = [value.name for value in pure.model.graph.input]
-        self._forward = InferenceSession(pure.model, **options)
+        self._model = with_gradients(pure.model, deferred=False)
+        self._forward = InferenceSession(self._model, **options)
         self._backward: InferenceSession | None = None
         self._checked = False
         self._lock = threading.Lock()  # TensorFlow runs independent operations at once
@@ -50,7 +52,7 @@ class Program:
 
     def _backward_model(self) -> onnx.ModelProto:
         """A model of the gradients of one total: the sum of every output times its cotangent."""
-        model = deepcopy(self.pure.model)
+        model = deepcopy(self._model)
         model.opset_import.append(helper.make_opsetid(_TRAINING, 1))
         graph = model.graph
         types = {graph.output[index].type.tensor_type.elem_type for index in self.float_outputs}

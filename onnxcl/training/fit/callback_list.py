@@ -14,12 +14,12 @@ _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 _REFUSED = {
     "BackupAndRestore": 'Pass checkpoint="run/" to fit instead.',
     "OrbaxCheckpoint": 'Pass checkpoint="run/" to fit instead.',
-    "SwapEMAWeights": "Leave it out: onnxcl keeps no moving average of the weights.",
 }
 _CHECKPOINTED = {  # the attributes of Keras's callbacks that a resumed run gets back
     "EarlyStopping": EarlyStopping.checkpointed,
     "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
     "ReduceLROnPlateau": ReduceLROnPlateau.checkpointed,
+    "SwapEMAWeights": ("_ema_weights_in_model",),
 }
 
 

@@ -28,7 +28,7 @@ def evaluate(
         with contextlib.closing(once(data, steps)) as batches:
             for n, batch in enumerate(batches):
                 call("on_test_batch_begin", n, {})
-                sync.state.test(batch)
+                sync.ready_for("evaluate", batch).test(batch)
                 if callbacks and callbacks.wants("on_test_batch_end"):
                     call("on_test_batch_end", n, sync.batch_logs("evaluate"))
                 between()

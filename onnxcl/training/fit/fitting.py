@@ -107,6 +107,7 @@ class Run:
                     self._end_lap()
             except TrainingError as error:
                 self._roll_back(error)
+            self._sync.finish()
             self._callbacks.call("on_train_end", dict(self._history.logs[-1]) if self._history.logs else {})
             self._sync.write_back()
         self._interrupts.raise_if_pending()

@@ -13,19 +13,25 @@ from onnxcl.training.source import Batch
 Shape = tuple[int | None, ...]
 
 
-def flattened(batch: Batch) -> dict[str, Data]:
-    """Floats become float32, as in Keras. Integers stay as they are, since the model converts them on the device."""
+def flattened(batch: Batch, has_own_step: bool) -> dict[str, Data]:
+    """Floats become float32, as in Keras. Integers stay as they are, since the model converts them on the device.
+
+    A step of the user's own may take parts of several lengths, such as examples with labels and without.
+    """
     feed = {}
     for name, value in chain.from_iterable(map(_leaves, Batch._fields, batch)):
         array = np.asarray(value)
+        if array.dtype.kind in "OSU" and all(isinstance(item, str | bytes) for item in array.flat) and array.ndim:
+            feed[name] = array.astype(object)
+            continue
         if array.dtype.kind not in "biuf" or not array.ndim:
             raise InputError(
-                f"A batch's {name} must be an array of numbers with a row for each example, not "
+                f"A batch's {name} must be an array of numbers or strings with a row for each example, not "
                 f"{type(value).__name__} of {array.dtype}{list(array.shape)}."
             )
         feed[name] = array.astype(FLOAT32, copy=False) if array.dtype.kind == "f" else array
     rows = {name: len(array) for name, array in feed.items()}
-    if batch.x is None or len(set(rows.values())) != 1 or 0 in rows.values():
+    if batch.x is None or (len(set(rows.values())) != 1 and not has_own_step) or 0 in rows.values():
         raise InputError(f"A batch needs x, and the same number of rows in each part, at least one. It has {rows}.")
     return feed
 

@@ -1,10 +1,10 @@
 """A Keras model's metrics and logs.
 
 The device keeps the metrics' variables, and Keras computes their results from those when somebody asks. Whatever else
-`compute_metrics` returns is computed in the step, and left in a variable of its own.
+a step returns is computed in the step, and left in a variable of its own.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
@@ -48,24 +48,24 @@ class KerasMetrics:
         for name in self._state.keys() & metric_state.keys():
             self._state[name].assign(metric_state[name])
 
-    def trace(self, x: Any, y: Any, predicted: Any, sample_weight: Any, weights: Collection[Any]) -> None:
-        """Trace a step's `compute_metrics`. `weights` are the variables that go stale in Keras as the device trains."""
+    def trace(self, logs: Any, passed_on: Mapping[str, Any], is_custom: bool) -> None:
+        """Go on with the trace of a step that has returned `logs`. `passed_on` comes from `recording_results`."""
         model = self._model
-        is_custom = overrides(model, "compute_metrics")
-        with _recording_results(model) as passed_on:
-            logs = model.compute_metrics(x, y, predicted, sample_weight=sample_weight)
         results = model.get_metrics_result() if is_custom else logs
         logs = results if logs is None else logs
         if not isinstance(logs, Mapping):
-            raise UnsupportedError(f"compute_metrics must return a dict, not a {type(logs).__name__}.")
+            raise UnsupportedError(f"A step and compute_metrics must return a dict, not a {type(logs).__name__}.")
         self._find_state()
-        handles = {id(variable.handle) for variable in weights}
+        handles = {id(variable.handle) for variable in self._state.values()}
         own = {key: _tensor(key, value) for key, value in _flat(results).items()}
 
         def place(kind: str, key: str, value: Any) -> str | None:
             """The variable that the step leaves a value in, or None if Keras can compute it later."""
             tensor = _tensor(key, value)
-            stale = {inner.name for outer, inner in tensor.graph.captures if id(outer) in handles}
+            # Other variables go stale in Keras as the device trains.
+            stale = {
+                x.name for outer, x in tensor.graph.captures if x.dtype == tf.resource and id(outer) not in handles
+            }
             is_own = key in own and _is_same_computation(tensor, own[key], value is passed_on.get(key))
             if is_own and stale.isdisjoint(_sources(tensor)):
                 return None
@@ -104,8 +104,7 @@ class KerasMetrics:
     def _log(self, name: str, value: Any) -> str:
         if not value.shape.is_fully_defined():
             raise UnsupportedError(
-                f"The size of '{name.partition(':')[2]}' in the logs depends on the batch. Have compute_metrics "
-                "reduce it to a number."
+                f"The size of '{name.partition(':')[2]}' in the logs depends on the batch. Reduce it to a number."
             )
         value = value if value.dtype.is_integer else tf.cast(value, tf.float32)
         if name not in self._logged:
@@ -120,7 +119,7 @@ def overrides(model: Any, method: str) -> bool:
 
 
 @contextmanager
-def _recording_results(model: Any) -> Iterator[dict[str, Any]]:
+def recording_results(model: Any) -> Iterator[dict[str, Any]]:
     """What the model's `get_metrics_result` has returned in this block."""
     noted, original = dict[str, Any](), type(model).get_metrics_result
 
@@ -155,7 +154,7 @@ def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:
 def _tensor(key: str, value: Any) -> Any:
     if value is not None and (tensor := tf.identity(value)).dtype != tf.string:
         return tensor
-    raise UnsupportedError(f"The logs hold numbers, but '{key}' is none. Leave it out of what compute_metrics returns.")
+    raise UnsupportedError(f"The logs hold numbers, but '{key}' is none. Leave it out.")
 
 
 def _sources(tensor: Any) -> set[str]:

@@ -1,25 +1,31 @@
-"""Keras's optimizers as ours, and their state in both directions."""
+"""A Keras model's optimizers. Their updates are traced, so only their settings and their variables matter here."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import keras
-import numpy as np
 
-from onnxcl.errors import UnsupportedError
 from onnxcl.training.optimizers import SGD, Adam, AdamW, Optimizer, RMSprop
+from onnxcl.training.source import Slot
 
-_ADAM = {"momentum": "_momentums", "velocity": "_velocities", "peak": "_velocity_hats"}
-_RMSPROP = {"velocity": "_velocities", "momentum": "_momentums", "average": "_average_gradients"}
-# By Keras's class: ours, and the attribute in which Keras lists each slot.
-_KINDS: dict[type, tuple[type[Optimizer], dict[str, str]]] = {
-    keras.optimizers.SGD: (SGD, {"momentum": "momentums"}),
-    keras.optimizers.Adam: (Adam, _ADAM),
-    keras.optimizers.AdamW: (AdamW, _ADAM),
-    keras.optimizers.RMSprop: (RMSprop, _RMSPROP),
-}
-_REFUSED = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
+MAIN = "optimizer"  # the attribute that compile() sets
+
+
+@dataclass(frozen=True)
+class Traced(Optimizer):
+    """Stands for a model's own optimizers, with the rate of the main one."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        Optimizer(self.learning_rate)  # which checks it
+
+    def _described(self) -> dict[str, Any]:
+        return dict(self.settings)
 
 
 @dataclass(frozen=True)
@@ -33,54 +39,115 @@ class _Rate:
         return float(self.source(keras.ops.convert_to_tensor(steps)) if scheduled else self.source())
 
 
-def translated(optimizer: Any) -> Optimizer:
-    name = type(optimizer).__name__
-    if type(optimizer) not in _KINDS:
-        raise UnsupportedError(
-            f"The optimizer {name} is not supported. Compile with Keras's own SGD, Adam, AdamW or RMSprop."
-        )
-    for setting in _REFUSED:
-        if getattr(optimizer, setting, None):
-            raise UnsupportedError(f"{name}'s {setting} is not supported. Compile with an optimizer without it.")
-    kind, _ = _KINDS[type(optimizer)]
-    settings = {item.name: getattr(optimizer, item.name) for item in fields(kind) if item.name != "learning_rate"}
-    for limit in ("clipnorm", "clipvalue", "global_clipnorm"):
-        if settings[limit] is not None and settings[limit] <= 0:  # which Keras takes for no limit
-            settings[limit] = None
-    rate = optimizer._learning_rate
-    # The shortest decimal that gives the same float32 is the number that the user wrote.
-    return kind(float(str(rate.numpy())) if isinstance(rate, keras.Variable) else _Rate(rate), **settings)
-
-
-def undecayed(optimizer: Any, weights: Mapping[str, Any]) -> frozenset[str]:
-    """Keras has no public way to ask. From 3.16 on, its older private one answers only once the optimizer is built."""
-    is_excluded = getattr(optimizer, "_is_excluded_from_weight_decay", lambda x: not optimizer._use_weight_decay(x))
-    return frozenset(name for name, weight in weights.items() if is_excluded(weight))
-
-
-def slot_variables(optimizer: Any, weights: Mapping[str, Any]) -> Iterator[tuple[tuple[str, str], Any]]:
-    """Keras's variable for each slot and weight. There are none before the optimizer is built."""
-    if not optimizer.built:
-        return
-    for name, weight in weights.items():
-        index = optimizer._trainable_variables_indices.get(optimizer._var_key(weight))
-        if index is None:
-            raise UnsupportedError(
-                f"The optimizer was built without the weight '{name}'. Call compile() again, with a new optimizer."
+def optimizers_of(model: Any, main: Any) -> dict[str, Any]:
+    """By the attribute that holds each, also in a list or a dict. `main` takes the place of the model's own."""
+    held = {MAIN: main}
+    for name, value in vars(model).items():
+        if name != MAIN and not name.startswith(("_self_", "_tracked")):
+            items = (
+                value.items()
+                if isinstance(value, Mapping)
+                else enumerate(value)
+                if isinstance(value, list | tuple)
+                else ()
             )
-        for slot, attribute in _KINDS[type(optimizer)][1].items():
-            if variables := getattr(optimizer, attribute, None):
-                yield (slot, name), variables[index]
+            held |= {name: value} | {f"{name}.{key}": item for key, item in items}
+    found: dict[str, Any] = {}
+    for name, value in held.items():
+        if isinstance(value, keras.Optimizer) and not any(value is other for other in found.values()):
+            found[name] = value
+    return found
 
 
-def store(
-    optimizer: Any, weights: Mapping[str, Any], ours: Optimizer, slots: Mapping[tuple[str, str], Any], steps: int
-) -> None:
-    if not optimizer.built and slots:
+def unwrapped(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """None under a schedule."""
+    rate = None if optimizer is None else unwrapped(optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def described(optimizers: Mapping[str, Any]) -> Traced | None:
+    if MAIN not in optimizers:
+        return None
+    settings = {}
+    for prefix, optimizer in _parts(optimizers).items():
+        taken = {name for kind in type(optimizer).__mro__ for name in inspect.signature(kind.__init__).parameters}
+        own = {name: x for name, x in vars(optimizer).items() if name in taken and isinstance(x, int | float)}
+        if not optimizer.use_ema:
+            own.pop("ema_momentum", None)
+        settings |= {f"{prefix}{name}": x for name, x in {"the kind": type(optimizer).__name__, **own}.items()}
+    rate = unwrapped(optimizers[MAIN])._learning_rate
+    # The shortest decimal that gives the same float32 is the number that the user wrote.
+    return Traced(float(str(rate.numpy())) if isinstance(rate, keras.Variable) else _Rate(rate), settings=settings)
+
+
+def as_keras(ours: Optimizer, model: Any) -> Any:
+    """Keras's optimizer of the same name and settings. Each step is given its rate."""
+    name = next(kind.__name__ for kind in (AdamW, Adam, SGD, RMSprop) if isinstance(ours, kind))
+    settings = {item.name: getattr(ours, item.name) for item in fields(ours) if item.name != "learning_rate"}
+    settings = {key: x if x is None or isinstance(x, bool) else float(x) for key, x in settings.items()}
+    if name == "AdamW":
+        settings["weight_decay"] = settings["weight_decay"] or 0.0
+    optimizer = getattr(keras.optimizers, name)(**settings)
+    is_scaled = isinstance(getattr(model, MAIN, None), keras.optimizers.LossScaleOptimizer)
+    return keras.optimizers.LossScaleOptimizer(optimizer) if is_scaled else optimizer
+
+
+def slots_of(optimizers: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[Slot, Any]:
+    """Their variables but the main one's rate, under names that the same program gives them in any process.
+
+    Keras names a weight's slot by the weight's path, which need not be unique, and then its own word for it.
+    """
+    by_path = defaultdict[str, list[str]](list)
+    for name, weight in weights.items():
+        by_path[weight.path.replace("/", "_")].append(name)
+    found: dict[Slot, Any] = {}
+    seen = {id(rate_variable(optimizers.get(MAIN)))}
+    for prefix, optimizer in _parts(optimizers).items():
+        for variable in (x for x in optimizer.variables if id(x) not in seen):
+            seen.add(id(variable))
+            cuts = [match.start() for match in re.finditer("_", variable.name)]
+            keys = [
+                (prefix + variable.name[cut + 1 :], name)
+                for cut in reversed(cuts)
+                for name in by_path.get(variable.name[:cut], ())
+            ]
+            key = next((key for key in keys if key not in found), None)
+            found[key or free_slot(prefix + variable.name, found)] = variable
+    return found
+
+
+def free_slot(name: str, taken: Collection[Slot]) -> Slot:
+    """For a variable that belongs to no weight. Keras's numbers differ by process, so ours replace them."""
+    stem = re.sub(r"_\d+|:0$", "", name)
+    names = (f"{stem}.{number}" if number else stem for number in range(len(taken) + 1))
+    return next((name, "") for name in names if (name, "") not in taken)
+
+
+def build_for(optimizers: Mapping[str, Any], slots: Collection[Slot], weights: Mapping[str, Any]) -> None:
+    """Build each that has yet to make the variables for `slots`."""
+    for name, optimizer in optimizers.items():
+        owned = {weight for slot, weight in slots if weight and (slot.rpartition(".")[0] or MAIN) == name}
+        if owned:
+            build(optimizer, [weight for key, weight in weights.items() if key in owned])
+
+
+def build(optimizer: Any, weights: list[Any]) -> None:
+    if not optimizer.built and weights:
         with keras.name_scope(optimizer.name):
-            optimizer.build(list(weights.values()))
-    for key, variable in slot_variables(optimizer, weights):
-        variable.assign(slots[key] if key in slots else np.zeros(variable.shape, variable.dtype))
-    optimizer.iterations.assign(steps)
-    if not callable(ours.learning_rate) and isinstance(optimizer._learning_rate, keras.Variable):
-        optimizer.learning_rate = ours.learning_rate
+            optimizer.build(weights)
+        optimizer.built = True
+
+
+def _parts(optimizers: Mapping[str, Any]) -> dict[str, Any]:
+    """By what their slots' names begin with. One that scales the loss comes after the one inside it."""
+    parts = {}
+    for name, optimizer in optimizers.items():
+        prefix = "" if name == MAIN else f"{name}."
+        parts[prefix] = unwrapped(optimizer)
+        if optimizer is not parts[prefix]:
+            parts[f"{prefix}scaler."] = optimizer
+    return parts

@@ -3,7 +3,6 @@
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -15,7 +14,7 @@ from onnxcl.training.checkpoint import check_finite, fixed_rate
 from onnxcl.training.fingerprints import with_changes
 from onnxcl.training.keras.metrics import overrides
 from onnxcl.training.keras.source import KerasSource
-from onnxcl.training.source import Mode, Progress
+from onnxcl.training.source import Batch, Mode, Progress
 from onnxcl.training.state import TrainingState
 from onnxcl.training.sync import ModelSync
 
@@ -38,19 +37,25 @@ class KerasSync(ModelSync):
 
     def current(self, quickly: bool = False) -> TrainingState:
         if self._source.is_stale():
-            self.write_back()
-            earlier = self.state
-            self.state = self._make_state(earlier)
-            self.state.workers = earlier.workers
-            rate = fixed_rate(earlier)
-            if rate is not None and not self._shares_optimizer:
-                self.state.learning_rate = rate
-            self._start()
+            self._restart()
         self._take_rate()
         if not (quickly and self.is_ahead):
             self._take_weights()
             self._take_metrics()
         return self.state
+
+    def may_grow(self, mode: Mode) -> bool:
+        return self._source.may_grow(mode)
+
+    def ready_for(self, mode: Mode, batch: Batch) -> TrainingState:
+        if self.may_grow(mode) and self._source.grow(mode, batch):
+            self._restart()
+        return self.state
+
+    def finish(self) -> None:
+        self.write_back()
+        self._source.finish()
+        self._take_weights()
 
     def write_back(self) -> None:
         self._take_rate()
@@ -117,6 +122,16 @@ class KerasSync(ModelSync):
     def _source(self) -> KerasSource:
         return cast(KerasSource, self.state.source)
 
+    def _restart(self) -> None:
+        self.write_back()
+        earlier = self.state
+        self.state = self._make_state(earlier)
+        self.state.workers = earlier.workers
+        rate = fixed_rate(earlier)
+        if rate is not None and not self._shares_optimizer:
+            self.state.learning_rate = rate
+        self._start()
+
     def _start(self) -> None:
         self._metrics_mode, self._seen_metrics = "train", {}
         self._optimizer = getattr(self._model, "optimizer", None) if self._shares_optimizer else None
@@ -141,7 +156,9 @@ class KerasSync(ModelSync):
 
     def _take_weights(self) -> None:
         now, seen = self._read(), self._seen
-        if now.steps == seen.steps and _equal(now.variables, seen.variables) and _equal(now.slots, seen.slots):
+        if now.steps == seen.steps and _equal(seen.variables, now.variables) and _equal(seen.slots, now.slots):
+            if len(now.slots) > len(seen.slots):  # a trace has made or found them
+                self._remember(now)
             return
         if self.is_ahead:
             warnings.warn(
@@ -150,7 +167,7 @@ class KerasSync(ModelSync):
                 stacklevel=4,
             )
         self.fingerprint = with_changes(self.fingerprint, seen.variables, now.variables)
-        self.state.restore(now if self._shares_optimizer else replace(self.state.progress(), variables=now.variables))
+        self.state.restore(now)
         self.is_ahead = False
         self._remember(now)
 
@@ -163,18 +180,12 @@ class KerasSync(ModelSync):
 
     def _remember(self, progress: Progress) -> None:
         self._seen = progress
-        # The rate is left out, and asked for at each step, since some loops set it at each step.
-        rate = None if self._rate is None else self._optimizer.learning_rate
-        for variable in (*self._model.weights, *getattr(self._optimizer, "variables", ())):
-            if variable is not rate:
-                _AssignHook.on(variable).syncs.add(self)
+        for variable in self._source.held:  # not the rate, which is asked for at each step, since some loops set it so
+            _AssignHook.on(variable).syncs.add(self)
 
 
 class _AssignHook:
-    """Replaces a variable's private `_direct_assign`, through which Keras makes every real assignment.
-
-    The public `assign` would not do: it is also called in a StatelessScope, where writing back would be lost.
-    """
+    """Replaces a TensorFlow variable's `assign`. A Keras variable's is also called in a StatelessScope."""
 
     def __init__(self, variable: Any) -> None:
         self._variable = variable
@@ -182,22 +193,20 @@ class _AssignHook:
 
     @classmethod
     def on(cls, variable: Any) -> Self:
-        if not isinstance(variable._direct_assign, cls):
-            variable._direct_assign = cls(variable)
-        return cast(Self, variable._direct_assign)
+        if not isinstance(variable.assign, cls):
+            variable.assign = cls(variable)
+        return cast(Self, variable.assign)
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if tf.executing_eagerly():  # while tracing, nothing is assigned yet
             for sync in list(self.syncs):
                 if sync.is_ahead:
                     sync.before_assignment()
-        return type(self._variable)._direct_assign(self._variable, value)
-
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return _AssignHook, (self._variable,)
+        return type(self._variable).assign(self._variable, *arguments, **keywords)
 
 
-def _equal(first: Mapping[Any, Data], second: Mapping[Any, Data]) -> bool:
-    return first.keys() == second.keys() and all(
-        np.array_equal(x, second[name]) or x.tobytes() == second[name].tobytes() for name, x in first.items()
+def _equal(earlier: Mapping[Any, Data], now: Mapping[Any, Data]) -> bool:
+    return all(
+        name in now and (np.array_equal(x, now[name]) or x.tobytes() == now[name].tobytes())
+        for name, x in earlier.items()
     )

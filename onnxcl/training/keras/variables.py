@@ -1,14 +1,14 @@
 """Keras's variables by name, and their values."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
-from unittest import mock
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.source import Batch
+
+Key = TypeVar("Key")
 
 
 def named(variables: Iterable[Any]) -> dict[str, Any]:
@@ -23,14 +23,5 @@ def named(variables: Iterable[Any]) -> dict[str, Any]:
     return found
 
 
-def values_of(variables: Mapping[str, Any]) -> dict[str, Data]:
+def values_of(variables: Mapping[Key, Any]) -> dict[Key, Data]:
     return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
-
-
-@contextlib.contextmanager
-def standing_in(pairs: Iterable[tuple[Any, Any]]) -> Iterator[None]:
-    """Within the block, the Keras variable of each pair is backed by the TensorFlow variable beside it."""
-    with contextlib.ExitStack() as stack:
-        for variable, substitute in pairs:
-            stack.enter_context(mock.patch.object(variable, "_value", substitute))
-        yield

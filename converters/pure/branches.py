@@ -1,0 +1,88 @@
+"""If-conversion: both sides of a branch on data are traced, and the condition selects results and assignments."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import keras
+import tensorflow as tf
+from tensorflow.python.ops import gen_resource_variable_ops as variable_operations
+
+from onnxcl.converters.pure.unbinding import value_spec
+from onnxcl.errors import UnsupportedError
+from onnxcl.graph.graph import in_order
+
+_ASSIGNMENTS: dict[str, Callable[[Any, Any], Any]] = {
+    "assign_variable_op": lambda old, value: value,
+    "assign_add_variable_op": tf.add,
+    "assign_sub_variable_op": tf.subtract,
+}
+_ASSIGN = variable_operations.assign_variable_op
+
+
+@contextlib.contextmanager
+def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """For `tf.cond` in the graph that is being traced. One on sizes stays, since compiling decides it."""
+    graph, original = tf.compat.v1.get_default_graph(), tf.cond
+    conditions: list[Any] = []  # for each branch that the trace is in, whether it and those around it are taken
+
+    def is_here() -> bool:
+        return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is graph
+
+    def guarded(name: str) -> Callable[..., Any]:
+        unguarded = getattr(variable_operations, name)
+
+        def assign(handle: Any, value: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not (conditions and is_here()):
+                return unguarded(handle, value, *arguments, **keywords)
+            old = variable_operations.read_variable_op(handle, value_spec(graph.capture(handle)).dtype)
+            return _ASSIGN(handle, tf.where(conditions[-1], _ASSIGNMENTS[name](old, value), old))
+
+        return assign
+
+    def side(condition: Any, function: Callable[[], Any]) -> Any:
+        conditions.append(condition & conditions[-1] if conditions else condition)
+        start = len(graph.get_operations())
+        try:
+            result = function()
+        finally:
+            conditions.pop()
+        for operation in graph.get_operations()[start:]:
+            if operation.type == "StatefulPartitionedCall":  # whose assignments are not guarded
+                raise UnsupportedError(f"A branch on data calls the saved function '{operation.name}'. Move it out.")
+        return result
+
+    def cond(pred: Any, true_fn: Any = None, false_fn: Any = None, name: str | None = None) -> Any:
+        pred = pred.value if isinstance(pred, keras.Variable) else pred
+        pred = tf.convert_to_tensor(pred) if isinstance(pred, tf.Variable) else pred
+        if not (is_here() and is_wanted() and tf.is_symbolic_tensor(pred) and _depends_on_data(pred)):
+            return original(pred, true_fn, false_fn, name)
+        condition = tf.reshape(tf.cast(pred, tf.bool), ())
+        first, second = side(condition, true_fn), side(~condition, false_fn)
+        return tf.nest.map_structure(lambda a, b: _selected(condition, a, b), first, second, check_types=False)
+
+    with (
+        mock.patch.object(tf, "cond", cond),
+        mock.patch.multiple(variable_operations, **{name: guarded(name) for name in _ASSIGNMENTS}),
+    ):
+        yield
+
+
+def _depends_on_data(tensor: Any) -> bool:
+    def operands(operation: Any) -> list[Any]:
+        return [] if operation.type in ("Shape", "ShapeN", "Size", "Rank") else [x.op for x in operation.inputs]
+
+    return any(operation.type == "Placeholder" for operation in in_order([tensor.op], operands))
+
+
+def _selected(condition: Any, first: Any, second: Any) -> Any:
+    if first is None or isinstance(first, tf.Operation):
+        return first
+    first, second = tf.convert_to_tensor(first), tf.convert_to_tensor(second)
+    if not first.shape.is_compatible_with(second.shape):
+        raise UnsupportedError(
+            f"The sides of a branch on data have the shapes {first.shape} and {second.shape}. Give them the same."
+        )
+    # Open sizes that turn out to differ are then an error, where `where` alone would broadcast them.
+    return tf.where(condition, first, tf.reshape(second, tf.shape(first)))

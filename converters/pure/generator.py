@@ -1,0 +1,90 @@
+"""TensorFlow's unseeded random numbers, drawn by its stateless functions from a variable that a pure export can see."""
+
+import contextlib
+import itertools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.python.ops import gen_random_ops
+
+_TRIES = 6  # for a number within two standard deviations; all of them fail once in 10⁸ times
+
+
+class Generator:
+    def __init__(self, seed: Callable[[], int]) -> None:
+        """`seed` is called when the first number is drawn."""
+        self._seed = seed
+        self.state: Any = None  # the seed, and the number of calls that have drawn from it
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """For the graph that is being traced. In a loop's body they would be the same in each iteration."""
+        graph, numbers, states = tf.compat.v1.get_default_graph(), itertools.count(), list[Any]()
+
+        def redirected(name: str) -> Callable[..., Any]:
+            original = getattr(gen_random_ops, name)
+
+            def draw(*arguments: Any, seed: Any = None, seed2: Any = None, **keywords: Any) -> Any:
+                if tf.executing_eagerly() or tf.compat.v1.get_default_graph() is not graph:
+                    return original(*arguments, seed=seed, seed2=seed2, **keywords)
+                if not states:
+                    states.append(self._advanced())
+                # Operations that are seeded alike draw alike, as in TensorFlow.
+                stream = zlib.crc32(repr((seed, seed2) if seed or seed2 else next(numbers)).encode())
+                keywords.pop("name", None)
+                return _DRAWS[name](states[0] + [stream << 31, 0], *arguments, **keywords)
+
+            return draw
+
+        with mock.patch.multiple(gen_random_ops, **{name: redirected(name) for name in _DRAWS}):
+            yield
+
+    def _advanced(self) -> Any:
+        if self.state is None:
+            with tf.init_scope():
+                self.state = tf.Variable([self._seed() % 2**31, 0], False, name="generator", dtype=tf.int64)
+        return tf.convert_to_tensor(self.state.assign_add([0, 1]))
+
+
+def _uniform(seed: Any, shape: Any, dtype: Any) -> Any:
+    return tf.random.stateless_uniform(shape, seed, dtype=dtype)
+
+
+def _integers(seed: Any, shape: Any, minval: Any, maxval: Any) -> Any:
+    return tf.random.stateless_uniform(shape, seed, minval, maxval, tf.convert_to_tensor(minval).dtype)
+
+
+def _normal(seed: Any, shape: Any, dtype: Any) -> Any:
+    return tf.random.stateless_normal(shape, seed, dtype=dtype)
+
+
+def _truncated_normal(seed: Any, shape: Any, dtype: Any) -> Any:
+    tries = tf.random.stateless_normal(tf.concat([[_TRIES], tf.cast(shape, tf.int32)], 0), seed, dtype=dtype)
+    chosen = tf.clip_by_value(tries[0], -2, 2)
+    for number in range(1, _TRIES):
+        chosen = tf.where(tf.abs(tries[number]) < 2, tries[number], chosen)
+    return chosen
+
+
+def _shuffled(seed: Any, value: Any) -> Any:
+    return tf.gather(value, tf.argsort(tf.random.stateless_uniform(tf.shape(value)[:1], seed)))
+
+
+def _categorical(seed: Any, logits: Any, num_samples: Any, output_dtype: Any = None) -> Any:
+    """The largest of the logits with Gumbel noise."""
+    rows, classes = tf.unstack(tf.shape(logits), 2)
+    noise = -tf.math.log(-tf.math.log(tf.random.stateless_uniform([rows, num_samples, classes], seed)))
+    return tf.argmax(tf.cast(logits, tf.float32)[:, None] + noise, -1, output_dtype or tf.int64)
+
+
+_DRAWS: dict[str, Callable[..., Any]] = {
+    "random_uniform": _uniform,
+    "random_uniform_int": _integers,
+    "random_standard_normal": _normal,
+    "truncated_normal": _truncated_normal,
+    "random_shuffle": _shuffled,
+    "multinomial": _categorical,
+}
