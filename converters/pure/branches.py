@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -23,8 +24,8 @@ _ASSIGN = variable_operations.assign_variable_op
 
 @contextlib.contextmanager
 def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
-    """For `tf.cond` in the graph that is being traced. One on sizes stays, since compiling decides it."""
-    graph, original = tf.compat.v1.get_default_graph(), tf.cond
+    """For `tf.cond` and Keras's in the graph that is being traced. One on sizes stays, since compiling decides it."""
+    graph = tf.compat.v1.get_default_graph()
     conditions: list[Any] = []  # for each branch that the trace is in, whether it and those around it are taken
 
     def is_here() -> bool:
@@ -53,7 +54,9 @@ def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
                 raise UnsupportedError(f"A branch on data calls the saved function '{operation.name}'. Move it out.")
         return result
 
-    def cond(pred: Any, true_fn: Any = None, false_fn: Any = None, name: str | None = None) -> Any:
+    def cond(
+        original: Callable[..., Any], pred: Any, true_fn: Any = None, false_fn: Any = None, name: str | None = None
+    ) -> Any:
         pred = pred.value if isinstance(pred, keras.Variable) else pred
         pred = tf.convert_to_tensor(pred) if isinstance(pred, tf.Variable) else pred
         if not (is_here() and is_wanted() and tf.is_symbolic_tensor(pred) and _depends_on_data(pred)):
@@ -62,8 +65,10 @@ def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
         first, second = side(condition, true_fn), side(~condition, false_fn)
         return tf.nest.map_structure(lambda a, b: _selected(condition, a, b), first, second, check_types=False)
 
+    smart = tf.__internal__.smart_cond
     with (
-        mock.patch.object(tf, "cond", cond),
+        mock.patch.object(tf, "cond", partial(cond, tf.cond)),
+        mock.patch.object(smart, "smart_cond", partial(cond, smart.smart_cond)),
         mock.patch.multiple(variable_operations, **{name: guarded(name) for name in _ASSIGNMENTS}),
     ):
         yield

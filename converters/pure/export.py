@@ -17,6 +17,7 @@ from onnxcl.converters.graphs.freezing import Frozen, all_nodes
 from onnxcl.converters.handlers import HANDLERS
 from onnxcl.converters.pure.host import HostPart
 from onnxcl.converters.pure.marks import insert_marks, protect_marks, target_name, translate_mark
+from onnxcl.converters.pure.merging import merge_duplicates
 from onnxcl.converters.pure.random_crops import gather_random_windows
 from onnxcl.converters.pure.tapes import Derivative, Recording, carries_gradient, is_custom_rule
 from onnxcl.converters.pure.unbinding import as_placeholder, unbind, value_spec
@@ -72,6 +73,7 @@ def export_pure(
         _refuse_unexportable(graph)
         altered = [node.name for node in all_nodes(graph) if _alters_gradient(node)]
         gather_random_windows(graph)
+        merge_duplicates(graph, fetches.values())
         if derivatives:
             protect_marks(graph, next(node for node in graph.node if f"{node.name}:0" in feeds.values()))
         with tf.Graph().as_default():

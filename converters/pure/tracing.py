@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 from keras.src.losses import losses
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
 from onnxcl.converters.pure.branches import selecting_branches
@@ -31,6 +33,7 @@ def pure_tracing(generator: Generator, keeps_branches: bool = False) -> Iterator
         generator.drawing(),
         _inlining_functions(recording.graph),
         mock.patch.object(tf.nn, "ctc_loss", plain_ctc_loss),
+        mock.patch.object(tf.math, "bincount", partial(_count_in_bins, tf.math.bincount)),
         mock.patch.object(_RNN, "_is_gpu_available", lambda: False),
         mock.patch.object(losses, "convert_binary_labels_to_hinge", _signed_labels),
     ):
@@ -49,17 +52,11 @@ def _inlining_functions(graph: Any) -> contextlib.AbstractContextManager[Any]:
             return original(function, *arguments, **keywords)
         body = function.python_function
         if function._autograph:
-            body = tf.__internal__.autograph.tf_convert(body, _converting())
+            body = tf.__internal__.autograph.tf_convert(body, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
         arguments, keywords = tf.nest.map_structure(_as_tensor, (arguments, keywords))
         return tf.nest.map_structure(_as_result, body(*arguments, **keywords))
 
     return mock.patch.object(polymorphic_function.Function, "__call__", call)
-
-
-def _converting() -> Any:
-    from tensorflow.python.autograph.core import ag_ctx
-
-    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
 
 
 def _as_tensor(value: Any) -> Any:
@@ -68,6 +65,18 @@ def _as_tensor(value: Any) -> Any:
 
 def _as_result(value: Any) -> Any:
     return tf.convert_to_tensor(value) if isinstance(value, int | float | tf.Variable) else _as_tensor(value)
+
+
+def _count_in_bins(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """TensorFlow computes the number of bins from the data even where its limits are equal, as CategoryEncoding's."""
+    counts, size = original(*arguments, **keywords), keywords.get("minlength")
+    is_fixed = isinstance(size, int) and size == keywords.get("maxlength")
+    if not (is_fixed and tf.is_symbolic_tensor(counts) and counts.op.type == "DenseBincount"):
+        return counts
+    (bins, _, weights), is_binary = counts.op.inputs, counts.op.get_attr("binary_output")
+    return tf.raw_ops.DenseBincount(
+        input=bins, size=tf.cast(size, bins.dtype), weights=weights, binary_output=is_binary
+    )
 
 
 def _signed_labels(labels: Any) -> Any:

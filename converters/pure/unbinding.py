@@ -32,7 +32,7 @@ def unbind(function: Any, variables: Collection[Any], prepare: Callable[[Any], N
     data = _Inlined(function, handles, prepare)
     roots = {name: name for name in handles}  # the variable that each handle stands for
     marks: dict[str, tuple[str, ...]] = dict.fromkeys(handles, ())  # that the handle has passed
-    order = _in_order(data.graph_def)
+    order = nodes_in_order(data.graph_def)
     for node in order:
         if node.op == "Identity" and node.attr["T"].type == tf.resource and node.input[0] in roots:
             roots[node.name] = roots[node.input[0]]
@@ -109,7 +109,7 @@ class _Inlined(convert_to_constants._FunctionConverterData):  # type: ignore[mis
             self._tensor_data[name] = convert_to_constants._TensorData(zeros, spec.dtype.as_datatype_enum, index)
 
 
-def _in_order(graph: Any) -> list[Any]:
+def nodes_in_order(graph: Any) -> list[Any]:
     nodes = {node.name: node for node in graph.node}
     sources = {node.name: [name.lstrip("^").split(":")[0] for name in node.input] for node in graph.node}
     return [nodes[name] for name in graphlib.TopologicalSorter(sources).static_order()]

@@ -60,6 +60,7 @@ class Trainer:
         self._origin = ModelFile.of(model)
         chosen = choose_device(device)
         # From Python's generator, which keras.utils.set_random_seed seeds too.
+        before = random.getstate()
         drawn = random.getrandbits(31) if seed is None else int(seed)
         frozen, trainable = _patterns("frozen", frozen), _patterns("trainable", trainable)
         is_path = isinstance(model, str | os.PathLike)
@@ -71,6 +72,7 @@ class Trainer:
             self._sync.fingerprint = source.fingerprint
             return
 
+        random.setstate(before)  # so that Keras goes on to draw the seeds that it would have drawn without us
         if trainable:
             raise InputError(
                 "A Keras model says itself what is trained, so it takes no trainable= (--trainable). Set "
