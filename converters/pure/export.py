@@ -9,6 +9,7 @@ import onnx
 import tensorflow as tf
 from onnx import helper
 from tf2onnx import tf_loader, tf_utils
+from tf2onnx.graph import Graph
 
 from onnxcl.converters.check.validation import check_structure
 from onnxcl.converters.corrections.rewriters import FOR_TRAINING
@@ -27,6 +28,7 @@ from onnxcl.metadata import STOP_GRADIENT
 
 _METADATA_IR_VERSION = 10  # the first in which a node has metadata
 
+_FETCH = "onnxcl_fetch_"
 _STRAIGHT_THROUGH = ("FakeQuant", "QuantizeAndDequantize")  # they round, but TensorFlow gives them a slope
 _UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle")
 
@@ -157,13 +159,22 @@ def _cut_at(graph: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
 
 def _fetch(graph: Any, source: str, dtype: Any) -> str:
     """Each output gets a node of its own, since two may be the same tensor, or an input."""
-    node = graph.node.add(name=f"onnxcl_fetch_{len(graph.node)}", op="Identity", input=[source])
+    node = graph.node.add(name=f"{_FETCH}{len(graph.node)}", op="Identity", input=[source])
     node.attr["T"].type = dtype.as_datatype_enum
     return f"{node.name}:0"
 
 
 def _translate(frozen: Frozen) -> onnx.ModelProto:
-    with mock.patch.dict(HANDLERS, StopGradient=lambda graph, node: None, Print=translate_mark):
+    replace_all_inputs = Graph.replace_all_inputs
+
+    def by_index(graph: Any, old: str, new: str, ops: Any = None) -> None:
+        """tf2onnx would search all nodes for the readers of each output, and a step has one for each variable."""
+        replace_all_inputs(graph, old, new, None if old.startswith(_FETCH) else ops)
+
+    with (
+        mock.patch.dict(HANDLERS, StopGradient=lambda graph, node: None, Print=translate_mark),
+        mock.patch.object(Graph, "replace_all_inputs", by_index),
+    ):
         model = translate(frozen, optimize=False, rewriters=FOR_TRAINING)
     model.ir_version = max(model.ir_version, _METADATA_IR_VERSION)
     model.graph.doc_string = ""

@@ -21,6 +21,7 @@ from onnxcl.errors import UnsupportedError
 _WITHOUT_SLOPE = ("StopGradient", "ZerosLike", "OnesLike", "Floor", "Ceil", "Round", "Rint", "FloorDiv")
 # These custom gradients of TensorFlow's are the true derivative, and only save memory.
 _TRUE_GRADIENTS = ("swish.", "recompute_grad.")
+_MOST_ROWS = 64
 _METHODS = (
     *("__enter__", "__exit__", "watch", "stop_recording", "reset", "watched_variables"),
     *("gradient", "jacobian", "batch_jacobian"),
@@ -133,24 +134,47 @@ class _Tape:
             self._watched.setdefault(self._in_graph(leaf).name, self._now())
 
     def watched_variables(self) -> tuple[Any, ...]:
-        read = {x.name for operation in self._recorded() for x in operation.inputs} & self._watch_times().keys()
-        return tuple(x for x in self._graph._watched_variables if self._in_graph(x).name in read)
+        watched = self._watch_times()
+        variables = {name: x for x in self._graph._watched_variables if (name := self._in_graph(x).name) in watched}
+        read = dict.fromkeys(x.name for operation in self._recorded() for x in operation.inputs)
+        return tuple(variables[name] for name in read if name in variables)
 
-    def jacobian(self, *arguments: Any, **keywords: Any) -> Any:
-        raise UnsupportedError(
-            "GradientTape.jacobian and batch_jacobian are not supported. Call gradient for each row."
-        )
+    def jacobian(self, target: Any, sources: Any, unconnected_gradients: Any = "none", *_: Any, **__: Any) -> Any:
+        def joined(source: Any, *rows: Any) -> Any:
+            return None if rows[0] is None else tf.reshape(rows, tf.concat([tf.shape(target), tf.shape(source)], 0))
 
-    batch_jacobian = jacobian
+        return tf.nest.map_structure(joined, sources, *self._rows(target, 0, sources, unconnected_gradients))
+
+    def batch_jacobian(self, target: Any, source: Any, unconnected_gradients: Any = "none", *_: Any, **__: Any) -> Any:
+        rows = tf.stack(self._rows(target, 1, source, "zero"), 1)
+        return tf.reshape(rows, tf.concat([tf.shape(target), tf.shape(source)[1:]], 0))
+
+    def _rows(self, target: Any, first_axis: int, sources: Any, unconnected: Any) -> list[Any]:
+        """A gradient for each of the target's elements from that axis on."""
+        shape = target.shape[first_axis:]
+        if not 0 < (count := shape.num_elements() or 0) <= _MOST_ROWS:
+            raise UnsupportedError(
+                f"A Jacobian takes a sweep for each element of {shape}, so it needs fixed sizes and at most "
+                f"{_MOST_ROWS} elements. Differentiate a sum or a slice instead."
+            )
+        self._spend()
+        seeds = (tf.reshape(tf.one_hot(row, count, dtype=target.dtype), shape) for row in range(count))
+        return [self._gradient(target, sources, seed, unconnected) for seed in seeds]
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: Any = "none"
     ) -> Any:
+        self._spend()
+        return self._gradient(target, sources, output_gradients, unconnected_gradients)
+
+    def _spend(self) -> None:
         if self._is_spent:
             raise RuntimeError("A tape gives only one set of gradients, unless it is made with persistent=True.")
         if not self._tape._persistent:
             self.__exit__()
             self._is_spent = True
+
+    def _gradient(self, target: Any, sources: Any, output_gradients: Any, unconnected_gradients: Any) -> Any:
         leaves = tf.nest.flatten(sources)
         wanted = [self._in_graph(x) for x in leaves]
         targets = [tf.convert_to_tensor(x) for x in tf.nest.flatten(target)]
@@ -159,8 +183,12 @@ class _Tape:
         recorded = self._recorded()
         if any(x.dtype == tf.resource for x in wanted):
             self._recording.losses += [x for x, _ in seeds]
-        seeds = self._through_custom_gradients(recorded, seeds, wanted)
-        found = self._sweep([x for x in recorded if not _is_custom(x)], seeds, wanted)
+        watched, inside = self._watch_times(), set(recorded)
+        known = [x for x in wanted if x.name in watched or x.op in inside]
+        seeds = self._through_custom_gradients(recorded, seeds, known)
+        swept = self._sweep([x for x in recorded if not _is_custom(x)], seeds, known)
+        by_name = {x.name: gradient for x, gradient in zip(known, swept, strict=True)}
+        found = [by_name.get(x.name) for x in wanted]
         if tf.UnconnectedGradients(unconnected_gradients) == tf.UnconnectedGradients.ZERO:
             found = [tf.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
         return tf.nest.pack_sequence_as(sources, found)
@@ -186,8 +214,14 @@ class _Tape:
         """As TensorFlow's, it records an operation that reads what it watches, or a result of one that it recorded."""
         watched, operations = self._watch_times(), self._graph.get_operations()
         recorded: dict[Any, None] = {}
+        seen = {operations[time] for span in self._all_spans() for time in span}
         for time in (time for span in self._all_spans() for time in span):
             operation = operations[time]
+            if operation in self._recording.by_result and not seen.issuperset(self._recording.by_result[operation].path):
+                raise UnsupportedError(
+                    "A GradientTape records another's gradient without having recorded all that the other did. "
+                    "Open the outer tape before the inner one, or take that gradient outside it."
+                )
             inputs = self._recording.inputs(operation) if operation in self._recording.by_result else operation.inputs
             if any(carries_gradient(x) and (x.op in recorded or watched.get(x.name, time + 1) <= time) for x in inputs):
                 recorded[operation] = None
@@ -233,16 +267,13 @@ class _Tape:
         """The recorded operations between the sources and the targets, in order."""
         names, after = {x.name for x in sources}, dict[Any, None]()
         for operation in recorded:
-            if _has_gradient(operation) and any(x.name in names or x.op in after for x in self._inputs(operation)):
+            if _has_gradient(operation) and any(x.name in names or x.op in after for x in self._recording.inputs(operation)):
                 after[operation] = None
         before = {x.op for x in targets}
         for operation in reversed(after):
             if operation in before:
-                before.update(x.op for x in self._inputs(operation))
+                before.update(x.op for x in self._recording.inputs(operation))
         return [operation for operation in after if operation in before]
-
-    def _inputs(self, operation: Any) -> Sequence[Any]:
-        return self._recording.inputs(operation)
 
     def _derivative(self, total: Any, path: Sequence[Any], sources: Sequence[Any]) -> Derivative:
         recording, inside = self._recording, set(path)
@@ -253,14 +284,9 @@ class _Tape:
             if operation in recording.by_result
             for step in recording.by_result[operation].path
         }
-        if inner - {operations[time] for span in self._all_spans() for time in span}:
-            raise UnsupportedError(
-                "A GradientTape differentiates another's gradient without having recorded all that the other did. "
-                "Open the outer tape before the inner one."
-            )
         leaked = set(inside)  # what depends on the sources, also by ways that the tape has not recorded
         for operation in operations[operations.index(path[0]) :]:
-            if any(x.op in leaked for x in self._inputs(operation)):
+            if any(x.op in leaked for x in self._recording.inputs(operation)):
                 leaked.add(operation)
         derivative, names, numbers = Derivative(total, inside), {x.name for x in sources}, dict[str, int]()
         for operation in (x for x in operations if (x in inside or x in inner) and x not in recording.by_result):

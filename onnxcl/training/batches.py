@@ -164,6 +164,9 @@ class _Indexed(Batches):
         yield from prefetched(lambda n: _unpacked(self._data[n]), numbers, workers if workers > 1 else 0)
         self._data.on_epoch_end()
 
+    def first(self) -> Batch:
+        return _unpacked(self._data[0])
+
     def skip(self, laps: int) -> None:
         for _ in range(laps):
             self._begin()

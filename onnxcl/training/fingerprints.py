@@ -90,7 +90,7 @@ def _described(x: Any) -> Any:
         config = x.get_config()
     except (NotImplementedError, TypeError):
         config = None
-    members = [*(getattr(type(x), name, None) for name in ("call", "compute_loss")), *vars(x).values()]
+    members = [*(getattr(type(x), name, None) for name in ("call", "compute_loss", "train_step")), *vars(x).values()]
     functions = [item for item in members if inspect.isfunction(item) and not _is_of_keras(item)]
     inner = list(x._flatten_layers(include_self=False, recursive=False)) if hasattr(x, "_flatten_layers") else []
     return type(x).__name__, _described([config, functions, inner])

@@ -1,7 +1,9 @@
 """How `Trainer` and `fit` reach a training state whose model the user may also hold."""
 
+from collections.abc import Callable
+
 from onnxcl.graph.dtypes import Data
-from onnxcl.training.source import Batch, Mode
+from onnxcl.training.source import Batch, Mode, Progress
 from onnxcl.training.state import TrainingState
 
 
@@ -24,6 +26,9 @@ class ModelSync:
     def ready_for(self, mode: Mode, batch: Batch) -> TrainingState:
         """The state, with any such weights."""
         return self.state
+
+    def expect(self, progress: Progress, first: Callable[[], Batch]) -> None:
+        """Before a run resumes, perhaps with its validation. `first` gives a batch to train on."""
 
     def finish(self) -> None:
         """After the last step of a `fit`."""

@@ -179,8 +179,7 @@ class Trainer:
         )
         self._sync.current()
         if self._sync.may_grow("train"):  # now, since a checkpoint may hold those weights
-            first = data.first()
-            self._sync.ready_for("train", first if settings.weigh is None else settings.weigh(first))
+            self._sync.ready_for("train", settings.first_batch())
         steps = steps_per_epoch or data.length
         display = Display(verbose, epochs, steps)
         params = {"verbose": 1 if verbose == "auto" else verbose, "epochs": epochs, "steps": steps}

@@ -61,7 +61,7 @@ def test_a_session_of_version_1_runs():
     assert [port.name for port in session.get_inputs()] == ["x"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_resumes_as_if_the_run_had_never_stopped(tmp_path, version):
     resumed, logs = fitted(3, Path(shutil.copy(STORED / f"checkpoint-{version}.safetensors", tmp_path)))
     straight, expected = fitted(3)

@@ -42,6 +42,9 @@ class FitSettings:
     checkpoint_seconds: float
     model_fingerprint: str  # empty without a checkpoint
 
+    def first_batch(self) -> Batch:
+        return self.data.first() if self.weigh is None else self.weigh(self.data.first())
+
     def identity(self) -> dict[str, Any]:
         """What must be the same for a stored position to mean anything."""
         values = {
@@ -149,6 +152,7 @@ class Run:
 
     def _begin(self, stored: Checkpoint | None) -> None:
         if stored is not None:
+            self._sync.expect(stored.progress, self._settings.first_batch)
             self._restore(stored)
             self._position.first_step = stored.progress.steps
         self._callbacks.call("on_train_begin", {})

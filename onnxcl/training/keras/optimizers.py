@@ -3,11 +3,14 @@
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any
+from unittest import mock
 
 import keras
+import tensorflow as tf
 
 from onnxcl.training.optimizers import SGD, Adam, AdamW, Optimizer, RMSprop
 from onnxcl.training.source import Slot
@@ -140,6 +143,23 @@ def build(optimizer: Any, weights: list[Any]) -> None:
         with keras.name_scope(optimizer.name):
             optimizer.build(weights)
         optimizer.built = True
+
+
+@contextmanager
+def building_at_once(optimizers: Iterable[Any]) -> Iterator[None]:
+    """What an optimizer's `build` assigns in the middle of a trace would be assigned again in every step."""
+
+    def eagerly(build: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*arguments: Any, **keywords: Any) -> Any:
+            with tf.init_scope():
+                return build(*arguments, **keywords)
+
+        return method
+
+    with ExitStack() as stack:
+        for kind in {type(optimizer) for optimizer in optimizers}:
+            stack.enter_context(mock.patch.object(kind, "build", eagerly(kind.build)))
+        yield
 
 
 def _parts(optimizers: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from onnxcl.training.keras.variables import named, values_of
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Slot, Source, Values
 
+LOOSE = "loose."  # begins the name of a slot that nothing holds. They are numbered as traces find them
 _CHECKED_ROWS = 8  # with only a few, batch norm magnifies rounding
 
 
@@ -87,7 +88,7 @@ class KerasSource(Source):
         self._predicted: Any = None  # nested as the predictions are
         self._signature: Any = None  # of x, for a model that does not declare its inputs
         if isinstance(earlier, KerasSource):
-            self._seeds, self._generator = earlier._seeds, earlier._generator
+            self._seeds, self._generator, self._loose = earlier._seeds, earlier._generator, earlier._loose
         else:
             self._seeds: _Seeds | None = None if seed is None else _Seeds(seed)
             self._generator: Generator = Generator(self._seeds.fresh if self._seeds else lambda: random.getrandbits(31))
@@ -113,20 +114,17 @@ class KerasSource(Source):
         return flattened(batch, self._has_own_step)
 
     def may_grow(self, mode: Mode) -> bool:
-        return mode not in self._built_for and not all(layer.built for layer in self._layers)
+        model = self.keras_model
+        makers = (x for x in self._layers if x is not model or type(model).build is not keras.Model.build)
+        return mode not in self._built_for and not all(layer.built for layer in makers)
 
     def grow(self, mode: Mode, batch: Batch) -> bool:
         """Have the layers make the weights that wait for a first batch. Returns whether there were any."""
         batch, model = Batch(batch.x) if mode == "predict" else batch, self.keras_model
-        before = len(model.variables)
         with quiet_tensorflow():
-            if mode == "predict" or not overrides(model, STEPS[mode]):
-                batch, mode = Batch(batch.x), "predict"
             self._trace(mode, batch, {name: x.shape for name, x in self.feed(batch).items()})
-        self._built_for = set(STEPS) if mode == "predict" and not self._has_own_step else {*self._built_for, mode}
-        if self._seeds is not None:
-            self._seeds.reseed(model._flatten_layers())
-        return len(model.variables) > before
+        self._built_for.add(mode)
+        return not set(map(id, model.variables)) <= set(map(id, self._variables.values()))
 
     def pass_for(self, mode: Mode, batch: Batch) -> Pass:
         batch = Batch(batch.x) if mode == "predict" else batch
@@ -227,13 +225,14 @@ class KerasSource(Source):
     def _trace(self, mode: Mode, batch: Batch, shapes: Mapping[str, Shape]) -> TracedStep:
         model, feed = self.keras_model, self.feed(batch)
         specs = {name: tf.TensorSpec(shapes[name], tf.as_dtype(x.dtype)) for name, x in feed.items()}
-        if mode == "train" and self._main is not None and not overrides(model, STEPS[mode]):
+        if mode == "train" and self._main is not None and not (overrides(model, STEPS[mode]) or self.may_grow(mode)):
             optimizers.build(self._main, model.trainable_weights)
         scalers = [x for x in self._optimizers.values() if x is not optimizers.unwrapped(x) and not x.built]
-        traced = trace_step(model, self._main, self.metrics, self._generator, mode, batch, specs)
+        with optimizers.building_at_once(self._optimizers.values()):
+            traced = trace_step(model, self._main, self.metrics, self._generator, mode, batch, specs)
         if any(x.built for x in scalers):  # until then, the scale was a constant
             traced = trace_step(model, self._main, self.metrics, self._generator, mode, batch, specs)
-        if mode == "predict" or not self._has_own_step:
+        if mode == "predict" or self._signature is None or not self._has_own_step:
             self._signature = rebuilt(
                 "x", batch.x, {k: tf.TensorSpec((self._rows, *x.shape[1:]), x.dtype) for k, x in specs.items()}
             )
@@ -241,7 +240,8 @@ class KerasSource(Source):
 
     def _export_pass(self, mode: Mode, traced: TracedStep, feed: Values, shapes: Mapping[str, Shape]) -> Pass:
         function, derivatives = traced.function, traced.recording.derivatives
-        self._adopt(function.variables)
+        by_id = {id(variable.handle): variable for variable in function.variables}  # which come in no fixed order
+        self._adopt(by_id[id(tensor)] for tensor in function.captured_inputs if id(tensor) in by_id)
         slots = {f"slot:{slot}:{name}": (slot, name) for slot, name in self._slots()}
         readable = self._known() | dict(zip(slots, self._slots().values(), strict=True))
         names = {id(variable.handle): name for name, variable in readable.items()}
@@ -284,7 +284,7 @@ class KerasSource(Source):
         slots = self._slots()
         known = {id(x.handle) for x in (*self._known().values(), *slots.values())}
         for variable in (x for x in variables if id(x.handle) not in known):
-            key = optimizers.free_slot(f"loose.{variable.name.rpartition('/')[2]}", slots)
+            key = optimizers.free_slot(f"{LOOSE}{variable.name.rpartition('/')[2]}", slots)
             slots[key] = self._loose[key] = variable
             if self._seeds is not None and variable.name.endswith("seed_generator_state:0"):
                 self._seeds.restart(variable)

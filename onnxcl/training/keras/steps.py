@@ -9,6 +9,7 @@ from unittest import mock
 
 import keras
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 from onnxcl.converters.failures import gist
 from onnxcl.converters.pure.generator import Generator
@@ -57,7 +58,7 @@ def trace_step(
         values = dict(zip(specs, tensors, strict=True))
         parts = [rebuilt(name, part, values) for name, part in batch._asdict().items()]
         data = keras.utils.pack_x_y_sample_weight(*parts)
-        with pure_tracing(generator) as recording:
+        with pure_tracing(generator) as recording, tf.variable_creator_scope(_made_at_once):
             if mode == "predict":
                 predicted = model.predict_step(data)
                 traces[recording.graph] = recording, keras.tree.map_structure(lambda value: 0, predicted)
@@ -93,6 +94,14 @@ def _step(model: Any, metrics: KerasMetrics, mode: Mode, data: Any, rows: Any, r
         losses = [tf.cast(x, tf.float32) / scale for x in recording.losses]
     loss = sum((tf.reduce_sum(tf.cast(x, tf.float32)) for x in losses), tf.constant(0.0))
     return [loss, scale, *(x for x in keras.tree.flatten(judged) if tf.is_symbolic_tensor(x))]
+
+
+def _made_at_once(create: Callable[..., Any], **settings: Any) -> Any:
+    """Keras makes some variables in a first step, for which TensorFlow would trace all of it twice."""
+    if not callable(settings["initial_value"]):
+        return create(**settings)
+    with tf.init_scope():
+        return default_variable_creator_v2(**settings)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.training.checkpoint import check_finite, fixed_rate
 from onnxcl.training.fingerprints import with_changes
 from onnxcl.training.keras.metrics import overrides
-from onnxcl.training.keras.source import KerasSource
+from onnxcl.training.keras.source import LOOSE, KerasSource
 from onnxcl.training.source import Batch, Mode, Progress
 from onnxcl.training.state import TrainingState
 from onnxcl.training.sync import ModelSync
@@ -51,6 +51,10 @@ class KerasSync(ModelSync):
         if self.may_grow(mode) and self._source.grow(mode, batch):
             self._restart()
         return self.state
+
+    def expect(self, progress: Progress, first: Callable[[], Batch]) -> None:
+        if any(slot.startswith(LOOSE) for slot, _ in progress.slots):
+            self._source.pass_for("train", first())
 
     def finish(self) -> None:
         self.write_back()
