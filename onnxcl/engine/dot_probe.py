@@ -20,7 +20,7 @@ from onnxcl.plan.target import Options, Target
 from onnxcl.runtime.opencl.context import Context
 from onnxcl.runtime.opencl.program import instruction_sets
 from onnxcl.storage import cache
-from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_WORDS
+from onnxcl.targets.dots import PLAIN_BYTES, PLAIN_PAIRS
 
 _SECONDS = 60
 
@@ -32,7 +32,7 @@ def needs_dot(graph: Graph) -> bool:
 def with_dot(context: Context, target: Target, graph: Graph) -> Target:
     if not needs_dot(graph):
         return target
-    plain = PLAIN_WORDS if target.backend == "cpu" else PLAIN_BYTES
+    plain = PLAIN_PAIRS if target.backend == "cpu" else PLAIN_BYTES
     if target.options.units is not None and PLAIN_BYTES.name in target.options.units:
         return replace(target, dot=PLAIN_BYTES)
     is_own = not target.options.portable and target.backend == context.traits.target.backend
@@ -41,10 +41,14 @@ def with_dot(context: Context, target: Target, graph: Graph) -> Target:
 
 @once
 def _best(context: Context) -> DotInstruction | None:
-    candidates = {dot.name: dot for dot in context.traits.dots}
+    listed = instruction_sets().split()
+    is_unlisted = "flags" not in listed
+    candidates = {x.name: x for x in context.traits.dots if is_unlisted or not x.flags or set(x.flags) & set(listed)}
     key = f"dot {compiler_digest()} {context.driver} {instruction_sets()}"
-    if not candidates or (known := cache.load("calibrations", key)) is not None:
-        return candidates.get(known.decode()) if candidates else None
+    if not candidates:
+        return None
+    if (known := cache.load("calibrations", key)) is not None:
+        return candidates.get(known.decode())
     name, target = (context.device.platform, context.device.name), context.target(Options())
     try:
         best = next((dot for dot in candidates.values() if _passes(name, replace(target, dot=dot))), None)

@@ -7,7 +7,7 @@ import platform
 
 from onnxcl.plan.features import DotInstruction
 
-# Any device has these two. A GPU's compiler may recognise the first.
+# Any device has these two. A GPU's compiler may recognise the first, and a CPU's the second.
 PLAIN_BYTES = DotInstruction(
     name="plain bytes",
     left="uint8",
@@ -19,7 +19,16 @@ HELPER uint plain_dot(uint left, uint right, uint sums) {
 }""",
     call="plain_dot({left}, {right}, {sums})",
 )
-PLAIN_WORDS = DotInstruction(name="plain words", left="int32", call="{left} * {right} + {sums}")
+PLAIN_PAIRS = DotInstruction(
+    name="plain pairs",
+    left="int16",
+    declarations="""
+#define PAIRS(a, b, n) (convert_int##n(a.even) * convert_int##n(b.even) + convert_int##n(a.odd) * convert_int##n(b.odd))
+#define plain_pairs4(a, b) as_uint4(PAIRS(as_short8(a), as_short8(b), 4))
+#define plain_pairs8(a, b) as_uint8(PAIRS(as_short16(a), as_short16(b), 8))
+#define plain_pairs16(a, b) (uint16)(plain_pairs8(a.lo, b.lo), plain_pairs8(a.hi, b.hi))""",
+    call="{sums} + plain_pairs{n}({left}, {right})",
+)
 
 
 def cpu_dots(lanes: int) -> tuple[DotInstruction, ...]:
@@ -40,6 +49,7 @@ def _vnni(lanes: int, operands: str) -> DotInstruction:
     return DotInstruction(
         name=f"vnni on {operands.lower()}",
         left="uint8",
+        flags=("avx512_vnni", "avx_vnni"),
         declarations=_types(lanes)
         + f'Ints vnni(Ints, {operands}, {operands}) __asm("llvm.x86.avx512.vpdpbusd.{32 * lanes}");',
         call="as_uint{n}(vnni(as_int{n}({sums}), "
@@ -60,7 +70,8 @@ def _pairs(lanes: int) -> DotInstruction:
         declarations=_types(lanes)
         + f'Ints pairs_of_shorts(Shorts, Shorts) __asm("llvm.x86.{of_shorts}");\n'
         + f'Shorts pairs_of_bytes(Bytes, Bytes) __asm("llvm.x86.{of_bytes}");',
-        call="{sums} + as_uint{n}(pairs_of_shorts(__builtin_astype({left}, Shorts), __builtin_astype({right}, Shorts)))",
+        call="{sums} + "
+        "as_uint{n}(pairs_of_shorts(__builtin_astype({left}, Shorts), __builtin_astype({right}, Shorts)))",
         for_codes=(
             "__builtin_astype(__builtin_astype({sums}, Shorts) + "
             "pairs_of_bytes(__builtin_astype({left}, Bytes), __builtin_astype({right}, Bytes)), uint{n})",

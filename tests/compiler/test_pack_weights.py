@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx.helper import make_node
+from onnx.helper import make_node, make_opsetid
 
 from tests.backends import on_backends
 from tests.operators.packing import normal, run_reference
@@ -110,6 +110,18 @@ def test_a_tied_table_is_on_the_device_once(options):
     assert session.explain(feed).weight_bytes <= 1.15 * file_bytes(model)
 
 
+@pytest.mark.slow
+@on_backends(slow=["cpu", "gpu"])
+def test_gradients_pass_through_packed_weights(options):
+    b = Builder()
+    x, w = b.given(normal(3, 64)), b.weights(UINT4, (64, 20), 0, 32)
+    total = b("ReduceSum", b("MatMul", x, w), keepdims=0)
+    (weights,) = run_onnxruntime(*b.model(w))
+    model, feed = b.model(b("Gradient", x, domain="ai.onnx.preview.training", xs=[x], y=total))
+    model.opset_import.append(make_opsetid("ai.onnx.preview.training", 1))
+    assert_close(run_onnxcl(model, feed, **options), [np.tile(weights.sum(1), (3, 1))])
+
+
 def rms_norm(b, x, width, spelling):
     gain = b.known(normal(width))
     if spelling == "operator":
@@ -130,14 +142,16 @@ def rms_norm(b, x, width, spelling):
         pytest.param("inverse", 2, marks=pytest.mark.slow),
     ],
 )
-def test_a_norm_and_a_gated_unit_are_one_launch(options, spelling, rows):
+def test_a_norm_and_a_gated_unit_share_a_kernel(options, spelling, rows):
     b = Builder()
     x = rms_norm(b, b.given(normal(1, rows, 200)), 200, spelling)
     gate, up = (b("MatMul", x, b.weights(UINT4, (200, 37), 0, 32, has_zeros=zeros)) for zeros in (True, False))
     model, feed = b.model(b("Mul", b("Sigmoid", gate), up))
     session = open_session(model, **options)
     assert_close(session.run(None, feed), run_onnxruntime(model, feed))
-    assert session.stats().launches == 1
+    assert session.stats().launches <= 2  # the other one reorders the rows
+    (source,) = (x for x in session._latest[0].variant.executable.plan.kernels.values() if "total1" in x)
+    assert "sqrt(squares" in source
 
 
 @pytest.mark.slow
