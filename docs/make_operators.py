@@ -9,6 +9,7 @@ import onnx
 from onnxcl.engine.drivers import DRIVERS
 from onnxcl.operators.registry import LOWERINGS
 
+_OURS = "onnxcl."  # a domain that only our own traces use
 PAGE = Path(__file__).with_name("operators.md")
 TEXT = """\
 # Operators
@@ -89,7 +90,7 @@ def render():
         fallen=len(fallen),
         fallback=_listed(fallen),
         drivers=_listed(DRIVERS),
-        rows="\n".join(_row(name, first.get(name, 1)) for name in sorted(LOWERINGS)),
+        rows="\n".join(_row(name, first.get(name, 1)) for name in sorted(LOWERINGS) if not name.startswith(_OURS)),
     )
 
 

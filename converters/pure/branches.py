@@ -65,11 +65,12 @@ def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
         first, second = side(condition, true_fn), side(~condition, false_fn)
         return tf.nest.map_structure(lambda a, b: _selected(condition, a, b), first, second, check_types=False)
 
+    assignments: dict[str, Any] = {name: guarded(name) for name in _ASSIGNMENTS}
     smart = tf.__internal__.smart_cond
     with (
         mock.patch.object(tf, "cond", partial(cond, tf.cond)),
         mock.patch.object(smart, "smart_cond", partial(cond, smart.smart_cond)),
-        mock.patch.multiple(variable_operations, **{name: guarded(name) for name in _ASSIGNMENTS}),
+        mock.patch.multiple(variable_operations, **assignments),
     ):
         yield
 

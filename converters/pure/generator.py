@@ -39,7 +39,8 @@ class Generator:
 
             return draw
 
-        with mock.patch.multiple(gen_random_ops, **{name: redirected(name) for name in _DRAWS}):
+        functions: dict[str, Any] = {name: redirected(name) for name in _DRAWS}
+        with mock.patch.multiple(gen_random_ops, **functions):
             yield
 
     def _advanced(self) -> Any:

@@ -79,7 +79,8 @@ def recorded_tapes() -> Iterator[Recording]:
 
         return method
 
-    with mock.patch.multiple(tf.GradientTape, **{name: redirected(name) for name in _METHODS}):
+    methods: dict[str, Any] = {name: redirected(name) for name in _METHODS}
+    with mock.patch.multiple(tf.GradientTape, **methods):
         yield recording
 
 
@@ -217,7 +218,9 @@ class _Tape:
         seen = {operations[time] for span in self._all_spans() for time in span}
         for time in (time for span in self._all_spans() for time in span):
             operation = operations[time]
-            if operation in self._recording.by_result and not seen.issuperset(self._recording.by_result[operation].path):
+            if operation in self._recording.by_result and not seen.issuperset(
+                self._recording.by_result[operation].path
+            ):
                 raise UnsupportedError(
                     "A GradientTape records another's gradient without having recorded all that the other did. "
                     "Open the outer tape before the inner one, or take that gradient outside it."
@@ -267,7 +270,9 @@ class _Tape:
         """The recorded operations between the sources and the targets, in order."""
         names, after = {x.name for x in sources}, dict[Any, None]()
         for operation in recorded:
-            if _has_gradient(operation) and any(x.name in names or x.op in after for x in self._recording.inputs(operation)):
+            if _has_gradient(operation) and any(
+                x.name in names or x.op in after for x in self._recording.inputs(operation)
+            ):
                 after[operation] = None
         before = {x.op for x in targets}
         for operation in reversed(after):

@@ -22,7 +22,7 @@ WITHOUT_A_ROW = {
         Unpack ai.onnx.preview.FlexAttention ai.onnx.preview.training.Adagrad ai.onnx.preview.training.Adam
         ai.onnx.preview.training.Gradient ai.onnx.preview.training.Momentum com.microsoft.BiasAdd
         com.microsoft.BiasSplitGelu com.microsoft.GroupNorm com.microsoft.NhwcConv com.microsoft.QLinearReduceMean
-        com.microsoft.SkipGroupNorm
+        com.microsoft.SkipGroupNorm onnxcl.TapeGradient onnxcl.Watch
     """,
 }
 

@@ -75,9 +75,10 @@ def rate_variable(optimizer: Any) -> Any:
 def described(optimizers: Mapping[str, Any]) -> Traced | None:
     if MAIN not in optimizers:
         return None
-    settings = {}
+    settings: dict[str, Any] = {}
     for prefix, optimizer in _parts(optimizers).items():
-        taken = {name for kind in type(optimizer).__mro__ for name in inspect.signature(kind.__init__).parameters}
+        makers = (vars(kind)["__init__"] for kind in type(optimizer).__mro__ if "__init__" in vars(kind))
+        taken = {name for maker in makers for name in inspect.signature(maker).parameters}
         own = {name: x for name, x in vars(optimizer).items() if name in taken and isinstance(x, int | float)}
         if not optimizer.use_ema:
             own.pop("ema_momentum", None)

@@ -87,11 +87,10 @@ class KerasSource(Source):
         self.metrics = KerasMetrics(model)
         self._predicted: Any = None  # nested as the predictions are
         self._signature: Any = None  # of x, for a model that does not declare its inputs
+        self._seeds: _Seeds | None = None if seed is None else _Seeds(seed)
+        self._generator: Generator = Generator(self._seeds.fresh if self._seeds else lambda: random.getrandbits(31))
         if isinstance(earlier, KerasSource):
             self._seeds, self._generator, self._loose = earlier._seeds, earlier._generator, earlier._loose
-        else:
-            self._seeds: _Seeds | None = None if seed is None else _Seeds(seed)
-            self._generator: Generator = Generator(self._seeds.fresh if self._seeds else lambda: random.getrandbits(31))
         self._read_optimizer()
         if self._seeds is not None:
             self._seeds.reseed(self._layers)
