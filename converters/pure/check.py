@@ -24,7 +24,7 @@ _REWRITE = "Rewrite that part of the model with other operations."
 
 def check_pure(pure: Pure, feed: Values) -> None:
     """Compare with TensorFlow's own result. No variable changes, since TensorFlow works on copies."""
-    feed = {name: np.asarray(np.nan_to_num(value, posinf=0, neginf=0)) for name, value in feed.items()}
+    feed = {name: _finite(np.asarray(value)) for name, value in feed.items()}
     expected = _run_tensorflow(pure, feed)
     feed = feed if pure.host is None else pure.host.extended(feed)
     halves = (tf.float16, tf.bfloat16)
@@ -38,6 +38,10 @@ def check_pure(pure: Pure, feed: Values) -> None:
         wrong = _first_wrong(list(pure.updates.values()), actual, expected, tolerance)
     if wrong is not None:
         raise ConversionError(f"The export disagrees with TensorFlow about '{wrong}'.\n{_REWRITE}")
+
+
+def _finite(x: NDArray[Any]) -> NDArray[Any]:
+    return x if x.dtype.kind != "f" or np.isfinite(x).all() else np.asarray(np.nan_to_num(x, posinf=0, neginf=0))
 
 
 def _run_tensorflow(pure: Pure, feed: Values) -> Values:

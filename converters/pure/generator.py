@@ -8,7 +8,10 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
+from tensorflow.python.eager import wrap_function
 from tensorflow.python.ops import gen_random_ops
+
+from onnxcl.graph.graph import in_order
 
 _TRIES = 6  # for a number within two standard deviations; all of them fail once in 10⁸ times
 
@@ -39,8 +42,18 @@ class Generator:
 
             return draw
 
+        def create(make: Callable[..., Any], **settings: Any) -> Any:
+            """TensorFlow computes a first value outside the function, where the generator's state is out of reach."""
+            value = settings["initial_value"]
+            value = value() if callable(value) and not tf.executing_eagerly() else value
+            if states and tf.is_symbolic_tensor(value) and states[0].op in in_order([value.op], _operands):
+                with tf.init_scope():
+                    whole = wrap_function.WrappedFunction(graph, wrap_function.VariableHolder())
+                    value = whole.prune(states[0], value)(tf.convert_to_tensor(self.state))
+            return make(**settings | {"initial_value": value})
+
         functions: dict[str, Any] = {name: redirected(name) for name in _DRAWS}
-        with mock.patch.multiple(gen_random_ops, **functions):
+        with mock.patch.multiple(gen_random_ops, **functions), tf.variable_creator_scope(create):
             yield
 
     def _advanced(self) -> Any:
@@ -48,6 +61,10 @@ class Generator:
             with tf.init_scope():
                 self.state = tf.Variable([self._seed() % 2**31, 0], False, name="generator", dtype=tf.int64)
         return tf.convert_to_tensor(self.state.assign_add([0, 1]))
+
+
+def _operands(operation: Any) -> list[Any]:
+    return [x.op for x in operation.inputs]
 
 
 def _uniform(seed: Any, shape: Any, dtype: Any) -> Any:

@@ -205,7 +205,10 @@ class _Tape:
         value = value.value if isinstance(value, keras.Variable) else value
         if not isinstance(value, tf.Tensor | tf.Variable):
             raise ValueError(f"A tape watches tensors and variables, not a {type(value).__name__}.")
-        return self._graph.capture(value.handle if isinstance(value, tf.Variable) else value)
+        if isinstance(value, tf.Variable):
+            self._graph.watch_variable(value)  # so that the function lists it, even if nothing reads it
+            return self._graph.capture(value.handle)
+        return self._graph.capture(value)
 
     def _watch_times(self) -> dict[str, int]:
         trainable = [x for x in self._graph._watched_variables if x.trainable and self._tape._watch_accessed_variables]

@@ -3,6 +3,7 @@
 import graphlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tensorflow.python.ops import handle_data_util
 
 from onnxcl.errors import ConversionError
 
+_NO_CONTENTS = tf.make_tensor_proto(0)  # for constants that become placeholders again, and would take gigabytes
 MARK = "onnxcl_tape_"  # begins the name of a node that `marks.py` has inserted
 _ASSIGNMENTS = {"AssignVariableOp": "Identity", "AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 
@@ -37,7 +39,8 @@ def unbind(function: Any, variables: Collection[Any], prepare: Callable[[Any], N
         if node.op == "Identity" and node.attr["T"].type == tf.resource and node.input[0] in roots:
             roots[node.name] = roots[node.input[0]]
             marks[node.name] = (*marks[node.input[0]], *[node.name] * node.name.startswith(MARK))
-    graph = convert_to_constants._replace_variables_by_constants(data)[0]
+    with mock.patch.object(convert_to_constants.tensor_util, "make_tensor_proto", lambda *_: _NO_CONTENTS):
+        graph = convert_to_constants._replace_variables_by_constants(data)[0]
     nodes = {node.name: node for node in graph.node}
     latest: dict[str, str] = {}
     copies: dict[tuple[str, str], str] = {}

@@ -155,6 +155,19 @@ def test_a_tape_outside_differentiates_a_gradient_inside():
     assert (found, outside.gradient(found, w)) == (2 * 9 * 5, 4 * 3 * 5)
 
 
+def test_a_variable_may_be_drawn_in_the_first_trace():
+    made = []
+
+    @onnxcl.tf_function
+    def scaled(x):
+        if not made:
+            made.append(tf.Variable(tf.random.uniform([3], 1, 2)))
+        return x * made[0]
+
+    np.testing.assert_array_equal(scaled(X), X * made[0])
+    assert len({*made[0].numpy()}) == 3 and (made[0].numpy() >= 1).all()
+
+
 def test_a_nested_function_keeps_no_trace_with_marks():
     w = tf.Variable(3.0)
 

@@ -117,8 +117,10 @@ def test_a_loaded_checkpoint_reaches_optimizers_that_have_not_been_built(tmp_pat
         assert [x.numpy().tolist() for x in ours.variables] == [x.numpy().tolist() for x in theirs.variables]
 
 
-@pytest.mark.parametrize("is_ours", [False, pytest.param(True, marks=slow)])
-def test_a_checkpoint_of_version_2_resumes_in_the_traced_optimizer(is_ours, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "is_ours"), [(2, False), pytest.param(2, True, marks=slow), pytest.param(3, False, marks=slow)]
+)
+def test_a_stored_checkpoint_resumes_in_the_traced_optimizer(version, is_ours, tmp_path):
     """It is what one epoch of this left."""
 
     def make():
@@ -130,7 +132,7 @@ def test_a_checkpoint_of_version_2_resumes_in_the_traced_optimizer(is_ours, tmp_
     ours = make()
     keras.utils.set_random_seed(0)
     theirs, x = make(), np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
-    path = shutil.copy(Path(__file__).parents[1] / "faults/stored/keras-checkpoint-2.safetensors", tmp_path)
+    path = shutil.copy(Path(__file__).parents[1] / f"faults/stored/keras-checkpoint-{version}.safetensors", tmp_path)
     trainer = onnxcl.Trainer(ours, optimizer=onnxcl.Adam(0.1, amsgrad=True) if is_ours else None)
     history = trainer.fit(x, x[:, :2] ** 2, epochs=3, checkpoint=path, **QUIET).history
     assert history["loss"] == pytest.approx(theirs.fit(x, x[:, :2] ** 2, epochs=3, **QUIET).history["loss"], 1e-4)
