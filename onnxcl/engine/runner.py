@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +20,8 @@ from onnxcl.errors import DeviceError, InputError, ModelError, UnsupportedError
 # It imports onnx, which a start from stored plans does without.
 if TYPE_CHECKING:
     from onnxcl.importer.model import Model
+
+_FEW_RESULTS = 2**16  # elements
 
 
 class Runner:
@@ -66,6 +69,12 @@ class Runner:
         Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
         `may_wait` says that the caller has waited for the device, or soon will, so that an upload may do so too.
         """
+        values, calls = self._run_stages(feed, to_host, repeats, may_wait)
+        return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
+
+    def _run_stages(
+        self, feed: Mapping[str, Any], to_host: bool, repeats: int, may_wait: bool
+    ) -> tuple[dict[str, Any], list[Call]]:
         calls: list[Call] = []
         values, is_done = dict(feed), False
         while not is_done:
@@ -74,7 +83,8 @@ class Runner:
                 call = call._replace(seconds=call.variant.executable.time(call.frame, values, repeats))
             calls.append(call)
             variant, is_done = call.variant, call.variant.is_last
-            if to_host and is_done and (not variant.tasks or int not in map(type, variant.tasks)):
+            is_read = is_done or self._is_brief(call)
+            if to_host and is_read and (not variant.tasks or int not in map(type, variant.tasks)):
                 values.update(variant.executable.run(call.frame, values))
             else:
                 values.update(variant.executable.execute(call.frame, values, may_wait=may_wait or to_host))
@@ -86,7 +96,13 @@ class Runner:
                     values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
             if not is_done:
                 values = {name: values[name] for name in variant.live}
-        return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
+        return values, calls
+
+    def _is_brief(self, call: Call) -> bool:
+        """Whether a stage's results are quicker to pass on through the host, which will wait for them anyway."""
+        if not self.context.shares_memory or call.variant.executable.plan.in_place:
+            return False
+        return sum(map(math.prod, call.frame.shapes)) <= _FEW_RESULTS
 
     def _drive(
         self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
@@ -113,7 +129,12 @@ class Runner:
                 calls.extend(inner)
                 return [results[value.name] for value in body.outputs]
 
-            return Body(body, run)
+            def run_with(more: dict[str, Any], *inputs: Any) -> dict[str, Any]:
+                results, inner = runner._run_stages(captured() | body.bind(inputs) | more, False, repeats, False)
+                calls.extend(inner)
+                return results
+
+            return Body(body, run, run_with)
 
         def fall_back(reason: str) -> None:
             self._on_fallback([Fallen.of(model, number, reason)])
