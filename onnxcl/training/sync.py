@@ -1,7 +1,9 @@
 """How `Trainer` and `fit` reach a training state whose model the user may also hold."""
 
+from collections.abc import Callable
+
 from onnxcl.graph.dtypes import Data
-from onnxcl.training.source import Mode
+from onnxcl.training.source import Batch, Mode, Progress
 from onnxcl.training.state import TrainingState
 
 
@@ -16,6 +18,20 @@ class ModelSync:
     def current(self, quickly: bool = False) -> TrainingState:
         """The state, with the user's changes to the model. `quickly` trusts that no weight changed unannounced."""
         return self.state
+
+    def may_grow(self, mode: Mode) -> bool:
+        """Whether the model may make weights when it first sees a batch."""
+        return False
+
+    def ready_for(self, mode: Mode, batch: Batch) -> TrainingState:
+        """The state, with any such weights."""
+        return self.state
+
+    def expect(self, progress: Progress, first: Callable[[], Batch]) -> None:
+        """Before a run resumes, perhaps with its validation. `first` gives a batch to train on."""
+
+    def finish(self) -> None:
+        """After the last step of a `fit`."""
 
     def write_back(self) -> None:
         self.is_ahead = False
