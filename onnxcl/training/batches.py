@@ -75,6 +75,8 @@ def batches_of(x: Any, y: Any = None, sample_weight: Any = None, batch_size: int
         return Arrays(as_batch(x, y, sample_weight), batch_size or 32)
     if y is not None or sample_weight is not None:
         raise InputError("x yields batches, so they must hold the targets and weights too: (x, y) or (x, y, weights).")
+    if isinstance(x, Batches):
+        return x
     return _Indexed(x) if hasattr(x, "__getitem__") and hasattr(x, "on_epoch_end") else _Iterated(x)
 
 
@@ -303,7 +305,7 @@ def _is_batched(x: Any, y: Any) -> bool:
         raise InputError(f"The data is the path {x!r}. Read it with onnxcl.load_dataset, and pass the arrays.")
     if isinstance(x, tuple | Mapping | range) or hasattr(x, "__array__"):
         return False
-    return isinstance(x, Iterable) or hasattr(x, "on_epoch_end")
+    return isinstance(x, Iterable | Batches) or hasattr(x, "on_epoch_end")
 
 
 def _named_parts(parts: Sequence[Any], what: str) -> Batch:
@@ -326,7 +328,7 @@ def _arrays(nest: Any) -> Any:
         items = [_arrays(item) for item in nest]
         return items if isinstance(nest, list) else tuple(items)
     try:
-        return np.asarray(nest)
+        return np.asarray(nest.detach().cpu() if hasattr(nest, "detach") else nest)  # as PyTorch's tensors need
     except (ValueError, TypeError) as error:
         raise InputError(f"A {type(nest).__name__} in the data is no rectangular array: {error}") from None
 

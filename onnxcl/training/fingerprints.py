@@ -39,6 +39,19 @@ def of_keras_weights(model: Any, is_from_file: bool) -> str:
     return _digest(sorted(_of_array(x.numpy()) for x in model.weights if id(x) not in drawn))
 
 
+def of_module(module: Any, weights: Mapping[str, Data], loss: Any) -> str:
+    """Of a PyTorch module: its layers' classes and plain numbers, its weights, and its loss."""
+
+    def layers(root: Any) -> list[Any]:
+        return [
+            (type(part).__name__, {key: x for key, x in vars(part).items() if type(x) in (int, float)})
+            for part in root.modules()
+        ]
+
+    described = layers(loss) if hasattr(loss, "modules") else _described(loss)
+    return _digest(layers(module), [_of_array(x) for x in weights.values()], described)
+
+
 def with_keras_layers(fingerprint: str, model: Any) -> str:
     compiled = getattr(model, "_compile_loss", None)
     loss = getattr(model, "loss", None), getattr(compiled, "_user_loss_weights", None)

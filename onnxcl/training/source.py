@@ -78,6 +78,9 @@ class Source(ABC):
         """Where those that a pass has added start."""
         return {}
 
+    def prepare(self, mode: Mode, batch: Batch) -> None:  # noqa: B027
+        """Before `feed`, for a source that only learns of its outputs from a batch."""
+
     @abstractmethod
     def feed(self, batch: Batch) -> dict[str, Data]:
         """A batch as the inputs of a pass, in their types. Raises InputError if it does not fit the model."""

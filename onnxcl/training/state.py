@@ -240,6 +240,7 @@ class TrainingState:
         self._plans.clear()
 
     def _run(self, job: Job, batch: Batch, extra: Mapping[str, Data]) -> Pending:
+        self.source.prepare("train" if job == "gradients" else job, batch)
         given = self.source.feed(batch)
         for name, x in given.items():
             if x.shape[:1] == (0,):

@@ -1,6 +1,7 @@
 """How `Trainer` and `fit` reach a training state whose model the user may also hold."""
 
 from collections.abc import Callable
+from typing import Any
 
 from onnxcl.graph.dtypes import Data
 from onnxcl.training.source import Batch, Mode, Progress
@@ -8,7 +9,7 @@ from onnxcl.training.state import TrainingState
 
 
 class ModelSync:
-    """Serves a model that nobody else can change, as an ONNX one. `KerasSync` overrides it."""
+    """Serves a model that nobody else can change, as an ONNX one. `KerasSync` and `TorchSync` override it."""
 
     def __init__(self, state: TrainingState) -> None:
         self.state = state
@@ -18,6 +19,13 @@ class ModelSync:
     def current(self, quickly: bool = False) -> TrainingState:
         """The state, with the user's changes to the model. `quickly` trusts that no weight changed unannounced."""
         return self.state
+
+    def after_callback(self) -> None:
+        """One of our own, which may have changed the model by a reference to it."""
+
+    def batches(self, data: Any) -> Any:
+        """The data, as `Batches` if it is of a kind that only this kind of model knows."""
+        return data
 
     def may_grow(self, mode: Mode) -> bool:
         """Whether the model may make weights when it first sees a batch."""

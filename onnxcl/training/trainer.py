@@ -4,6 +4,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -35,7 +36,7 @@ from onnxcl.training.sync import ModelSync
 
 
 class Trainer:
-    """Trains a Keras model, a .keras or .h5 file, or an ONNX model, on an OpenCL device.
+    """Trains a Keras model, a .keras or .h5 file, a PyTorch module or an ONNX model, on an OpenCL device.
 
     A Keras model brings its loss, optimizer and metrics from `compile`. `frozen` and `trainable` hold patterns of the
     names of weights. `trainable` is for ONNX, and decides what the file leaves open.
@@ -72,6 +73,13 @@ class Trainer:
             self._sync.fingerprint = source.fingerprint
             return
 
+        if _is_torch_module(model):
+            from onnxcl.training.torch.sync import TorchSync
+
+            make = partial(TrainingState, device=chosen, precision=precision, _options=_options)
+            self._sync = TorchSync(model, make, seed, loss, optimizer, metrics, frozen, trainable)
+            return
+
         random.setstate(before)  # so that Keras goes on to draw the seeds that it would have drawn without us
         if trainable:
             raise InputError(
@@ -81,7 +89,7 @@ class Trainer:
         if is_path:
             model, loss, metrics = open_model(Path(model), loss, metrics), None, None
         if "keras" not in sys.modules or not isinstance(model, sys.modules["keras"].Model):
-            raise InputError(f"Cannot train a {type(model).__name__}. Give a Keras model, an ONNX model, or a path.")
+            raise InputError(f"Cannot train a {type(model).__name__}. Give a Keras, PyTorch or ONNX model, or a path.")
         freeze(model, frozen)
 
         from onnxcl.training.keras.source import KerasSource
@@ -151,12 +159,13 @@ class Trainer:
         batches.check_count("initial_epoch", initial_epoch, 0)
         if not isinstance(checkpoint_seconds, Real) or not checkpoint_seconds >= 0:
             raise InputError(f"checkpoint_seconds must be a number of at least 0, not {checkpoint_seconds!r}.")
-        data = batches.batches_of(x, y, sample_weight, batch_size)
+        data = batches.batches_of(self._sync.batches(x), y, sample_weight, batch_size)
         batches.check_ends(data, steps_per_epoch, "steps_per_epoch")
         validation = None
         if validation_batch_size is not None:
             batches.check_count("validation_batch_size", validation_batch_size)
         if validation_data is not None:
+            validation_data = self._sync.batches(validation_data)
             validation = batches.validation_batches(validation_data, validation_batch_size or batch_size)
         elif validation_split:
             if not isinstance(data, batches.Arrays):
@@ -204,7 +213,7 @@ class Trainer:
         sample_weight: Any = None,
         steps: int | None = None,
     ) -> dict[str, float]:
-        data = batches.batches_of(x, y, sample_weight, batch_size)
+        data = batches.batches_of(self._sync.batches(x), y, sample_weight, batch_size)
         batches.check_ends(data, steps, "steps")
         self._sync.current()
         logs = evaluate(self._sync, data, steps)
@@ -213,7 +222,7 @@ class Trainer:
         return logs
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: int = 0, steps: int | None = None) -> Any:
-        data = batches.batches_of(x, batch_size=batch_size)
+        data = batches.batches_of(self._sync.batches(x), batch_size=batch_size)
         batches.check_ends(data, steps, "steps")
         self._sync.current()
         parts = [self._sync.ready_for("predict", batch).predict(Batch(batch.x)) for batch in batches.once(data, steps)]
@@ -234,7 +243,7 @@ class Trainer:
         self._change_weights(lambda state: state.set_weights(weights))
 
     def write_back(self) -> None:
-        """Put the weights and the optimizer's state into the Keras model. `fit` does so itself."""
+        """Put the weights and the optimizer's state into the Keras model, or fill the module. `fit` does so itself."""
         self._sync.write_back()
 
     def export(
@@ -249,7 +258,8 @@ class Trainer:
             raise InputError(f"Cannot write ONNX to '{path}'. Name an .onnx file.")
         if preprocess is not None and preprocess != UNKNOWN:
             Preprocessing.parse(preprocess)
-        self.write_back()  # a Keras model is exported from its own variables
+        if self._sync.state.source.keras_model is not None:
+            self.write_back()  # it is exported from its own variables
         model = self._sync.current().export()
         onnx.helper.set_model_props(model, self._origin.inherited(model) | entries(classes, preprocess))
         if path is not None:
@@ -278,6 +288,11 @@ class Trainer:
         model = self._sync.current().source.keras_model
         given = self._sync.fingerprint
         return given if model is None else fingerprints.with_keras_layers(given, model)
+
+
+def _is_torch_module(model: Any) -> bool:
+    """Whoever has one has imported torch."""
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
 def _patterns(name: str, given: str | Iterable[str] | None) -> list[str]:

@@ -188,3 +188,37 @@ def test_tf2onnx_does_not_say_whether_a_custom_layer_is_trained(shape, function)
     listed = str(caught.value).split("constants: ")[1].split(". Name")[0]
     gradients = onnxcl.Trainer(converted, loss="squared_error", frozen=listed).gradients(W, V)
     assert sorted(name.split("/")[1][:5] for name in gradients) == ["dense", "first"]
+
+
+def test_a_file_with_fused_operators_is_refused_until_its_weights_are_named_and_then_all_have_gradients():
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> g(int32[N,4] tokens) => (float[N,4,4] y) {
+            e, lengths = com.microsoft.EmbedLayerNormalization(tokens, "", words, positions, "", gain, shift)
+            a = com.microsoft.Attention<num_heads=2>(e, qkv, qkv_bias)
+            s = com.microsoft.SkipLayerNormalization(a, e, gamma, beta, skip_bias)
+            h = com.microsoft.FusedMatMul<alpha=0.5, transB=1>(s, kernel)
+            y = com.microsoft.BiasGelu(h, bias)
+        }"""
+    )
+    shapes = dict.fromkeys(("gain", "shift", "gamma", "beta", "skip_bias", "bias"), 4)
+    shapes |= dict.fromkeys(("words", "positions", "kernel"), (4, 4)) | {"qkv": (4, 12), "qkv_bias": 12}
+    rng = np.random.default_rng(1)
+    weights = {name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+    tokens = rng.integers(4, size=(4, 4), dtype=np.int32)
+
+    def holding(values):
+        del model.graph.initializer[:]
+        model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in values.items())
+        return model
+
+    def loss(values):
+        return np.mean((run_onnxruntime(holding(values), {"tokens": tokens})[0] - np.float64(X)) ** 2)
+
+    with pytest.raises(onnxcl.ModelError, match="onnxruntime's Attention, BiasGelu"):
+        onnxcl.Trainer(holding(weights), loss="squared_error")
+    gradients = onnxcl.Trainer(model, loss="squared_error", trainable="*").gradients(tokens, X)
+    assert gradients.keys() == weights.keys()
+    for name, gradient in gradients.items():
+        length = np.linalg.norm(gradient)
+        above, below = (loss(weights | {name: weights[name] + gradient / length * size}) for size in (0.01, -0.01))
+        assert (above - below) / 0.02 == pytest.approx(length, rel=0.01), name

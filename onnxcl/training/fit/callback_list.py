@@ -48,6 +48,7 @@ class CallbackList:
         for name, listener in self._listeners[event]:
             if isinstance(self.by_name[name], Callback):
                 listener(*arguments)
+                self._sync.after_callback()
             else:
                 # It may read or change anything of the model, also by a reference of its own.
                 self._sync.write_back()
@@ -85,7 +86,7 @@ class CallbackList:
             raise InputError(f"{callback!r} is not a callback. Pass an instance of onnxcl.Callback, or of Keras's.")
         if self._model is None:
             ours = f"onnxcl.{kind}" if kind in _CHECKPOINTED else "a subclass of onnxcl.Callback"
-            raise UnsupportedError(f"The Keras callback {kind} needs a Keras model, and this is ONNX. Use {ours}.")
+            raise UnsupportedError(f"The Keras callback {kind} needs a Keras model. Use {ours}.")
         for refused, advice in _REFUSED.items():
             if _is_keras(callback, refused):
                 raise UnsupportedError(f"Keras's {refused} does not work with onnxcl. {advice}")

@@ -22,8 +22,26 @@ LEARNT = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2, 3, 7)),
     "DeformConv": (1, 3),
     "Gather": (0,),
+    # Those of onnxruntime, whose Attention has its kernel and bias among the standard one's three.
+    **dict.fromkeys(("BiasGelu", "FastGelu", "BiasSplitGelu", "BiasAdd", "SimplifiedLayerNormalization"), (1,)),
+    **dict.fromkeys(("FusedConv", "NhwcConv", "GroupNorm"), (1, 2)),
+    **dict.fromkeys(("FusedMatMul", "FusedGemm"), (0, 1, 2)),
+    **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (2, 3, 4)),
+    "SkipGroupNorm": (1, 2, 4),
+    "MultiHeadAttention": (0, 1, 2, 3),
+    "GroupQueryAttention": (11, 14, 15),
+    "EmbedLayerNormalization": (2, 3, 4, 5, 6),
+    "MatMulNBits": (5,),
 }
-_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
+# The inputs of fused operators that are added to the data, as a position table or a mask may be.
+_ADDED = {
+    **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (0, 1)),
+    **dict.fromkeys(("Attention", "MultiHeadAttention"), (5,)),
+    **dict.fromkeys(("FusedConv", "SkipGroupNorm"), (3,)),
+    "BiasAdd": (2,),
+    "GroupQueryAttention": (10,),
+}
+_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "FusedMatMul", "FusedGemm", "FusedConv", "NhwcConv")
 _ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
 # Operators that may hold a weight as well as a constant. The constants of all others are settings.
 _AMBIGUOUS = (*_ARITHMETIC, "Concat", "Where", "Max", "Min", "Pow", "RNN", "GRU", "LSTM")
@@ -94,6 +112,9 @@ def survey(flow: Dataflow) -> Survey:
                 role = Role.LITERAL
                 if position in LEARNT.get(node.op_type, ()):
                     role = _role_in_layer(node, position, values[name], is_alone=len(flow.sources[value]) == 1)
+                elif node.domain and position in _ADDED.get(node.op_type, ()):
+                    uses[name].add("Add")
+                    role = Role.OPEN
                 elif node.op_type in ("Loop", "Scan"):  # what its body does with a tensor may count for more
                     role = Role.LITERAL if is_uniform(values[name]) else Role.OPEN
                 elif data and node.op_type in _AMBIGUOUS:

@@ -1,24 +1,21 @@
 """An ONNX model as something to train."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxcl.engine.feeds import Port, check_names
-from onnxcl.errors import InputError, ModelError, listing
-from onnxcl.graph.dtypes import FLOAT32, FLOAT64, Data, is_float
-from onnxcl.graph.node import coming_from
-from onnxcl.graph.tensor import Tensor, constant
+from onnxcl.engine.feeds import Port
+from onnxcl.errors import InputError, ModelError
+from onnxcl.graph.dtypes import FLOAT64, Data, is_float
 from onnxcl.importer.editing import remove
 from onnxcl.importer.model import Model, ModelSource
 from onnxcl.runtime.array import plain
 from onnxcl.training import fingerprints
-from onnxcl.training.losses import LOSSES, accuracy
+from onnxcl.training.objective import Objective, named, numbers
 from onnxcl.training.onnx.dataflow import Dataflow, prune
 from onnxcl.training.onnx.exporters import exporter_of
 from onnxcl.training.onnx.initializers import hoist
@@ -28,8 +25,6 @@ from onnxcl.training.onnx.roles import Role, survey
 from onnxcl.training.onnx.selection import choose_trainable
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Source, Values
-
-_WEIGHT, _COUNT, _BATCH_LOSS = "\0sample weight", "\0count", "\0batch loss"
 
 
 class OnnxSource(Source):
@@ -61,10 +56,9 @@ class OnnxSource(Source):
         remove_noise(self._proto, exported, found)
         self._model = Model(self._proto)
         outputs = [value.name for value in self._model.outputs]
-        self._own_loss = loss if isinstance(loss, str) and loss in outputs else None
+        self._objective = Objective(loss, metrics, outputs)
+        self._own_loss = self._objective.own_loss
         self._predictions = [name for name in outputs if name != self._own_loss]
-        self._losses = {} if self._own_loss else _losses_by_output(loss, outputs)
-        self._metrics = self._chosen_metrics(metrics)
         self.trainable = choose_trainable(found, trainable, frozen)
         exporter.hold_gradients(self._training)
         self._statistics = enter_training(self._training, exported, found, set(self.trainable))
@@ -78,22 +72,15 @@ class OnnxSource(Source):
 
     def feed(self, batch: Batch) -> dict[str, Data]:
         names = [port.name for port in self._ports]
-        given = _named(batch.x, names, "input")
+        given = named(batch.x, names, "input")
         if self._own_loss and batch.y is not None:  # the graph takes its targets as further inputs
-            given |= _named(batch.y, [name for name in names if name not in given], "input")
+            given |= named(batch.y, [name for name in names if name not in given], "input")
         feed = {port.name: _accepted(port, given[port.name]) for port in self._ports if port.name in given}
-        if batch.y is not None and self._losses:
-            targets = _named(batch.y, list(self._losses), "output")
-            feed |= {_target(name): _numbers(y, f"The targets of {name!r}") for name, y in targets.items()}
-        if batch.sample_weight is not None:
-            feed[_WEIGHT] = _numbers(batch.sample_weight, "The sample weights").astype(FLOAT32, copy=False)
-        return feed
+        return feed | self._objective.feed(batch)
 
     def pass_for(self, mode: Mode, batch: Batch) -> Pass:
-        if mode != "predict" and not (self._own_loss or self._losses):
-            raise InputError(f"There is no loss. Pass loss= with one of {', '.join(LOSSES)}, or an output's name.")
-        if mode != "predict" and self._losses and batch.y is None:
-            raise InputError("The loss needs targets. Pass them as y, or as the second part of each batch.")
+        if mode != "predict":
+            self._objective.check(batch)
         key = mode, batch.sample_weight is not None
         if key not in self._passes:
             self._check_inputs(mode, batch)
@@ -101,8 +88,7 @@ class OnnxSource(Source):
         return self._passes[key]
 
     def results(self, metric_state: Values) -> dict[str, float]:
-        count = max(float(np.sum(metric_state.get(_COUNT, 0))), 1)  # a resumed run may have other metrics than before
-        return {name: float(np.sum(metric_state.get(f"\0{name}", np.nan))) / count for name in ("loss", *self._metrics)}
+        return self._objective.results(metric_state)
 
     def structured(self, predictions: Sequence[Data]) -> Any:
         return predictions[0] if len(predictions) == 1 else list(predictions)
@@ -119,7 +105,7 @@ class OnnxSource(Source):
         read = {name for n in self._model.needed(wanted) for name in self._model.reads[n]}
         feed = self.feed(batch)
         needed = [port.name for port in self._ports if port.name in read]
-        needed += [_target(name) for name in self._losses if mode != "predict"]
+        needed += self._objective.targets if mode != "predict" else []
         if missing := [name for name in needed if name not in feed]:
             raise InputError(f"No value was given for {missing[0].lstrip(chr(0))!r}.")
 
@@ -130,96 +116,15 @@ class OnnxSource(Source):
             model = copy.deepcopy(self._proto) if self._own_loss else self._proto
             remove(model.graph.output, lambda value: value.name == self._own_loss)
             return Pass(model, predictions=self._predictions)
-        sums = {name: np.zeros((), FLOAT32) for name in (_COUNT, "\0loss", *(f"\0{x}" for x in self._metrics))}
-        updates = {name: f"{name} next" for name in sums} | (self._statistics if mode == "train" else {})
-        model = self._training if mode == "train" else self._proto
-        return Pass(model, _BATCH_LOSS, updates=updates, metric_state=sums, finish=partial(self._measure, is_weighted))
-
-    def _measure(
-        self, is_weighted: bool, outputs: Mapping[str, Tensor], given: Callable[[str], Tensor]
-    ) -> dict[str, Tensor]:
-        """As in Keras, sample weights count in the loss alone, and the mean is over samples rather than weights."""
-
-        def mean(values: Tensor) -> Tensor:
-            if is_weighted:
-                weights = given(_WEIGHT)
-                if weights.shape != values.shape[: weights.rank]:
-                    raise InputError(f"Sample weights of shape {weights.shape} do not fit losses of {values.shape}.")
-                padded = (*weights.shape, *[1] * (values.rank - weights.rank))
-                values = values * weights.cast(values.dtype).reshape(padded)
-            return values.mean()
-
-        losses = [mean(outputs[self._own_loss])] if self._own_loss else []
-        measures = {}
-        for name, kind in self._losses.items():
-            with coming_from(outputs[name].origin):
-                losses.append(mean(LOSSES[kind](outputs[name], given(_target(name)))))
-        for label, (name, kind) in self._metrics.items():
-            measure = partial(accuracy, self._losses[name]) if kind == "accuracy" else LOSSES[kind]
-            with coming_from(outputs[name].origin):
-                measures[label] = measure(outputs[name], given(_target(name))).mean()
-        loss = sum(losses[1:], losses[0])
-        shape = given(self._ports[0].name).shape
-        count = constant(shape[0] if shape else 1, FLOAT32)
-        means = {"loss": loss, **measures}
-        sums = {_COUNT: count} | {f"\0{name}": x.cast(FLOAT32) * count for name, x in means.items()}
-        return {_BATCH_LOSS: loss} | {f"{name} next": given(name) + x for name, x in sums.items()}
-
-    def _chosen_metrics(self, metrics: Sequence[str] | None) -> dict[str, tuple[str, str]]:
-        """The output and the kind of each, by the name that it is reported under."""
-        kinds = [metrics] if isinstance(metrics, str) else metrics
-        if unknown := [kind for kind in kinds or () if kind != "accuracy" and kind not in LOSSES]:
-            raise InputError(f"There is no metric {unknown[0]!r}. Choose from: accuracy, {', '.join(LOSSES)}.")
-        if kinds and self._own_loss:
-            raise InputError("A graph that computes its own loss has no targets for metrics. Leave metrics out.")
-        chosen = {}
-        for name, loss in self._losses.items():
-            default = ["accuracy"] if "entropy" in loss else []
-            for kind in default if kinds is None else kinds:
-                chosen[f"{name}_{kind}" if len(self._losses) > 1 else kind] = (name, kind)
-        return chosen
-
-
-def _target(output: str) -> str:
-    return f"\0the targets of {output}"
-
-
-def _losses_by_output(loss: str | Mapping[str, str] | None, outputs: Sequence[str]) -> dict[str, str]:
-    if loss is None:
-        return {}
-    if not isinstance(loss, Mapping) and len(outputs) > 1 and loss in LOSSES:
-        raise InputError(
-            f"The model has the outputs {listing(outputs)}. Choose, as in loss={{{outputs[0]!r}: {loss!r}}}."
-        )
-    losses = dict(loss) if isinstance(loss, Mapping) else {outputs[0]: loss}
-    check_names(losses, outputs, "output")
-    if unknown := [kind for kind in losses.values() if not isinstance(kind, str) or kind not in LOSSES]:
-        raise InputError(f"There is no loss {unknown[0]!r}. Choose from {', '.join(LOSSES)}, or name an output.")
-    return losses
-
-
-def _named(values: Any, names: Sequence[str], kind: str) -> dict[str, Any]:
-    if isinstance(values, Mapping):
-        check_names(values, names, kind)
-        return dict(values)
-    parts = values if isinstance(values, list | tuple) and all(hasattr(x, "shape") for x in values) else [values]
-    if len(parts) > len(names):
-        raise InputError(f"{len(parts)} arrays were given for the {kind}s {listing(names) or '(none left)'}.")
-    return dict(zip(names, parts, strict=False))
-
-
-def _numbers(value: Any, what: str) -> Data:
-    array = plain(value)
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{what} must be numbers, not {array.dtype}.")
-    return array.astype(FLOAT32) if array.dtype == FLOAT64 or array.dtype.kind == "b" else array
+        model, updates = (self._training, self._statistics) if mode == "train" else (self._proto, {})
+        return self._objective.measuring(model, updates, self._ports[0].name, is_weighted)
 
 
 def _accepted(port: Port, value: Any) -> Data:
     """As Keras does, this converts any numbers to floats, and whole numbers to any integer type that holds them."""
     array = plain(value)
     if port.dtype is not None and array.dtype != port.dtype:
-        converted = _numbers(array, f"Input {port.name!r}") if array.dtype != FLOAT64 else array
+        converted = numbers(array, f"Input {port.name!r}") if array.dtype != FLOAT64 else array
         with np.errstate(invalid="ignore"):
             converted = converted.astype(port.dtype)
         if not is_float(port.dtype) and (converted != array).any():

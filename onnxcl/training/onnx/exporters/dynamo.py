@@ -100,7 +100,7 @@ class Dynamo(Torch):
                 label = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
                 label.metadata_props.add(key=_KIND, value=self._kinds[tensor.name])
                 graph.value_info.append(label)  # for when the trained file is trained again
-        _slice_splits(graph)
+        slice_splits(graph)
 
     def _owner(self, node: onnx.NodeProto, position: int, written: str) -> Owner | None:
         call = _call_of(node)
@@ -228,7 +228,7 @@ class Dynamo(Torch):
         return int(call.argument(2)) if call.function == "embedding" and call.argument(2).isdecimal() else None
 
 
-def _slice_splits(graph: onnx.GraphProto) -> None:
+def slice_splits(graph: onnx.GraphProto) -> None:
     """Without the optimiser a split gives a sequence, which a training step cannot hold. Slice each part out."""
     splits = {node.output[0]: node for node in graph.node if node.op_type == "SplitToSequence"}
     for number, node in reversed(list(enumerate(graph.node))):

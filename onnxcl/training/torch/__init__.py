@@ -1,0 +1,1 @@
+"""Training a PyTorch module. Nothing else in the Trainer imports torch."""
