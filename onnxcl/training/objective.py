@@ -37,7 +37,7 @@ class Objective:
 
     def feed(self, batch: Batch) -> dict[str, Data]:
         """The targets and the sample weights."""
-        feed = {}
+        feed: dict[str, Data] = {}
         if batch.y is not None and self._losses:
             targets = named(batch.y, list(self._losses), "output")
             feed |= {_target(name): numbers(y, f"The targets of {name!r}") for name, y in targets.items()}

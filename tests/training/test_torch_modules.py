@@ -243,13 +243,20 @@ def test_what_an_export_would_lose_is_refused_by_name(forward, named):
     np.testing.assert_equal((state_of(module), module.count, module.last), (before, 0, None))
 
 
-@pytest.mark.parametrize(("activation", "dtype"), [("relu", "float64"), ("gelu", "float32")])
-def test_resnet18_matches_pytorch(activation, dtype):
-    """Rounding tips a few ReLUs, which leaves PyTorch's own float32 updates 9e-3 from its float64 ones."""
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_resnet18_matches_pytorch(dtype):
+    """In float32, rounding tips ReLUs and maxima, which leaves PyTorch's own updates 9e-3 from its float64 ones.
+
+    So the network itself is compared in float64, and a smooth one in float32.
+    """
     from transformers import ResNetConfig, ResNetForImageClassification
 
     sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic", "num_labels": 10}
-    module = ResNetForImageClassification(ResNetConfig(**sizes, hidden_act=activation)).to(getattr(torch, dtype))
+    module = ResNetForImageClassification(ResNetConfig(**sizes)).to(getattr(torch, dtype))
+    if dtype == "float32":
+        module.resnet.embedder.pooler = nn.AvgPool2d(3, 2, 1)
+        for name in [name for name, part in module.named_modules() if isinstance(part, nn.ReLU)]:
+            module.set_submodule(name, nn.GELU())
     batches = [(torch.randn(8, 3, 64, 64).to(module.dtype), torch.randint(10, (8,))) for _ in range(5)]
     assert_trains_alike(module, batches, reference=lambda net, x, y: F.cross_entropy(net(x).logits, y), rate=1e-4)
 

@@ -52,6 +52,8 @@ def choose_peers(asked: Sequence[str] | None, device: Device, source: str) -> di
     """Those that were asked for and do this case's job, or else the strongest on this kind of device."""
     job, is_for_cpu = job_of(source), device.kind == "cpu" or source in OPERATOR_CASES  # PyTorch lacks most of those
     strongest = ("onnxruntime", "tensorflow") if is_for_cpu else ("pytorch-eager", "pytorch")
+    if is_for_cpu and job == "training":
+        strongest = ("tensorflow", "pytorch")
     able = {name: peer for name, peer in PEERS.items() if job in peer.adapters}
     chosen = {name: able[name] for name in asked or () if name in able}
     return chosen or {name: able[name] for name in strongest if name in able}

@@ -34,7 +34,7 @@ def settings_of(module: Any) -> dict[str, Any]:
 
 
 class Functional(nn.Module):
-    """Takes the variables and then the call's arrays. Gives the outputs and then the updates, as `layout` lists them."""
+    """Takes the variables and then the call's arrays. Gives the outputs and the updates that `layout` lists."""
 
     def __init__(
         self, module: Any, trainable: Collection[str], is_training: bool, call: Call, loss: Callable[..., Any] | None
