@@ -19,15 +19,15 @@ as_float({{ word }}{{ " >> 24" if shift >= 24 }} & {{ "%#xu" % ((2 ** weights.bi
 
 {% macro magnify(piece, quads) %}
 float4 peaks{{ piece }} = 0x1p-27f, sums{{ piece }} = 0;
-{% for quad in quads %}
-peaks{{ piece }} = fmax(peaks{{ piece }}, fabs(a{{ quad }}));
-sums{{ piece }} += a{{ quad }};
+{% for four in quads %}
+peaks{{ piece }} = fmax(peaks{{ piece }}, fabs(a{{ four }}));
+sums{{ piece }} += a{{ four }};
 {% endfor %}
 const uint exponent{{ piece }} = as_uint(fmax(fmax(peaks{{ piece }}.x, peaks{{ piece }}.y), fmax(peaks{{ piece }}.z, peaks{{ piece }}.w))) & 0x7f800000u;
 const float up{{ piece }} = as_float((354u << 23) - exponent{{ piece }}), down{{ piece }} = as_float(exponent{{ piece }});
 const float sum{{ piece }} = (sums{{ piece }}.x + sums{{ piece }}.y) + (sums{{ piece }}.z + sums{{ piece }}.w);
-{% for quad in quads %}
-a{{ quad }} *= up{{ piece }} * (float4)({% for term in range(4 * quad, 4 * quad + 4) %}0x1p-{{ weights.shift(term % per_word) % 24 }}f{{ ", " if not loop.last }}{% endfor %});
+{% for four in quads %}
+a{{ four }} *= up{{ piece }} * (float4)({% for term in range(4 * four, 4 * four + 4) %}0x1p-{{ weights.shift(term % per_word) % 24 }}f{{ ", " if not loop.last }}{% endfor %});
 {% endfor %}
 {% endmacro %}
 

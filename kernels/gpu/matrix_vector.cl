@@ -41,16 +41,16 @@ for (int line = 0; line < {{ count }}; line++) shared[line * {{ pitch }} + id] =
 $wait
 #pragma unroll 1
 for (idx step = id / {{ teams }}; step < {{ steps }}; step += {{ team }}) {
-    {% for quad in range(quads) %}
-    float4 a{{ quad }};
-    {{ hooks.load("a%d" % quad, 0, quad) }}
+    {% for four in range(quads) %}
+    float4 a{{ four }};
+    {{ hooks.load("a%d" % four, 0, four) }}
     {% endfor %}
     {% if hooks.op.normed %}
     float4 squares = 0, gain;
-    {% for quad in range(quads) %}
-    squares = multiply_add4(a{{ quad }}, a{{ quad }}, squares);
-    {{ hooks.load("gain", 4, quad) }}
-    a{{ quad }} *= gain;
+    {% for four in range(quads) %}
+    squares = multiply_add4(a{{ four }}, a{{ four }}, squares);
+    {{ hooks.load("gain", 4, four) }}
+    a{{ four }} *= gain;
     {% endfor %}
     shared[{{ (count - 1) * pitch }} + id] += (squares.x + squares.y) + (squares.z + squares.w);
     {% endif %}

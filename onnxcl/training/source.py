@@ -65,7 +65,6 @@ class Progress:
 class Source(ABC):
     trainable: Sequence[str]  # the variables that the optimizer moves
     optimizer: Optimizer | None
-    undecayed: frozenset[str] = frozenset()  # the trainable variables that weight decay leaves alone
     traces_update = False  # whether a pass takes its own gradients and updates the weights. It may then add slots
     owners: Mapping[str, Collection[Owner]] = {}  # of the tensors that an exporter has renamed or merged
     keras_model: Any = None

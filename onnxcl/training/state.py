@@ -295,7 +295,7 @@ class TrainingState:
             graph = Graph({step.LOSS: graph.outputs[step.LOSS]})
             whole = step.differentiate(graph, model, trainable, lambda _, by_weight: by_weight)
         else:
-            update = partial(step.update, self._optimizer, self.source.undecayed)
+            update = partial(step.update, self._optimizer)
             whole = step.differentiate(graph, model, trainable, update)
         if self.workers is not None and job == "train":
             trained = [name for name in graph.inputs if name in trainable and step.next_name(name) in whole.outputs]

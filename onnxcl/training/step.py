@@ -188,9 +188,7 @@ def feed_pending(graph: Graph) -> Graph:
     return kept.rewrite(rule).rewrite(lambda node, inputs: None)  # which merges the nodes of the two scopes
 
 
-def update(
-    optimizer: Optimizer, undecayed: Collection[str], weights: dict[str, Tensor], by_weight: dict[str, Tensor]
-) -> dict[str, Tensor]:
+def update(optimizer: Optimizer, weights: dict[str, Tensor], by_weight: dict[str, Tensor]) -> dict[str, Tensor]:
     """The next weights and slots."""
     rates = Tensor.make(Input(RATES, (2,), FLOAT32))
     outputs = {}
@@ -200,7 +198,7 @@ def update(
             rate, size = (rates.slice(0, n, 1).reshape(()).cast(weight.dtype) for n in range(2))
             slots = {slot: Tensor.make(Input(slot_name(slot, name), *weight.spec)) for slot in optimizer._slots}
             change, after = optimizer._move(gradient, slots, size)
-            if optimizer.weight_decay and name not in undecayed:
+            if optimizer.weight_decay:
                 weight = weight - weight * optimizer.weight_decay * rate
             outputs[next_name(name)] = weight + change
         outputs |= {next_name(slot_name(slot, name)): value for slot, value in after.items()}

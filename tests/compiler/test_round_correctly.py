@@ -33,6 +33,9 @@ def sloppy_arithmetic(monkeypatch):
         return text
 
     monkeypatch.setattr(emit, "prelude", sloppy_prelude)
+    for context in {open_context(choose_device(name)) for name in (None, "pocl")}:
+        target = replace(context.traits.target, divides_exactly=False)
+        monkeypatch.setattr(context, "traits", replace(context.traits, target=target))
 
 
 @pytest.mark.parametrize("options", [{}, {"device": "pocl", "backend": "gpu"}], ids=["cpu", "gpu"])

@@ -43,6 +43,7 @@ def group_query_attention(
     do_rotary: int = 0,
     k_norm_epsilon: float | None = None,
     k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     kv_num_heads: int,
     local_window_size: int = -1,
     num_heads: int,
@@ -57,7 +58,8 @@ def group_query_attention(
     v_quant_type: str = "NONE",
 ) -> list[Tensor]:
     """Each sample has its own length, and any padding on the right. The cache grows only if it must."""
-    if key_scale or value_scale or (k_quant_type, v_quant_type) != ("NONE", "NONE") or sliding_window_cache:
+    is_quantised = key_scale or value_scale or kv_cache_bit_width or {k_quant_type, v_quant_type} != {"NONE"}
+    if is_quantised or sliding_window_cache:
         raise UnsupportedError("its cache is quantised, or holds only a window")
     if not causal and local_window_size >= 0:
         raise ModelError("with causal=0, local_window_size must be -1")
