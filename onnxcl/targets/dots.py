@@ -35,7 +35,7 @@ def cpu_dots(lanes: int) -> tuple[DotInstruction, ...]:
     """The best first."""
     machine = platform.machine().lower()
     if machine in ("x86_64", "amd64"):
-        return (_vnni(lanes, "Bytes"), _vnni(lanes, "Ints"), _vnni_in_assembly(lanes), _pairs(lanes))
+        return (_vnni(lanes, "Bytes"), _vnni(lanes, "Ints"), _pairs(lanes))
     return (_ARM,) if machine in ("aarch64", "arm64") and lanes == 4 else ()
 
 
@@ -54,21 +54,6 @@ def _vnni(lanes: int, operands: str) -> DotInstruction:
         + f'Ints vnni(Ints, {operands}, {operands}) __asm("llvm.x86.avx512.vpdpbusd.{32 * lanes}");',
         call="as_uint{n}(vnni(as_int{n}({sums}), "
         f"__builtin_astype({{left}}, {operands}), __builtin_astype({{right}}, {operands})))",
-    )
-
-
-def _vnni_in_assembly(lanes: int) -> DotInstruction:
-    """For a driver that compiles for an older CPU than the one that it runs on."""
-    return DotInstruction(
-        name="vnni in assembly",
-        left="uint8",
-        flags=("avx512_vnni",),
-        declarations=f"""
-HELPER WIDE uint{lanes} vnni(uint{lanes} left, uint{lanes} right, uint{lanes} sums) {{
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
-    return sums;
-}}""",
-        call="vnni({left}, {right}, {sums})",
     )
 
 
