@@ -15,6 +15,7 @@ from onnxcl.compiler.lay_out import lay_out
 from onnxcl.compiler.pack_weights import pack_weights
 from onnxcl.compiler.round_correctly import round_correctly
 from onnxcl.compiler.schedule import schedule
+from onnxcl.compiler.separate_pools import separate_pools
 from onnxcl.compiler.sink_permutes import sink_permutes
 from onnxcl.compiler.trust_indices import trust_indices
 from onnxcl.graph.graph import Graph
@@ -36,6 +37,8 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = find_attention(graph, target)
     if target.units and target.options.precision != "fp32":
         graph = approximate(graph)
+    if target.backend == "cpu":
+        graph = separate_pools(graph)
     graph = trust_indices(round_correctly(graph, target))
     graph = lay_out(expand_searches(graph, target), target)
     groups = schedule(graph, fuse(graph, target.options))
