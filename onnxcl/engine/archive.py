@@ -22,7 +22,7 @@ from onnxcl.runtime.executable import Executable
 from onnxcl.runtime.opencl.context import Context
 from onnxcl.runtime.opencl.program import Binary, instruction_sets
 from onnxcl.storage import cache, origins
-from onnxcl.storage.container import Blocks, evict, write_container
+from onnxcl.storage.container import Blocks, Container, evict, write_container
 from onnxcl.storage.writing import writing
 
 _PLANS = 8  # in the cache, for each stage
@@ -58,6 +58,9 @@ class Archive:
     def __init__(self, source: Source, context: Context, target: Target) -> None:
         self._source, self._target = source, target
         self._packs: set[tuple[str, ...]] = set()  # the files of weights that its plans have used, by their digests
+        # A CPU uses weights where they lie, so its next plan need neither map nor check the last one's files again.
+        self._keeps_files = context.shares_memory
+        self._files: dict[tuple[str, ...], Container | None] = {}
         self._writer: threading.Thread | None = None
         # A plan may name one of a CPU's instructions, which would end the process on a namesake that lacks it.
         self._driver = (*context.driver, instruction_sets() if context.device.kind == "cpu" else "")
@@ -85,8 +88,9 @@ class Archive:
         (plan, details, specs), packs = decode(json.loads(text))
         blocks: dict[str, Data] = {}
         wanted = {spec[0] for spec in specs}
-        for digests in packs:
-            if (pack := cache.load_blocks("weights", digest_of(digests), owner)) is None:
+        files = {x: self._files.get(x) or cache.load_blocks("weights", digest_of(x), owner) for x in packs}
+        for digests, pack in files.items():
+            if pack is None:
                 return None
             try:
                 blocks |= {digest: pack.view(digest) for digest in wanted.intersection(digests)}
@@ -94,6 +98,7 @@ class Archive:
                 cache.discard("weights", digest_of(digests), owner)
                 return None
         self._packs.update(packs)
+        self._files = files if self._keeps_files else {}
         return _stored(plan, details, specs, blocks)
 
     def store(self, compiled: Compiled) -> None:
@@ -120,6 +125,7 @@ class Archive:
             write()
 
     def finish(self) -> None:
+        self._files = {}
         if self._writer is not None:
             self._writer.join()
 

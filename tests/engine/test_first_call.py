@@ -48,6 +48,19 @@ def test_a_cpu_s_plans_share_a_large_matrix_and_its_file(path):
     assert sum(entry.size for entry in cache.entries("weights")) < 1.5 * WEIGHTS.nbytes
 
 
+def test_a_cpu_s_stored_plans_map_their_weights_once(path, monkeypatch):
+    with onnxcl.InferenceSession(path, device="cpu", fallback="error") as session:
+        for rows in (1, 2, 50):
+            multiplies(session, rows)
+    loaded, load = [], archive.Archive.load
+    monkeypatch.setattr(archive.Archive, "load", lambda *given: loaded.append(load(*given)) or loaded[-1])
+    session = onnxcl.InferenceSession(path, device="cpu", fallback="error")
+    for rows in (1, 50):
+        multiplies(session, rows)
+    first, second = (mapping_of(max(stored.plan.weights, key=np.size)) for stored in loaded)
+    assert first is second is not None
+
+
 def test_a_plan_that_is_stored_behind_the_call_is_there_after_close(path, monkeypatch):
     monkeypatch.setattr(archive, "_BULKY", 1)
     with onnxcl.InferenceSession(path, fallback="error") as session:
