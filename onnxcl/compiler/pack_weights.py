@@ -26,6 +26,7 @@ _LARGE = 2**14  # floats: a smaller matrix gains nothing by being shared, or by 
 _FLOATS = (FLOAT16, FLOAT32)  # that the matrix-vector kernel reads
 _BYTE_FIELDS = 4
 _TINY = 2.0**-120  # 127 over a smaller peak overflows
+_STEPS = (Map("floor"), Map("ceil"), Map("round"))  # whose results are exact again
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
@@ -35,17 +36,18 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
         return graph
     kept: set[Tensor] = set()  # packed weights that a GPU's ordinary product unpacks as it loads them
     inexact: set[Tensor] = set()  # what follows, element by element, from a product that stands for one of floats
+    uses = graph.uses()
+    # Only these may lose their last bit: a floor or a cast would turn 41 / 41 into 0.
+    only_rounded = {x.inputs[0] for x in graph.nodes if x.op == Map("round") and uses[x.inputs[0]] == 1}
 
     def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if isinstance(node.op, MatMul | Conv) and (result := integer_product(node, inputs, target)):
             inexact.update([node] if is_float(node.dtype) else [])
             return result
-        if isinstance(node.op, Map | Reshape) and not inexact.isdisjoint(node.inputs):
+        if isinstance(node.op, Map | Reshape) and node.op not in _STEPS and not inexact.isdisjoint(node.inputs):
             inexact.add(node)
-            if node.op == Map("div") and _is_plain_scale(inputs[1]):
-                return _scaled(
-                    inputs[0], 1 / inputs[1]
-                )  # a quotient that is then rounded would have to be exact, and slow
+            if node.op == Map("div") and node in only_rounded and _is_plain_scale(inputs[1]):
+                return _scaled(inputs[0], 1 / inputs[1])  # as a quotient, it would have to be exact, and slow
         if isinstance(node.op, Gather) and node.op.axis == 0 and len(inputs) == 2:
             table = quantized_matrix(inputs[0], is_transposed=False)
             return table and _look_up(table, inputs[1], target).reshape(node.shape).cast(node.dtype)

@@ -183,6 +183,26 @@ def test_pairs_around_a_float_product_agree(options, name):
         assert any("dot_add" in text for text in session._latest[0].variant.executable.plan.kernels.values())
 
 
+def test_whole_quotients_after_a_product_of_pairs_stay_whole():
+    """In float32, 41 × (1 / 41) is below 1, and 91 × (1 / 14) is above the tie at 6.5."""
+    feed = {"x": np.arange(256, dtype=U8).reshape(16, 16)}
+    constants = {"codes": np.eye(16, dtype=S8), "one": np.float32(1), "odd": np.float32(41), "even": np.float32(14)}
+    nodes = [
+        make_node("DequantizeLinear", ["x", "one"], ["a"]),
+        make_node("DequantizeLinear", ["codes", "one"], ["w"]),
+        make_node("MatMul", ["a", "w"], ["product"]),
+        make_node("Div", ["product", "odd"], ["quotient"]),
+        make_node("Floor", ["quotient"], ["y"]),
+        make_node("Round", ["product"], ["whole"]),
+        make_node("Div", ["whole", "even"], ["ties"]),
+        make_node("Round", ["ties"], ["z"]),
+    ]
+    model, x = make_model(nodes, feed, ["y", "z"], constants, 21), feed["x"].astype(np.float32)
+    assert_close(
+        run_onnxcl(model, feed, backend="gpu", units=frozenset({"plain bytes"})), [x // 41, (x / 14).round()], 0
+    )
+
+
 @pytest.fixture
 def probed(monkeypatch, tmp_path):
     """The instruction that a new process would choose among some."""
