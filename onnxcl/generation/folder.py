@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx", "decoder_model_merged.onnx", "onnx/decoder_model_merged.onnx")
+_INSTALL = "Install it with: pip install 'onnxcl[text]'"
 _SHORT_CONTEXTS = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}  # genai_config.json does not say them
 
 
@@ -58,9 +59,11 @@ class Folder:
 
     def tokenizer(self) -> "Tokenizer":
         try:
-            from tokenizers import Tokenizer
+            from tokenizers import Tokenizer, __version__
         except ModuleNotFoundError:
-            raise UnsupportedError("Text needs tokenizers. Install it with: pip install 'onnxcl[text]'") from None
+            raise UnsupportedError(f"Text needs tokenizers. {_INSTALL}") from None
+        if not __version__.startswith("0."):
+            raise UnsupportedError(f"Text needs a tokenizers before 1.0, and this one is {__version__}. {_INSTALL}")
         if (text := self.text("tokenizer.json")) is None:
             raise ModelError(f"'{self.path}' has no tokenizer.json. Copy it from the model that was exported.")
         try:

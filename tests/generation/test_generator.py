@@ -253,6 +253,9 @@ def test_a_missing_or_damaged_part_is_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(UnsupportedError, match=r"onnxcl\[text\]"):
         patch.setitem(sys.modules, "tokenizers", None)
         onnxcl.Generator(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(UnsupportedError, match=r"this one is 1\.0\.1.*onnxcl\[text\]"):
+        patch.setattr("tokenizers.__version__", "1.0.1")
+        onnxcl.Generator(tmp_path)
     for name, content, message in (
         ("tokenizer.json", b"version https", "tokenizer.json is damaged"),
         ("config.json", b"{", "config.json is not valid JSON"),
