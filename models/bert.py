@@ -30,18 +30,25 @@ class Sizes:
 BASE = Sizes()
 
 
-def bert(seed: int = 0, sizes: Sizes = BASE) -> onnx.ModelProto:
-    """From "input_ids" and "attention_mask" (batch, sequence) to "last_hidden_state" (batch, sequence, width)."""
+def bert(seed: int = 0, sizes: Sizes = BASE, classes: int | None = None) -> onnx.ModelProto:
+    """From "input_ids" and "attention_mask" (batch, sequence) to "last_hidden_state" (batch, sequence, width).
+
+    With `classes`, it has BERT's pooler and a classifier, and gives "logits" (batch, classes) instead.
+    """
     model = helper.make_model(onnx.GraphProto(name=BERT), opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     graph, axes = model.graph, ["batch", "sequence"]
     graph.input.extend(
         helper.make_tensor_value_info(x, TensorProto.INT64, axes) for x in ("input_ids", "attention_mask")
     )
-    graph.output.append(helper.make_tensor_value_info("last_hidden_state", TensorProto.FLOAT, [*axes, sizes.width]))
     builder = _Builder(graph, sizes, np.random.default_rng(seed))
     mask, x = builder.mask("attention_mask"), builder.embed("input_ids")
     for _ in range(sizes.layers):
         x = builder.feed_forward(builder.attend(x, mask))
+    if classes:
+        builder.classify(x, classes)
+        graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
+    else:
+        graph.output.append(helper.make_tensor_value_info("last_hidden_state", TensorProto.FLOAT, [*axes, sizes.width]))
     graph.node[-1].output[0] = graph.output[0].name
     return model
 
@@ -97,6 +104,10 @@ class _Builder:
         gate = self._node("Add", self._node("Erf", self._node("Div", wide, self._float(math.sqrt(2)))), self._float(1))
         gelu = self._node("Mul", self._node("Mul", wide, gate), self._float(0.5))
         return self._normalize(self._dense(gelu, 4 * width, width, gain=0.5), x)
+
+    def classify(self, x: str, classes: int) -> str:
+        width, first_token = self._sizes.width, self._node("Gather", x, self._integers(0), axis=1)
+        return self._dense(self._node("Tanh", self._dense(first_token, width, width)), width, classes)
 
     def _dense(self, x: str, inputs: int, outputs: int, gain: float = 1) -> str:
         product = self._node("MatMul", x, self._weight(Recipe(0, gain / math.sqrt(inputs)), inputs, outputs))

@@ -1,4 +1,4 @@
-"""The networks of the training recipes, for grey 32 × 32 images, as Keras would start them but without Keras."""
+"""The networks of the training recipes and benchmarks, as Keras would start them but without Keras."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,11 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from onnxcl.models.bert import BERT, bert
 from onnxcl.models.networks import GRAPHS, check_name, load_seeded
 
-TRAINABLE = ("vgg16-32", "resnet18-32")
+TRAINABLE = ("vgg16-32", "resnet18-32")  # the recipes' networks, for grey 32 × 32 images
+FROM_KERAS = (*TRAINABLE, "resnet50", "mobilenetv2")
 STARTS_KEY = "onnxcl.starts"
 _TRUNCATED_DEVIATION = 0.8796256610342398  # of a standard normal that is cut off at ±2
 
@@ -35,22 +37,33 @@ class Initializer(NamedTuple):
 
 
 def graph_path(name: str) -> Path:
-    check_name(name, TRAINABLE)
+    check_name(name, FROM_KERAS)
     return GRAPHS / f"{name}-training.onnx"
 
 
 def untrained_network(name: str, seed: int = 0) -> onnx.ModelProto:
-    """From "image" (batch, 32, 32, 1) to "logits", with its batch norms as nodes of their own."""
+    """BERT with two classes, or a network from "image" (batch, height, width, channels) with its batch norms as nodes.
+
+    Each gives "logits".
+    """
+    check_name(name, (*FROM_KERAS, BERT))
+    if name == BERT:
+        return bert(seed, classes=2)
     return load_seeded(graph_path(name), STARTS_KEY, lambda fields: Initializer(*fields).draw, seed)
 
 
 def keras_model(name: str, weights_of: onnx.ModelProto | None = None) -> Any:
     """The Keras model that the graph was made from, if need be with the weights of an `untrained_network`."""
-    check_name(name, TRAINABLE)
-    from onnxcl.models import cifar
+    check_name(name, FROM_KERAS)
+    from onnxcl.models import cifar, imagenet
 
-    model = cifar.vgg16(channels=1) if name == "vgg16-32" else cifar.resnet18(channels=1)
+    if name in TRAINABLE:
+        model = cifar.vgg16(channels=1) if name == "vgg16-32" else cifar.resnet18(channels=1)
+    else:
+        model = imagenet.resnet50() if name == "resnet50" else imagenet.mobilenetv2()
     if weights_of is not None:
         weights = map(numpy_helper.to_array, weights_of.graph.initializer)
-        model.set_weights([x.transpose(2, 3, 1, 0) if x.ndim == 4 else x for x in weights])
+        for weight, x in zip(model.weights, weights, strict=True):
+            # A depthwise kernel has its last two axes the other way round, and one of them is of size 1.
+            weight.assign(x.transpose(2, 3, 1, 0).reshape(weight.shape) if x.ndim == 4 else x)
     return model

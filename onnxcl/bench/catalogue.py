@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -18,8 +19,10 @@ from onnxcl.models.bert import BERT, bert_feed
 from onnxcl.models.core_operators import CORE_OPERATORS
 from onnxcl.models.decoders import DECODERS
 from onnxcl.models.quantised import quantised_network
+from onnxcl.models.recipes import RECIPES
 from onnxcl.models.untrained import TRAINABLE
 from onnxcl.models.wide.networks import WIDE
+from onnxcl.training.optimizers import SGD, Adam, AdamW
 
 Job: TypeAlias = Literal["inference", "training", "bandwidth", "text"]
 FIXED_COST = "one-node"
@@ -29,6 +32,17 @@ class BuiltIn(NamedTuple):
     load: Callable[[], onnx.ModelProto]
     feed: Callable[[int], Mapping[str, Data]] | None = None  # for a batch size; None for random inputs
     tolerance: float = 0.0  # where the model itself magnifies rounding beyond the usual one
+
+
+class TrainingCase(NamedTuple):
+    optimizer: SGD | Adam
+    batch: int
+    scales_rate: bool = False  # with the batch size, so that a step moves the loss about as far at any
+
+    def optimizer_for(self, batch: int) -> SGD | Adam:
+        rate = self.optimizer.learning_rate
+        assert isinstance(rate, float)
+        return replace(self.optimizer, learning_rate=rate * batch / self.batch if self.scales_rate else rate)
 
 
 class TextCase(NamedTuple):
@@ -71,24 +85,32 @@ BUILT_INS = {
 }
 # They measure something else than the others.
 NOT_IN_MEANS = {"minilm-int8-128", "resnet50-int8", FIXED_COST, *OPERATOR_CASES}
-_TRAINING = [f"train:{name}" for name in TRAINABLE]
+_RECIPES = {f"train:{x.network}": TrainingCase(x.optimizer, x.batch) for x in RECIPES.values()}
+# At these rates the first losses fall steadily, so that they can be compared.
+_FULL_SIZE = {
+    "train:resnet50": TrainingCase(SGD(0.025, momentum=0.9), 64, scales_rate=True),
+    "train:mobilenetv2": TrainingCase(SGD(0.01, momentum=0.9), 64, scales_rate=True),
+    f"train:{BERT}": TrainingCase(AdamW(2e-6, weight_decay=0.01), 32),
+}
+TRAINING_CASES = _RECIPES | _FULL_SIZE
 _OPERATORS = [f"op:{name}" for name in CORE_OPERATORS]
 _OWN_BATCH = (None,)
 # Each member has its batch sizes.
 GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
-    "train:all": dict.fromkeys(_TRAINING, _OWN_BATCH),
+    "train:all": dict.fromkeys(_RECIPES, _OWN_BATCH),
+    "train:real": dict.fromkeys(_FULL_SIZE, _OWN_BATCH),
     "op:all": dict.fromkeys(_OPERATORS, _OWN_BATCH),
     "suite:cpu": {
         **dict.fromkeys(("resnet50", "mobilenetv2", "efficientnetb0", "convnexttiny", *TRAINABLE), (1, 16)),
         **dict.fromkeys(
             ("minilm-16", "minilm-128", "decoder-step", "lstm", "piper", "minilm-int8-128", FIXED_COST), _OWN_BATCH
         ),
-        **dict.fromkeys(_TRAINING, _OWN_BATCH),
+        **dict.fromkeys(_RECIPES, _OWN_BATCH),
     },
     "suite:gpu": {
         **dict.fromkeys(("resnet50", "vgg16", "mobilenetv2"), (1, 64)),
         "bert-base": (1, 32),
-        **dict.fromkeys(_TRAINING, _OWN_BATCH),
+        **dict.fromkeys(_RECIPES, _OWN_BATCH),
     },
     "suite:wide": dict.fromkeys(WIDE, (1,)),
     "suite:wide-gpu": {name: (1, network.gpu_batch) for name, network in WIDE.items()},
@@ -101,7 +123,7 @@ GROUPS: dict[str, dict[str, Sequence[int | None]]] = {
     },
     **{name: dict.fromkeys((FIXED_COST, *cases), _OWN_BATCH) for name, cases in operator_groups().items()},
 }
-NAMES = (*BUILT_INS, *_TRAINING, *_OPERATORS, *GROUPS, *OPERATOR_CASES)
+NAMES = (*BUILT_INS, *TRAINING_CASES, *_OPERATORS, *GROUPS, *OPERATOR_CASES)
 
 
 def check_source(source: str) -> None:
@@ -133,7 +155,7 @@ def did_you_mean(word: str, known: Collection[str], cutoff: float = 0.6) -> str:
 
 
 def job_of(source: str) -> Job:
-    if source in _TRAINING:
+    if source in TRAINING_CASES:
         return "training"
     if text_case(source):
         return "text"

@@ -7,11 +7,12 @@ from typing import Any
 from onnxcl.bench.workload import Workload
 from onnxcl.runtime.opencl.device import Device
 
-PRECISIONS = ("fp32", "tf32", "fp16")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 OURS = "onnxcl"
 OURS_FROM_HOST = "onnxcl.run"  # beside a GPU's time: the same with the transfers, from NumPy to NumPy
 OURS_WITHOUT = "onnxcl.off"  # the same with some optimisations switched off
 COPY = "copy"  # the yardstick of bandwidth
+PEAK_BYTES = "peak_bytes"  # among the counts: the most device memory that a training step holds
 _QUEUED = 20
 
 

@@ -1,5 +1,6 @@
-"""onnxcl as a contestant. But for the switches and for rewinding a cache, it uses the public interface alone."""
+"""onnxcl as a contestant. It uses the public interface, but for the switches, rewinding a cache and a memory peak."""
 
+import gc
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT, Conditions, Contestant
+from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT, PEAK_BYTES, Conditions, Contestant
 from onnxcl.bench.decoding import decoding
 from onnxcl.bench.switches import options_without
 from onnxcl.bench.text import NEXT_TOKEN, Text
@@ -106,6 +107,8 @@ def _digest(session: InferenceSession, workload: Workload, conditions: Condition
 
 
 def _trainer(workload: Workload, conditions: Conditions, device: str) -> Contestant:
+    gc.collect()  # what was freed meanwhile would be taken off this trainer's peak
+    before = conditions.device._ledger.restart_peak()
     trainer = Trainer(
         workload.model,
         conditions.device,
@@ -115,8 +118,9 @@ def _trainer(workload: Workload, conditions: Conditions, device: str) -> Contest
         optimizer=workload.optimizer,
         _options=options_without(conditions.off or ()),
     )
-    step = partial(trainer.step, *workload.feed.values())
-    return stepping(OURS, device, "Trainer.step, with each batch from NumPy", step, conditions.repeats)
+    step = partial(trainer.step, *workload.training_batch)
+    contestant = stepping(OURS, device, "Trainer.step, with each batch from NumPy", step, conditions.repeats)
+    return replace(contestant, counts={PEAK_BYTES: conditions.device.peak_bytes - before})
 
 
 def _operator(session: InferenceSession, workload: Workload, conditions: Conditions, device: str) -> Contestant:

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import pydantic
 
 from onnxcl.bench.catalogue import NOT_IN_MEANS, Job, text_case
-from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT
+from onnxcl.bench.contestant import OURS, OURS_FROM_HOST, OURS_WITHOUT, PEAK_BYTES
 from onnxcl.bench.timing import Timing
 from onnxcl.errors import InputError
 
@@ -77,6 +77,13 @@ class Case:
         medians = {name: entry.timing.median for name, entry in self.entries.items() if entry.timing}
         ours = medians.pop(OURS, None)
         return {name: median / ours for name, median in medians.items() if ours and name not in _NOT_PEERS}
+
+    @property
+    def memory_ratios(self) -> dict[str, float]:
+        """Our peak memory over each peer's: below 1, onnxcl needs less."""
+        peaks = {name: peak for name, entry in self.entries.items() if (peak := entry.counts.get(PEAK_BYTES))}
+        ours = peaks.pop(OURS, None)
+        return {name: ours / peak for name, peak in peaks.items() if ours and name not in _NOT_PEERS}
 
     @property
     def worth(self) -> float | None:
@@ -226,7 +233,7 @@ class Results:
         """Times are in seconds."""
         document = {"format_version": FORMAT_VERSION, "ok": self.ok, **asdict(self)}
         document["cases"] = [
-            asdict(case) | {"ratios": case.ratios, "bandwidths": case.bandwidths, "worth": case.worth}
+            asdict(case) | {name: getattr(case, name) for name in ("ratios", "memory_ratios", "bandwidths", "worth")}
             for case in self.cases
         ]
         document["summaries"] = [asdict(summary) for summary in self.summaries]

@@ -20,7 +20,7 @@ from onnxcl.bench.peers import onnxruntime, onnxruntime_text, plain_copy
 from onnxcl.bench.peers.registry import PEERS, choose_peers
 from onnxcl.bench.results import Case, Results, now
 from onnxcl.bench.switches import SWITCHES
-from onnxcl.bench.workload import LOSS_TOLERANCES, Workload, load_model, make_workload, tolerance_for
+from onnxcl.bench.workload import Workload, load_model, make_workload, tolerance_for
 from onnxcl.errors import InputError
 from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 
@@ -67,11 +67,8 @@ def run_suite(settings: Settings, device: DeviceChoice = None) -> Iterator[Resul
 
 
 def precisions_of(source: str, asked: Sequence[str]) -> Sequence[str]:
-    """The precisions asked for that this case has, or else fp32. Training has no fp16, and operators only fp32."""
-    possible = {"inference": PRECISIONS, "training": tuple(LOSS_TOLERANCES), "bandwidth": (), "text": PRECISIONS}[
-        job_of(source)
-    ]
-    return [precision for precision in asked if precision in possible] or ["fp32"]
+    """Those asked for, except that the core operators have only fp32."""
+    return ["fp32"] if job_of(source) == "bandwidth" else asked
 
 
 def _model_cases(source: str, settings: Settings, device: Device) -> Iterator[Case]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from onnxcl.bench.catalogue import BUILT_INS, Job, TextCase, job_of, text_case
+from onnxcl.bench.catalogue import BUILT_INS, TRAINING_CASES, Job, TextCase, job_of, text_case
 from onnxcl.bench.operators import OPERATOR_CASES
 from onnxcl.bench.text import Text, load_decoder, make_text, weight_bytes
 from onnxcl.converters import needs_conversion
@@ -16,15 +16,14 @@ from onnxcl.graph.dtypes import Data
 from onnxcl.importer.model import read_proto
 from onnxcl.importer.protos import required_inputs
 from onnxcl.inference.exports import cached_export
+from onnxcl.models.bert import BERT, bert_feed
 from onnxcl.models.core_operators import BATCH, moved_bytes, operator_feed, operator_graph
-from onnxcl.models.demo import CLASS_NAMES
-from onnxcl.models.recipes import RECIPES
 from onnxcl.models.untrained import untrained_network
 from onnxcl.tools.check.tolerance import choose_tolerance
 from onnxcl.training.optimizers import SGD, Adam
 
 # Relative to the largest loss. Each step magnifies the rounding of the last: VGG16's third differs by 3e-4 in fp32.
-LOSS_TOLERANCES = {"fp32": 5e-3, "tf32": 2e-2}
+LOSS_TOLERANCES = {"fp32": 5e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 5e-2}
 # accuracy_level 4 rounds activations to 8 bits, which moves SmolLM2's logits by 3.3e-2, and two runtimes' differently.
 _ROUNDED_ACTIVATIONS = 7e-2
 
@@ -39,6 +38,11 @@ class Workload:
     optimizer: SGD | Adam | None = None
     moved_bytes: int = 0  # an operator's inputs and outputs, each counted once; or the weights that a token reads
     text: Text | None = None
+
+    @property
+    def training_batch(self) -> tuple[dict[str, Data], Data]:
+        """The `x` and `y` of a step."""
+        return {name: x for name, x in self.feed.items() if name != "labels"}, self.feed["labels"]
 
 
 def load_model(source: str) -> onnx.ModelProto:
@@ -61,7 +65,7 @@ def make_workload(source: str, model: onnx.ModelProto, batch: int | None) -> Wor
     if text := text_case(source):
         return _text(text, model, batch)
     if job_of(source) == "training":
-        return _training_step(source.removeprefix("train:"), model, batch)
+        return _training_step(source, model, batch)
     if job_of(source) == "bandwidth":
         return _operator(source.removeprefix("op:"), model, batch)
     if source in OPERATOR_CASES:
@@ -83,11 +87,12 @@ def tolerance_for(workload: Workload, precision: str) -> float:
     return max(own, choose_tolerance(workload.model, precision).value)
 
 
-def _training_step(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:
-    recipe, rng = next(recipe for recipe in RECIPES.values() if recipe.network == name), np.random.default_rng(0)
-    batch = batch or recipe.batch
-    feed = {**_random_feed(model, batch), "labels": rng.integers(len(CLASS_NAMES), size=batch, dtype=np.int32)}
-    return Workload(model, feed, name, "training", batch, recipe.optimizer)
+def _training_step(source: str, model: onnx.ModelProto, batch: int | None) -> Workload:
+    case, name = TRAINING_CASES[source], source.removeprefix("train:")
+    batch, classes = batch or case.batch, model.graph.output[0].type.tensor_type.shape.dim[-1].dim_value
+    inputs = bert_feed(batch) if name == BERT else _random_feed(model, batch)
+    labels = np.random.default_rng(0).integers(classes, size=batch, dtype=np.int32)
+    return Workload(model, {**inputs, "labels": labels}, name, "training", batch, case.optimizer_for(batch))
 
 
 def _operator(name: str, model: onnx.ModelProto, batch: int | None) -> Workload:

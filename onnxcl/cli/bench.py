@@ -46,7 +46,7 @@ def bench(
     device: options.Device = None,
     threads: options.Threads = None,
     precisions: Annotated[
-        list[str] | None, option("--precision", "NAME", "fp32, tf32 or fp16. Repeatable. [default: fp32]")
+        list[str] | None, option("--precision", "NAME", "fp32, tf32, fp16 or bf16. Repeatable. [default: fp32]")
     ] = None,
     peers: Annotated[
         list[str] | None,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxcl.bench.catalogue import Job, job_of
-from onnxcl.bench.contestant import Conditions, Contestant, Entrant, Unavailable
+from onnxcl.bench.contestant import PRECISIONS, Conditions, Contestant, Entrant, Unavailable
 from onnxcl.bench.operators import OPERATOR_CASES
 from onnxcl.bench.workload import Workload
 from onnxcl.runtime.opencl.device import Device
@@ -16,8 +16,11 @@ from onnxcl.runtime.opencl.device import Device
 class Peer:
     library: str
     adapters: Mapping[Job, str]  # the "module.function" of this package that makes the contestants
+    precisions: Sequence[str] = ("fp32", "tf32", "fp16")
 
     def __call__(self, workload: Workload, conditions: Conditions) -> list[Contestant]:
+        if conditions.precision not in self.precisions:
+            raise Unavailable(f"it is not measured in {conditions.precision}")
         if importlib.util.find_spec(self.library) is None:
             raise Unavailable(f"it is not installed (pip install {self.library})")
         module, function = self.adapters[workload.job].rsplit(".", 1)
@@ -35,15 +38,18 @@ PEERS = {
             "bandwidth": "torch.bandwidth.enter",
             "text": "torch.text.enter",
         },
+        PRECISIONS,
     ),
-    "pytorch-eager": Peer("torch", {"training": "torch.training.enter_eager"}),
-    "pytorch-compile": Peer("torch", {"inference": "torch.compiled.enter"}),
+    "pytorch-eager": Peer("torch", {"training": "torch.training.enter_eager"}, PRECISIONS),
+    "pytorch-compile": Peer("torch", {"inference": "torch.compiled.enter"}, PRECISIONS),
     "openvino": Peer("openvino", {"inference": "openvino.enter"}),
     "webgpu": Peer("onnxruntime_ep_webgpu", {"inference": "webgpu.enter"}),
     "jax": Peer("jax", {"inference": "jax.enter"}),
     "tinygrad": Peer("tinygrad", {"inference": "tinygrad.enter"}),
     "tensorflow": Peer(
-        "tensorflow", {"training": "tensorflow.enter_training", "bandwidth": "tensorflow.enter_operator"}
+        "tensorflow",
+        {"training": "tensorflow.enter_training", "bandwidth": "tensorflow.enter_operator"},
+        ("fp32", "tf32"),
     ),
 }
 

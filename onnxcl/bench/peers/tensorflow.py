@@ -12,10 +12,12 @@ from onnxcl.bench.training import stepping
 from onnxcl.bench.workload import Workload
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.models.core_operators import CORE_OPERATORS
-from onnxcl.models.untrained import keras_model
+from onnxcl.models.untrained import FROM_KERAS, keras_model
 
 
 def enter_training(workload: Workload, conditions: Conditions) -> list[Contestant]:
+    if workload.name not in FROM_KERAS:
+        raise Unavailable("this network has no Keras model")
     with quiet_tensorflow():
         tf, threads = _start(conditions)
         with tf.device("CPU"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnxcl.bench.catalogue import NOT_IN_MEANS
-from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST, OURS_WITHOUT
+from onnxcl.bench.contestant import COPY, OURS, OURS_FROM_HOST, OURS_WITHOUT, PEAK_BYTES
 from onnxcl.bench.report.cliffs import cliffs
 from onnxcl.bench.results import NOT_SUBMITTED, Case, Entry, LoadGenRun, Results, plural
 
@@ -112,6 +112,7 @@ def _grouped(remarks: Iterable[tuple[str, Case, str]]) -> Iterator[str]:
 def _table(cases: Sequence[Case]) -> Table:
     names = dict.fromkeys(name for case in cases for name in case.entries)
     peers = [name for name in names if name not in (OURS, OURS_FROM_HOST, COPY)]
+    with_peaks = [name for name in names if any(PEAK_BYTES in case.entry(name).counts for case in cases)]
     rows = []
     for case in cases:
         ours = case.entry(OURS)
@@ -126,9 +127,19 @@ def _table(cases: Sequence[Case]) -> Table:
                 ("copy GB/s", _number(case.bandwidths.get(COPY), ".1f", 1e9)),
                 ("share", _number(case.ratios.get(COPY), ".0%")),
             ]
-        rows.append([*cells, ("error", _number(ours.error, ".0e")), *_count_cells(ours)])
+        cells.append(("error", _number(ours.error, ".0e")))
+        rows.append([*cells, *(_peak_cells(case, with_peaks) if with_peaks else _count_cells(ours))])
     note = "Medians, ± half the interquartile range. A ratio is the peer's time over ours: above 1, onnxcl is faster."
+    if with_peaks:
+        note += " MB are the peak of device memory, and memory is ours over the peer's: below 1, onnxcl needs less."
     return _tabulate(rows, note)
+
+
+def _peak_cells(case: Case, names: Sequence[str]) -> Iterator[_Cell]:
+    for name in names:
+        yield f"{name} MB", _number(case.entry(name).counts.get(PEAK_BYTES), ".0f", 1e6)
+        if name != OURS:
+            yield "memory", _number(case.memory_ratios.get(name), ".2f")
 
 
 def _switches(cases: Sequence[Case]) -> Table:

@@ -17,6 +17,12 @@ class Ledger:
             self.live += size
             self.peak = max(self.peak, self.live)
 
+    def restart_peak(self) -> int:
+        """Forget earlier peaks. Returns the bytes that are live."""
+        with self._lock:
+            self.peak = self.live
+            return self.live
+
 
 class Lease:
     """Bytes that count as live for as long as this object is."""

@@ -16,6 +16,7 @@ from onnxcl.bench.peers.torch.rewrites import optimise
 from onnxcl.bench.workload import Workload
 from onnxcl.models.wide.networks import WIDE
 
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _WARMING_CALLS = 3
 Result = TypeVar("Result")
 
@@ -35,7 +36,7 @@ def ways_to_run(
     workload: Workload, conditions: Conditions, device: torch.device
 ) -> Mapping[Style, Callable[[], Network | Placed]]:
     """The module itself if the network was written in PyTorch, and otherwise a translation of its ONNX."""
-    placement = workload.feed, device, torch.float16 if conditions.precision == "fp16" else torch.float32
+    placement = workload.feed, device, HALVES.get(conditions.precision, torch.float32)
     if workload.name in WIDE:
         module = WIDE[workload.name].build()
         return {style: partial(Placed, module, *placement, style) for style in module_styles(module)}
@@ -89,10 +90,15 @@ def contestant(
             return results
 
     def outputs() -> list[Any]:
-        return [x.cpu().numpy() for x in call()]
+        return [as_array(x) for x in call()]
 
     setup = ", ".join(["data on the device", *(["CUDA graph"] if device.type == "cuda" else []), *remarks])
     return Contestant(name, device_name(device), setup, call, outputs)
+
+
+def as_array(x: torch.Tensor) -> Any:
+    """NumPy has no bfloat16."""
+    return (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
 
 
 def describe(style: Style) -> list[str]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from onnxcl.bench.contest import fastest
 from onnxcl.bench.contestant import Conditions, Contestant, Unavailable
 from onnxcl.bench.decoding import answer, decoding
-from onnxcl.bench.peers.torch.peer import capture, device_name, prepare
+from onnxcl.bench.peers.torch.peer import HALVES, as_array, capture, device_name, prepare
 from onnxcl.bench.peers.torch.program import as_tensor
 from onnxcl.bench.text import Text
 from onnxcl.bench.workload import Workload
@@ -53,8 +53,9 @@ def enter(workload: Workload, conditions: Conditions) -> list[Contestant]:
     if text.sizes is None or any(node.op_type == "MatMulNBits" for node in workload.model.graph.node):
         raise Unavailable("it runs only the built-in decoders with float weights")
     device = prepare(conditions)
-    is_half = conditions.precision == "fp16" or any(x.dtype == np.float16 for x in text.empty_cache.values())
-    weights = Weights(workload.model, device, torch.float16 if is_half else torch.float32, keeps=True)
+    is_half = any(x.dtype == np.float16 for x in text.empty_cache.values())
+    floats = HALVES.get(conditions.precision, torch.float16 if is_half else torch.float32)
+    weights = Weights(workload.model, device, floats, keeps=True)
 
     def contestant(way: str) -> Contestant:
         decoder = Decoder(weights, text, ATTENTIONS[way])
@@ -136,7 +137,7 @@ class Decoder:
         return int(chosen.item())
 
     def logits(self) -> Data:
-        return np.array(self._logits.cpu().numpy())
+        return np.array(as_array(self._logits))
 
     def rewind(self, length: int) -> None:
         self._length.fill_(length)
