@@ -20,10 +20,7 @@ const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels)
 const idx steps = ({{ c(taps) }}) * per_tap;
 {# Halves are converted only when they are put into local memory, or the products would wait for their loads. #}
 {% set counters = {"left": "k" if readings.left == "along" else "m", "right": "k" if readings.right == "along" else "n"} %}
-{% set as_stored = {
-    "left": hooks.lies_as_halves("left", counters.left),
-    "right": hooks.lies_as_halves("right", counters.right) if readings.right else hooks.weight_type(4) == "ushort4",
-} %}
+{% set as_stored = {"left": hooks.halves("left", counters.left), "right": hooks.halves("right", counters.right)} %}
 {% if not readings.right %}
 {% set weight = "uint2" if as_stored.right else scalar ~ "4" %}
 global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
@@ -53,7 +50,7 @@ global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) 
     {{ (hooks.load_halves if as_stored[side] else hooks.load)(to, side, counters[side]) }}
 {% endmacro %}
 {% macro stage_in(start, fetched, side, width, pitch) %}
-    const {{ T }}4 value = convert_{{ T }}4({{ "from_float16_4(as_ushort4(%s))" % fetched if as_stored[side] else fetched }});
+    const {{ T }}4 value = convert_{{ T }}4({{ "from_%s_4(as_ushort4(%s))" % (as_stored[side], fetched) if as_stored[side] else fetched }});
 {% if readings[side] == "along" %}
     local {{ T }} *to = (local {{ T }} *)(memory + {{ start }}) + at % {{ fours }} * {{ 16 * pitch }} + at / {{ fours }};
     {% for lane in range(4) %}

@@ -17,11 +17,14 @@ const int id = get_local_id(0), lane = id % {{ instruction.width }}, team = id /
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
-{% set weight = "uint2" if hooks.weight_type(4) == "ushort4" else "float4" %}
+{% set counters = {"left": "k" if readings.left == "along" else "m", "right": "k" if readings.right == "along" else "n"} %}
+{% set as_stored = {"left": hooks.halves("left", counters.left), "right": hooks.halves("right", counters.right)} %}
+{% if not readings.right %}
+{% set weight = "uint2" if as_stored.right else "float4" %}
 global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }};
-{% set as_stored = hooks.lies_as_halves("left", "k") %}
-{{ "uint2" if as_stored else "float4" }} a_next[{{ a_loads }}];
-{{ weight }} b_next[{{ b_loads }}];
+{% endif %}
+{{ "uint2" if as_stored.left else "float4" }} a_next[{{ a_loads }}];
+{{ "uint2" if as_stored.right else "float4" }} b_next[{{ b_loads }}];
 float{{ result.size }} sums[{{ blocks_down }}][{{ blocks_across }}];
 #pragma unroll
 for (int i = 0; i < {{ blocks_down }}; i++)
@@ -38,22 +41,47 @@ for (int i = 0; i < {{ blocks_down }}; i++)
         }
     }
 {% endmacro %}
+{# `line` is m or n. The tile starts at the `first` of the side's `lines`, and repeats the last where it reaches beyond. #}
+{% macro load(to, side, line, first, width, lines) %}
+{% if readings[side] == "along" %}
+    const idx {{ line }} = MIN({{ first }} * {{ width }} + at / {{ fours }}, {{ c(lines - 1) }}), k = along * {{ fours }} + at % {{ fours }};
+{% else %}
+    const idx {{ line }} = MIN({{ first }} * {{ width // 4 }} + at % {{ width // 4 }}, {{ c(lines // 4 - 1) }}), k = along * {{ tile.depth }} + at / {{ width // 4 }};
+{% endif %}
+    {{ (hooks.load_halves if as_stored[side] else hooks.load)(to, side, counters[side]) }}
+{% endmacro %}
+{% macro stage_in(start, fetched, side, width) %}
+{% set stored = as_stored[side] %}
+{% set floats = "from_%s_4(as_ushort4(%s))" % (stored, fetched) if stored else fetched %}
+    const ushort4 value = {{ "as_ushort4(%s)" % fetched if stored == half else "to_%s_4(%s)" % (half, floats) }};
+{% if readings[side] == "across" %}
+    local ushort *to = halves + {{ start }} + at % {{ width // 4 }} * {{ 4 * pitch }} + at / {{ width // 4 }};
+    {% for line in range(4) %}
+    to[{{ line * pitch }}] = value.s{{ line }};
+    {% endfor %}
+{% else %}
+    *(local ushort4 *)(halves + {{ start }} + at / {{ fours }} * {{ pitch }} + at % {{ fours }} * 4) = value;
+{% endif %}
+{% endmacro %}
 {% macro fetch(step) %}
     const idx tap = QUO({{ step }}, per_tap), along = {{ step }} - tap * per_tap;
     {% call each(a_loads, a_count) %}
-        const idx m = MIN(band * {{ tile.rows }} + at / {{ fours }}, {{ c(rows - 1) }}), k = along * {{ fours }} + at % {{ fours }};
-        {{ (hooks.load_halves if as_stored else hooks.load)("a_next[i]", "left", "k") }}
+        {{ load("a_next[i]", "left", "m", "band", tile.rows, rows) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
+        {% if readings.right %}
+        {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
+        {% else %}
         b_next[i] = b[{{ step }} * {{ b_count }} + at];
+        {% endif %}
     {% endcall %}
 {% endmacro %}
 {% macro put(buffer) %}
     {% call each(a_loads, a_count) %}
-        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + at / {{ fours }} * {{ pitch }} + at % {{ fours }} * 4) = {{ "as_ushort4(a_next[i])" if as_stored else "to_float16_4(a_next[i])" }};
+        {{ stage_in("%s * %d" % (buffer, stage), "a_next[i]", "left", tile.rows) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
-        *(local ushort4 *)(halves + {{ buffer }} * {{ stage }} + ({{ tile.rows }} + at / {{ fours }}) * {{ pitch }} + at % {{ fours }} * 4) = {{ "as_ushort4(b_next[i])" if weight == "uint2" else "to_float16_4(b_next[i])" }};
+        {{ stage_in("%s * %d + %d" % (buffer, stage, tile.rows * pitch), "b_next[i]", "right", tile.columns) }}
     {% endcall %}
 {% endmacro %}
 {# A work-item's fragment of the block that starts at `corner`. #}
@@ -70,7 +98,7 @@ for (int i = 0; i < {{ blocks_down }}; i++)
     local float *lefts = exchange + team * {{ size }}, *rights = lefts + {{ instruction.rows * instruction.depth }};
     {% for form, held, to in ((left, a, "lefts"), (right, b, "rights")) %}
     {% for e in range(form.size) %}
-    {{ to }}[({{ form.row.format(e) }}) * {{ instruction.depth }} + {{ form.column.format(e) }}] = from_float16_({{ held }}.s{{ "%x" % e }});
+    {{ to }}[({{ form.row.format(e) }}) * {{ instruction.depth }} + {{ form.column.format(e) }}] = from_{{ half }}_({{ held }}.s{{ "%x" % e }});
     {% endfor %}
     {% endfor %}
     barrier(CLK_LOCAL_MEM_FENCE);

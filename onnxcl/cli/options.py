@@ -17,7 +17,7 @@ from onnxcl.errors import InputError
 from onnxcl.keyword_groups import with_parameters
 
 Policy = StrEnum("Policy", ["allow", "warn", "error"])
-Arithmetic = StrEnum("Arithmetic", ["fp32", "tf32", "fp16"])
+Arithmetic = StrEnum("Arithmetic", ["fp32", "tf32", "fp16", "bf16"])
 Preprocessing = StrEnum("Preprocessing", ["raw", "unit", "tf", "caffe", "torch", "bgr"])
 
 
@@ -31,7 +31,7 @@ ModelPath = Annotated[
 Device = Annotated[
     str | None, option("--device", "DEVICE", "A number from `onnxcl devices`, gpu, cpu, or part of a name.")
 ]
-Precision = Annotated[Arithmetic, typer.Option("--precision", help="tf32 and fp16 trade accuracy for speed on a GPU.")]
+Precision = Annotated[Arithmetic, typer.Option("--precision", help="All but fp32 trade accuracy for speed on a GPU.")]
 Fallback = Annotated[Policy, typer.Option("--fallback", help="What to do about operators that must run on the CPU.")]
 Threads = Annotated[int | None, typer.Option("--threads", min=1, metavar="N", help="Cores that a CPU device may use.")]
 Shapes = Annotated[

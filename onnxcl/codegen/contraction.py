@@ -27,7 +27,8 @@ from onnxcl.graph.dims import (
     substitute,
     terms,
 )
-from onnxcl.graph.dtypes import AS_FLOAT16
+from onnxcl.graph.dtypes import ELEMENTS
+from onnxcl.graph.halves import TYPE_NAMES
 from onnxcl.graph.tensor import Tensor, constant
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, SUB_GROUP, Tile
 from onnxcl.graph.views import Pad, View
@@ -199,11 +200,15 @@ class Hooks:
         x, variables = getattr(self, side), _AXES[side]
         return str(Block(self.kernel, _QUAD).assign(variable, x, _vector_index(x, variables, variables.index(counter))))
 
-    def lies_as_halves(self, side: str, counter: str) -> bool:
-        """Whether a side's vectors can be fetched as they are stored, so that nothing waits to convert them."""
-        found = find_vector(getattr(self, side), _AXES[side].index(counter), _AXES[side])
-        is_stored = found is not None and found.is_plain and found.memory not in self.kernel.group.nodes
-        return found is not None and is_stored and self.kernel.storage(found.memory).decode == AS_FLOAT16.decode
+    def halves(self, side: str, counter: str) -> str | None:
+        """A side's 16-bit type, if its vectors can be fetched as they are stored, with no wait to convert them."""
+        memory = getattr(self, side)
+        if side == "left" or self.op.right:
+            found = find_vector(memory, _AXES[side].index(counter), _AXES[side])
+            if found is None or not found.is_plain or found.memory in self.kernel.group.nodes:
+                return None
+            memory = found.memory
+        return next((name for name in TYPE_NAMES.values() if self.kernel.storage(memory) is ELEMENTS[name]), None)
 
     def load_halves(self, variable: str, side: str, counter: str) -> str:
         """Like `load`, into two words. A compiler would unpack a vector of shorts at once, and so wait for it."""
@@ -311,7 +316,11 @@ def _cpu_variables(hooks: Hooks, bands: Dim, target: Target) -> dict[str, Any]:
 
 def _portable_template(op: Contract, target: Target) -> tuple[str, dict[str, Any]]:
     tile, instruction = op.tile, target.features.instruction
-    own = {"lanes": _QUAD, "local_bytes": target.staged_bytes(tile), "halves": op.problem.operands == "fp16"}
+    own: dict[str, Any] = {
+        "lanes": _QUAD,
+        "local_bytes": target.staged_bytes(tile),
+        "halves": op.problem.operands == "fp16",
+    }
     if tile.unit == FMA:
         return "gpu/contraction", own
     if tile.unit in PLAIN_UNITS:
@@ -320,7 +329,9 @@ def _portable_template(op: Contract, target: Target) -> tuple[str, dict[str, Any
         return "gpu/direct", own | {"broadcasts": tile.unit == SUB_GROUP, "sub_group_size": size}
     assert instruction is not None
     width = 0 if instruction.is_emulated else instruction.width
-    return "gpu/matrix", {**own, "instruction": instruction, "sub_group_size": width}
+    if op.problem.operands == "bf16":
+        own, instruction = own | {"half": "bfloat16"}, instruction._replace(call=instruction.bfloat16_call)
+    return "gpu/matrix", {"half": "float16", **own, "instruction": instruction, "sub_group_size": width}
 
 
 def _unit_variables(hooks: Hooks, target: Target) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def portable_tiles(operands: Precision, target: Target) -> list[Tile]:
     sub_groups, has_half, instruction = target.features
     without_local = [*_DIRECT, *(_sub_group_tiles(sub_groups.size) if sub_groups else ())]
     tiles = [*_LOCAL, *without_local] if operands == "fp32" else []
-    if operands == "fp16" and instruction is not None:
+    if instruction is not None and (operands == "fp16" or (operands == "bf16" and instruction.bfloat16_call)):
         tiles += _matrix_tiles(instruction, target)
     if operands == "fp16" and has_half:
         # Sums in halves take registers beside those in floats.

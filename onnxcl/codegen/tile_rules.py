@@ -15,7 +15,8 @@ from onnxcl.codegen.cost_model import (
     relayed_cycles,
 )
 from onnxcl.codegen.portable_tiles import LAST_RESORT, LOCAL_TILES, portable_tiles
-from onnxcl.graph.tiles import SUB_GROUP, Problem, Tile
+from onnxcl.graph.halves import Half
+from onnxcl.graph.tiles import PLAIN_UNITS, SUB_GROUP, Problem, Tile
 from onnxcl.plan.target import Target
 
 _CPU_TERMS, _GPU_TERMS = 1024, 128  # of a part of a split sum: the best on a CPU, and the fewest on a GPU
@@ -45,7 +46,7 @@ def choose_integer_tile(problem: Problem, target: Target) -> Tile:
 
 def is_grouped(problem: Problem, target: Target) -> bool:
     """Whether a gradient of weights on a matrix unit counts on the others to fill the device."""
-    return target.grouped_fraction < 1 and problem.transposed and problem.operands != "fp32"
+    return target.grouped_fraction < 1 and problem.transposed and problem.operands == "tf32"
 
 
 def cycles(problem: Problem, target: Target) -> float:
@@ -60,10 +61,10 @@ def cycles(problem: Problem, target: Target) -> float:
     return math.hypot(gpu_cycles(tile, problem, target), weight_bytes / target.gpu_costs.bytes_per_cycle / target.cores)
 
 
-def prefers_halves(problem: Problem, target: Target) -> bool:
-    """Whether a product of floats is quicker on the portable templates for halves, where those are allowed."""
-    halves = problem._replace(operands="fp16")
-    if target.backend == "cpu" or problem.transposed or not (tiles := rank_tiles(halves, target)):
+def prefers_halves(problem: Problem, half: Half, target: Target) -> bool:
+    """Whether a product of floats is quicker on the portable templates for 16 bits."""
+    halves = problem._replace(operands=half)
+    if target.backend == "cpu" or not (tiles := rank_tiles(halves, target)):
         return False
     if target.options.units is not None:
         return True
@@ -120,7 +121,8 @@ def _usable_tiles(problem: Problem, target: Target) -> list[Tile]:
         passed = {x.tile for x in measured if x.operands == problem.operands}
         tiles = [tile for tile in tiles if tile in passed]
     if problem.transposed:
-        tiles = [tile for tile in tiles if tile.unit != SUB_GROUP and tile.part_rows % 4 == 0]
+        unable = (SUB_GROUP,) if problem.operands == "fp32" else PLAIN_UNITS
+        tiles = [tile for tile in tiles if tile.unit not in unable and tile.part_rows % 4 == 0]
     names = {name.removeprefix("emulated ") for name in target.options.units or ()}
     asked = [tile for tile in tiles if tile.unit in names]
     return asked or tiles

@@ -1,9 +1,10 @@
 """Choose how floats are kept in memory, where that is not as their own type. Arithmetic on them is always float32."""
 
 from onnxcl.codegen.group import Group
-from onnxcl.graph.contractions import Attend, Contract, Mix, Scores
+from onnxcl.graph.contractions import Attend, Contract, Mix, PanelProduct, Scores
 from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FLOAT32, Data, Element, fits_float16
 from onnxcl.graph.graph import Graph
+from onnxcl.graph.halves import ROUNDINGS, STORAGE, common_half
 from onnxcl.graph.primitives import Bitcast, Cast, Map, Reduce, is_arithmetic
 from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.searches import Scatter, SortedScatter
@@ -15,7 +16,7 @@ _MILD = (Map("add"), Map("sub"), Map("mul"), Map("max"), Map("min"))
 
 
 def choose_storage(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
-    narrowed = _narrowed(graph, groups, target)
+    narrowed = _rounded(graph, groups, target) | _narrowed(graph, groups, target)
     widened = {x: AS_FLOAT32 for x in _computed_halves(graph) if x not in narrowed}
     return widened | {x: row for x, row in narrowed.items() if x.dtype == FLOAT32}
 
@@ -33,22 +34,34 @@ def _computed_halves(graph: Graph) -> set[Tensor]:
     return found.difference(graph.outputs.values())
 
 
+def _rounded(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
+    """What 16 bits hold exactly."""
+    if not any(x.op in ROUNDINGS for x in graph.nodes):
+        return {}
+    stored = {x for group in groups for x in group.outputs} - _kept_wide(graph, target)
+    return {x: STORAGE[half] for x in stored if (half := common_half(x))}
+
+
+def _kept_wide(graph: Graph, target: Target) -> set[Tensor]:
+    """A CPU's templates read the left side of a product one scalar at a time, which is far slower from halves."""
+    products = [x for x in graph.nodes if isinstance(x.op, Contract | PanelProduct) and target.backend == "cpu"]
+    return {*graph.outputs.values(), *(x.inputs[0].base for x in products)}
+
+
 def _narrowed(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
     """What the precision, or a tensor core, wants in fewer bits."""
     contractions = [(x.op, x.inputs[0].base, x.inputs[1].base) for x in graph.nodes if isinstance(x.op, Contract)]
     chosen: dict[Tensor, Element] = {}
-    if target.options.precision == "fp16":
+    if half := STORAGE.get(target.options.precision):
         weights = [right for _, _, right in contractions]
         weights += [x for x in graph.nodes if x.value is not None and x.value.size >= _LARGE and not _is_whole(x.value)]
-        chosen |= {
-            x: AS_FLOAT16 for x in weights if x.value is not None and x.dtype == FLOAT32 and fits_float16(x.value)
-        }
-        chosen |= {x: AS_FLOAT16 for group in groups if _is_layer(group) for x in group.outputs if _is_activation(x)}
-        # A CPU's template reads the left side one scalar at a time, which is far slower from halves.
-        lefts = [left for _, left, _ in contractions if target.backend == "cpu"]
+        known = {x: x.value for x in weights if x.value is not None and x.dtype == FLOAT32}
+        chosen |= {x: half for x, value in known.items() if half is not AS_FLOAT16 or fits_float16(value)}
+        results = (x for group in groups if _is_layer(group) for x in group.outputs if _is_activation(x))
+        chosen |= {x: half for x in results if half is AS_FLOAT16 or x.dtype == FLOAT32}
         # Winograd's method would magnify the rounding of its mixed weights.
         mixed = [right for _, left, right in contractions if isinstance(left.op, Mix)]
-        for x in (*graph.outputs.values(), *lefts, *mixed):
+        for x in (*_kept_wide(graph, target), *mixed):
             chosen.pop(x, None)
     for op, *sides in contractions:
         if target.is_on_unit(op.tile):

@@ -16,9 +16,8 @@ _SHORT_RUN = 8  # channels; with fewer, a tap has too little work to pay for its
 
 def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exact: bool) -> Tensor:
     """The result's elements in the right order. Where it `is_exact`, sums of whole numbers must come out whole."""
-    is_known = weights.value is not None
     may_round = not is_exact and (weights.value is None or np.isfinite(weights.value).all())
-    if may_round and (size := winograd.choose_size(op, x, weights.shape, is_known, target)):
+    if may_round and (size := winograd.choose_size(op, x, weights.shape, weights, target)):
         return winograd.convolve(x, weights, op.dilations, size, target)
     *kernel, run, features = weights.shape
     taps, columns, space = product(kernel), features // op.groups, len(kernel)
@@ -52,7 +51,7 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
 
 def correlation(op: Correlate, x: Tensor, g: Tensor, target: Target) -> Tensor:
     """Likewise: the image's windows by the cotangent, summed over every image and place."""
-    if size := winograd.choose_size(op.conv, x, op.shape, False, target):
+    if size := winograd.choose_size(op.conv, x, op.shape, g, target):
         return winograd.correlate(x, g, size, target)
     (*kernel, run, features), groups = op.shape, op.conv.groups
     space, places, columns = len(kernel), product(g.shape[:-1]), features // groups

@@ -13,6 +13,7 @@ from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import Cast, Concat, Constant, Conv, Copy, Correlate, Input, MatMul, Reduce
 from onnxcl.graph.recurrence import Outcome, loops_of
 from onnxcl.graph.tensor import Tensor, concat
+from onnxcl.graph.tiles import Precision
 from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Slice, View
 from onnxcl.plan.target import Target
@@ -66,30 +67,35 @@ def _split(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
     return in_steps(op, inputs[0]).reshape(node.shape).cast(node.dtype) if isinstance(op, Reduce) else None
 
 
-def _is_rounded(node: Tensor) -> bool:
-    return isinstance(node.op, Contract) and node.op.problem.operands != "fp32"
+def _operands(node: Tensor) -> Precision:
+    return node.op.problem.operands if isinstance(node.op, Contract) else "fp32"
 
 
 def _own_sides(graph: Graph) -> Graph:
     """What a matrix unit reads is stored rounded, for all of its readers. It gets a copy of what others need exactly:
-    an output, a number that becomes an integer, or features of which the product takes only some."""
+    an output, a number that becomes an integer, or features of which the product takes only some. It also gets a copy
+    of halves that it must read as tf32."""
     exact, uses = _truncated(graph) | {x.base for x in graph.outputs.values()}, graph.uses()
+    halves = {side.base for x in graph.nodes if _operands(x) == "fp16" for side in x.inputs}
 
-    def own(side: Tensor, rebuilt: Tensor) -> Tensor:
+    def own(side: Tensor, rebuilt: Tensor, operands: Precision) -> Tensor:
         views, is_part, x = list[View](), False, side
         while isinstance(x.op, View):
             is_part |= isinstance(x.op, Slice) and x.op.axis == x.rank - 1
             x = x.inputs[0]
-        if x.dtype != FLOAT32 or x.value is not None or not (x in exact or (is_part and uses[x] > 1)):
+        is_wider = operands == "tf32" and x in halves
+        if x.dtype != FLOAT32 or x.value is not None or not (x in exact or is_wider or (is_part and uses[x] > 1)):
             return rebuilt
         while isinstance(rebuilt.op, View):
             views, rebuilt = [rebuilt.op, *views], rebuilt.inputs[0]
-        return reduce(lambda x, op: Tensor.make(op, x), views, Tensor.make(Copy(), rebuilt))
+        return reduce(lambda x, op: Tensor.make(op, x), views, Tensor.make(Copy(operands if is_wider else ""), rebuilt))
 
     def rewrite(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        return Tensor.make(node.op, *map(own, node.inputs, inputs)) if _is_rounded(node) else None
+        if (operands := _operands(node)) == "fp32":
+            return None
+        return Tensor.make(node.op, *map(own, node.inputs, inputs, [operands] * 2))
 
-    return graph.rewrite(rewrite) if any(map(_is_rounded, graph.nodes)) else graph
+    return graph.rewrite(rewrite) if any(_operands(x) != "fp32" for x in graph.nodes) else graph
 
 
 def _own_outputs(graph: Graph) -> Graph:

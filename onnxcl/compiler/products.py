@@ -1,6 +1,7 @@
 """Turn matrix products into contractions: pick a tile, pack the weights, and copy where a run is broken."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from onnxcl.codegen.tile_rules import choose_parts, choose_tile, is_grouped, pre
 from onnxcl.graph.contractions import Contract, Reading
 from onnxcl.graph.dims import Dim, assume, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT16, FLOAT32, fits_float16, widened
+from onnxcl.graph.halves import common_half
 from onnxcl.graph.indexing import MOST_SPREAD
 from onnxcl.graph.primitives import Constant, Copy, Input, broadcast_shapes
 from onnxcl.graph.quantized import Dequantize
@@ -45,6 +47,8 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
     if _is_transposed(left):
         if target.backend == "cpu":
             return _by_strided_runs(a, right, target)
+        if operands == "fp16" and common_half(left):
+            operands = "tf32"  # which holds halves exactly, and which tensor cores can read across
         if operands == "fp32" or (operands == "tf32" and _lies_across(left, 1) and _lies_across(right, 3)):
             return contract_in_parts(left, right, operands, "across", target)
         if has_overlaps(left):  # a copy for tensor cores would spell out overlapping windows
@@ -79,7 +83,9 @@ def operands_for(left: Tensor, right: Tensor, target: Target) -> Precision:
     """What tensor cores would multiply a product's sides as; "fp32" where they have no part."""
     if not target.units:
         return "fp32"
-    precision = target.options.precision
+    if common_half(left, right) == "fp16":
+        return "fp16"
+    precision = "tf32" if target.options.precision == "bf16" else target.options.precision
     if isinstance(right.base.op, Dequantize) and (
         precision == "fp32" or hint(left.size) < _UNPACKING * hint(left.shape[-1])
     ):
@@ -176,8 +182,8 @@ def problem_of(left: Tensor, right: Tensor, operands: Precision, reading: Readin
 def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading, target: Target) -> Tensor:
     batch, taps, run, columns = right.shape
     problem = problem_of(left, right, operands, reading, target)
-    if _may_round(right, target) and prefers_halves(problem, target):
-        return _in_halves(left, right, problem._replace(operands="fp16"), target)
+    if operands == "fp32" and (found := in_halves(problem, left, right, target)):
+        return _in_halves(left, right, *found)
     tile = choose_tile(problem, target)
     if operands != "fp32" and tile.split_k > 1:
         assume(SPLIT_TILES - tile_count((batch, left.shape[1], columns), tile))
@@ -185,12 +191,8 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
         return Tensor.make(Contract(problem, tile, columns, "across", is_grouped(problem, target)), left, right)
     if operands == "fp32":
         left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
-        if target.backend == "gpu" and right.base.value is None and is_shallow(right):
-            # It passes through local memory, which can pack it on the way.
-            readings: dict[Reading, int] = {"across": 3, "along": 2}
-            for way, axis in readings.items():
-                if has_vectors(right, axis):
-                    return Tensor.make(Contract(problem, tile, columns, way), left, right)
+        if target.backend == "gpu" and (way := _unpacked_reading(right)):
+            return Tensor.make(Contract(problem, tile, columns, way), left, right)
     else:
         right = right.reshape((batch, 1, taps * run, columns)).pad_to_multiple(2, tile.depth)
         right = right.reshape((batch, ceil_div(taps * run, tile.depth), tile.depth, columns))
@@ -203,13 +205,26 @@ def _contract(left: Tensor, right: Tensor, operands: Precision, reading: Reading
     return Tensor.make(Contract(problem, tile, columns, has_finite_weights=is_finite), left, packed)
 
 
-def _may_round(right: Tensor, target: Target) -> bool:
-    """Whether the portable templates may multiply as halves. They do that only with weights.
+def _unpacked_reading(right: Tensor) -> Reading | None:
+    """A computed right side passes through a GPU's local memory, which can pack it on the way."""
+    if right.base.value is not None or not is_shallow(right):
+        return None
+    return "across" if has_vectors(right, 3) else "along" if has_vectors(right, 2) else None
 
-    A float16 model alone is no reason: what it computes on the way may be beyond a half's range.
+
+def in_halves(problem: Problem, left: Tensor, right: Tensor, target: Target) -> tuple[Problem, Target] | None:
+    """The product for the portable templates in 16 bits, where that is allowed and quicker, with what they may use.
+
+    A precision allows it for weights. A float16 model does not: what it computes may be beyond a half's range.
     """
-    is_asked = target.options.precision == "fp16"
-    return is_asked and not target.units and right.value is not None and fits_float16(right.value)
+    if target.units or target.backend == "cpu":
+        return None
+    half, precision = common_half(left, right), target.options.precision
+    if half is not None:  # sums of halves would round it further
+        target = replace(target, features=target.features._replace(has_half=False))
+    elif right.value is not None and (precision == "bf16" or (precision == "fp16" and fits_float16(right.value))):
+        half = precision
+    return (problem._replace(operands=half), target) if half and prefers_halves(problem, half, target) else None
 
 
 def _in_halves(left: Tensor, right: Tensor, problem: Problem, target: Target) -> Tensor:
@@ -221,10 +236,14 @@ def _in_halves(left: Tensor, right: Tensor, problem: Problem, target: Target) ->
         scales = np.ldexp(np.float32(1), exponents)
         right = constant(right.numpy().astype(FLOAT32) / scales)
     left, right = left.pad_to_multiple(3, tile.depth), right.pad_to_multiple(2, tile.depth)
+    if way := _unpacked_reading(right):
+        return Tensor.make(Contract(problem, tile, columns, way), left, right)
     right = right.pad_to_multiple(3, tile.columns)
     panels = ceil_div(columns, tile.columns)
     if scales is None:
         steps = right.reshape((batch, taps * right.shape[2] // tile.depth, tile.depth, panels, tile.columns))
-        return Tensor.make(Contract(problem, tile, columns), left, steps.permute((0, 3, 1, 4, 2)))
+        packed = steps.permute((0, 3, 1, 4, 2))
+        packed = Tensor.make(Copy(), packed) if packed.value is None else packed
+        return Tensor.make(Contract(problem, tile, columns), left, packed)
     packed = right.reshape((*right.shape[:3], panels, tile.columns)).permute((0, 3, 1, 2, 4))
     return Tensor.make(Contract(problem, tile, columns), left, packed) * constant(scales[:, 0])

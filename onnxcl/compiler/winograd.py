@@ -17,11 +17,12 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from onnxcl.codegen.contraction import has_vectors
 from onnxcl.codegen.cost_model import cycles_to_move
-from onnxcl.codegen.tile_rules import cycles, prefers_halves
-from onnxcl.compiler.products import is_shallow, matmul
+from onnxcl.codegen.tile_rules import cycles
+from onnxcl.compiler.products import in_halves, is_shallow, matmul
 from onnxcl.graph.contractions import Matrix, Mix
 from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same
 from onnxcl.graph.dtypes import FLOAT32, Data
+from onnxcl.graph.halves import STORAGE
 from onnxcl.graph.primitives import Conv, Copy
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.tiles import Problem
@@ -39,13 +40,14 @@ class Matrices(NamedTuple):
     result: Data
 
 
-def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Target) -> int | None:
-    """The size of the tiles, or None where the direct way is better. Known weights are mixed beforehand."""
+def choose_size(op: Conv, x: Tensor, weights: Shape, right: Tensor, target: Target) -> int | None:
+    """The size of the tiles, or None where the direct way is better, which multiplies `x` by `right`."""
+    is_known = right.value is not None and same(right.shape, weights)  # such weights are mixed beforehand
     is_plain = op.strides == (1, 1) and op.groups == 1 and same(weights[:2], (3, 3)) and x.dtype == FLOAT32
     is_plain &= is_known or op.dilations == (1, 1)
     # It needs floats, so it cannot compete with a matrix unit, nor with a CPU's weights in half the bytes.
     precision = target.options.precision
-    is_exact = precision == "fp32" or not (target.units or (precision == "fp16" and target.backend == "cpu"))
+    is_exact = precision == "fp32" or not (target.units or (precision in STORAGE and target.backend == "cpu"))
     if not (target.options.winograd and is_plain and is_exact and all(multiple_of(n, 16) for n in weights[2:])):
         return None
     (batch, height, width, _), (_, _, channels, features) = map(hint, x.shape), map(hint, weights)
@@ -55,8 +57,8 @@ def choose_size(op: Conv, x: Tensor, weights: Shape, is_known: bool, target: Tar
     def cost(size: int | None) -> float:
         if size is None:
             direct = Problem(1, batch * height * width, features, 9, channels)
-            if precision == "fp16" and prefers_halves(direct, target):
-                direct = direct._replace(operands="fp16")
+            if halves := in_halves(direct, x, right, target):
+                return _MARGIN * cycles(*halves)
             # A CPU skips the taps that only meet padding.
             inside = max(1 - 2 * down / (3 * height), 1 / 3) * max(1 - 2 * across / (3 * width), 1 / 3)
             return _MARGIN * cycles(direct, target) * (inside if target.backend == "cpu" and down > 1 else 1)

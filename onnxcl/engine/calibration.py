@@ -30,7 +30,7 @@ _SECONDS = 14  # in all
 _LAST_START = 12  # of a trial
 _HOPELESS = 3  # times slower than the best, for the first tile of a family
 _MEGAHERTZ = (300, 3000)  # some drivers report a clock of 1
-_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
+_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
 
 
 class Calibration(NamedTuple):

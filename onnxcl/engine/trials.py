@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from onnxcl.compiler import compile_graph
@@ -32,6 +33,7 @@ _RESULTS = 2**16  # for each core, in the products that keep it busy
 _COPIED = 2**24  # floats, at most
 _LAUNCHES = 100
 _REPEATS = 3
+_STORED = {"fp16": FLOAT16, "bf16": np.dtype(ml_dtypes.bfloat16)}
 
 Name = tuple[str, str]  # of a platform and of its device
 
@@ -91,7 +93,7 @@ def time_copies(name: Name, target: Target) -> Pace:
 
 def try_tile(name: Name, target: Target, operands: Precision, tile: Tile) -> Timing | str:
     """Its times; or "refused" if the driver does not build or launch it, and "wrong" if its results are."""
-    context, dtype = _context(name), FLOAT16 if operands == "fp16" else FLOAT32
+    context, dtype = _context(name), _STORED.get(operands, FLOAT32)
     problem = Problem(1, _COLUMNS, _COLUMNS, TAPS[-1], RUN, operands)
     try:
         with recording():

@@ -9,6 +9,7 @@ from onnxcl.graph.algorithms import scatter
 from onnxcl.graph.dims import Dim, Shape, hint, product, same
 from onnxcl.graph.dtypes import INT32
 from onnxcl.graph.graph import is_in_loop
+from onnxcl.graph.halves import RoundsCotangent, rounded
 from onnxcl.graph.primitives import (
     Cast,
     Concat,
@@ -46,8 +47,13 @@ def _rule(op: Primitive, y: Tensor, g: Tensor, position: int) -> Tensor:
 
 
 @_rule.register
-def _unchanged(op: Cast | Copy | Marked | Reshape, y: Tensor, g: Tensor, position: int) -> Tensor:
+def _unchanged(op: Cast | Copy | Reshape, y: Tensor, g: Tensor, position: int) -> Tensor:
     return g  # a cotangent takes the type and the shape of its tensor as it is stored
+
+
+@_rule.register
+def _marked(op: Marked, y: Tensor, g: Tensor, position: int) -> Tensor:
+    return rounded(g, op.tag.half) if isinstance(op.tag, RoundsCotangent) else g
 
 
 @_rule.register

@@ -116,6 +116,7 @@ ELEMENTS = {
 }
 # The ways to keep a float16 or float32 tensor. Matrix units truncate a tf32 operand, so it is rounded when stored.
 AS_FLOAT16, AS_FLOAT32 = ELEMENTS["float16"], ELEMENTS["float32"]
+AS_BFLOAT16 = ELEMENTS["bfloat16"]
 AS_TFLOAT32 = Element("float", "float", "float", encode="to_tfloat32_{n}({0})")
 
 
@@ -148,10 +149,19 @@ def fits_float16(values: Data) -> bool:
     return bool(2**-10 <= max(values.max(), -values.min()) <= np.finfo(FLOAT16).max)
 
 
+def round_to_bfloat16(values: Data) -> Data:
+    """From float32 to float32. NumPy lacks the type, and the package that adds it is slow to import."""
+    bits = np.asarray(values, FLOAT32).view(np.uint32)
+    nearest_even = (bits + np.uint32(0x7FFF) + (bits >> 16 & np.uint32(1))) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(values), np.float32(np.nan), np.asarray(nearest_even).view(FLOAT32))
+
+
 def stored_as(values: Data, row: Element) -> Data:
     """Float32 `values` in one of the narrower forms."""
     if row is AS_FLOAT16:
         return values.astype(FLOAT16, order="C")
+    if row is AS_BFLOAT16:
+        return (round_to_bfloat16(values).view(np.uint32) >> 16).astype(np.uint16, order="C")
     last_place = 1 << 13  # tf32 has 13 bits of mantissa fewer
     bits = np.ascontiguousarray(values).view(np.uint32)
     rounded = ((bits + last_place // 2) & (2**32 - last_place)).view(FLOAT32)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxcl.graph.dims import Dim, larger, smaller
-from onnxcl.graph.dtypes import Data
+from onnxcl.graph.dtypes import FLOAT16, Data, round_to_bfloat16
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,8 @@ FUNCTIONS: dict[str, Function] = {
     "floor": Function(np.floor, _floats("floor({0})")),
     "ceil": Function(np.ceil, _floats("ceil({0})")),
     "round": Function(np.rint, _floats("rint({0})")),  # halves go to the even neighbour
+    "round_to_float16": Function(lambda x: x.astype(FLOAT16), _floats("from_float16_{n}(to_float16_{n}({0}))")),
+    "round_to_bfloat16": Function(round_to_bfloat16, _floats("from_bfloat16_{n}(to_bfloat16_{n}({0}))")),
     "equal": _comparison("==", operator.eq),
     "less": _comparison("<", operator.lt),
     "less_equal": _comparison("<=", operator.le),

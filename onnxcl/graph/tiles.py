@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-Precision: TypeAlias = Literal["fp32", "tf32", "fp16"]
+Precision: TypeAlias = Literal["fp32", "tf32", "fp16", "bf16"]
 # The units of tiles that use ordinary multiply-adds. They differ in how work-items share their operands.
 FMA = "fma"  # through local memory
 DIRECT = "direct"  # through the caches

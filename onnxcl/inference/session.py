@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, cast, get_args
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from onnxcl.engine.archive import save
 from onnxcl.engine.donation import donation
@@ -20,9 +20,8 @@ from onnxcl.engine.runner import Runner
 from onnxcl.engine.source import Fallen, open_source
 from onnxcl.engine.values import detached, on_device, on_host
 from onnxcl.errors import DeviceError, FallbackWarning, InputError, UnsupportedError
-from onnxcl.graph.tiles import Precision
 from onnxcl.inference.streaming import stream
-from onnxcl.plan.target import Options
+from onnxcl.plan.target import Options, check_precision
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 
@@ -93,8 +92,7 @@ class InferenceSession:
         _policy: type[FallbackPolicy] = FallbackPolicy,
     ) -> None:
         """The weights and sizes in onnxruntime's `sess_options` count. The providers and their options do not."""
-        if precision not in get_args(Precision):
-            raise InputError(f'precision must be "fp32", "tf32" or "fp16", not {precision!r}.')
+        options = replace(_options or Options(), precision=check_precision(precision))
         if fallback not in ("allow", "warn", "error"):
             raise InputError(f'fallback must be "allow", "warn" or "error", not {fallback!r}.')
         if threads is not None and (not isinstance(threads, Integral) or threads < 1):
@@ -115,7 +113,6 @@ class InferenceSession:
         self._computes_all = source.computed.issuperset(source.outputs)
         policy = _policy(fallback)
         policy(source.without_lowering)
-        options = replace(_options or Options(), precision=cast(Precision, precision))
         draws = _draws or numbered_keys()  # shared, or replicas would draw the same numbers
         threads = None if threads is None else int(threads)
         self._runners = [Runner(source, Engine(each, options, threads, draws), policy) for each in chosen]

@@ -35,6 +35,7 @@ class MatrixInstruction(NamedTuple):
     right: Fragment
     sums: Fragment
     call: str  # gives the new sums, from {left} and {right}, which are vectors of ushort, and {sums}
+    bfloat16_call: str = ""  # the same for bfloat16, if it has that
     is_emulated: bool = False  # in plain C with the same fragments, which lets any device check their use
 
 

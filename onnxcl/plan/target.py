@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias, cast, get_args
 
+from onnxcl.errors import InputError
 from onnxcl.graph.tiles import FMA, PLAIN_UNITS, Precision, Problem, Tile
 from onnxcl.plan.costs import CpuCosts, GpuCosts, RelayedCosts, TileShape, UnitCosts
 from onnxcl.plan.features import DotInstruction, Features
@@ -28,6 +29,12 @@ class Options:
     portable: bool = False  # whether to treat the device as a GPU of which nothing is known but its driver's answers
     # The names of the units to use, with "half" for arithmetic on halves. None leaves that to probes and calibration.
     units: frozenset[str] | None = None
+
+
+def check_precision(precision: str) -> Precision:
+    if precision not in get_args(Precision):
+        raise InputError(f'precision must be "fp32", "tf32", "fp16" or "bf16", not {precision!r}.')
+    return cast(Precision, precision)
 
 
 class MatrixUnit(NamedTuple):

@@ -20,6 +20,7 @@ WMMA = MatrixInstruction(
     right=Fragment(16, "lane % 16", "{}", run=8),
     sums=Fragment(8, "{} * 2 + lane / 16", "lane % 16"),
     call="__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as_half16({left}), as_half16({right}), {sums})",
+    bfloat16_call="__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as_short16({left}), as_short16({right}), {sums})",
 )
 # RDNA 4. It takes the terms in another order than this, which does not matter, since both operands have the same.
 WMMA_4 = WMMA._replace(
@@ -28,6 +29,7 @@ WMMA_4 = WMMA._replace(
     right=Fragment(8, "lane % 16", "lane / 16 * 8 + {}", run=8),
     sums=Fragment(8, "lane / 16 * 8 + {}", "lane % 16"),
     call="__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as_half8({left}), as_half8({right}), {sums})",
+    bfloat16_call="__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(as_short8({left}), as_short8({right}), {sums})",
 )
 # CDNA.
 MFMA = WMMA._replace(
@@ -37,8 +39,14 @@ MFMA = WMMA._replace(
     right=Fragment(4, "lane % 16", "lane / 16 * 4 + {}", run=4),
     sums=Fragment(4, "lane / 16 * 4 + {}", "lane % 16"),
     call="__builtin_amdgcn_mfma_f32_16x16x16f16(as_half4({left}), as_half4({right}), {sums}, 0, 0, 0)",
+    bfloat16_call="__builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as_short4({left}), as_short4({right}), {sums}, 0, 0, 0)",
 )
-_INSTRUCTIONS = {r"gfx11\w\w": WMMA, r"gfx120\w": WMMA_4, r"gfx9(08|0a|4\w|5\w)": MFMA}
+_INSTRUCTIONS = {
+    r"gfx11\w\w": WMMA,
+    r"gfx120\w": WMMA_4,
+    r"gfx9(0a|4\w|5\w)": MFMA,
+    "gfx908": MFMA._replace(bfloat16_call=""),
+}
 
 SDOT4 = DotInstruction("sdot4", "int8", "(uint)__builtin_amdgcn_sdot4({left}, {right}, {sums}, false)", lanes=1)
 SUDOT4 = DotInstruction(

@@ -24,6 +24,7 @@ DPAS_8 = MatrixInstruction(
     right=Fragment(16, "lane", "{}", run=8),
     sums=Fragment(8, "{}", "lane"),
     call="intel_sub_group_f16_f16_matrix_mad_k16(as_int8({left}), as_int8({right}), {sums})",
+    bfloat16_call="intel_sub_group_bf16_bf16_matrix_mad_k16(as_int8({left}), as_int8({right}), {sums})",
 )
 # Xe2 and Xe HPC.
 DPAS_16 = DPAS_8._replace(
@@ -32,6 +33,7 @@ DPAS_16 = DPAS_8._replace(
     columns=16,
     left=Fragment(8, "{}", "lane"),
     call="intel_sub_group_f16_f16_matrix_mad_k16(as_short8({left}), as_int8({right}), {sums})",
+    bfloat16_call="intel_sub_group_bf16_bf16_matrix_mad_k16(as_short8({left}), as_int8({right}), {sums})",
 )
 
 

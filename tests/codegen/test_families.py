@@ -56,9 +56,11 @@ def test_the_twin_of_each_matrix_instruction_is_exact(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize("name", INSTRUCTIONS)
-def test_every_tile_of_each_twin_is_exact(name):
-    check_tiles("cpu", on(f"emulated {name}", precision="fp16"), operands="fp16")
+def test_every_tile_of_each_twin_is_exact(name, precision):
+    check_tiles("cpu", on(f"emulated {name}", precision=precision), operands=precision)
+    check_transposed_tiles("cpu", on(f"emulated {name}"), half=precision)
 
 
 @pytest.mark.parametrize("name", INSTRUCTIONS)

@@ -11,6 +11,7 @@ from onnxcl.codegen.tile_rules import rank_tiles
 from onnxcl.compiler import compile_graph
 from onnxcl.engine.probe import with_features, with_matrix_units
 from onnxcl.graph.graph import Graph
+from onnxcl.graph.halves import rounded
 from onnxcl.graph.primitives import Input
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Options
@@ -36,17 +37,18 @@ def check_tiles(device, options, chosen=slice(None), channels=40, features=70, o
     assert operands in (None, problem.operands)
 
 
-def check_transposed_tiles(device, options, chosen=slice(None), batch=5):
+def check_transposed_tiles(device, options, chosen=slice(None), batch=5, half=None):
     """The gradient of such a convolution's weights, whose sum over 81 places an image no step divides."""
     random = np.random.default_rng(0)
     feed = {"x": random.integers(-4, 5, (batch, 17, 9, 12)), "g": random.integers(-4, 5, (batch, 9, 9, 36))}
     feed = {name: x.astype(np.float32) for name, x in feed.items()}
     windows = sliding_window_view(np.pad(feed["x"], [(0, 0), (1, 1), (0, 1), (0, 0)]), (3, 2), (1, 2))[:, ::2]
     x, g = (-Tensor.make(Input(name, x.shape, x.dtype)) for name, x in feed.items())  # inputs are not narrowed
+    x, g = (rounded(side, half) if half else side for side in (x, g))
     left = x.pad(1, 1, 1).pad(2, 0, 1).windows((3, 2), (2, 1), (1, 1)).reshape((batch * 81, 72)).move_axis(0, 1)
     expected = np.einsum("nhwcij,nhwf->ijcf", windows, feed["g"]).reshape(72, 36)
     problem = check_each(Graph({"y": left @ g.reshape((batch * 81, 36))}), feed, expected, device, options, chosen, {})
-    assert problem.transposed and problem.operands == options.precision
+    assert problem.transposed and problem.operands == (half or options.precision)
 
 
 def check_each(graph, feed, expected, device, options, chosen, limits):

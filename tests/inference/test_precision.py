@@ -43,6 +43,23 @@ def test_a_lower_precision_rounds_but_keeps_the_models_types(precision, options)
     assert np.abs(results[0] - expected[0]).max() > 1e-5 * np.abs(expected[0]).max()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"backend": "gpu"},
+        pytest.param({"backend": "gpu", "units": frozenset({"emulated wmma"})}, marks=pytest.mark.slow),
+        pytest.param(EMULATED, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_bf16_rounds_more_and_has_the_range_of_a_float32(options):
+    model = layers(np.float32(1e9))
+    results, expected = run_onnxcl(model, FEED, precision="bf16", **options), run_onnxruntime(model, FEED)
+    assert_close(results, expected, 2**-7)
+    assert np.abs(results[0] - expected[0]).max() > 1e-5 * np.abs(expected[0]).max()
+
+
 def test_tf32_means_fp32_without_tensor_cores():
     model = layers()
     assert_close(run_onnxcl(model, FEED, "cpu", "tf32"), run_onnxruntime(model, FEED))

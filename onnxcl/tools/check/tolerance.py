@@ -24,6 +24,7 @@ _NARROW: dict[int, Tolerance] = {
 _PRECISIONS = {
     "tf32": Tolerance(1e-2, "precision tf32 rounds the factors of products to 11 bits"),
     "fp16": Tolerance(1e-2, "precision fp16 rounds values to 11 bits"),
+    "bf16": Tolerance(5e-2, "precision bf16 rounds values to 8 bits"),
 }
 _QUANTISING = ("QuantizeLinear", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
 
