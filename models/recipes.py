@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from onnxcl.data.idx import find_idx, read_pair
 from onnxcl.data.preprocessing import Framing, Preprocessing, Scaling
 from onnxcl.errors import Error, InputError
 from onnxcl.graph.dtypes import Data
+from onnxcl.graph.tiles import Precision
 from onnxcl.models.demo import CLASS_NAMES
 from onnxcl.models.untrained import untrained_network
 from onnxcl.storage.writing import check_destination
@@ -109,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--data", type=Path, default=_DEBIAN, help="the folder of IDX files (%(default)s)")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the history, the plot and the model")
     parser.add_argument("--device", help="as for onnxcl run")
-    parser.add_argument("--precision", choices=("fp32", "tf32"), default="fp32")
+    parser.add_argument("--precision", choices=get_args(Precision), default="fp32")
     parser.add_argument("--epochs", type=int, help="else the recipe's; the rate decays to zero over them")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args(arguments)

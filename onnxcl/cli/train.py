@@ -54,9 +54,7 @@ def train(
     plot: Annotated[Path | None, option("--plot", "FILE", "The curves as .png or .svg; else beside it too.")] = None,
     seed: Annotated[int | None, option("--seed", "N", "Makes the run repeat exactly.", min=0)] = None,
     device: options.Device = None,
-    precision: Annotated[
-        str, option("--precision", "<fp32|tf32>", "tf32 trades accuracy for speed on a GPU.")
-    ] = "fp32",
+    precision: options.Precision = options.Arithmetic.fp32,
     as_json: options.Json = False,
 ) -> None:
     """Train a model. After an interruption, the same command goes on from where it was."""
@@ -82,7 +80,7 @@ def train(
     trainer = onnxcl.Trainer(
         model,
         device,
-        precision,
+        precision.value,
         seed,
         loss=loss or (None if is_keras else "cross_entropy"),
         optimizer=None if keeps_own else _optimizer(optimizer or Method.adam, momentum, weight_decay),

@@ -180,8 +180,7 @@ def check_finite(progress: Progress, state: TrainingState) -> None:
         # A frozen mask may well hold infinities.
         if not np.isfinite(value).all() and (name in trainable or np.isnan(value).any()):
             raise TrainingError(
-                f"Training diverged: {name!r} is not finite after step {progress.steps}. "
-                "Lower the learning rate, clip the gradients, or look for NaN in the data."
+                f"Training diverged: {name!r} is not finite after step {progress.steps}. {state.divergence_advice}"
             )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from onnxcl.graph.dtypes import Data
+from onnxcl.graph.halves import Half
 from onnxcl.graph.tensor import Tensor
 from onnxcl.training.optimizers import Optimizer
 
@@ -66,6 +67,8 @@ class Source(ABC):
     trainable: Sequence[str]  # the variables that the optimizer moves
     optimizer: Optimizer | None
     traces_update = False  # whether a pass takes its own gradients and updates the weights. It may then add slots
+    policy: Half | None = None  # the type in which the model itself asks to compute, beside its float32 weights
+    scales_loss = False  # whether its own optimizer does
     owners: Mapping[str, Collection[Owner]] = {}  # of the tensors that an exporter has renamed or merged
     keras_model: Any = None
 

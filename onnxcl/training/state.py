@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Literal, SupportsFloat, TypeAlias, cast
+from typing import Any, Literal, SupportsFloat, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,15 +20,15 @@ from onnxcl.graph.dims import Expr
 from onnxcl.graph.dtypes import FLOAT32, Data
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.primitives import ENTROPY, Spec
-from onnxcl.graph.tiles import Precision
 from onnxcl.graph.views import inverse
 from onnxcl.importer.model import Model
-from onnxcl.plan.target import Options
+from onnxcl.plan.target import Options, check_precision
 from onnxcl.runtime.array import plain
 from onnxcl.runtime.opencl.device import Device, DeviceChoice, choose_device
 from onnxcl.runtime.stepper import Pending, Stepper, Variable
-from onnxcl.training import step
+from onnxcl.training import loss_scale, step
 from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned, with_frame
+from onnxcl.training.mixed_precision import choose_half, mixed
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Slot, Source, Values
 from onnxcl.training.store import Store
@@ -76,14 +76,14 @@ class TrainingState:
         seed: int | None = None,
         _options: Options | None = None,
     ) -> None:
-        if precision not in ("fp32", "tf32"):
-            why = ": small gradients vanish in halves" if precision == "fp16" else ""
-            raise InputError(f'Training takes precision="fp32" or "tf32", not {precision!r}{why}.')
+        self._half = choose_half(check_precision(precision), source.policy)
+        self._is_declared = self._half != precision  # then only the layers with that policy are mixed
+        self._scales_loss = self._half == "fp16" and not source.scales_loss
         if seed is not None and (not isinstance(seed, Integral) or not 0 <= seed < 2**64):
             raise InputError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
         self.source, self.seed = source, secrets.randbits(32) if seed is None else int(seed)
         self.device: Device = choose_device(device)
-        options = replace(_options or Options(), precision=cast(Precision, precision))
+        options = replace(_options or Options(), precision="tf32" if self._half else check_precision(precision))
         self._engine = Engine(self.device, options)
         self._store = Store(self._engine.context)
         self._plans: dict[tuple[Job, int], _Plans] = {}
@@ -91,13 +91,15 @@ class TrainingState:
         self._early: dict[Mode, dict[str, Data]] = {"train": {}, "evaluate": {}}  # set before a pass has used them
         self._fixed: set[str] = set()  # variables that training never changes, which plans therefore hold as constants
         self._updated: set[str] = set()  # by any pass so far
-        self._traced_slots: dict[Slot, Data | None] = {}  # with their first values, where those are not zeros
+        # Those that are not our optimizer's, with their first values where those are not zeros.
+        self._other_slots: dict[Slot, Data | None] = {}
         self.workers: Workers | None = None  # that share each training step; set before the first
         self.counted: Mode | None = None  # whose metrics a batch has changed, until somebody has seen to them
         start = source.read()
         self._names, self.steps = list(start.variables), 0
         self._store.write(start.variables)
         self._compiled_for = source.optimizer
+        self._adopt(loss_scale.SLOTS if self._scales_loss else {})
         self._adopt(start.slots if source.traces_update else {})
         self.restore(start)
 
@@ -114,6 +116,11 @@ class TrainingState:
         if callable(self._optimizer.learning_rate):
             raise InputError("The learning rate follows a schedule, so it cannot be set. Give the optimizer a number.")
         self.source.optimizer = replace(self._optimizer, learning_rate=float(rate) if isinstance(rate, Real) else rate)
+
+    @property
+    def divergence_advice(self) -> str:
+        advice = "Lower the learning rate, clip the gradients, or look for NaN in the data."
+        return f'{advice} A float16 ends at 65,504, so try precision="bf16".' if self._half == "fp16" else advice
 
     def train(self, batch: Batch) -> SupportsFloat:
         loss = Loss(self._run("train", batch, {} if self.source.traces_update else {step.RATES: self._rates()}))
@@ -172,13 +179,13 @@ class TrainingState:
     def restore(self, progress: Progress) -> None:
         slots = {}
         if self.source.traces_update:  # those that no pass has shown yet wait for it
-            unknown = {key: x for key, x in progress.slots.items() if key not in self._traced_slots}
+            unknown = {key: x for key, x in progress.slots.items() if key not in self._other_slots}
             self._store.write({step.slot_name(*key): x for key, x in unknown.items()})
-            self._traced_slots |= dict.fromkeys(unknown)
+            self._other_slots |= dict.fromkeys(unknown)
         for key in self._slots():
             held = step.slot_name(*key)
-            like = held if self.source.traces_update else key[1]
-            value = progress.slots.get(key, self._traced_slots.get(key))
+            like = held if key in self._other_slots else key[1]
+            value = progress.slots.get(key, self._other_slots.get(key))
             slots[held] = self._zeros_like(like) if value is None else self._fitting(like, value)
         self.set_weights(progress.variables)
         self._store.write(slots)
@@ -209,16 +216,14 @@ class TrainingState:
 
     def _adopt(self, slots: Mapping[Slot, Data]) -> None:
         for key, value in slots.items():
-            if key not in self._traced_slots:
+            if key not in self._other_slots:
                 self._store.write({step.slot_name(*key): value})
-                self._traced_slots[key] = value if value.any() else None
+                self._other_slots[key] = value if value.any() else None
             self._store.check(step.slot_name(*key), value)
 
     def _slots(self) -> list[Slot]:
-        if self.source.traces_update:
-            return list(self._traced_slots)
-        slots = self.source.optimizer._slots if self.source.optimizer else ()
-        return [(slot, name) for name in self.source.trainable for slot in slots]
+        slots = self.source.optimizer._slots if self.source.optimizer and not self.source.traces_update else ()
+        return [*self._other_slots, *((slot, name) for name in self.source.trainable for slot in slots)]
 
     def _fitting(self, name: str, value: Data) -> Data:
         spec = self._store.specs[name]
@@ -287,7 +292,11 @@ class TrainingState:
         variables = {name: store.variable(homes[name], natural.get(name)) for name in used}
         constants = {name: store.read(name) for name in natural if name in self._fixed}
         graph = step.bind(graph, constants, {name: variable.order for name, variable in variables.items()})
-        build = partial(self._stepper, model, symbols, variables)
+        if self._half:
+            graph = mixed(graph, feed, self._half, is_declared=self._is_declared, rounds_cotangents=job == "train")
+        is_scaled = self._scales_loss and job == "train"
+        graph = loss_scale.scaled(graph) if is_scaled else graph
+        build = partial(self._stepper, mode, model, symbols, variables)
         update: step.Update = step.as_pending
         if self.source.traces_update or job in ("evaluate", "predict"):
             whole = step.with_tapes(graph, model)
@@ -296,6 +305,7 @@ class TrainingState:
             whole = step.differentiate(graph, model, trainable, lambda _, by_weight: by_weight)
         else:
             update = partial(step.update, self._optimizer)
+            update = loss_scale.unscaling(update) if is_scaled else update
             whole = step.differentiate(graph, model, trainable, update)
         if self.workers is not None and job == "train":
             trained = [name for name in graph.inputs if name in trainable and step.next_name(name) in whole.outputs]
@@ -307,11 +317,13 @@ class TrainingState:
                 return ParallelStepper(partition, update, program, build, variables, self.workers)
         return build(whole)
 
-    def _stepper(self, model: Model, symbols: Sequence[Expr], variables: dict[str, Variable], graph: Graph) -> Stepper:
+    def _stepper(
+        self, mode: Pass, model: Model, symbols: Sequence[Expr], variables: dict[str, Variable], graph: Graph
+    ) -> Stepper:
+        graph = loss_scale.skipping_overflows(step.feed_pending(graph), mode.slots)
         for slot, name in self._slots():
             if (held := step.slot_name(slot, name)) in graph.inputs:
-                variables[held] = self._store.variable(held, variables[name].order)
-        graph = step.feed_pending(graph)
+                variables[held] = self._store.variable(held, variables[name].order if name else None)
         updates = {step.next_name(name): variable for name, variable in variables.items()}
         return self._engine.compile_step(graph, symbols, partial(step.blame, model.label), variables, updates)
 

@@ -22,9 +22,10 @@ from onnxcl.training.source import Pass
 LOSS = "\0loss"
 RATES = "\0rates"  # the input that holds the learning rate and the optimizer's step size
 RATE = "onnxcl:rate"  # an input that a pass may have: the learning rate
-TARGET = "\0target"  # what a pass's one gradient tape differentiates
+TARGET = "\0target"  # what is differentiated, where that is not the loss
 PENDING = "\0pending\0"  # before a weight's name, the input that stands for that tape's gradient
 BATCH_NORM = "onnxcl.batch_norm"  # in the names of the nodes that a batch norm was written out as
+_NEXT = "\0next\0"
 
 # From the weights and their gradients, each by the weight's name, more outputs.
 Update: TypeAlias = Callable[[dict[str, Tensor], dict[str, Tensor]], dict[str, Tensor]]
@@ -35,7 +36,15 @@ def slot_name(slot: str, variable: str) -> str:
 
 
 def next_name(variable: str) -> str:
-    return f"\0next\0{variable}"
+    return _NEXT + variable
+
+
+def is_next(output: str) -> bool:
+    return output.startswith(_NEXT)
+
+
+def variable_name(output: str) -> str:
+    return output.removeprefix(_NEXT)
 
 
 def gradient_name(variable: str) -> str:
@@ -124,7 +133,8 @@ def differentiate(graph: Graph, model: Model, trainable: Collection[str], use: U
     weights = {name: x for name, x in graph.inputs.items() if name in trainable}
     with building():
         outputs = dict(zip(graph.outputs, with_histories(list(graph.outputs.values())), strict=True))
-        found = dict(zip(weights, gradients(outputs[LOSS], list(weights.values())), strict=True))
+        target = outputs.pop(TARGET, outputs[LOSS])
+        found = dict(zip(weights, gradients(target, list(weights.values())), strict=True))
         for name in (name for name, gradient in found.items() if gradient is None):
             _refuse_obstacle(model, outputs[LOSS], weights[name])
         by_weight = {name: gradient for name, gradient in found.items() if gradient is not None}

@@ -32,13 +32,15 @@ from onnxcl.runtime.opencl.program import build_options
 from onnxcl.targets.dots import PLAIN_BYTES
 from tests.chips.chips import CHIPS
 from tests.chips.inside import MARK
-from tests.chips.small_models import SMALL_MODELS
+from tests.chips.small_models import SMALL_MODELS, training_step
 
 FOLDER = Path("build/chips").resolve()
 ROOT, INSIDE = FOLDER / "root", Path(__file__).with_name("inside.py")
 ENTER = 'for x in dev proc sys; do mount --rbind /$x "$0/$x"; done; exec chroot "$0" /usr/bin/python3 /inside.py "$@"'
 OPEN_SIZE = 128  # of an input's open axes, other than its first
+PRECISIONS = ["fp32", "fp16", "bf16"]
 HOT = 0.01
+TRAINING = "training"
 
 
 @lru_cache(1)
@@ -86,7 +88,10 @@ def facts_of(chip, plan, options):
 def check(case):
     """A row of the table, and the faults."""
     name, batch, precision, chip = case
-    target, graph = CHIPS[chip].target(precision), lowered(name, batch)
+    if name == TRAINING:
+        target, graph = CHIPS[chip].target("fp32"), training_step(batch, precision)
+    else:
+        target, graph = CHIPS[chip].target(precision), lowered(name, batch)
     if needs_dot(graph):
         target = replace(target, dot=CHIPS[chip].dot)
     with recording():
@@ -108,7 +113,7 @@ def check(case):
             faults.append(f"{kernel} is limited to {x['most_items']} of its {launch.group_size} work-items")
     on_matrix = [kernel for kernel, x in facts.items() if CHIPS[chip].mnemonic in x.get("matrix", ())]
     faults += [f"{x} lacks its instruction" for x in facts if x.rpartition("_")[0] == "matrix" and x not in on_matrix]
-    if CHIPS[chip].mnemonic and precision == "fp16" and name in NETWORKS and not on_matrix:
+    if CHIPS[chip].mnemonic and precision != "fp32" and name in (*NETWORKS, TRAINING) and not on_matrix:
         faults.append(f"no kernel has {CHIPS[chip].mnemonic}")
     if target.dot not in (None, PLAIN_BYTES):
         products = [kernel for kernel in facts if "dot_add" in plan.kernels[kernel]]
@@ -123,9 +128,11 @@ def check(case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*NETWORKS, *SMALL_MODELS], help="ONNX files, or built-in ones")
+    parser.add_argument(
+        "models", nargs="*", default=[*NETWORKS, *SMALL_MODELS, TRAINING], help="ONNX files, or built-in ones"
+    )
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=CHIPS)
-    parser.add_argument("--precisions", nargs="+", choices=["fp32", "fp16"], default=["fp32", "fp16"])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--workers", type=int, default=2)
     given = parser.parse_args()

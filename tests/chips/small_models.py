@@ -5,11 +5,17 @@ from functools import partial
 import numpy as np
 from onnx.helper import make_node, tensor_dtype_to_np_dtype
 
+from onnxcl.gradients import gradients
 from onnxcl.graph.dims import recording, size_symbol
-from onnxcl.graph.primitives import Spec
+from onnxcl.graph.dtypes import FLOAT32
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.node import building
+from onnxcl.graph.primitives import Conv, Input, Spec
+from onnxcl.graph.tensor import Tensor
 from onnxcl.importer.lower import lower
 from onnxcl.importer.model import Model
 from onnxcl.models import decoders
+from onnxcl.training.mixed_precision import mixed
 from tests.support import lower_whole, make_model
 
 # With heads of both usual sizes, and matrices that are large enough for a real model's tiles.
@@ -48,6 +54,20 @@ def detections(batch):
     ]
     constants = {"most": np.array([300]), "overlap": np.float32([0.5])}
     return lower_whole(make_model(nodes, feed, ["best", "sums", "picks"], constants), feed)
+
+
+def training_step(batch, precision):
+    """The gradients of two convolutions and a dense layer."""
+    shapes = {"x": (batch, 30, 30, 64), "a": (3, 3, 64, 128), "b": (1, 1, 128, 64), "c": (64, 256)}
+    with recording(), building():
+        x, a, b, c = (Tensor.make(Input(name, shape, FLOAT32)) for name, shape in shapes.items())
+        hidden = Tensor.make(Conv((1, 1), (1, 1)), Tensor.make(Conv((1, 1), (1, 1)), x, a).maximum(0), b).maximum(0)
+        y = hidden.reshape((batch * 28 * 28, 64)) @ c
+        graph = Graph({"loss": (y * y).sum()})
+        if precision != "fp32":
+            graph = mixed(graph, ["x"], precision, is_declared=False, rounds_cotangents=True)
+        found = gradients(graph.outputs["loss"], [graph.inputs[name] for name in "abc"])
+    return Graph(dict(zip("abc", found, strict=True)))
 
 
 SMALL_MODELS = {

@@ -58,7 +58,7 @@ def test_a_small_network_learns_fashion_mnist(cli):
 
 def test_the_help_offers_only_the_precisions_that_training_takes(cli):
     text = cli("train", "--help").out
-    assert "tf32" in text and "fp16" not in text
+    assert "tf32" in text and "bf16" in text
 
 
 def test_a_tensor_that_the_file_leaves_open_is_trained_once_it_is_named(cli):

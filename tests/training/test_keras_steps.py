@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops, optimizers
+from ml_dtypes import bfloat16
 
 import onnxcl
-from tests.training.small_models import Interrupt, points, press_control_c
+from tests.support import assert_close
+from tests.training.small_models import Interrupt, assert_same_weights, points, press_control_c
 from tests.training.test_data_parallel import assert_fits_as_keras, data_parallel
 from tests.training.test_keras import assert_steps_match, classifier, equal_pair, rows
 
@@ -215,7 +217,7 @@ def test_a_mixed_policy_trains_float32_weights_as_in_keras(policy, tolerance):
                 layers.Dropout(0.2),
             ]
             model = keras.Sequential([keras.Input((4,)), *body, layers.Dense(3), layers.Softmax(dtype="float32")])
-            # At the default scale TensorFlow overflows and skips steps, in results that we never round to halves.
+            # At the default scale TensorFlow overflows and skips steps, in gradients of weights, which we never round.
             model.compile(optimizers.LossScaleOptimizer(optimizers.SGD(0.05), 256.0), "sparse_categorical_crossentropy")
         finally:
             keras.mixed_precision.set_global_policy("float32")
@@ -223,6 +225,45 @@ def test_a_mixed_policy_trains_float32_weights_as_in_keras(policy, tolerance):
 
     ours, _ = assert_fit_matches(make, X, Y, tolerance)
     assert {weight.dtype for weight in ours.weights} == {"float32"}
+
+
+@slow
+def test_only_the_layers_with_a_mixed_policy_round():
+    def trainer(*policies, **options):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((16,)), *(layers.Dense(16, dtype=policy) for policy in policies)])
+        model.compile("sgd", "mse")
+        return onnxcl.Trainer(model, **options)
+
+    x = np.random.default_rng(0).standard_normal((8, 16), np.float32)
+    mixed = trainer("mixed_bfloat16", "float32")
+    first, _, second, _ = mixed.weights().values()
+    hidden = (np.float32(x.astype(bfloat16)) @ np.float32(first.astype(bfloat16))).astype(bfloat16)
+    np.testing.assert_allclose(mixed.predict(x), np.float32(hidden) @ second, 0, 1e-5)
+    with pytest.raises(onnxcl.InputError, match="mixed_bfloat16, so it cannot train in fp16"):
+        trainer("mixed_bfloat16", precision="fp16")
+
+
+@slow
+def test_a_step_with_two_optimizers_gets_a_loss_scale_and_skips_both_updates(tmp_path):
+    def start(precision):
+        keras.utils.set_random_seed(0)
+        model = Adversarial()
+        model.maker, model.rivals[1].learning_rate = layers.Dense(8), 1e-7
+        return onnxcl.Trainer(model, precision=precision)
+
+    x = np.tile(X, 2) * 300
+    mixed, exact = start("fp16"), start("fp32")
+    losses = [float(mixed.step(x)) for _ in range(12)]
+    taken = int(mixed.keras_model.rivals[0].iterations.numpy())
+    assert 0 < taken < 12 and losses[0] == losses[1] and mixed.keras_model.rivals[1].iterations.numpy() == taken
+    mixed.save_checkpoint(tmp_path)
+    (resumed := start("fp16")).step(x)
+    resumed.load_checkpoint(tmp_path)
+    assert float(resumed.step(x)) == float(mixed.step(x))
+    assert_same_weights(resumed, mixed)
+    first = exact.gradients(x)
+    assert_close(start("fp16").gradients(x).values(), first.values(), 3e-3)
 
 
 @slow

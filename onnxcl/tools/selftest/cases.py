@@ -125,5 +125,7 @@ for _precision in ("tf32", "fp16"):
 for _name, _unit in (("local memory", FMA), ("no local memory", DIRECT), ("sub-groups", SUB_GROUP)):
     for _precision in ("fp32", "fp16"):
         CASES[f"{_name} in {_precision}"] = replace(CASES["convolutions"], precision=_precision, unit=_unit)
-CASES["training in tf32"] = replace(CASES["training"], precision="tf32")
+CASES["a network in bf16"] = replace(CASES["a network"], precision="bf16")
+for _precision in ("tf32", "fp16", "bf16"):
+    CASES[f"training in {_precision}"] = replace(CASES["training"], precision=_precision)
 CASES["cached binaries"] = replace(CASES["a network"], needs_new_process=True)

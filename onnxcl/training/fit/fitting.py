@@ -287,7 +287,7 @@ class Run:
             if not math.isfinite(value):
                 raise TrainingError(
                     f"Training diverged: the loss is {value} at step {step + 1} of epoch {epoch + 1}. "
-                    "Lower the learning rate, clip the gradients, or look for NaN in the data."
+                    + self._sync.state.divergence_advice
                 )
             self._display.advance(step + 1, value)
 

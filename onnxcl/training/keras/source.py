@@ -21,6 +21,7 @@ from onnxcl.converters.pure.marks import gradient_name, with_gradients
 from onnxcl.converters.startup import quiet_tensorflow
 from onnxcl.errors import InputError, UnsupportedError
 from onnxcl.graph.dtypes import Data
+from onnxcl.graph.halves import TYPE_NAMES
 from onnxcl.training import step
 from onnxcl.training.keras import optimizers
 from onnxcl.training.keras.batches import Shape, fits, flattened, rebuilt, structure
@@ -77,6 +78,9 @@ class KerasSource(Source):
         self.optimizer, self._is_own_optimizer = optimizer, optimizer is None
         main = getattr(model, optimizers.MAIN, None) if optimizer is None else optimizers.as_keras(optimizer, model)
         self._main, self._optimizers = main, optimizers.optimizers_of(model, main)
+        self.scales_loss = any(x is not optimizers.unwrapped(x) for x in self._optimizers.values())
+        policies = {layer.dtype_policy.name for layer in self._layers}
+        self.policy = next((half for half, name in TYPE_NAMES.items() if f"mixed_{name}" in policies), None)
         self._loose: dict[Slot, Any] = {}  # variables that a step uses, and that no layer, metric or optimizer holds
         self._unplaced: dict[Slot, Data] = {}  # values written back for those that no trace has shown yet
         self._uncounted = 0  # steps that the main optimizer has not counted
