@@ -104,5 +104,6 @@ def test_the_peer_works_in_the_precision_that_was_asked_for(precision):
     workload = Workload(bert(sizes=sizes), bert_feed(2, 12, sizes))
     (peer,) = PEERS["pytorch"](workload, Conditions(choose_device("cpu"), precision, 1))
     assert peer.outputs()[0].dtype == (np.float16 if precision == "fp16" else np.float32)
-    assert relative_error(peer.outputs(), run_onnxruntime(workload.model, workload.feed)) < 1e-2
+    error = relative_error(peer.outputs(), run_onnxruntime(workload.model, workload.feed))
+    assert 1e-3 < error < 5e-2 if precision == "bf16" else error < 1e-2
     assert torch.backends.cudnn.allow_tf32 == torch.backends.cuda.matmul.allow_tf32 == (precision != "fp32")

@@ -84,12 +84,10 @@ class Bert:
     Queries, keys and values come from one product, and attention, GELU and layer norm are PyTorch's fused ones.
     """
 
-    def __init__(
-        self, graph: onnx.GraphProto, inputs: Mapping[str, Data], device: torch.device, heads: int = BASE.heads
-    ) -> None:
+    def __init__(self, graph: onnx.GraphProto, inputs: Mapping[str, Data], device: torch.device) -> None:
         stored = map(_stored, graph.initializer)
         norms = [node for node in graph.node if node.op_type == "LayerNormalization"]
-        self._heads, self._epsilon = heads, attribute(norms[0], "epsilon")
+        self._epsilon = attribute(norms[0], "epsilon")
         self._ids, self._mask = (as_tensor(inputs[name]).to(device) for name in ("input_ids", "attention_mask"))
         self.tensors = [self._ids, self._mask]
 
@@ -113,7 +111,7 @@ class Bert:
         x = functional.embedding(self._ids, words)
         x = self._normalize(x + (types[0] + positions[: x.shape[1]]), self._first_norm)
         for project, merge, first_norm, widen, narrow, second_norm in self._layers:
-            parts = functional.linear(x, *project).unflatten(-1, (3, self._heads, -1)).unbind(2)
+            parts = functional.linear(x, *project).unflatten(-1, (3, BASE.heads, -1)).unbind(2)
             heads = functional.scaled_dot_product_attention(*(part.transpose(1, 2) for part in parts), mask)
             x = self._normalize(x + functional.linear(heads.transpose(1, 2).flatten(2), *merge), first_norm)
             wide = functional.gelu(functional.linear(x, *widen))
