@@ -47,6 +47,7 @@ class Setting:
     target: Target
     sizes: tuple[str, ...]  # the symbols, in the order of the buffer that holds their values
     stored_as: Mapping[Tensor, Element]  # where that is not a tensor's own type
+    overwritten: Mapping[Tensor, Tensor]  # inputs, by the outputs in whose memory they lie
 
     def storage(self, node: Tensor) -> Element:
         return self.stored_as.get(node) or element(node.dtype)

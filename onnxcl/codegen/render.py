@@ -72,7 +72,8 @@ class Renderer:
                 return *stored, repr(x.op), x in group.members, *map(places.get, x.inputs)
             if is_literal(x):
                 return *stored, x.op
-            return *stored, x.value is None, is_fed(x), str(x.op.offset(x.spec) if isinstance(x.op, Slot) else 0)
+            offset = str(x.op.offset(x.spec) if isinstance(x.op, Slot) else 0)
+            return *stored, x.value is None, is_fed(x), offset, places.get(self._setting.overwritten.get(x, x))
 
         roles = (tuple(map(places.get, role)) for role in (group.anchors, group.outputs))
         return *map(describe, nodes), *roles, group.loop is None

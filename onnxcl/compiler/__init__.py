@@ -1,5 +1,6 @@
 """The passes, a file each. `compile_graph` is their table of contents."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxcl.codegen.group import Setting
@@ -12,6 +13,7 @@ from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
 from onnxcl.compiler.fuse import fuse
 from onnxcl.compiler.lay_out import lay_out
+from onnxcl.compiler.overwrite import overwrite
 from onnxcl.compiler.pack_weights import pack_weights
 from onnxcl.compiler.round_correctly import round_correctly
 from onnxcl.compiler.schedule import schedule
@@ -24,8 +26,11 @@ from onnxcl.plan.plan import Plan
 from onnxcl.plan.target import Target
 
 
-def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> Plan:
-    """`sizes` names the graph's symbols. Call it while `recording`, since the passes add guards too."""
+def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = (), updates: Mapping[str, str] = {}) -> Plan:
+    """`sizes` names the graph's symbols. Call it while `recording`, since the passes add guards too.
+
+    For a step, `updates` names the input that each of some outputs is the next value of.
+    """
     graph = drop_marks(graph)
     if target.options.sink_permutes:
         graph = sink_permutes(graph)
@@ -41,5 +46,6 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = ()) -> 
         graph = separate_pools(graph)
     graph = trust_indices(round_correctly(graph, target))
     graph = lay_out(expand_searches(graph, target), target)
-    groups = schedule(graph, fuse(graph, target.options))
-    return emit(graph, groups, Setting(target, sizes, choose_storage(graph, groups, target)))
+    groups = schedule(graph, fuse(graph, target.options), is_step=bool(updates))
+    stored_as, overwritten = choose_storage(graph, groups, target), overwrite(graph, groups, updates, target)
+    return emit(graph, groups, Setting(target, sizes, stored_as, overwritten))

@@ -96,7 +96,7 @@ _ANCHOR, _FULL = "anchor", "full"  # the order of an anchor's result, and that o
 def _order_in(group: Group, node: Tensor, inside: list[Tensor], orders: dict[Tensor, Hashable]) -> Hashable | None:
     """The order of a node's elements if it can join `group`, given its inputs from there."""
     op, anchor, first = node.op, group.anchors[0], orders[inside[0]]
-    if isinstance(anchor.op, Procedure):
+    if isinstance(anchor.op, Procedure) or op == Map("recall"):
         return None
     if isinstance(op, Reshape):
         return first

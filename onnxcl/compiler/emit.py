@@ -83,6 +83,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
                 tiling=(product.problem, product.tile) if product and product.integers is None else None,
             )
         )
+    overwriting = set(setting.overwritten.values())
     may_split = target.splits_launches and target.backend == "gpu"
     return Plan(
         prelude=prelude(target, {x.dtype for x in graph.nodes}),
@@ -91,6 +92,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
         inputs={name: x.spec for name, x in graph.inputs.items()},
         outputs={name: _as_given(x) for name, x in graph.outputs.items()},
         in_place={n: InPlace(operands[x].number, op.axis, x.shape[op.axis]) for n, (x, op) in writes.items()},
+        overwriting=frozenset(name for name, x in graph.outputs.items() if x in overwriting),
         weights=tuple(weights),
         scratch=tuple(scratch),
         faults=tuple(faults),

@@ -168,7 +168,7 @@ def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_
     op = node.op
     if use.addressed or (node not in use.group.nodes and (len(use.group.nodes) >= NODES or tensors > TENSORS)):
         return False
-    if isinstance(op, View | Iota | Iteration):
+    if isinstance(op, View | Iota | Iteration) or op == Map("recall"):
         return len(use.path) < _VIEWS and len(readers) <= NODES and use.spread * read_spread(node) <= MOST_SPREAD
     repeats = sum(reader.repeats for reader in readers)
     if is_member or isinstance(op, Copy):

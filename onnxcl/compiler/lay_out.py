@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 
 from onnxcl.compiler.convolutions import convolution, correlation
 from onnxcl.compiler.long_sums import in_steps
@@ -18,6 +19,7 @@ from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Slice, View
 from onnxcl.plan.target import Target
 
+_GROUPED_COTANGENTS = 2**26  # elements
 _CONCAT_PARTS = 16  # a kernel's arguments are limited
 
 
@@ -45,9 +47,15 @@ def lay_out(graph: Graph, target: Target) -> Graph:
 
 
 def _grouped_fractions(graph: Graph) -> dict[Tensor, float]:
-    """Each gradient of weights' part of their work. Only the update waits for them, so they can all run at once."""
+    """Each gradient of weights' part of their work. Only the update waits for them, so they can all run at once.
+
+    That keeps their cotangents alive, so the largest stay apart. Those fill the device by themselves.
+    """
     loops = loops_of(graph.nodes)
-    grouped = [x for x in graph.nodes if isinstance(x.op, Correlate) and x not in loops]
+    found = [x for x in graph.nodes if isinstance(x.op, Correlate) and x not in loops]
+    found.sort(key=lambda x: hint(x.inputs[1].size))
+    held = accumulate(hint(x.inputs[1].size) for x in found)
+    grouped = [x for x, total in zip(found, held, strict=True) if total <= _GROUPED_COTANGENTS]
     work = {x: hint(x.size * product(x.inputs[1].shape[:-1])) or 1 for x in grouped}
     total = sum(work.values())
     return {x: own / total for x, own in work.items()}
@@ -88,7 +96,8 @@ def _own_sides(graph: Graph) -> Graph:
             return rebuilt
         while isinstance(rebuilt.op, View):
             views, rebuilt = [rebuilt.op, *views], rebuilt.inputs[0]
-        return reduce(lambda x, op: Tensor.make(op, x), views, Tensor.make(Copy(operands if is_wider else ""), rebuilt))
+        copy = Tensor.make(Copy(operands), rebuilt.map("recall")) if is_wider else Tensor.make(Copy(), rebuilt)
+        return reduce(lambda x, op: Tensor.make(op, x), views, copy)
 
     def rewrite(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         if (operands := _operands(node)) == "fp32":

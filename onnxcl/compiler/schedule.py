@@ -1,16 +1,22 @@
 """Put the kernels in order."""
 
+import math
 from collections import defaultdict
+from collections.abc import Callable
 
 from onnxcl.codegen.group import Group
+from onnxcl.graph.dims import hint
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start
 
+_LARGE = 2**21  # elements
 
-def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
+
+def schedule(graph: Graph, groups: list[Group], *, is_step: bool = False) -> list[Group]:
     """Depth first from the outputs, so that a tensor is made shortly before it is read, and dies soon after.
 
-    Grouped products come after all that any of them reads, or they could not be one launch.
+    Grouped products come after all that any of them reads, or they could not be one launch. In a training step,
+    what sums up large tensors comes as early as it can, so that no cotangent waits for a gradient of weights.
     """
     position = {node: number for number, node in enumerate(graph.nodes)}
     writers = {node: group for group in groups for node in group.outputs}
@@ -36,9 +42,24 @@ def schedule(graph: Graph, groups: list[Group]) -> list[Group]:
 
     grouped = [group for group in groups if group.is_grouped]
     results = (writers[x] for x in graph.outputs.values() if x in writers)
-    roots = map(unit, (*(other for group in grouped for other in needs(group)), *grouped, *results))
+    early = _summaries(groups, needs) if is_step else []
+    roots = map(unit, (*early, *(other for group in grouped for other in needs(group)), *grouped, *results))
     units = in_order(roots, lambda whole: map(unit, parts(whole)))
     order = [group for whole in units for group in parts(whole) if unit(group) == whole]
     places = {group: place for place, group in enumerate(order)}
     assert all(places[other] < places[group] for group in order for other in needs(group)), "kernels form a cycle"
     return order
+
+
+def _summaries(groups: list[Group], needs: Callable[[Group], list[Group]]) -> list[Group]:
+    """Those that store far less than they read, in the order in which they can run."""
+    depths: dict[Group, float] = {}
+    for group in in_order(groups, needs):
+        depths[group] = math.inf if group.is_grouped else 1 + max(map(depths.__getitem__, needs(group)), default=0)
+
+    def is_summary(group: Group) -> bool:
+        read = {x for node in group.nodes for x in node.inputs if x not in group.nodes and x.inputs}
+        size = sum(hint(x.size) for x in read)
+        return size >= _LARGE and size >= 2 * max(hint(x.size) for x in group.outputs) and bool(group.anchors)
+
+    return sorted((x for x, depth in depths.items() if depth < math.inf and is_summary(x)), key=depths.__getitem__)

@@ -55,11 +55,11 @@ class Engine:
         symbols: Sequence[Expr],
         blame: Blame,
         variables: Mapping[str, Variable],
-        updates: Mapping[str, Variable],
+        updates: Mapping[str, str],
     ) -> Stepper:
-        """`variables` stand for some of the graph's inputs, and `updates` for some of its outputs."""
+        """`variables` stand for some of the graph's inputs. `updates` names the variable that an output is for."""
         return self._build(
-            graph, symbols, lambda plan: Stepper(plan, self.context, self._weights, blame, variables, updates)
+            graph, symbols, lambda plan: Stepper(plan, self.context, self._weights, blame, variables, updates), updates
         )
 
     def load(
@@ -67,7 +67,9 @@ class Engine:
     ) -> Executable:
         return Executable(plan, self.context, self._threads, self._weights, blame, self._draws, digests, binaries)
 
-    def _build(self, graph: Graph, symbols: Sequence[Expr], bind: Callable[[Plan], Bound]) -> Bound:
+    def _build(
+        self, graph: Graph, symbols: Sequence[Expr], bind: Callable[[Plan], Bound], updates: Mapping[str, str] = {}
+    ) -> Bound:
         # A start from stored plans does without these.
         from onnxcl.compiler import compile_graph
         from onnxcl.engine.dot_probe import with_dot
@@ -80,7 +82,7 @@ class Engine:
         with helpers_ready(self.context, self._threads) if len(graph.nodes) >= _MANY_NODES else nullcontext():
             while True:
                 try:
-                    return bind(compile_graph(graph, replace(target, group_size=self._group_size), sizes))
+                    return bind(compile_graph(graph, replace(target, group_size=self._group_size), sizes, updates))
                 except GroupTooLarge as refused:
                     while self._group_size >= refused.size:
                         self._group_size //= 2

@@ -31,6 +31,7 @@ DERIVATIVES: dict[str, tuple[Derivative | None, ...]] = {
     "rem": (lambda g, y, a, b: g, lambda g, y, a, b: -g * ((a - y) / b).map("round")),
     "round_to_float16": (lambda g, y, x: g,),
     "round_to_bfloat16": (lambda g, y, x: g,),
+    "recall": (lambda g, y, x: g,),
     "neg": (lambda g, y, x: -g,),
     "abs": (lambda g, y, x: where(x > 0, g, where(x < 0, -g, 0)),),
     # A tie goes to the second argument, so that Relu and Clip are flat at their bounds.

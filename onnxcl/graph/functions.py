@@ -123,6 +123,7 @@ FUNCTIONS: dict[str, Function] = {
     "round": Function(np.rint, _floats("rint({0})")),  # halves go to the even neighbour
     "round_to_float16": Function(lambda x: x.astype(FLOAT16), _floats("from_float16_{n}(to_float16_{n}({0}))")),
     "round_to_bfloat16": Function(round_to_bfloat16, _floats("from_bfloat16_{n}(to_bfloat16_{n}({0}))")),
+    "recall": Function(np.asarray, _floats("{0}")),  # what follows is computed where it is read, from the stored value
     "equal": _comparison("==", operator.eq),
     "less": _comparison("<", operator.lt),
     "less_equal": _comparison("<=", operator.le),

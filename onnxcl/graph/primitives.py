@@ -336,7 +336,7 @@ class Correlate(Primitive):
 def is_arithmetic(op: Primitive) -> bool:
     """Whether a float result can need rounding, or overflow, although the inputs fit their types exactly."""
     if isinstance(op, Map | Reduce):
-        return op.function not in ("max", "min", "where", "neg", "abs")
+        return op.function not in ("max", "min", "where", "neg", "abs", "recall")
     return isinstance(op, MatMul | Conv | Correlate) or (isinstance(op, Cast) and not op.rounds)
 
 

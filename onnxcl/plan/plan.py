@@ -64,6 +64,7 @@ class Plan:
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
     in_place: dict[int, InPlace]  # by the number of the output
+    overwriting: frozenset[str]  # a step's outputs whose memory must hold the variable's present value
     weights: tuple[Data, ...]
     scratch: tuple[Scratch, ...]
     faults: tuple[tuple[int, ...], ...]  # for each flag that a bad index can set, the ONNX nodes to blame

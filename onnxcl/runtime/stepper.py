@@ -1,7 +1,8 @@
 """Replaying a plan whose results are its own next inputs, as a training step's weights are.
 
 A variable has two buffers: a step reads one and writes the other, so no kernel can see a half-updated weight. Each
-launch has a kernel object for even steps and one for odd steps, so that trading the buffers binds nothing.
+launch has a kernel object for even steps and one for odd steps, so that trading the buffers binds nothing. What only
+one kernel reads, such as an optimizer's slot, needs no second buffer.
 """
 
 import math
@@ -87,12 +88,14 @@ class Stepper(Executable):
         weights: Weights,
         blame: Blame,
         variables: Mapping[str, Variable],
-        updates: Mapping[str, Variable],
+        updates: Mapping[str, str],
     ) -> None:
-        """`variables` stand for some of the plan's inputs, and `updates` for some of its outputs."""
+        """`variables` stand for some of the plan's inputs. `updates` names the variable that an output is for."""
         super().__init__(plan, context, None, weights, blame)
         self._variables = [(n, variables[name]) for n, name in enumerate(plan.inputs) if name in variables]
-        self._updates = [(n, updates[name]) for n, name in enumerate(plan.outputs) if name in updates]
+        written = [(n, name, variables[updates[name]]) for n, name in enumerate(plan.outputs) if name in updates]
+        self._updates = [(n, x) for n, name, x in written if name not in plan.overwriting]
+        self._overwritten = [(n, x) for n, name, x in written if name in plan.overwriting]
         self._fed = [(n, name) for n, name in enumerate(plan.inputs) if name not in variables]
         self._fetched = [(n, name) for n, name in enumerate(plan.outputs) if name not in updates]
         self._traded = [variable.buffers for _, variable in self._updates]
@@ -153,6 +156,7 @@ class Stepper(Executable):
         self._as_bound.pop(parity, None)
         wanted = [(Binding("input", n, parity), variable.current) for n, variable in self._variables]
         wanted += [(Binding("output", n, parity), variable.spare) for n, variable in self._updates]
+        wanted += [(Binding("output", n, parity), variable.current) for n, variable in self._overwritten]
         for key, buffer in wanted:
             if self._bound.get(key) is not buffer:
                 self._bind(key, buffer)

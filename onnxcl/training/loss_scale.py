@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxcl.gradients.tapes import Deferred, tag_of
 from onnxcl.graph.dtypes import FLOAT32, INT32, Data
-from onnxcl.graph.graph import Graph
+from onnxcl.graph.graph import Graph, ancestors
 from onnxcl.graph.node import building
 from onnxcl.graph.primitives import Input, Marked
 from onnxcl.graph.tensor import Tensor, concat, where
@@ -53,20 +53,35 @@ def skipping_overflows(graph: Graph, slots: Collection[str]) -> Graph:
     for node in graph.nodes:
         if not moved.isdisjoint(node.inputs):
             moved.add(node)
-    outputs = dict(graph.outputs)
     with building():
         scale, steps = _slot(_SCALE), _slot(_STEPS)
         zeros = [(x - x).sum().cast(FLOAT32).reshape([1]) for x in gradients]  # or NaN
         is_good = concat(zeros, 0).sum().equal(0)
-        is_taken = is_good | (scale <= _LEAST)
-        for output, x in graph.outputs.items():
-            if step.is_next(output) and ((name := step.variable_name(output)) in slots or x in moved):
-                outputs[output] = where(is_taken, x, Tensor.make(Input(name, *x.spec)))
         grows = steps >= _GROWTH_STEPS - 1
-        after = where(is_good, where(grows, scale * 2, scale), scale * 0.5).clip(_LEAST, _MOST)
-        outputs[step.next_name(step.slot_name(*_SCALE))] = after
-        outputs[step.next_name(step.slot_name(*_STEPS))] = where(is_good & ~grows, steps + 1, 0)
-    return Graph(outputs).rewrite(lambda node, inputs: None)  # which merges the nodes of the two scopes
+        after = {
+            _SCALE: where(is_good, where(grows, scale * 2, scale), scale * 0.5).clip(_LEAST, _MOST),
+            _STEPS: where(is_good & ~grows, steps + 1, 0),
+        }
+        is_taken = is_good | (scale <= _LEAST)
+    updates = {step.variable_name(name): x for name, x in graph.outputs.items() if step.is_next(name)}
+    updates = {name: x for name, x in updates.items() if name in slots or x in moved}
+    # A weight follows from the slots that were chosen, so that its whole update is still one kernel.
+    before_choice = set(ancestors(gradients))
+    names = {x: name for name, x in updates.items() if x in moved and x not in before_choice}
+
+    def chosen(name: str, x: Tensor) -> Tensor:
+        return where(is_taken, x, Tensor.make(Input(name, *x.spec)))
+
+    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        x = node if node in before_choice else Tensor.make(node.op, *inputs)
+        return chosen(names[node], x) if node in names else x
+
+    outputs = graph.rewrite(rule).outputs
+    for name, x in updates.items():
+        if names.get(x) != name:
+            outputs[step.next_name(name)] = chosen(name, outputs[step.next_name(name)])
+    outputs |= {step.next_name(step.slot_name(*key)): x for key, x in after.items()}
+    return Graph(outputs).rewrite(lambda node, inputs: None)  # which merges the nodes of the scopes
 
 
 def _slot(key: Slot) -> Tensor:
@@ -76,5 +91,5 @@ def _slot(key: Slot) -> Tensor:
 def _unscaled(gradient: Tensor) -> Tensor:
     """Without infinities, since a step may go on to use the weights that it has updated, as a GAN's does."""
     scale = _slot(_SCALE)
-    x = Tensor.make(_GRADIENT, gradient)
+    x = Tensor.make(_GRADIENT, gradient).map("recall")
     return where((x.map("abs") < math.inf) | (scale <= _LEAST), x * (1 / scale).cast(x.dtype), 0)

@@ -30,6 +30,7 @@ from onnxcl.training import loss_scale, step
 from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, partitioned, with_frame
 from onnxcl.training.mixed_precision import choose_half, mixed
 from onnxcl.training.optimizers import Optimizer
+from onnxcl.training.recompute import recomputed
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Slot, Source, Values
 from onnxcl.training.store import Store
 
@@ -324,8 +325,9 @@ class TrainingState:
         for slot, name in self._slots():
             if (held := step.slot_name(slot, name)) in graph.inputs:
                 variables[held] = self._store.variable(held, variables[name].order if name else None)
-        updates = {step.next_name(name): variable for name, variable in variables.items()}
-        return self._engine.compile_step(graph, symbols, partial(step.blame, model.label), variables, updates)
+        updates = {output: name for name in variables if (output := step.next_name(name)) in graph.outputs}
+        blame = partial(step.blame, model.label)
+        return self._engine.compile_step(recomputed(graph), symbols, blame, variables, updates)
 
     def _metric_homes(self, job: Job, mode: Pass) -> dict[str, str]:
         """Training and evaluation keep their metrics apart. A restored one may be there before its pass is."""

@@ -73,7 +73,10 @@ def lower_pass(
         pending = (n for n in model.needed((value.name for value in model.outputs), specs) if n not in done)
         number = stage.hosted[0] if stage.hosted else next(pending)
         reason = stage.fallback.get(number) or "it needs the host, for a branch, an open loop or a size"
-        raise UnsupportedError(f"{model.label(number)} cannot be part of a training step: {reason}.")
+        raise UnsupportedError(
+            f"{model.label(number)} cannot be part of a training step: {reason}. Do that work as you prepare the data, "
+            "or keep sizes fixed: multiply by a mask, or choose with a `where` of three arguments."
+        )
     with building():
         values = dict(stage.graph.outputs)
 

@@ -28,6 +28,7 @@ from onnxcl.training.fit.display import Display, describe, say
 from onnxcl.training.fit.evaluation import evaluate
 from onnxcl.training.fit.fitting import FitSettings, Run
 from onnxcl.training.fit.history import History
+from onnxcl.training.interrupts import Interrupts
 from onnxcl.training.keras.files import freeze, open_model
 from onnxcl.training.onnx.source import OnnxSource
 from onnxcl.training.source import Batch
@@ -128,8 +129,11 @@ class Trainer:
         """Start a step on one batch. `float` of the result waits for its loss."""
         self._sync.current(quickly=True)
         batch = batches.as_batch(x, y, sample_weight)
-        loss = self._sync.ready_for("train", batch).train(batch)
-        self._sync.is_ahead = True
+        state, interrupts = self._sync.ready_for("train", batch), Interrupts()
+        with interrupts.deferred():
+            loss = state.train(batch)
+            self._sync.is_ahead = True
+        interrupts.raise_if_pending()
         return loss
 
     def fit(

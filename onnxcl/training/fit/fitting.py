@@ -18,8 +18,8 @@ from onnxcl.training.fit.callback_list import CallbackList
 from onnxcl.training.fit.display import Display
 from onnxcl.training.fit.evaluation import IN_FLIGHT, drain, evaluate
 from onnxcl.training.fit.history import History
-from onnxcl.training.fit.interrupts import Interrupts
 from onnxcl.training.fit.priming import Primer
+from onnxcl.training.interrupts import Interrupts
 from onnxcl.training.source import Batch
 from onnxcl.training.sync import ModelSync
 
