@@ -111,15 +111,17 @@ class Bert:
         x = functional.embedding(self._ids, words)
         x = self._normalize(x + (types[0] + positions[: x.shape[1]]), self._first_norm)
         for project, merge, first_norm, widen, narrow, second_norm in self._layers:
-            parts = functional.linear(x, *project).unflatten(-1, (3, BASE.heads, -1)).unbind(2)
-            heads = functional.scaled_dot_product_attention(*(part.transpose(1, 2) for part in parts), mask)
+            packed = functional.linear(x, *project).unflatten(-1, (3, BASE.heads, -1))
+            query, key, value = (part.transpose(1, 2) for part in packed.unbind(2))
+            heads = functional.scaled_dot_product_attention(query, key, value, mask)
             x = self._normalize(x + functional.linear(heads.transpose(1, 2).flatten(2), *merge), first_norm)
             wide = functional.gelu(functional.linear(x, *widen))
             x = self._normalize(x + functional.linear(wide, *narrow), second_norm)
         return functional.linear(functional.linear(x[:, 0], *self._pooler).tanh(), *self._classifier)
 
     def _normalize(self, x: Tensor, weights: list[Tensor]) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], *weights, self._epsilon)
+        scale, bias = weights
+        return functional.layer_norm(x, x.shape[-1:], scale, bias, self._epsilon)
 
 
 def _stored(tensor: onnx.TensorProto) -> Tensor:
