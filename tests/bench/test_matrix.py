@@ -63,7 +63,7 @@ def test_cells_are_every_combination_once_and_a_part_inherits_from_the_top(write
         precisions = ["fp32", "fp16"]
         batches = 8
         [[part]]
-        models = ["lstm", "train:vgg16-32", "lstm"]
+        models = ["lstm", "op:Tile", "lstm"]
         [[part]]
         models = "tiny.onnx"
         precisions = "tf32"
@@ -73,7 +73,7 @@ def test_cells_are_every_combination_once_and_a_part_inherits_from_the_top(write
     assert [(x.model, x.batch, x.precision, x.off) for x in read_matrix(write(text))] == [
         ("lstm", 8, "fp32", ()),
         ("lstm", 8, "fp16", ()),
-        ("train:vgg16-32", 8, "fp32", ()),
+        ("op:Tile", 8, "fp32", ()),
         ("tiny.onnx", 1, "tf32", ()),
         ("tiny.onnx", 1, "tf32", ("winograd",)),
         ("tiny.onnx", 1, "tf32", ("fusion", "layout")),
