@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxcl.converters.handlers.values import Value, translates
+from onnxcl.converters.handlers.values import Value, concatenate, translates
+
+_MOST_UNKNOWNS = 64  # each takes a step of its own
 
 
 @translates("MatMul")
@@ -29,6 +31,39 @@ def _transposed(x: Value) -> Value:
     if not x.has_rank:
         return x.apply("Einsum", equation="...ij->...ji")
     return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2)
+
+
+@translates("MatrixSolve")
+def solve(a: Value, b: Value, *, adjoint: bool = False) -> Value:
+    """Gauss-Jordan elimination with partial pivoting. Rows are put in their order only at the end."""
+    size, dtype = _unknowns(a), b.dtype
+    a, b = (_transposed(a) if adjoint else a).widened(), b.widened()
+    rows = a.constant(np.arange(size)[:, None])
+    is_unused, solution = a.constant(True, bool), []
+
+    def row(x: Value, is_wanted: Value) -> Value:
+        return is_wanted.where(x, 0).apply("ReduceSum", [-2])
+
+    for number in range(size):
+        column = a.apply("Gather", [number], axis=-1)
+        is_pivot = rows.equal(is_unused.where(abs(column), -1).apply("ArgMax", axis=-2))
+        is_unused, pivot = is_unused & ~is_pivot, row(column, is_pivot)
+        scaled = [(x, row(x, is_pivot) / pivot) for x in (a, b)]
+        a, b = (is_pivot.where(unit, x - column * unit) for x, unit in scaled)
+        solution.append(is_pivot)
+    return concatenate([row(b, is_pivot) for is_pivot in solution], axis=-2).cast(dtype)
+
+
+@translates("MatrixInverse")
+def inverse(a: Value, *, adjoint: bool = False) -> Value:
+    return solve(a, a.constant(np.eye(_unknowns(a)), a.dtype), adjoint=adjoint)
+
+
+def _unknowns(a: Value) -> int:
+    size = a.shape[-1] or a.shape[-2]
+    if not size or size > _MOST_UNKNOWNS:
+        raise ValueError(f"its matrices must have a fixed size, of 1 to {_MOST_UNKNOWNS} rows")
+    return size
 
 
 @translates("Cross")

@@ -1,6 +1,7 @@
 """TensorFlow's stateless random numbers, bit for bit: Philox-4x32 with ten rounds (Salmon et al., 2011).
 
-Each 32-bit word is held in a uint64, so that one Mul gives both halves of a product.
+Each 32-bit word is held in a uint64, so that one Mul gives both halves of a product. Rejection sampling gives each
+result a stretch of the stream to itself, so all results can make a fixed number of tries at once.
 """
 
 import math
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from onnxcl.converters.handlers.bits import MANTISSAS
+from onnxcl.converters.handlers.transcendental import log1p
 from onnxcl.converters.handlers.values import Operand, Value, concatenate, translates
 
 _WORD = 2**32 - 1
@@ -18,6 +20,8 @@ _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _SEED_KEY = 0x02461E29_3EC8F720  # what TensorFlow scrambles a seed with
 _PHILOX = (1, 3)  # tf.random.Algorithm: by name, and chosen automatically
+_STRETCH = 256  # that TensorFlow sets aside for a result that may take several tries
+_GAMMA_TRIES = 6  # all of them fail less than twice in 10⁸ times
 
 
 class _Stream(NamedTuple):
@@ -44,15 +48,39 @@ def uniform(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Val
 
 @translates("StatelessRandomNormal", "StatelessRandomNormalV2")
 def normal(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Value:
-    """Box and Muller's method: each pair of fractions gives a sine and a cosine."""
-    if dtype == TensorProto.DOUBLE:
-        first, second = map(_long_fraction, _blocks(_stream(*source), shape, 2))
-    else:
-        pairs = concatenate(_blocks(_stream(*source), shape, 4), axis=1).reshape(-1).unsqueeze(1)
-        first, second = _fraction(pairs), _fraction(_shifted(pairs, 32))
-    radius, angle = (first.apply("Max", 1e-7).apply("Log") * -2).apply("Sqrt"), second * math.tau
-    numbers = shape.constant([True, False], bool).where(angle.apply("Sin"), angle.apply("Cos")) * radius
+    numbers = _normals(_blocks(_stream(*source), shape, 2 if dtype == TensorProto.DOUBLE else 4), dtype)
     return _arranged(numbers.cast(helper.tensor_dtype_to_np_dtype(dtype)), shape)
+
+
+@translates("StatelessTruncatedNormal", "StatelessTruncatedNormalV2")
+def truncated_normal(shape: Value, *source: Value, dtype: int = TensorProto.FLOAT) -> Value:
+    """Each group of results is the first that lie within ±2 on its stretch. They fall short twice in 10¹⁰ times."""
+    group, blocks = (2, 5) if dtype == TensorProto.DOUBLE else (4, 3)
+    groups = (shape.cast(np.int64).product() + (group - 1)) / group
+    places = groups.count_up().unsqueeze(1) * (_STRETCH * group // 4) + list(range(blocks))
+    tries = _normals(_blocks_at(_stream(*source), places.reshape(-1)), dtype).reshape(groups, 1, blocks * group)
+    is_kept = abs(tries) < 2
+    ranks = is_kept.cast(np.int32).apply("CumSum", shape.constant(2))
+    is_chosen = is_kept & ranks.equal(shape.constant(np.arange(group)[:, None] + 1, np.int32))
+    numbers = is_chosen.where(tries, 0).apply("ReduceSum", [2])
+    return _arranged(numbers.cast(helper.tensor_dtype_to_np_dtype(dtype)), shape)
+
+
+@translates("StatelessRandomGammaV2", "StatelessRandomGammaV3")
+def gamma(shape: Value, *others: Value) -> Value:
+    """TensorFlow works in float64, which not every device has, so other types have its numbers but for rounding."""
+    *source, given = others
+    shape, alpha = shape.cast(np.int64), given.widened().reshape(-1)
+    each, alphas = shape.part(0, shape.size(0) - given.rank).product(), given.sizes().product()
+    starts = (each.count_up().unsqueeze(1) + alphas.count_up() * each).reshape(-1).unsqueeze(1) * _STRETCH
+    places = (starts + list(range(_GAMMA_TRIES + 1))).reshape(-1)
+    first, second = (_long_fraction(half, alpha.dtype) for half in _blocks_at(_stream(*source), places))
+    sizes = each * alphas, 2 * (_GAMMA_TRIES + 1)
+    normals, uniforms = _box_muller(first, second).reshape(*sizes), concatenate([first, second], 1).reshape(*sizes)
+    alpha = alpha.apply("Expand", shape.vector(each, alphas)).reshape(-1).unsqueeze(1)
+    exponential = -log1p(-uniforms.apply("Gather", [1], axis=1))
+    numbers = alpha.equal(1).where(exponential, _marsaglia_tsang(alpha, normals, uniforms, starts * 0))
+    return numbers.cast(given.dtype).reshape(shape)
 
 
 @translates("StatelessRandomUniformInt", "StatelessRandomUniformIntV2")
@@ -64,6 +92,54 @@ def uniform_integers(shape: Value, *others: Value) -> Value:
         bits = _cut(_words(_blocks(_stream(*source), shape, 4)))
     span = (end.cast(np.int64) - least.cast(np.int64)).cast(np.uint64)
     return _arranged(bits.apply("Mod", span).cast(least.dtype) + least, shape)
+
+
+def _marsaglia_tsang(alpha: Value, normals: Value, uniforms: Value, zeros: Value) -> Value:
+    """A column of gamma variates. A row of `normals` and of `uniforms` holds the same blocks, as two numbers each."""
+
+    def take(last: Value, unused: Value) -> tuple[Value, Value]:
+        """A block is taken whole and used backwards. Returns the next number's place, and the first unused block."""
+        is_left = last.apply("Mod", 2).equal(1)
+        return is_left.where(last - 1, unused * 2 + 1), is_left.where(unused, unused + 1)
+
+    is_small = alpha < 1
+    d = is_small.where(alpha + 2 / 3, alpha - 1 / 3)
+    c = 1 / (d.apply("Sqrt") * 3)
+    normal_at = uniform_at = unused = zeros
+    tries = []
+    for _ in range(_GAMMA_TRIES):
+        normal_at, unused = take(normal_at, unused)
+        y = c * normals.apply("GatherElements", normal_at, axis=1)
+        is_valid, (place, after) = y > -1, take(uniform_at, unused)
+        uniform_at, unused = is_valid.where(place, uniform_at), is_valid.where(after, unused)
+        limit = d * _log1p_beyond_cube(is_valid.where(y, 0)) * 3
+        is_accepted = is_valid & (uniforms.apply("GatherElements", place, axis=1).apply("Log") < limit)
+        tries.append((is_accepted, y + 1, take(uniform_at, unused)[0]))
+    root, boost_at = c / c, zeros  # 1, or as in TensorFlow NaN for an alpha far below 0
+    for is_accepted, candidate, place in reversed(tries):
+        root, boost_at = is_accepted.where(candidate, root), is_accepted.where(place, boost_at)
+    boost = uniforms.apply("GatherElements", boost_at, axis=1).apply("Pow", 1 / alpha)
+    return d * root * root * root * is_small.where(boost, 1)
+
+
+def _log1p_beyond_cube(y: Value) -> Value:
+    """log(1 + y) without the first three terms of its series, which would cancel where alpha is large."""
+    square = y * y
+    series = square * square * (y * (y * (y / 7 - 1 / 6) + 1 / 5) - 1 / 4)
+    return (abs(y) < 1 / 16).where(series, (y + 1).apply("Log") - y + square * (0.5 - y / 3))
+
+
+def _normals(halves: tuple[Value, Value], dtype: int) -> Value:
+    if dtype == TensorProto.DOUBLE:
+        return _box_muller(*map(_long_fraction, halves))
+    pairs = concatenate(halves, axis=1).reshape(-1).unsqueeze(1)
+    return _box_muller(_fraction(pairs), _fraction(_shifted(pairs, 32)))
+
+
+def _box_muller(first: Value, second: Value) -> Value:
+    """Two columns of fractions give a sine and a cosine in each row."""
+    radius, angle = (first.apply("Max", 1e-7).apply("Log") * -2).apply("Sqrt"), second * math.tau
+    return first.constant([True, False], bool).where(angle.apply("Sin"), angle.apply("Cos")) * radius
 
 
 def _stream(seed: Value, counter: Value | None = None, algorithm: Value | None = None) -> _Stream:
@@ -80,7 +156,11 @@ def _stream(seed: Value, counter: Value | None = None, algorithm: Value | None =
 def _blocks(stream: _Stream, shape: Value, each: int) -> tuple[Value, Value]:
     """Columns with the halves of as many 128-bit blocks as `shape` needs, if one block makes `each` elements."""
     count = (shape.cast(np.int64).product() + (each - 1)) / each
-    low = count.count_up().cast(np.uint64) + stream.low
+    return _blocks_at(stream, count.count_up())
+
+
+def _blocks_at(stream: _Stream, places: Value) -> tuple[Value, Value]:
+    low = places.cast(np.uint64) + stream.low
     carry = _shifted(low.apply("BitwiseXor", 2**64 - 1).apply("BitwiseAnd", stream.low), 63)
     first, second = _philox(_Stream(stream.key, low, stream.high + carry))
     return first.unsqueeze(1), second.unsqueeze(1)
@@ -120,9 +200,10 @@ def _fraction(word: Value, dtype: DTypeLike = np.float32) -> Value:
     return word.apply("BitwiseAnd", 2**bits - 1).cast(np.int32 if bits < 32 else np.int64).cast(dtype) * 2.0**-bits
 
 
-def _long_fraction(pair: Value) -> Value:
-    """The first of the two words gives the higher bits."""
-    return _fraction(pair * 2**32 + _shifted(pair, 32), np.float64)
+def _long_fraction(pair: Value, dtype: DTypeLike = np.float64) -> Value:
+    """Of 52 bits, and below 1 even when rounded to `dtype`. The first of the two words gives the higher bits."""
+    bits = (pair * 2**32 + _shifted(pair, 32)).apply("BitwiseAnd", 2**52 - 1).cast(np.int64)
+    return (bits.cast(dtype) * 2.0**-52).at_most(1 - 2.0 ** -(MANTISSAS[np.dtype(dtype).name] + 1))
 
 
 def _shifted(x: Value, bits: Operand) -> Value:

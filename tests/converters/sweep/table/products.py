@@ -1,5 +1,6 @@
 """Products and biases"""
 
+import numpy as np
 import tensorflow as tf
 
 from tests.converters.sweep.rows import Data, Row
@@ -21,6 +22,12 @@ def matrices(batch, letters, flag):
     return Data(lambda s: f"{batch} {letters[::-1] if getattr(s, flag) else letters}")
 
 
+def regular(s, shape):
+    """Far from singular, but with zeros where elimination without pivoting would divide."""
+    size = shape[-1]
+    return s.rng.permutation(np.eye(size) * size + np.triu(s.rng.uniform(-1, 1, shape), 1), axis=-2)
+
+
 def mixed_product(x, y, signed, **adjoints):
     """Bytes of either kind give int32."""
     if x.dtype.size == 1:
@@ -36,6 +43,9 @@ SHAPES = dict(shape=("n h w", "n w", "n d h w"))
 BROADCAST = dict(
     x=tuple(matrices(batch, "m k", "adj_x") for batch in ("a b", "a 1", "")),
     y=tuple(matrices(batch, "k n", "adj_y") for batch in ("b", "1", "")),
+)
+SOLVED = dict(
+    note="The matrices have a fixed size, of at most 64 rows. A singular one gives infinity or NaN, not an error."
 )
 
 ROWS = [
@@ -63,6 +73,8 @@ ROWS = [
         inputs=[Data(lambda s: operands(s, 0))],
     ),
     Row("MatrixDeterminant", input=(Data("a n n"), Data("n n"), Data("a b n n"))),
+    Row("MatrixInverse", input=tuple(Data(shape, values=regular) for shape in ("a 3 3", "1 1", "a b 2 2")), **SOLVED),
+    Row("MatrixSolve", matrix=Data("a 4 4", values=regular), rhs=Data("a 4 k", low=-9, high=9), **SOLVED),
     Row("Cross", a=Data("m n 3"), b=Data("m n 3")),
     Row("L2Loss", t=(Data("a b"), Data(""))),
     Row("BiasAdd", vary=SHAPES, value=Data(channels), bias=Data("c")),
