@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import keras
 import tensorflow as tf
+from tensorflow.python.autograph.operators import conditional_expressions, control_flow, logical
+from tensorflow.python.ops import control_flow_case
 from tensorflow.python.ops import gen_resource_variable_ops as variable_operations
 
 from onnxcl.converters.pure.unbinding import value_spec
@@ -24,7 +27,7 @@ _ASSIGN = variable_operations.assign_variable_op
 
 @contextlib.contextmanager
 def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
-    """For `tf.cond` and Keras's in the graph that is being traced. One on sizes stays, since compiling decides it."""
+    """For a `cond` or a `switch` in the graph that is being traced. One on sizes stays, since compiling decides it."""
     graph = tf.compat.v1.get_default_graph()
     conditions: list[Any] = []  # for each branch that the trace is in, whether it and those around it are taken
 
@@ -54,32 +57,61 @@ def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
                 raise UnsupportedError(f"A branch on data calls the saved function '{operation.name}'. Move it out.")
         return result
 
-    def cond(
-        original: Callable[..., Any], pred: Any, true_fn: Any = None, false_fn: Any = None, name: str | None = None
-    ) -> Any:
-        pred = pred.value if isinstance(pred, keras.Variable) else pred
-        pred = tf.convert_to_tensor(pred) if isinstance(pred, tf.Variable) else pred
-        if not (is_here() and is_wanted() and tf.is_symbolic_tensor(pred) and _depends_on_data(pred)):
-            return original(pred, true_fn, false_fn, name)
-        condition = tf.reshape(tf.cast(pred, tf.bool), ())
-        first, second = side(condition, true_fn), side(~condition, false_fn)
+    def is_selected(choice: Any) -> bool:
+        return is_here() and is_wanted() and tf.is_symbolic_tensor(choice) and depends_on_data(choice)
+
+    def selected(condition: Any, first: Any, second: Any) -> Any:
         return tf.nest.map_structure(lambda a, b: _selected(condition, a, b), first, second, check_types=False)
+
+    def cond(
+        original: Callable[..., Any], pred: Any, true_fn: Any = None, false_fn: Any = None, *rest: Any, **named: Any
+    ) -> Any:
+        if not is_selected(pred := _read(pred)):
+            return original(pred, true_fn, false_fn, *rest, **named)
+        condition = tf.reshape(tf.cast(pred, tf.bool), ())
+        return selected(condition, side(condition, true_fn), side(~condition, false_fn))
+
+    def switch_case(
+        original: Callable[..., Any], branch_index: Any, branch_fns: Any, default: Any = None, name: str = "switch_case"
+    ) -> Any:
+        if not is_selected(index := _read(branch_index)):
+            return original(index, branch_fns, default, name)
+        numbered = dict(enumerate(branch_fns) if next(map(callable, branch_fns)) else branch_fns)
+        default = default or numbered.pop(max(numbered))
+        is_other, results = tf.constant(True), []
+        for number, function in numbered.items():
+            condition = tf.equal(index, number)
+            is_other &= ~condition
+            results.append((condition, side(condition, function)))
+        return reduce(lambda rest, taken: selected(taken[0], taken[1], rest), results, side(is_other, default))
 
     assignments: dict[str, Any] = {name: guarded(name) for name in _ASSIGNMENTS}
     smart = tf.__internal__.smart_cond
+    # Python's `if` and `tf.case` call `cond` through its module. So does TensorFlow elsewhere, which is left alone.
+    module = SimpleNamespace(cond=partial(cond, control_flow.tf_cond.cond))
     with (
+        mock.patch.object(control_flow, "tf_cond", module),
+        mock.patch.object(conditional_expressions, "tf_cond", module),
+        mock.patch.object(logical, "tf_cond", module),
+        mock.patch.object(control_flow_case, "cond", module),
         mock.patch.object(tf, "cond", partial(cond, tf.cond)),
+        mock.patch.object(tf, "switch_case", partial(switch_case, tf.switch_case)),
         mock.patch.object(smart, "smart_cond", partial(cond, smart.smart_cond)),
         mock.patch.multiple(variable_operations, **assignments),
     ):
         yield
 
 
-def _depends_on_data(tensor: Any) -> bool:
+def depends_on_data(tensor: Any) -> bool:
     def operands(operation: Any) -> list[Any]:
         return [] if operation.type in ("Shape", "ShapeN", "Size", "Rank") else [x.op for x in operation.inputs]
 
     return any(operation.type == "Placeholder" for operation in in_order([tensor.op], operands))
+
+
+def _read(value: Any) -> Any:
+    value = value.value if isinstance(value, keras.Variable) else value
+    return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
 
 
 def _selected(condition: Any, first: Any, second: Any) -> Any:

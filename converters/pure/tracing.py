@@ -16,6 +16,7 @@ from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from onnxcl.converters.pure.branches import selecting_branches
 from onnxcl.converters.pure.ctc_loss import plain_ctc_loss
 from onnxcl.converters.pure.generator import Generator
+from onnxcl.converters.pure.partial_assignments import assigning_wholes
 from onnxcl.converters.pure.tapes import Recording, recorded_tapes
 
 _RNN = importlib.import_module("keras.src.backend.tensorflow.rnn")  # in older Keras, a function hides the module
@@ -30,6 +31,7 @@ def pure_tracing(generator: Generator, keeps_branches: bool = False) -> Iterator
     with (
         recorded_tapes() as recording,
         selecting_branches(lambda: not keeps_branches or bool(recording.derivatives)),
+        assigning_wholes(),
         generator.drawing(),
         _inlining_functions(recording.graph),
         mock.patch.object(tf.nn, "ctc_loss", plain_ctc_loss),
