@@ -30,7 +30,10 @@ _METADATA_IR_VERSION = 10  # the first in which a node has metadata
 
 _FETCH = "onnxcl_fetch_"
 _STRAIGHT_THROUGH = ("FakeQuant", "QuantizeAndDequantize")  # they round, but TensorFlow gives them a slope
-_UNSEEDED = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle")
+_UNSEEDED = (
+    *("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle"),
+    *("Multinomial", "RandomGamma", "RandomPoissonV2"),
+)
 
 
 @dataclass(frozen=True)

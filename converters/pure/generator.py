@@ -13,8 +13,6 @@ from tensorflow.python.ops import gen_random_ops
 
 from onnxcl.graph.graph import in_order
 
-_TRIES = 6  # for a number within two standard deviations; all of them fail once in 10⁸ times
-
 
 class Generator:
     def __init__(self, seed: Callable[[], int]) -> None:
@@ -80,11 +78,7 @@ def _normal(seed: Any, shape: Any, dtype: Any) -> Any:
 
 
 def _truncated_normal(seed: Any, shape: Any, dtype: Any) -> Any:
-    tries = tf.random.stateless_normal(tf.concat([[_TRIES], tf.cast(shape, tf.int32)], 0), seed, dtype=dtype)
-    chosen = tf.clip_by_value(tries[0], -2, 2)
-    for number in range(1, _TRIES):
-        chosen = tf.where(tf.abs(tries[number]) < 2, tries[number], chosen)
-    return chosen
+    return tf.random.stateless_truncated_normal(shape, seed, dtype=dtype)
 
 
 def _shuffled(seed: Any, value: Any) -> Any:
@@ -92,10 +86,15 @@ def _shuffled(seed: Any, value: Any) -> Any:
 
 
 def _categorical(seed: Any, logits: Any, num_samples: Any, output_dtype: Any = None) -> Any:
-    """The largest of the logits with Gumbel noise."""
-    rows, classes = tf.unstack(tf.shape(logits), 2)
-    noise = -tf.math.log(-tf.math.log(tf.random.stateless_uniform([rows, num_samples, classes], seed)))
-    return tf.argmax(tf.cast(logits, tf.float32)[:, None] + noise, -1, output_dtype or tf.int64)
+    return tf.random.stateless_categorical(logits, num_samples, seed, output_dtype)
+
+
+def _gamma(seed: Any, shape: Any, alpha: Any) -> Any:
+    return tf.random.stateless_gamma(tf.concat([shape, tf.shape(alpha)], 0), seed, alpha, dtype=alpha.dtype)
+
+
+def _poisson(seed: Any, shape: Any, rate: Any, dtype: Any) -> Any:
+    return tf.random.stateless_poisson(tf.concat([shape, tf.shape(rate)], 0), seed, rate, dtype)
 
 
 _DRAWS: dict[str, Callable[..., Any]] = {
@@ -105,4 +104,6 @@ _DRAWS: dict[str, Callable[..., Any]] = {
     "truncated_normal": _truncated_normal,
     "random_shuffle": _shuffled,
     "multinomial": _categorical,
+    "random_gamma": _gamma,
+    "random_poisson_v2": _poisson,
 }

@@ -15,6 +15,7 @@ from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
 from onnxcl.converters.pure.branches import selecting_branches
 from onnxcl.converters.pure.ctc_loss import plain_ctc_loss
+from onnxcl.converters.pure.distributions import plain_distributions
 from onnxcl.converters.pure.generator import Generator
 from onnxcl.converters.pure.partial_assignments import assigning_wholes
 from onnxcl.converters.pure.tapes import Recording, recorded_tapes
@@ -33,6 +34,7 @@ def pure_tracing(generator: Generator, keeps_branches: bool = False) -> Iterator
         selecting_branches(lambda: not keeps_branches or bool(recording.derivatives)),
         assigning_wholes(),
         generator.drawing(),
+        plain_distributions(),
         _inlining_functions(recording.graph),
         mock.patch.object(tf.nn, "ctc_loss", plain_ctc_loss),
         mock.patch.object(tf.math, "bincount", partial(_count_in_bins, tf.math.bincount)),
