@@ -13,6 +13,7 @@ from keras.src.losses import losses
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
+from onnxcl.converters.pure.augmentation import plain_augmentation
 from onnxcl.converters.pure.branches import selecting_branches
 from onnxcl.converters.pure.ctc_loss import plain_ctc_loss
 from onnxcl.converters.pure.distributions import plain_distributions
@@ -35,6 +36,7 @@ def pure_tracing(generator: Generator, keeps_branches: bool = False) -> Iterator
         assigning_wholes(),
         generator.drawing(),
         plain_distributions(),
+        plain_augmentation(),
         _inlining_functions(recording.graph),
         mock.patch.object(tf.nn, "ctc_loss", plain_ctc_loss),
         mock.patch.object(tf.math, "bincount", partial(_count_in_bins, tf.math.bincount)),
