@@ -12,10 +12,11 @@ import tensorflow as tf
 from keras.src.losses import losses
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.ops import gen_ctc_ops
 
 from onnxcl.converters.pure.augmentation import plain_augmentation
 from onnxcl.converters.pure.branches import selecting_branches
-from onnxcl.converters.pure.ctc_loss import plain_ctc_loss
+from onnxcl.converters.pure.ctc_loss import plain_ctc_loss, plain_sparse_ctc_loss
 from onnxcl.converters.pure.distributions import plain_distributions
 from onnxcl.converters.pure.generator import Generator
 from onnxcl.converters.pure.partial_assignments import assigning_wholes
@@ -39,6 +40,7 @@ def pure_tracing(generator: Generator, keeps_branches: bool = False) -> Iterator
         plain_augmentation(),
         _inlining_functions(recording.graph),
         mock.patch.object(tf.nn, "ctc_loss", plain_ctc_loss),
+        mock.patch.object(gen_ctc_ops, "ctc_loss", plain_sparse_ctc_loss),
         mock.patch.object(tf.math, "bincount", partial(_count_in_bins, tf.math.bincount)),
         mock.patch.object(_RNN, "_is_gpu_available", lambda: False),
         mock.patch.object(losses, "convert_binary_labels_to_hinge", _signed_labels),

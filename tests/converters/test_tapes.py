@@ -219,6 +219,54 @@ def test_a_hand_written_loop_trains_as_under_tf_function(settings):
 
 
 @slow
+def test_a_linear_system_has_tensorflows_gradient():
+    def program(w, frozen, x):
+        with tf.GradientTape() as tape:
+            matrix = tf.stack([w * [0, 1, 1], frozen * w, w * w])
+            y = tf.linalg.solve(matrix, x[:, None]) * tf.linalg.inv(matrix, adjoint=True)
+        return y, tape.gradient(y, w)
+
+    assert_as_tensorflow(program, X)
+
+
+@slow
+def test_a_variable_may_change_in_part():
+    def program(w, frozen, x):
+        w[1:].assign(w[:2] * x[0])
+        w[-1].assign(x[1] + w[2])
+        frozen.scatter_add(tf.IndexedSlices(x, tf.constant([2, 0, 2])))
+        frozen.scatter_max(tf.IndexedSlices(x[:1] + 9, tf.constant([1])))
+        frozen.scatter_nd_sub([[0], [0]], w[:2])
+        with tf.GradientTape() as tape:
+            y = w * w * frozen
+        w.scatter_nd_update([[1]], x[:1])
+        return tape.gradient(y, w)
+
+    assert_as_tensorflow(program, X)
+
+
+@slow
+def test_only_the_branch_that_is_taken_assigns_however_it_is_written():
+    def program(w, frozen, x):
+        def changing(amount):
+            return lambda: tf.identity(frozen.assign_add(slope * amount))
+
+        with tf.GradientTape() as tape:
+            y = w * w * x
+        slope, one = tape.gradient(y, w), tf.cast(x[0] == x[0], tf.int32)
+        for threshold in (0, 1):
+            if one > threshold and one < 5:
+                w[:1].assign(w[:1] + 1)
+            else:
+                w.assign_sub(slope if one > 0 else x)
+        listed = [tf.switch_case(index, [changing(1), changing(2), changing(4)]) for index in (one, one - 2)]
+        numbered = tf.switch_case(one + 1, {0: changing(8), 1: changing(16)}, default=changing(32))
+        return listed, numbered, tf.case([(one > 1, changing(64)), (one > 0, changing(128))], default=changing(256))
+
+    assert_as_tensorflow(program, X)
+
+
+@slow
 def test_unseeded_numbers_have_their_distributions_and_are_fresh_in_each_call():
     count = 20_000
 
@@ -259,3 +307,17 @@ def test_the_ctc_loss_and_its_gradient_are_tensorflows(blank):
     assert_as_tensorflow(
         program, tf.constant(normal(6, 4, 5)), tf.constant([[1, 1, 3], [3, 1, 0], [0, 0, 0], [3, 0, 0]])
     )
+
+
+@slow
+def test_the_ctc_loss_of_sparse_labels_and_its_gradient_are_tensorflows():
+    def program(w, frozen, logits, labels):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            lengths = tf.constant([[6], [4], [3], [5]]), tf.constant([[3], [2], [1], [3]])
+            first = tf.keras.backend.ctc_batch_cost(tf.cast(labels, tf.float32), tf.nn.softmax(logits), *lengths)
+            second = tf.compat.v1.nn.ctc_loss(tf.sparse.from_dense(labels), logits, [6] * 4, time_major=False)
+        return first, second, tape.gradient([first, second], logits)
+
+    labels = tf.constant([[1, 1, 3], [3, 0, 2], [0, 2, 0], [3, 99, 99]])
+    assert_as_tensorflow(program, tf.constant(normal(4, 6, 5)), labels)
