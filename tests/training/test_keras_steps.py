@@ -69,7 +69,7 @@ def test_steps_of_the_users_own_fit_and_validate_as_in_keras():
 
 
 @slow
-@pytest.mark.parametrize("noise", [tf.random.normal, keras.random.normal])
+@pytest.mark.parametrize("noise", [tf.random.normal, keras.random.normal, lambda shape: tf.random.gamma(shape, 0.5)])
 def test_such_a_run_resumes_to_the_same_bits_with_its_unseeded_noise(noise, tmp_path):
     def run(checkpoint, *callbacks):
         keras.utils.set_random_seed(0)
@@ -136,6 +136,47 @@ def test_a_stored_checkpoint_resumes_in_the_traced_optimizer(version, is_ours, t
     trainer = onnxcl.Trainer(ours, optimizer=onnxcl.Adam(0.1, amsgrad=True) if is_ours else None)
     history = trainer.fit(x, x[:, :2] ** 2, epochs=3, checkpoint=path, **QUIET).history
     assert history["loss"] == pytest.approx(theirs.fit(x, x[:, :2] ** 2, epochs=3, **QUIET).history["loss"], 1e-4)
+
+
+@slow
+def test_a_log_with_a_number_for_each_row_is_reported_as_their_mean():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data) | {"first": data[0][:, 0]}
+
+    model = Own([keras.Input((4,)), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    assert onnxcl.Trainer(model).fit(X, X[:, :1], **QUIET).history["first"] == [pytest.approx(X[-4:, 0].mean())]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in ("MixUp", "CutMix", "RandomPerspective", "Equalization")),
+        ("RandomElasticTransform", {"scale": (0.9, 1.0)}),
+        (
+            "RandomElasticTransform",
+            {"interpolation": "nearest", "fill_mode": "constant", "data_format": "channels_first"},
+        ),
+        ("AugMix", {"num_chains": 1, "chain_depth": 1}),
+    ],
+)
+def test_augmentation_in_a_step_draws_what_keras_draws(kind, options):
+    shape = (1, 24, 50) if "data_format" in options else (24, 50, 1) if "Elastic" in kind else (8, 8, 3)
+
+    class Augmented(keras.Sequential):
+        def train_step(self, data):
+            changed = self.augment({"images": data[0], "labels": data[1]}, training=True)
+            return super().train_step((changed["images"] / 255, changed["labels"]))
+
+    def make():
+        model = Augmented([keras.Input(shape), layers.Flatten(), layers.Dense(4)])
+        vars(model)["augment"] = getattr(layers, kind)(**options)  # Sequential would take it for its next layer
+        model.compile(optimizers.SGD(0.001), "mse")
+        return model
+
+    assert_fit_matches(make, np.float32(np.random.default_rng(0).integers(0, 256, (4, *shape))), X[:4])
 
 
 def test_workers_refuse_a_step_with_several_gradients():

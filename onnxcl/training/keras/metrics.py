@@ -102,10 +102,8 @@ class KerasMetrics:
         self._state = {f"metrics:{name}": x for name, x in named(variables).items()}
 
     def _log(self, name: str, value: Any) -> str:
-        if not value.shape.is_fully_defined():
-            raise UnsupportedError(
-                f"The size of '{name.partition(':')[2]}' in the logs depends on the batch. Reduce it to a number."
-            )
+        if not value.shape.is_fully_defined():  # a number for each row, of which Keras's progress bar shows the mean
+            value = tf.reduce_mean(tf.cast(value, tf.float32))
         value = value if value.dtype.is_integer else tf.cast(value, tf.float32)
         if name not in self._logged:
             with tf.init_scope():
