@@ -177,6 +177,55 @@ def test_a_summed_and_masked_loss_dropout_and_a_metric_that_keeps_a_maximum_are_
             trainer.close()  # so the model that is compiled again must start them anew
 
 
+def test_a_pytorch_module_learns_as_in_pytorch(ray):
+    import torch
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 3))
+
+    ours, theirs, x, y = build(), build(), torch.tensor(X[:16]), torch.tensor(Y[:16])
+    with onnxcl.RayTrainer(ours, workers=2, loss="cross_entropy", optimizer=onnxcl.SGD(0.1)) as trainer:
+        trainer.fit(x, y, 16, 2, verbose=0)
+        assert not ray.get(trainer._pool._actors[0].__ray_call__.remote(lambda _: "torch" in sys.modules))
+    optimizer = torch.optim.SGD(theirs.parameters(), 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(theirs(x), y).backward()
+        optimizer.step()
+    assert_close(*([x.numpy() for x in module.state_dict().values()] for module in (ours, theirs)), 1e-4)
+
+
+def test_a_keras_step_of_the_users_own_is_shared_or_refused_by_name():
+    import keras
+    import tensorflow as tf
+
+    from tests.training.test_keras_steps import Adversarial
+
+    class Noisy(keras.Sequential):
+        def train_step(self, x):
+            noise = keras.random.truncated_normal(tf.shape(x), seed=1) * keras.random.beta((), 2, 2, seed=2)
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(x + noise) - x) ** 2)
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"error": loss}
+
+    def build():
+        keras.utils.set_random_seed(0)
+        model = Noisy([keras.Input((4,)), keras.layers.Dense(4, "tanh")])
+        model.compile(keras.optimizers.Nadam(0.1))
+        return model
+
+    ours, theirs, options = build(), build(), {"batch_size": 7, "shuffle": False, "verbose": 0}
+    with onnxcl.RayTrainer(ours, workers=2) as trainer:
+        history, expected = (each.fit(X, **options).history for each in (trainer, theirs))
+        assert len(trainer._pool._actors) == 2
+    assert history["error"] == pytest.approx(np.float64(expected["error"]), rel=1e-4)
+    assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
+    with pytest.raises(onnxcl.UnsupportedError, match="Workers share a train_step with one gradient"):
+        onnxcl.RayTrainer(Adversarial(), workers=2).step(X)
+
+
 @pytest.mark.parametrize("local", [False, True])
 def test_batch_norm_is_the_whole_batchs_unless_it_is_local(local):
     nodes = [
