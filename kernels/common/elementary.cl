@@ -5,6 +5,15 @@
 {%- for factor in factors[1:] %}, {{ x }}, (float{{ n }}){{ factor }}f){% endfor %}
 {%- endmacro %}
 
+{# exp(x) as (less_one + 1) × power, for an x whose power of two is a normal float. #}
+{% macro reduced(n, x="x") %}
+{% set T = "float" ~ n %}
+    const {{ T }} shifted = multiply_add{{ n }}({{ x }}, ({{ T }})1.44269504f, ({{ T }})(ROUNDER + 127)), whole = shifted - (ROUNDER + 127);
+    const {{ T }} r = multiply_add{{ n }}(whole, ({{ T }})2.12194440e-4f, multiply_add{{ n }}(whole, ({{ T }})-0.693359375f, {{ x }}));
+    const {{ T }} rest = {{ polynomial(n, "r", [0.00138146162, 0.00836871935, 0.041668388, 0.166665206, 0.499999934]) }};
+    const {{ T }} less_one = multiply_add{{ n }}(rest, r * r, r), power = as_{{ T }}(as_uint{{ n }}(shifted) << 23);
+{% endmacro %}
+
 {% macro functions(n) %}
 {% set T = "float" ~ n %}
 // Adding this leaves a float's nearest whole number in its lowest bits.
@@ -23,6 +32,12 @@ HELPER {{ T }} own_exp{{ n }}({{ T }} given) {
     const {{ T }} y = (multiply_add{{ n }}(rest, r * r, r) + 1) * as_{{ T }}(one << 23) * as_{{ T }}((both - one) << 23);
     return given < -103.97f ? ({{ T }})0 : y;
 }
+// For a softmax: `given` is at most 0, and what would be denormal is 0.
+HELPER {{ T }} decay{{ n }}({{ T }} given) {
+    const {{ T }} x = given < -87.0f ? ({{ T }})-87 : given;
+    {{ reduced(n) }}
+    return given < -87.0f ? ({{ T }})0 : multiply_add{{ n }}(less_one, power, power);
+}
 HELPER {{ T }} own_erf{{ n }}({{ T }} x) {
     const {{ T }} square = x * x, size = fabs(x) < 4.0f ? fabs(x) : ({{ T }})4;
     const {{ T }} near = {{ polynomial(n, "square", [-0.000609028702, 0.00501194908, -0.0267788998, 0.112821406, -0.376125233, 0.128379154]) }};
@@ -33,7 +48,9 @@ HELPER {{ T }} own_erf{{ n }}({{ T }} x) {
     return fabs(x) >= 0.9f ? with_sign{{ n }}(far, x) : multiply_add{{ n }}(near, x, x);
 }
 HELPER {{ T }} own_tanh{{ n }}({{ T }} x) {
-    const {{ T }} square = x * x, far = 1 - 2 / (own_exp{{ n }}(2 * fabs(x)) + 1);
+    const {{ T }} square = x * x, twice = fabs(x) < 10.0f ? 2 * fabs(x) : ({{ T }})20;
+    {{ reduced(n, "twice") }}
+    const {{ T }} far = 1 - 2 / multiply_add{{ n }}(less_one, power, power + 1);
     const {{ T }} near = {{ polynomial(n, "square", [-0.00570490893, 0.0206390206, -0.0537396957, 0.13331442, -0.333332819]) }};
     return with_sign{{ n }}(fabs(x) >= 0.625f ? far : multiply_add{{ n }}(near * square, fabs(x), fabs(x)), x);
 }

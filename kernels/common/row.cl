@@ -29,7 +29,10 @@
 {% endmacro %}
 
 {% macro row(lanes, team=1) %}
-{{ hooks.strip(lanes) if rows.strip > 1 else reduce_and_store(lanes, team) }}
+{% if rows.is_tiled %}
+AS_WRITTEN for (idx neighbour = 0; neighbour < {{ rows.strip }}; neighbour++)
+{% endif %}
+{{ hooks.strip(lanes) if rows.strip > 1 and not rows.is_tiled else reduce_and_store(lanes, team) }}
 {% endmacro %}
 
 {% macro reduce_and_store(lanes, team) %}

@@ -45,7 +45,7 @@ for (int row = 0; row < height; row++) {
     {{ fold("high", "highs", "MAX({}, {})") }}
     {{ V }} total = totals[row];
     if (high > peaks[row]) {
-        const {{ V }} scale = own_exp{{ lanes }}(peaks[row] - high);
+        const {{ V }} scale = decay{{ lanes }}(peaks[row] - high);
         total *= scale;
         #pragma unroll
         for (int n = 0; n < {{ along_columns }}; n++) sums[row].vectors[n] *= scale;
@@ -54,7 +54,7 @@ for (int row = 0; row < height; row++) {
     // While every key so far is masked out, there is no peak to measure from.
     const float from = high == -INFINITY ? 0 : high;
     #pragma unroll
-    for (int n = 0; n < {{ along_keys }}; n++) total += scores[row].vectors[n] = own_exp{{ lanes }}(scores[row].vectors[n] - from);
+    for (int n = 0; n < {{ along_keys }}; n++) total += scores[row].vectors[n] = decay{{ lanes }}(scores[row].vectors[n] - from);
     totals[row] = total;
     {% if hooks.factor is not none %}
     const idx m = top + row;

@@ -188,6 +188,7 @@ class Block:
             return self.define(node.dtype, 1, row.decode.format(f"{pointer}[{self.kernel.text(offset)}]", n=""))
         first = offset - lane(self.lanes)
         if LANE in names(first):
+            self.kernel.strided_reads.append(offset)
             return self.each_lane(node, index)
         return self.define(node.dtype, self.lanes, row.decode.format(self._stored_vector(node, first), n=self.lanes))
 

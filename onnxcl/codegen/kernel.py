@@ -74,6 +74,7 @@ class Kernel:
         self.local_bytes = 0
         self.used_sizes: set[str] = set()
         self.split_loads = self.split_stores = 0  # vector accesses that had to go lane by lane
+        self.strided_reads: list[Dim] = []  # the offsets of those loads that only stride through memory
         self.magnitudes: set[Dim] = set()  # that its index arithmetic can reach
         self.divided: set[str] = set()  # the symbols that stand in a division
 

@@ -12,7 +12,7 @@ from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Kernel, Rendered, size_of
 from onnxcl.codegen.scalars import Value, c_type, call, literal
 from onnxcl.codegen.walk import Walk, scalar_walk, vector_walks
-from onnxcl.graph.dims import Shape, ceil_div, hint, multiple_of, product, same, smaller
+from onnxcl.graph.dims import Shape, ceil_div, hint, index_symbol, multiple_of, product, same, smaller, terms
 from onnxcl.graph.primitives import Map, Reduce
 from onnxcl.graph.updates import Write
 from onnxcl.graph.views import Window
@@ -21,6 +21,7 @@ from onnxcl.plan.target import Target
 _CPU_CHUNK = 2048  # elements that a CPU takes at a time, to pay for working out where they are
 _CPU_TASK = 16384  # elements that are worth waking another core for
 _LONG_FOLD = 49  # elements; more than any window that a strip spells out
+_LINE = 16  # floats in a cache line
 _GROUP, _LARGEST_GROUP = 256, 1024  # work-items
 _STRIPS = (4, 7, 5, 3, 2)  # neighbours that are taken together, the best first
 
@@ -93,7 +94,8 @@ class Hooks:
 def render_loops(group: Group, setting: Setting) -> Rendered:
     rows, columns = _choose_walks(group, setting)
     kernel, target = Kernel(group, setting), setting.target
-    rows = replace(rows, strip=_strip(Hooks(kernel, rows, columns), target))
+    if not rows.is_tiled:
+        rows = replace(rows, strip=_strip(Hooks(kernel, rows, columns), target))
     variables = {"hooks": Hooks(kernel, rows, columns), "rows": rows, "columns": columns}
     folded = product(columns.shape)
     if target.backend == "cpu":
@@ -178,6 +180,18 @@ def _team(rows: Walk, columns: Walk, size: int, target: Target) -> int:
     return team
 
 
+def _tiled(rows: Walk, trial: Kernel) -> Walk | None:
+    """For a transposition on a CPU: lanes that stride through a tensor then use up each cache line that they touch."""
+    if not rows.loops or len(trial.strided_reads) < trial.split_loads:
+        return None
+    name, size = rows.loops[-1]
+    (step,) = terms(index_symbol(name, size))
+    if any(terms(offset).get(step) != 1 for offset in trial.strided_reads):
+        return None
+    strip = next((strip for strip in range(_LINE, 1, -1) if multiple_of(size, strip)), 1)
+    return replace(rows, strip=strip, is_tiled=True)
+
+
 def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
     """The widest vectors, along the longest runs, that the kernel's loads and stores all suit."""
     first = (group.anchors or group.outputs)[0]
@@ -214,4 +228,6 @@ def _choose_walks(group: Group, setting: Setting) -> tuple[Walk, Walk]:
             return row_walk, column_walk
         if setting.target.backend == "gpu" and not group.anchors and len(walk.widths) == 1:
             second_best = second_best or (row_walk, column_walk)  # wide stores still pay there
+        elif setting.target.backend == "cpu" and not group.anchors and (tiled := _tiled(row_walk, trial)):
+            second_best = second_best or (tiled, column_walk)
     return second_best or (plain_rows, plain_columns)

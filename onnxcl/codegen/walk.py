@@ -17,6 +17,7 @@ class Walk:
     lead: int
     lanes: int
     strip: int = 1  # neighbours along the innermost loop that are taken together
+    is_tiled: bool = False  # whether a loop goes through them, for each vector. Otherwise they are spelled out
 
     @property
     def loops(self) -> list[tuple[str, Dim]]:
@@ -54,8 +55,9 @@ class Walk:
     def count(self, lanes: int) -> Dim:
         return self.vectors if lanes == self.lanes else self.tail
 
-    def index(self, lanes: int, neighbour: int = 0) -> Shape:
+    def index(self, lanes: int, neighbour: Dim = 0) -> Shape:
         """The position that the loop variables stand for, in the body or in the tail."""
+        neighbour = index_symbol("neighbour", self.strip) if self.is_tiled else neighbour
         step = index_symbol(self.prefix, self.count(lanes))
         offset = step * lanes + lane(lanes) if lanes == self.lanes else self.vectors * self.lanes + step
         positions = {name: index_symbol(name, size) for name, size in self.loops}

@@ -6,8 +6,9 @@ from onnxcl.compiler import winograd
 from onnxcl.compiler.products import addressable, contract_in_parts, is_tiled, matmul, operands_for
 from onnxcl.graph.dims import hint, product, same
 from onnxcl.graph.dtypes import FLOAT32, widened
-from onnxcl.graph.primitives import Conv, Correlate
+from onnxcl.graph.primitives import Conv, Copy, Correlate
 from onnxcl.graph.tensor import Tensor
+from onnxcl.graph.views import Pad, Permute
 from onnxcl.plan.target import Target
 
 _MANY = 64
@@ -21,6 +22,8 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
         return winograd.convolve(x, weights, op.dilations, size, target)
     *kernel, run, features = weights.shape
     taps, columns, space = product(kernel), features // op.groups, len(kernel)
+    if target.backend == "cpu" and op.groups > 1 and same(run, 1):
+        x = _channels_last(x)
     x = x.reshape((*x.shape[:-1], op.groups, run))
 
     def windows(image: Tensor) -> Tensor:
@@ -47,6 +50,13 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
 
     left = addressable(x, as_left, operands, target)
     return contract_in_parts(left, right, operands, "along", target).permute((1, 0, 2))
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """Transposed into memory if it lies otherwise, since each element is read for every tap."""
+    if isinstance(x.op, Pad):
+        return Tensor.make(x.op, _channels_last(x.inputs[0]))
+    return Tensor.make(Copy(), x) if isinstance(x.op, Permute) and x.op.order[-1] != x.rank - 1 else x
 
 
 def correlation(op: Correlate, x: Tensor, g: Tensor, target: Target) -> Tensor:

@@ -91,7 +91,7 @@ class Runner:
             values.update(call.known)
             for task in variant.tasks:
                 if isinstance(task, int):
-                    values.update(self._drive(task, variant, values, calls, repeats))
+                    values.update(self._drive(task, variant, values, calls, repeats, to_host))
                 else:
                     values.update(task.run({name: on_host(values[name]) for name in task.reads if name in values}))
             if not is_done:
@@ -105,12 +105,13 @@ class Runner:
         return sum(map(math.prod, call.frame.shapes)) <= _FEW_RESULTS
 
     def _drive(
-        self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int
+        self, number: int, variant: Variant, values: Mapping[str, Any], calls: list[Call], repeats: int, to_host: bool
     ) -> dict[str, Any]:
         from onnxcl.engine.drivers import Body, drive
 
         model, node, device = self.model, self.model.nodes[number], self.context.device
         is_branch = node.op_type == "If"  # which runs once, and only after its condition has been read
+        is_on_host = to_host and self.context.shares_memory  # which then costs no copy
 
         def bound(attribute: str, body: Model) -> Body:
             runner = self._body(number, attribute)
@@ -125,7 +126,7 @@ class Runner:
 
             def run(*inputs: Any) -> list[Any]:
                 feed = captured() | body.bind(inputs)
-                results, inner = runner.run(feed, to_host=False, repeats=repeats, may_wait=is_branch)
+                results, inner = runner.run(feed, to_host=is_on_host, repeats=repeats, may_wait=is_branch)
                 calls.extend(inner)
                 return [results[value.name] for value in body.outputs]
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from onnxcl.errors import ModelError, UnsupportedError
 from onnxcl.graph.algorithms import scatter
-from onnxcl.graph.dtypes import FLOAT32, INT32, INT64
-from onnxcl.graph.tensor import Tensor, concat, constant, full
+from onnxcl.graph.dtypes import FLOAT32, INT32, INT64, Data
+from onnxcl.graph.tensor import Tensor, concat, constant, full, iota, where
 from onnxcl.operators.axes import along
 from onnxcl.operators.registry import operator
 
@@ -46,7 +46,7 @@ def tf_idf_vectorizer(
     for length, pool in enumerate(pools, 1):
         strides = max_skip_count + 1 if length > 1 else 1
         wanted = min_gram_length <= length <= max_gram_length
-        counts.append(_occurrences(rows, constant(pool.reshape(-1, length)), strides if wanted else 0))
+        counts.append(_occurrences(rows, pool.reshape(-1, length), strides if wanted else 0))
     scores = concat(counts, 0).cast(FLOAT32)
     scores = scores.minimum(1) if mode == "IDF" else scores
     if weights and mode != "TF":
@@ -55,13 +55,31 @@ def tf_idf_vectorizer(
     return y.move_axis(0, 1).reshape((*x.shape[:-1], width))
 
 
-def _occurrences(rows: Tensor, grams: Tensor, strides: int) -> Tensor:
+def _occurrences(rows: Tensor, grams: Data, strides: int) -> Tensor:
     """[n-grams, rows]: how often each occurs with its tokens 1, 2, … or `strides` apart."""
-    count, length = grams.shape
-    total = full((count, rows.shape[0]), 0, INT32)
-    for stride in range(1, strides + 1):
-        if (length - 1) * stride >= rows.shape[1]:
-            break
-        matches = rows.window(1, length, 1, stride).equal(grams.reshape((count, 1, 1, length))).min(-1)
-        total = total + matches.cast(INT32).sum(-1)
-    return total
+    (count, length), lines = grams.shape, rows.shape[0]
+    strides = sum(1 for stride in range(1, strides + 1) if (length - 1) * stride < rows.shape[1])
+    if not count or not strides:
+        return full((count, lines), 0, INT32)
+    # Each n-gram is numbered by the number of its beginning and that of its last token. What is not in the pool gets
+    # the number after the last, and so does all that begins with it.
+    vocabulary, words = np.unique(grams, return_inverse=True)
+    words, tokens = words.reshape(grams.shape), _place_in(vocabulary, rows)
+    windows = concat([tokens.window(1, length, 1, stride) for stride in range(1, strides + 1)], 1)
+    parts = [windows.slice(2, place, 1).reshape(windows.shape[:2]) for place in range(length)]
+    base, known, numbers, found = len(vocabulary) + 1, vocabulary, words[:, 0], parts[0]
+    for place in range(1, length):
+        known, numbers = np.unique(numbers * base + words[:, place], return_inverse=True)
+        found = _place_in(known, found * base + parts[place])
+    places = found * lines + along(iota(lines), 0, 2)
+    totals = scatter(full([(len(known) + 1) * lines], 0, INT32), [places], full(places.shape, 1, INT32), "add")
+    return totals.reshape((len(known) + 1, lines)).gather(0, constant(numbers, INT64))
+
+
+def _place_in(ordered: Data, keys: Tensor) -> Tensor:
+    """By bisection. A key that is missing gets the place after the last."""
+    table, size, low = constant(ordered, INT64), len(ordered), constant(0, INT64)
+    while size > 1:
+        low = low + (table.gather(0, low + size // 2) <= keys).cast(INT64) * (size // 2)
+        size -= size // 2
+    return where(table.gather(0, low).equal(keys), low, len(ordered))
