@@ -15,7 +15,7 @@ for (int n = 0; n < {{ vectors }}; n += {{ wide }}) {
     {{ V }} sum{{ i }}_{{ j }} = {{ is_first }} ? ({{ V }})0 : {{ sums }}[row + {{ i }}].vectors[n + {{ j }}];
     {% endfor %}
     {% endfor %}
-    #pragma unroll 1
+    #pragma unroll 4
     for (size_t k = 0; k < {{ terms }}; k++) {
         {% for i in range(down) %}
         {% for j in range(wide) %}

@@ -9,7 +9,7 @@ const uint per_iteration = table[0], tasks = (uint)({{ c(iterations) }}) * per_i
 enum { FIRST, WORKERS, WAITS_FOR, FUNCTION, LENGTH, ARGUMENTS };
 bool is_mine = false;
 for (uint task = *claimed; task < tasks; task = (is_mine = !is_mine) ? atomic_inc(claimed) : *claimed) {
-    const uint iteration = task / per_iteration, place = task % per_iteration;
+    const uint lap = task / per_iteration, place = task % per_iteration;
     if (place < step[FIRST]) step = table + 1;
     while (place >= step[FIRST] + step[WORKERS]) step += step[LENGTH];
     uint spins = 0;
@@ -19,11 +19,11 @@ for (uint task = *claimed; task < tasks; task = (is_mine = !is_mine) ? atomic_in
     atomic_add(finished, 0);  // which orders what follows after the wait
     // Each thread takes the same part of every step if it can, and so finds its own results in its core's cache.
     uint part = worker * step[WORKERS] / workers;
-    while (atomic_xchg(taken + step[FIRST] + part, iteration + 1) == iteration + 1) part = (part + 1) % step[WORKERS];
+    while (atomic_xchg(taken + step[FIRST] + part, lap + 1) == lap + 1) part = (part + 1) % step[WORKERS];
     switch (step[FUNCTION]) {
     {% for types in signatures %}
     case {{ loop.index0 }}:
-        $name_{{ loop.index0 }}({% for type in types %}(global {{ type }} *)memory[step[ARGUMENTS + {{ loop.index0 }}]], 0, {% endfor %}part, step[WORKERS], iteration);
+        $name_{{ loop.index0 }}({% for type in types %}(global {{ type }} *)memory[step[ARGUMENTS + {{ loop.index0 }}]], 0, {% endfor %}part, step[WORKERS], {{ "iteration" if in_loop else "lap" }});
         break;
     {% endfor %}
     }

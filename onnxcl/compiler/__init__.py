@@ -19,6 +19,7 @@ from onnxcl.compiler.round_correctly import round_correctly
 from onnxcl.compiler.schedule import schedule
 from onnxcl.compiler.separate_pools import separate_pools
 from onnxcl.compiler.sink_permutes import sink_permutes
+from onnxcl.compiler.split_batch import split_batch
 from onnxcl.compiler.trust_indices import trust_indices
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.updates import Write
@@ -34,6 +35,8 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = (), upd
     graph = drop_marks(graph)
     if target.options.sink_permutes:
         graph = sink_permutes(graph)
+    if target.backend == "cpu" and target.options.fuse:
+        graph = split_batch(graph, target)
     target = replace(target, keeps_cache=any(isinstance(x.op, Write) for x in graph.outputs.values()))
     graph = pack_weights(graph, target)
     if target.options.fold_scales:

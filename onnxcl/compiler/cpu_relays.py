@@ -1,6 +1,7 @@
 """Which of a CPU's kernels share a launch, and which of those launches share their code."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from onnxcl.codegen.cpu_relay import OWN_ARGUMENTS, most_steps, render_cpu_relay, with_steps
@@ -19,13 +20,14 @@ _FUNCTIONS = 16  # that a launch adds to the code, so that several cores can bui
 
 
 def relayed_loop(steps: list[RenderedGroup], iterations: Dim, setting: Setting) -> list[RenderedGroup]:
+    """All of its iterations in one launch, or else each as any other series of kernels."""
     work = hint(sum(flops(step.group) for step in steps))
     if (
         work > _SHORT_ITERATION
         or len(_arguments(steps)) > _room(setting)
         or len(steps) > most_steps(setting.target.cores)
     ):
-        return steps
+        return relayed(steps, setting)
     if iterations * max(work, len(steps) * 8 * _LONGEST_LOOP // 2**31) >= _LONGEST_LOOP:
         return steps
     return list(_launches([steps], iterations, setting))
@@ -37,7 +39,7 @@ def relayed(steps: list[RenderedGroup], setting: Setting) -> list[RenderedGroup]
     is_wanted = setting.target.options.relays or (len(steps) >= _LEAST_STEPS and (is_token or not setting.sizes))
     if not is_wanted or setting.target.options.relays is False:
         return steps
-    return list(_launches(list(_runs(steps, setting)), 1, setting))
+    return list(_launches(list(_runs(steps, setting)), None, setting))
 
 
 def _runs(steps: list[RenderedGroup], setting: Setting) -> Iterator[list[RenderedGroup]]:
@@ -63,12 +65,16 @@ def _runs(steps: list[RenderedGroup], setting: Setting) -> Iterator[list[Rendere
         yield run
 
 
-def _launches(runs: list[list[RenderedGroup]], iterations: Dim, setting: Setting) -> Iterator[RenderedGroup]:
-    """A run shares the kernel of earlier ones if that has most of its functions, so that few are built twice."""
+def _launches(runs: list[list[RenderedGroup]], iterations: Dim | None, setting: Setting) -> Iterator[RenderedGroup]:
+    """A run shares the kernel of earlier ones if that has most of its functions, so that few are built twice.
+
+    With `iterations`, a launch repeats its steps itself.
+    """
+    outer = runs[0][0].group.loop if iterations is None else None  # the loop that repeats the launches
     families: list[dict[str, Rendered]] = []
     members: dict[int, int] = {}
     for number, run in enumerate(runs):
-        if len(run) > 1 or run[0].group.loop:
+        if len(run) > 1 or iterations is not None:
             own = {step.kernel.name: step.kernel for step in run}
             shared = [len(own.keys() & family.keys()) for family in families]
             if 3 * max(shared, default=0) < len(own):
@@ -79,14 +85,15 @@ def _launches(runs: list[list[RenderedGroup]], iterations: Dim, setting: Setting
     kernels = []
     for place, family in enumerate(families):
         most = max(len(_arguments(runs[number])) for number, own in members.items() if own == place)
-        kernels.append(render_cpu_relay(list(family.values()), most, iterations, setting))
+        kernels.append(render_cpu_relay(list(family.values()), most, iterations, outer, setting))
     for number, run in enumerate(runs):
         if number not in members:
             yield run[0]
             continue
         kernel, functions = kernels[members[number]], list(families[members[number]].values())
-        kernel = with_steps(kernel, functions, [x.group for x in run], [x.kernel for x in run], setting.target.cores)
-        yield RenderedGroup(together(run), kernel, iterations)
+        groups, steps = [x.group for x in run], [x.kernel for x in run]
+        kernel = with_steps(kernel, functions, groups, steps, setting.target.cores, repeats=iterations is not None)
+        yield RenderedGroup(replace(together(run), loop=outer), kernel, run[0].iterations)
 
 
 def _arguments(steps: list[RenderedGroup]) -> set[Argument | None]:

@@ -16,6 +16,7 @@ class CpuCosts(NamedTuple):
     bytes_per_cycle: int
     weight_bytes_per_cycle: int  # for all cores together, since weights come from the memory that they share
     cache_bytes: int  # what may be expected to stay in a core's second-level cache
+    shared_cache_bytes: int  # the largest tensor that gains from the last cache, for each core
     multiplies_per_cycle: int  # of vectors
     multiplies_in_flight: int  # a step with fewer is bound by their latency
     load: float  # as a fraction of a multiply

@@ -96,7 +96,8 @@ class Executable:
         self._pool = context.new_pool()  # results that the caller has dropped, for later calls of about their size
         self._results = ResultPool(context)
         self._weights: list[Weight] = []
-        self._retire = finalize(self, _retire, context, self._pool, self._weights, self._shared)
+        self._arenas: list[Buffer] = []
+        self._retire = finalize(self, _retire, context, self._pool, self._weights, self._arenas, self._shared)
         with driver_errors("preparing kernels"):
             self._programs, self.kernels_built = build(context, plan.prelude, plan.kernels, binaries, threads)
             self._create_kernels(plan)
@@ -306,20 +307,22 @@ class Executable:
         sizes = [capacities[number] for number in self._framer.scratch]
         places, arenas = plan_memory(self.plan.scratch, sizes, self.context.allocation_bytes)
         self._bound = {key: buffer for key, buffer in self._bound.items() if key.space != "scratch"}
+        _drop(self.context, self._arenas)
         try:
-            buffers = self.context.allocate_all(arenas)
+            self._arenas += self.context.allocate_all(arenas)
         except OutOfMemory:
             if not any(old):
                 raise
             return self._make_room(needs)  # without headroom
         for number, place in enumerate(places):
-            self._bind(Binding("scratch", number), buffers[place.arena], place.offset)
+            self._bind(Binding("scratch", number), self._arenas[place.arena], place.offset)
         self._capacities, self.arena_bytes = capacities, sum(arenas)
 
     def _shed(self) -> None:
         """Give back what calls have grown. A buffer that fails only when it is used would fail the smaller ones too."""
         self._bound = {key: x for key, x in self._bound.items() if key.space in ("weight", "sizes", "counters")}
         self._staging, self._capacities, self._frame, self._fast_path, self.arena_bytes = {}, None, None, None, 0
+        _drop(self.context, self._arenas)
         self._shared.clear()
         self._results.clear()
         self._pool.free_held()
@@ -399,10 +402,18 @@ def _round_up_to_bucket(size: int) -> int:
     return size // step * step + step - 1
 
 
-def _retire(context: Context, pool: MemoryPool, weights: list[Weight], shared: dict[Any, Any]) -> None:
-    """Weights that lie in the host's memory must outlast the kernels that are still queued."""
-    pool.stop_holding()
-    if any(weight.buffer.hostbuf is not None for weight in weights):
+def _drop(context: Context, buffers: list[Buffer]) -> None:
+    """Those that lie in the host's memory must outlast the kernels that are still queued."""
+    if any(buffer.hostbuf is not None for buffer in buffers):
         context.drain()
+    buffers.clear()
+
+
+def _retire(
+    context: Context, pool: MemoryPool, weights: list[Weight], arenas: list[Buffer], shared: dict[Any, Any]
+) -> None:
+    pool.stop_holding()
+    _drop(context, [weight.buffer for weight in weights])
+    _drop(context, arenas)
     weights.clear()
     shared.clear()

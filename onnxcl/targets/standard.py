@@ -18,6 +18,7 @@ CPU_COSTS = CpuCosts(
     bytes_per_cycle=10,
     weight_bytes_per_cycle=6,
     cache_bytes=512 * 1024,
+    shared_cache_bytes=10 * 2**20,
     multiplies_per_cycle=2,
     multiplies_in_flight=8,
     load=0.5,

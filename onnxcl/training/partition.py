@@ -8,22 +8,20 @@ shard, the shard's statistics stand for the batch's.
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import TypeAlias
+from functools import partial
 
 from onnxcl.gradients import gradients, with_histories
 from onnxcl.gradients.sweep import active_nodes
 from onnxcl.graph.algorithms import loop_number
-from onnxcl.graph.dims import Dim, Shape, divide, product
+from onnxcl.graph.dims import Dim, Shape, product
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.node import building
-from onnxcl.graph.primitives import Constant, Gather, Input, Reduce, replaced
+from onnxcl.graph.primitives import Input, replaced
 from onnxcl.graph.recurrence import InLoop
 from onnxcl.graph.sharding import Layout, Sharding
-from onnxcl.graph.tensor import Tensor, full, iota
-from onnxcl.graph.views import Broadcast, Permute, Reshape, Slice
+from onnxcl.graph.shards import Piece, needs, rebuilt, repeats
+from onnxcl.graph.tensor import Tensor, full
 from onnxcl.training import step
-
-Piece: TypeAlias = tuple[Tensor, Layout | None]  # a node's shard, or all of it
 
 
 class Partition:
@@ -75,15 +73,15 @@ class Partition:
             parts: dict[Tensor, Tensor] = {}
             loops = defaultdict[int, int](loop_number)  # the driver's numbers are not unique in this process
             roots = {name: (x, self.sharding.layouts.get(x)) for name, x in self.cut.items()}
-            for node, layout in in_order((roots[name] for name in (*wanted, *weighed)), self._needs):
-                scope.origin, inputs = node.origin, [built[piece] for piece in self._needs((node, layout))]
+            for node, layout in in_order((roots[name] for name in (*wanted, *weighed)), partial(needs, self.sharding)):
+                scope.origin, inputs = node.origin, [built[piece] for piece in needs(self.sharding, (node, layout))]
                 operands = self.sharding.operands(node, layout)
                 if layout is not None and operands is None:
                     built[node, layout] = _rows_of(inputs[0], layout, first, count)
                 elif isinstance(node.op, InLoop):
                     built[node, layout] = Tensor.make(replace(node.op, loop=loops[node.op.loop]), *inputs)
                 else:
-                    built[node, layout] = _rebuilt(node, inputs, layout, next(iter(operands or ()), None), count)
+                    built[node, layout] = rebuilt(node, inputs, layout, next(iter(operands or ()), None), count)
                 if node in self.sharding.sums and layout is None:
                     parts[node] = built[node, None]
                     built[node, None] = parts[node] * self.sharding.rows / count  # only batch norm reads it
@@ -123,54 +121,16 @@ class Partition:
 
         return self._graph.rewrite(rule)
 
-    def _needs(self, piece: Piece) -> list[Piece]:
-        node, operands = piece[0], self.sharding.operands(*piece)
-        return [(node, None)] if operands is None else list(zip(node.inputs, operands, strict=True))
-
 
 def _on_cut(x: Tensor, layout: Layout | None, count: Dim) -> Shape:
     """The shape in which `count` rows of `x` travel."""
     if layout is None:
         return x.shape
     each = layout.run * product(x.shape[layout.axis + 1 :])
-    return product(x.shape[: layout.axis]) * _repeats(x, layout), count, each
-
-
-def _repeats(x: Tensor, layout: Layout) -> Dim:
-    return divide(x.shape[layout.axis], layout.rows * layout.run)[0]
+    return product(x.shape[: layout.axis]) * repeats(x, layout), count, each
 
 
 def _rows_of(x: Tensor, layout: Layout, first: Dim, count: Dim) -> Tensor:
-    axis, repeats = layout.axis, _repeats(x, layout)
-    rows = x.reshape(replaced(x.shape, axis, repeats, layout.rows, layout.run)).slice(axis + 1, first, count)
-    return rows.reshape(replaced(x.shape, axis, repeats * count * layout.run))
-
-
-def _rebuilt(node: Tensor, inputs: list[Tensor], layout: Layout | None, source: Layout | None, count: Dim) -> Tensor:
-    """The node's primitive, for `count` rows. `source` is the layout of its first input."""
-    op = node.op
-    if isinstance(op, Constant):  # a large one is known by its address, which differs in another process
-        return Tensor.of(op.value, op.dtype)
-    if isinstance(op, Reduce):
-        return inputs[0].reduce(op.function, op.axes, keepdims=True)
-    if layout is None:
-        return Tensor.make(op, *inputs)
-
-    def scaled(size: Dim) -> Dim:
-        return divide(size, layout.rows)[0] * count
-
-    shape = replaced(node.shape, layout.axis, scaled(node.shape[layout.axis]))
-    if isinstance(op, Input):
-        return Tensor.make(Input(op.name, shape, op.dtype))
-    if isinstance(op, Reshape):
-        return inputs[0].reshape(shape)
-    if isinstance(op, Broadcast):
-        return inputs[0].broadcast_to(shape)
-    if isinstance(op, Permute):
-        return inputs[0].permute(op.order)
-    if isinstance(op, Slice) and op.axis == layout.axis:
-        return inputs[0].slice(op.axis, scaled(op.start), scaled(op.size))
-    if isinstance(op, Gather) and source and 0 <= (number := source.axis - op.axis) < len(inputs) - 1:
-        index = inputs[1 + number]  # which counts the batch's rows, and must count the shard's
-        inputs[1 + number] = iota(index.size, index.dtype).reshape(index.shape)
-    return Tensor.make(op, *inputs)
+    axis, times = layout.axis, repeats(x, layout)
+    rows = x.reshape(replaced(x.shape, axis, times, layout.rows, layout.run)).slice(axis + 1, first, count)
+    return rows.reshape(replaced(x.shape, axis, times * count * layout.run))

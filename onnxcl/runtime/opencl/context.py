@@ -211,13 +211,21 @@ class Context:
         return self._buffer(cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, contents.nbytes, as_bytes(contents))
 
     def allocate_all(self, sizes: list[int]) -> list[cl.Buffer]:
-        """Buffers that are needed together. A CPU's driver grants too many, and the process is then killed."""
+        """Buffers that are needed together. A CPU's driver grants too many, and the process is then killed.
+
+        A CPU's lie in NumPy's memory, which has huge pages. So they must be kept until the work on them is done.
+        """
         if sum(sizes) > self.device.memory:
             raise OutOfMemory(
                 f"The model's intermediate tensors need {sum(sizes):,} bytes of memory, but {self.device.name} has "
                 f"{self.device.memory:,}. Try a smaller batch."
             )
-        return [self.allocate(size) for size in sizes]
+        if not self.shares_memory:
+            return [self.allocate(size) for size in sizes]
+        for size in sizes:
+            self.check_size(size)
+        with driver_errors(f"allocating {sum(sizes):,} bytes"):
+            return [self.wrap(aligned_bytes(max(size, 1))) for size in sizes]
 
     def check_size(self, size: int) -> None:
         self.check()
