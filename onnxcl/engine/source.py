@@ -199,7 +199,7 @@ def _from_file(given: str | os.PathLike[str]) -> Source:
                 source.identity = identity
                 return source
 
-    from onnxcl.importer.model import Model, load_external
+    from onnxcl.importer.model import Model, external_bytes
     from onnxcl.importer.protos import model_blocks
 
     proto, files, digests = _outline(given, digest)
@@ -209,7 +209,7 @@ def _from_file(given: str | os.PathLike[str]) -> Source:
         origins.claim_for_files(identity, path, files.values())
 
         def blocks() -> Blocks:
-            yield from model_blocks(proto, partial(load_external, path=Path(given)))
+            yield from model_blocks(proto, partial(external_bytes, path=Path(given)))
             if not _is_steady(given, files, digests):  # what was read must not be stored as something else
                 raise OSError("the model changed while it was read")
 
@@ -217,10 +217,12 @@ def _from_file(given: str | os.PathLike[str]) -> Source:
         cache.store_blocks("models", "", blocks(), identity)
         copy = cache.load_blocks("models", "", identity)
     if copy is None:
-        source = Source(Model(_filled(proto, given)))
-        if _is_steady(given, files, digests):
-            source.identity = identity
-            origins.claim_for_files(identity, path, files.values())
+        proto = _filled(proto, given)
+        if not _is_steady(given, files, digests):
+            return Source(Model(given))  # its weights may have moved within the file
+        source = Source(Model(proto))
+        source.identity = identity
+        origins.claim_for_files(identity, path, files.values())
         return source
     try:
         source = Source(Model(copy))
@@ -234,8 +236,8 @@ def _from_file(given: str | os.PathLike[str]) -> Source:
 
 
 def _outline(given: str | os.PathLike[str], digest: str) -> tuple[onnx.ModelProto, dict[str, Path], list[str]]:
-    """A model whose own file had `digest`, without its large external weights; their files by their locations; and the
-    digests of all of those."""
+    """A model whose own file had `digest`, without its large weights; any other files that hold those, by their
+    locations; and the digests of all files."""
     from onnxcl.importer.model import read_proto
 
     files: dict[str, Path] = {}

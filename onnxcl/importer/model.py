@@ -17,6 +17,7 @@ from onnxcl.errors import Error, ModelError, check_the_path
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
 from onnxcl.importer.canonical import canonicalize
+from onnxcl.importer.inline_weights import inline_span, leave, parse_around_weights, read_span
 from onnxcl.importer.inlining import inline_functions
 from onnxcl.importer.operator_sets import is_driven
 from onnxcl.importer.protos import fill, graphs_of, is_large, model_from, outline, stored_block, tensors_in
@@ -230,7 +231,7 @@ def read_proto(
 ) -> onnx.ModelProto:
     """`on_external` is told the location and the real path of external weights, before they are read.
 
-    If it `leaves_weights`, the large ones among those are left for `load_external`.
+    If it `leaves_weights`, large weights, in that file or in others, are left for `load_external`.
     """
     advice = "Pass an .onnx file, or make one with `onnxcl convert`."
     if isinstance(source, onnx.ModelProto):
@@ -254,8 +255,7 @@ def read_proto(
         )
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{what} is not an ONNX model: it has no graph with outputs and an opset. {advice}")
-    absent = [tensor.name for tensor in tensors_in(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL]
-    if absent and not leaves_weights:
+    if not leaves_weights and (absent := [x.name for x in tensors_in(proto) if x.data_location == x.EXTERNAL]):
         raise ModelError(
             f"{what} keeps the weights {absent[0]!r} in another file, but has no folder to find that in. "
             "Pass the model's path."
@@ -272,14 +272,32 @@ def _load(
         return model_from(Container(source))
     if isinstance(source, bytes):
         return onnx.load_from_string(source)
-    proto = onnx.load(source, "protobuf", load_external_data=False)
+    if leaves_weights:
+        proto, spans = parse_around_weights(Path(source))
+    else:
+        proto, spans = onnx.load(source, "protobuf", load_external_data=False), {}
     names = [tensor.name for tensor in proto.graph.initializer]
     leaves_weights &= len(set(names)) == len(names)  # repeats are compared by their contents
     for tensor in tensors_in(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             is_left = leaves_weights and is_large(tensor)
             load_external(tensor, Path(source), on_external, only_finds=is_left)
+    for number, span in spans.items():
+        tensor = proto.graph.initializer[number]
+        if tensor.HasField("raw_data"):  # it had external data too, or gave this field twice
+            return _load(source, on_external, False)
+        if leaves_weights and is_large(tensor) and not tensor.external_data:
+            leave(tensor, span)
+        else:
+            tensor.raw_data = read_span(Path(source), span)
     return proto
+
+
+def external_bytes(tensor: onnx.TensorProto, path: Path) -> bytes:
+    if span := inline_span(tensor):
+        return read_span(path, span)
+    load_external(tensor := deepcopy(tensor), path)
+    return bytes(tensor.raw_data)
 
 
 def load_external(
@@ -288,6 +306,11 @@ def load_external(
     """Read a tensor's external data into it. `path` is the file that names the tensor."""
     locations = [entry for entry in tensor.external_data if entry.key == "location"]
     try:
+        if not only_finds and (span := inline_span(tensor)):
+            tensor.raw_data = read_span(path, span)
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+            return
         if len(locations) != 1 or not isinstance(locations[0].value, str) or "\0" in locations[0].value:
             raise ValueError("it needs one location")
         file = weight_file(path, locations[0].value)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from copy import deepcopy
-from typing import Any, Literal
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -14,7 +13,7 @@ _LARGE = 1024  # elements: shape inference reads the contents of smaller tensors
 
 
 def graphs_of(attributes: Iterable[onnx.AttributeProto]) -> list[onnx.GraphProto]:
-    return [graph for item in attributes for graph in (*_if_set(item, "g"), *item.graphs)]
+    return [graph for item in attributes for graph in ([item.g, *item.graphs] if item.HasField("g") else item.graphs)]
 
 
 def graphs_in(model: onnx.ModelProto) -> Iterator[tuple[onnx.GraphProto | onnx.FunctionProto, int]]:
@@ -36,13 +35,10 @@ def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return _tensors([model.graph, *model.functions])
 
 
-def _if_set(attribute: onnx.AttributeProto, field: Literal["g", "t", "sparse_tensor"]) -> list[Any]:
-    return [getattr(attribute, field)] if attribute.HasField(field) else []
-
-
 def _attributes(owner: Any) -> list[onnx.AttributeProto]:
     nodes = [owner] if isinstance(owner, onnx.NodeProto) else owner.node
-    return [*(item for node in nodes for item in node.attribute), *getattr(owner, "attribute_proto", ())]
+    # A slice is far quicker than protobuf's own iteration.
+    return [item for node in nodes[:] for item in node.attribute[:]] + list(getattr(owner, "attribute_proto", ()))
 
 
 def _nested(owners: Iterable[Any]) -> Iterator[tuple[Any, int]]:
@@ -53,12 +49,17 @@ def _nested(owners: Iterable[Any]) -> Iterator[tuple[Any, int]]:
 
 
 def _tensors(owners: Iterable[Any]) -> Iterator[onnx.TensorProto]:
-    for owner, _ in _nested(owners):
+    found = list(owners)
+    for owner in found:  # the list grows meanwhile
         yield from getattr(owner, "initializer", ())
         sparse = list(getattr(owner, "sparse_initializer", ()))
         for item in _attributes(owner):
-            yield from (*_if_set(item, "t"), *item.tensors)
-            sparse += (*_if_set(item, "sparse_tensor"), *item.sparse_tensors)
+            for field, value in item.ListFields():
+                if field.message_type is not None:
+                    values = [value] if hasattr(value, "ListFields") else value
+                    yield from (x for x in values if isinstance(x, onnx.TensorProto))
+                    sparse += (x for x in values if isinstance(x, onnx.SparseTensorProto))
+                    found += (x for x in values if isinstance(x, onnx.GraphProto))
         yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
@@ -102,11 +103,11 @@ def is_large(tensor: onnx.TensorProto) -> bool:
 
 
 def model_blocks(
-    model: onnx.ModelProto, load: Callable[[onnx.TensorProto], None] | None = None
+    model: onnx.ModelProto, load: Callable[[onnx.TensorProto], bytes] | None = None
 ) -> Iterator[tuple[str, bytes]]:
     """A model as a container's blocks: its outline, and each large tensor's raw data, or else the whole tensor.
 
-    `load` reads a large tensor's external data into it, which is done to a copy of one at a time.
+    `load` reads a large tensor's external data.
     """
     light, large = outline(model)
     for tensor in tensors_in(light):
@@ -114,8 +115,9 @@ def model_blocks(
             place = tensor.external_data[0]
             whole = large[place.value]
             if load is not None and whole.data_location == onnx.TensorProto.EXTERNAL:
-                load(whole := deepcopy(whole))
-            if whole.HasField("raw_data"):
+                place.key = "raw_data"
+                yield place.value, load(whole)
+            elif whole.HasField("raw_data"):
                 place.key = "raw_data"
                 yield place.value, whole.raw_data
             else:
