@@ -7,7 +7,7 @@ from onnxcl.codegen.group import Setting
 from onnxcl.compiler.approximate import approximate
 from onnxcl.compiler.choose_storage import choose_storage
 from onnxcl.compiler.drop_marks import drop_marks
-from onnxcl.compiler.emit import emit
+from onnxcl.compiler.emit import OnKernel, emit
 from onnxcl.compiler.expand_searches import expand_searches
 from onnxcl.compiler.find_attention import find_attention
 from onnxcl.compiler.fold_scales import fold_scales
@@ -27,10 +27,17 @@ from onnxcl.plan.plan import Plan
 from onnxcl.plan.target import Target
 
 
-def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = (), updates: Mapping[str, str] = {}) -> Plan:
+def compile_graph(
+    graph: Graph,
+    target: Target,
+    sizes: tuple[str, ...] = (),
+    updates: Mapping[str, str] = {},
+    on_kernel: OnKernel | None = None,
+) -> Plan:
     """`sizes` names the graph's symbols. Call it while `recording`, since the passes add guards too.
 
-    For a step, `updates` names the input that each of some outputs is the next value of.
+    For a step, `updates` names the input that each of some outputs is the next value of. `on_kernel` is told of
+    kernels as they are rendered, if it is already sure that the plan will have them.
     """
     graph = drop_marks(graph)
     if target.options.sink_permutes:
@@ -51,4 +58,4 @@ def compile_graph(graph: Graph, target: Target, sizes: tuple[str, ...] = (), upd
     graph = lay_out(expand_searches(graph, target), target)
     groups = schedule(graph, fuse(graph, target.options), is_step=bool(updates))
     stored_as, overwritten = choose_storage(graph, groups, target), overwrite(graph, groups, updates, target)
-    return emit(graph, groups, Setting(target, sizes, stored_as, overwritten))
+    return emit(graph, groups, Setting(target, sizes, stored_as, overwritten), on_kernel)

@@ -1,11 +1,12 @@
 """Which of a CPU's kernels share a launch, and which of those launches share their code."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
 from onnxcl.codegen.cpu_relay import OWN_ARGUMENTS, most_steps, render_cpu_relay, with_steps
-from onnxcl.codegen.group import Setting
+from onnxcl.codegen.group import Group, Setting
 from onnxcl.codegen.kernel import Argument, Rendered
 from onnxcl.compiler.rendered_groups import RenderedGroup, flops, together, traffic
 from onnxcl.graph.contractions import AttendInParts
@@ -33,11 +34,16 @@ def relayed_loop(steps: list[RenderedGroup], iterations: Dim, setting: Setting) 
     return list(_launches([steps], iterations, setting))
 
 
-def relayed(steps: list[RenderedGroup], setting: Setting) -> list[RenderedGroup]:
+def suits_relays(groups: list[Group], setting: Setting) -> bool:
     """Sizes that may grow without a bound would make a launch too long to interrupt. A decoder's cache has one."""
-    is_token = any(isinstance(x.op, AttendInParts) for step in steps for x in step.group.anchors)
-    is_wanted = setting.target.options.relays or (len(steps) >= _LEAST_STEPS and (is_token or not setting.sizes))
-    if not is_wanted or setting.target.options.relays is False:
+    if setting.target.options.relays is not None:
+        return setting.target.options.relays
+    is_token = any(isinstance(x.op, AttendInParts) for group in groups for x in group.anchors)
+    return len(groups) >= _LEAST_STEPS and (is_token or not setting.sizes)
+
+
+def relayed(steps: list[RenderedGroup], setting: Setting) -> list[RenderedGroup]:
+    if not suits_relays([step.group for step in steps], setting):
         return steps
     return list(_launches(list(_runs(steps, setting)), None, setting))
 
@@ -45,6 +51,9 @@ def relayed(steps: list[RenderedGroup], setting: Setting) -> list[RenderedGroup]
 def _runs(steps: list[RenderedGroup], setting: Setting) -> Iterator[list[RenderedGroup]]:
     """Each fits one launch. A long step is a run of its own."""
     scale, seen = max(setting.target.cores // 2, 1), set[str]()
+    # An even number of equal kernels, so that two builders end together.
+    distinct = len({step.kernel.name for step in steps})
+    most = _FUNCTIONS if distinct <= _FUNCTIONS else math.ceil(distinct / 2 / math.ceil(distinct / 2 / _FUNCTIONS))
 
     def work(step: RenderedGroup) -> int:
         return hint(flops(step.group) + _BYTE * traffic(step.kernel, setting)) // scale
@@ -55,7 +64,7 @@ def _runs(steps: list[RenderedGroup], setting: Setting) -> Iterator[list[Rendere
             is_fresh = step.kernel.name not in seen
             is_full = len(arguments.union(step.kernel.arguments)) > _room(setting) or total > _LONGEST
             is_full |= len(run) >= most_steps(setting.target.cores)
-            if run and (is_full or not is_short or (is_fresh and fresh >= _FUNCTIONS)):
+            if run and (is_full or not is_short or (is_fresh and fresh >= most)):
                 yield run
                 run, arguments, fresh, total = [], set(), 0, 0
             run.append(step)

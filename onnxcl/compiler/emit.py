@@ -1,5 +1,8 @@
 """Write down the plan: each launch with its operands, and how long each tensor lives."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from onnxcl.codegen.group import Group, Setting, buffer_size, is_fed
 from onnxcl.codegen.kernel import Argument, Fault, Workspace, prelude
 from onnxcl.compiler.join_launches import join_launches
@@ -14,9 +17,13 @@ from onnxcl.graph.tiles import Precision
 from onnxcl.graph.updates import Write
 from onnxcl.plan.plan import InPlace, Launch, Operand, Plan, Scratch
 
+OnKernel: TypeAlias = Callable[[str, str, str], None]  # takes the prelude, and a kernel's name and source
 
-def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
-    target, steps = setting.target, list(join_launches(groups, setting))
+
+def emit(graph: Graph, groups: list[Group], setting: Setting, on_kernel: OnKernel | None) -> Plan:
+    target = setting.target
+    shared = prelude(target, {x.dtype for x in graph.nodes})
+    steps = list(join_launches(groups, setting, lambda x: on_kernel and on_kernel(shared, x.name, x.source)))
     kernels: dict[str, str] = {}
     launches: list[Launch] = []
     weights: list[Data] = []
@@ -86,7 +93,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting) -> Plan:
     overwriting = set(setting.overwritten.values())
     may_split = target.splits_launches and target.backend == "gpu"
     return Plan(
-        prelude=prelude(target, {x.dtype for x in graph.nodes}),
+        prelude=shared,
         kernels=kernels,
         launches=tuple(launches),
         inputs={name: x.spec for name, x in graph.inputs.items()},

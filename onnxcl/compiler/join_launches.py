@@ -1,15 +1,15 @@
 """Render the groups, with those that take less time than a launch joined into one where the device allows that."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
 from onnxcl.codegen.cost_model import is_brief
 from onnxcl.codegen.group import Group, Setting
-from onnxcl.codegen.kernel import Argument, Workspace
+from onnxcl.codegen.kernel import Argument, Rendered, Workspace
 from onnxcl.codegen.relay import render_bundle, render_relay
 from onnxcl.codegen.render import Renderer
-from onnxcl.compiler.cpu_relays import relayed, relayed_loop
+from onnxcl.compiler.cpu_relays import relayed, relayed_loop, suits_relays
 from onnxcl.compiler.fuse import TENSORS
 from onnxcl.compiler.rendered_groups import RenderedGroup, flops, together, traffic
 from onnxcl.graph.contractions import Attend, AttendInParts, Contract, MatrixVector
@@ -24,11 +24,19 @@ _TASK_BYTES = 32  # of local memory, through which a relay's work-group learns i
 _RELAY_TENSORS = (16, 32, 48, 64, 96, 128)
 
 
-def join_launches(groups: list[Group], setting: Setting) -> Iterator[RenderedGroup]:
+def join_launches(
+    groups: list[Group], setting: Setting, on_alone: Callable[[Rendered], object]
+) -> Iterator[RenderedGroup]:
+    """On a CPU, `on_alone` gets each kernel that no relay will take as soon as it is rendered."""
     render, target = Renderer(setting), setting.target
     relays = _Relays(setting)
     for loop, run in groupby(groups, lambda group: group.loop):
-        steps = [RenderedGroup(group, render(group), loop.iterations if loop else 1) for group in run]
+        members, steps = list(run), list[RenderedGroup]()
+        are_alone = target.backend == "cpu" and not loop and not suits_relays(members, setting)
+        for group in members:
+            steps.append(RenderedGroup(group, render(group), loop.iterations if loop else 1))
+            if are_alone:
+                on_alone(steps[-1].kernel)
         if target.is_processor and target.backend == "cpu" and target.options.fuse:
             yield from relayed_loop(steps, loop.iterations, setting) if loop else relayed(steps, setting)
         elif loop or target.backend != "gpu":

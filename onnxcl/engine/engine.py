@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -17,7 +17,7 @@ from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.executable import Blame, Executable, GroupTooLarge
 from onnxcl.runtime.opencl.context import open_context
 from onnxcl.runtime.opencl.device import Device
-from onnxcl.runtime.opencl.program import Binary, helpers_ready
+from onnxcl.runtime.opencl.program import Binary, Builder
 from onnxcl.runtime.stepper import Stepper, Variable
 from onnxcl.runtime.weights import Weights
 
@@ -45,6 +45,14 @@ class Engine:
         engine = copy(self)
         engine.target, engine._draws = target, numbered_keys()
         return engine
+
+    @contextmanager
+    def building(self, nodes: int = 0) -> Iterator[Builder]:
+        """For a graph of many `nodes`, helpers start at once, so that they are ready when its kernels are."""
+        with Builder.shared(self.context, self._threads) as builder:
+            if nodes >= _MANY_NODES:
+                builder.start_helpers()
+            yield builder
 
     def compile(self, graph: Graph, symbols: Sequence[Expr], blame: Blame) -> Executable:
         return self._build(graph, symbols, lambda plan: self.load(plan, blame))
@@ -79,10 +87,14 @@ class Engine:
         if target.options.precision != "fp32" or any(x.dtype == FLOAT16 for x in graph.nodes):
             target = with_matrix_units(self.context, target)
         target = with_dot(self.context, target, graph)
-        with helpers_ready(self.context, self._threads) if len(graph.nodes) >= _MANY_NODES else nullcontext():
+        with self.building(len(graph.nodes)) as builder:
             while True:
                 try:
-                    return bind(compile_graph(graph, replace(target, group_size=self._group_size), sizes, updates))
+                    return bind(
+                        compile_graph(
+                            graph, replace(target, group_size=self._group_size), sizes, updates, builder.offer
+                        )
+                    )
                 except GroupTooLarge as refused:
                     while self._group_size >= refused.size:
                         self._group_size //= 2

@@ -128,7 +128,7 @@ class Planner:
         self._engine.context.check()
         self._expect_changes(stage.history, values, earlier)
         if (compiled := self._restore(stage.history, specs, look)) is None:
-            with compiling(self._engine.context):
+            with compiling(self._engine.context), self._engine.building(len(self.model.nodes)):
                 signature, (executable, details) = stage.compile(specs, self._engine.target, partial(self._build, look))
             details["is_pinned"] = stage.history.is_pinned
             self._archive.store(compiled := Compiled(signature, executable, details))

@@ -29,7 +29,7 @@ class Runner:
 
     def __init__(self, source: Source, engine: Engine, on_fallback: OnFallback) -> None:
         self.source, self.context, self._engine, self._on_fallback = source, engine.context, engine, on_fallback
-        self._wanted = source.outputs
+        self._wanted, self._has_run = source.outputs, False
         self._defaults: dict[str, Any] = {}  # the initializers that drivers have read
         self._bodies: dict[tuple[int, str], Runner] = {}  # by node and attribute
         self._planner = Planner(source, engine, on_fallback)
@@ -69,7 +69,12 @@ class Runner:
         Only outputs of the last stage surely heed `to_host`. With `repeats`, each stage is also timed that often.
         `may_wait` says that the caller has waited for the device, or soon will, so that an upload may do so too.
         """
-        values, calls = self._run_stages(feed, to_host, repeats, may_wait)
+        if self._has_run:
+            values, calls = self._run_stages(feed, to_host, repeats, may_wait)
+        else:
+            with self._engine.building():
+                values, calls = self._run_stages(feed, to_host, repeats, may_wait)
+            self._has_run = True
         return {name: values[name] if name in values else self.model.initializer(name) for name in self._wanted}, calls
 
     def _run_stages(
@@ -112,6 +117,7 @@ class Runner:
         model, node, device = self.model, self.model.nodes[number], self.context.device
         is_branch = node.op_type == "If"  # which runs once, and only after its condition has been read
         is_on_host = to_host and self.context.shares_memory  # which then costs no copy
+        fresh: set[int] = set()  # a branch's results that come straight from its kernels
 
         def bound(attribute: str, body: Model) -> Body:
             runner = self._body(number, attribute)
@@ -128,6 +134,8 @@ class Runner:
                 feed = captured() | body.bind(inputs)
                 results, inner = runner.run(feed, to_host=is_on_host, repeats=repeats, may_wait=is_branch)
                 calls.extend(inner)
+                if is_branch and len(inner) == 1 and not inner[0].variant.tasks:
+                    fresh.update(id(results[name]) for name in runner.source.computed)
                 return [results[value.name] for value in body.outputs]
 
             def run_with(more: dict[str, Any], *inputs: Any) -> dict[str, Any]:
@@ -152,9 +160,10 @@ class Runner:
         except (ModelError, InputError, UnsupportedError, DeviceError) as error:
             raise model.blame(number, error) from None
         # A driver may hand on an input or a weight, but the model's results are the caller's to keep.
+        is_own = [id(x) in fresh and sum(x is other for other in results) == 1 for x in results]
         return {
-            name: detached(x) if model.place is None and name in self._wanted else x
-            for name, x in zip(node.output, results, strict=False)
+            name: detached(x) if model.place is None and name in self._wanted and not own else x
+            for name, x, own in zip(node.output, results, is_own, strict=False)
             if name
         }
 

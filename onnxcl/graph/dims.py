@@ -299,6 +299,8 @@ def names(value: Dim) -> frozenset[str]:
 
 def same(a: Dim | Shape, b: Dim | Shape) -> bool:
     """Whether two sizes, or two shapes, are equal in every call."""
+    if a is b:
+        return True
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Expr) or isinstance(b, Expr):
@@ -428,7 +430,7 @@ def evaluate(value: Dim, sizes: Mapping[str, int] | None) -> int:
 
 def hint(value: Dim) -> int:
     """The value seen while compiling, with no guard: for choices that affect speed alone."""
-    return evaluate(value, None)
+    return evaluate(value, None) if isinstance(value, Expr) else value
 
 
 def polynomial_text(value: Dim, name: Callable[[Atom], str]) -> str:

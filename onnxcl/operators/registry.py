@@ -77,16 +77,19 @@ def call_with(
 ) -> Any:
     """Call a lowering or a driver with a node's inputs and attributes, and whatever of `context` it asks for."""
     context["outputs"] = len(node.output)
-    attributes = {attribute.name: _attribute_value(attribute) for attribute in node.attribute} | dict(subgraphs)
+    attributes = {attribute.name: _attribute_value(attribute) for attribute in node.attribute[:]} | dict(subgraphs)
     attributes = {f"{name}_" if name in context else name: value for name, value in attributes.items()}
-    if unknown := sorted(set(attributes) - set(signature.parameters)):
+    if unknown := sorted(name for name in attributes if name not in signature.parameters):
         raise UnsupportedError(f"its attribute {unknown[0]!r} has no lowering")
     attributes |= {name: value for name, value in context.items() if name in signature.parameters}
     try:
-        signature.bind(*inputs, **attributes)
-    except TypeError as error:
-        raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
-    return function(*inputs, **attributes)
+        return function(*inputs, **attributes)
+    except TypeError:
+        try:
+            signature.bind(*inputs, **attributes)
+        except TypeError as error:
+            raise ModelError(f"its inputs and attributes do not fit the operator: {error}") from None
+        raise
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:

@@ -10,9 +10,9 @@ import os
 import platform
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
@@ -24,17 +24,14 @@ from onnxcl.runtime.opencl.pacing import interruptibly
 from onnxcl.storage import cache
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
+    from onnxcl.runtime.opencl.helpers import Helper
 
-    from onnxcl.child import Child
-
-_PATIENCE = 120  # seconds that a helper may take beyond the caller's own part of a build
 _LEAST_PART = 8  # kernels for each process that builds. A helper takes the time of half as many to start
 _MOST_BUILDERS = 4  # each holds some 300 MB
 _in_use = WeakValueDictionary[tuple[Context, str], cl.Program]()  # a model's stages share most of their programs
 _recent = deque[cl.Program](maxlen=8)  # kept for the next session: drivers leak about 1 kB each time they load one
 
-_waiting = ContextVar[list[tuple["Child", "Future[bytes]"]] | None]("helpers", default=None)
+_builder = ContextVar["Builder | None"]("builder", default=None)
 
 
 class Built(NamedTuple):
@@ -75,8 +72,10 @@ def build(
     missing = {name: source for name, source in kernels.items() if name not in programs}
     if not missing:
         return Built(programs, 0)
-    for names, program, code in _build_parts(context, prelude, missing, threads):
-        programs |= dict.fromkeys(names, program)
+    with Builder.shared(context, threads) as builder:
+        parts = list(builder.programs(prelude, missing))
+    for names, program, code in parts:
+        programs |= {name: program for name in names if name in kernels}
         _in_use[context, home_name := _digest(f"{setting} {names}")] = program
         with contextlib.suppress(cl.Error):
             cache.store("programs", home_name, code or bytes(program.binaries[0]))
@@ -92,76 +91,90 @@ def binary_for(setting: str, prelude: str, source: str) -> bytes:
     return bytes(_compile(device, f"{prelude}\n{source}", _flags(device, prelude)).binaries[0])
 
 
-def _build_parts(
-    context: Context, prelude: str, kernels: Mapping[str, str], threads: int | None
-) -> Iterator[tuple[list[str], cl.Program, bytes | None]]:
-    """Programs that hold the kernels among them, each with its binary if that is at hand.
+class Builder:
+    """Shares a plan's kernels out among the caller and helpers. Those may begin while the plan is still rendered."""
 
-    A CPU driver's compiler serves one thread at a time, so helper processes build some. They only save time: whatever
-    one fails to deliver, the caller builds itself.
-    """
-    # A relay counts for each of its functions.
-    sizes = {name: max(source.count("noinline"), 1) for name, source in kernels.items()}
-    count = min(sum(sizes.values()) // _LEAST_PART, len(kernels), _builders(context, threads))
-    count = max(count, 1)
-    parts: list[list[str]] = [[] for _ in range(count)]
-    loads = [0, *[0 if _waiting.get() else _LEAST_PART // 2] * (count - 1)]
-    for name in sorted(kernels, key=lambda name: -len(kernels[name])):
-        parts[least := loads.index(min(loads))].append(name)
-        loads[least] += sizes[name]
-    parts = [part for part in parts if part]
-    flags, sources = _flags(context, prelude), ["\n".join(kernels[name] for name in part) for part in parts]
-    with contextlib.ExitStack() as stack:
-        helpers = [None, *(_start_helper(stack, context, prelude, source) for source in sources[1:])]
-        for part, source, binary in zip(parts, sources, helpers, strict=True):
-            if binary and (code := binary()) and (program := _from_binary(context, code, flags)) is not None:
-                yield part, program, code
-            else:
-                yield part, _compile(context, f"{prelude}\n{source}", flags), None
+    def __init__(self, context: Context, threads: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._most = min(cores, threads or cores, _MOST_BUILDERS) if context.device.kind == "cpu" else 1
+        self._context, self._helpers = context, list["Helper"]()
+        self._offered: dict[str, str] = {}  # kernels that no helper has been given yet
+
+    @classmethod
+    @contextlib.contextmanager
+    def shared(cls, context: Context, threads: int | None) -> Iterator["Builder"]:
+        """The outermost use has the helpers, so that the stages of a first call do not each start their own."""
+        if (outer := _builder.get()) is not None and outer._context is context:
+            yield outer
+            return
+        token = _builder.set(builder := cls(context, threads))
+        try:
+            yield builder
+        finally:
+            _builder.reset(token)
+            for helper in builder._helpers:
+                helper.end()
+
+    def start_helpers(self, count: int = _MOST_BUILDERS) -> None:
+        """Until there are `count` builders."""
+        while len(self._helpers) + 1 < min(count, self._most):
+            from onnxcl.runtime.opencl.helpers import Helper
+
+            try:
+                self._helpers.append(helper := Helper())
+            except OSError:  # no more processes
+                return
+            first = partial(binary_for, _setting(self._context, ""), "", "kernel void first() {}")
+            helper.submit([], _LEAST_PART, first)
+
+    def offer(self, prelude: str, name: str, source: str) -> None:
+        """A kernel that the plan will have."""
+        if self._helpers and not any(name in helper.names for helper in self._helpers):
+            if not cache.load("kernels", _setting(self._context, prelude) + name):
+                self._offered[name] = source
+            if len(self._offered) >= _LEAST_PART // 2 and (
+                idle := next((x for x in self._helpers if not x.load), None)
+            ):
+                # Only a few, or the caller would have to wait for them with nothing left to do.
+                self._submit(idle, prelude, {x: self._offered.pop(x) for x in list(self._offered)[:_LEAST_PART]})
+
+    def programs(
+        self, prelude: str, kernels: Mapping[str, str]
+    ) -> Iterator[tuple[list[str], cl.Program, bytes | None]]:
+        """Programs that hold the kernels among them, each with its binary if that is at hand."""
+        self._offered = {}
+        given = set[str]().union(*(helper.names for helper in self._helpers))
+        sizes = {name: _size(source) for name, source in kernels.items() if name not in given}
+        self.start_helpers(min(sum(sizes.values()) // _LEAST_PART, len(sizes)))
+        parts, loads = [dict[str, str]() for _ in range(len(self._helpers) + 1)], [0, *(x.load for x in self._helpers)]
+        for name in sorted(sizes, key=lambda name: -len(kernels[name])):
+            parts[least := loads.index(min(loads))][name] = kernels[name]
+            loads[least] += sizes[name]
+        for helper, part in zip(self._helpers, parts[1:], strict=True):
+            if part:
+                self._submit(helper, prelude, part)
+        flags = _flags(self._context, prelude)
+
+        def build_here(part: Mapping[str, str]) -> Iterator[tuple[list[str], cl.Program, None]]:
+            if part:
+                yield list(part), _compile(self._context, "\n".join([prelude, *part.values()]), flags), None
+
+        yield from build_here(parts[0])
+        missing = {name: source for name, source in kernels.items() if name not in parts[0]}
+        for names, code in (found for helper in self._helpers for found in helper.binaries()):
+            if (program := _from_binary(self._context, code, flags)) is not None:
+                yield names, program, code
+                missing = {name: source for name, source in missing.items() if name not in names}
+        yield from build_here(missing)
+
+    def _submit(self, helper: "Helper", prelude: str, kernels: Mapping[str, str]) -> None:
+        job = partial(binary_for, _setting(self._context, prelude), prelude, "\n".join(kernels.values()))
+        helper.submit(list(kernels), sum(map(_size, kernels.values())), job)
 
 
-def _builders(context: Context, threads: int | None) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, threads or cores, _MOST_BUILDERS) if context.device.kind == "cpu" else 1
-
-
-@contextlib.contextmanager
-def helpers_ready(context: Context, threads: int | None) -> Iterator[None]:
-    """Start the helpers of a build that is still to be rendered, so that their own start costs it nothing."""
-    from onnxcl.child import Child
-
-    with contextlib.ExitStack() as stack:
-        started = []
-        with contextlib.suppress(OSError, RuntimeError):  # no more processes, or no more threads
-            for _ in range(_builders(context, threads) - 1):
-                child = stack.enter_context(Child())
-                started.append((child, child.submit(binary_for, _setting(context, ""), "", "kernel void first() {}")))
-        stack.callback(_waiting.reset, _waiting.set(started))
-        yield
-
-
-def _start_helper(
-    stack: contextlib.ExitStack, context: Context, prelude: str, source: str
-) -> Callable[[], bytes | None] | None:
-    """A function that waits for its binary. Leaving `stack` ends it."""
-    from onnxcl.child import Child, Crashed, Hung
-
-    try:
-        if waiting := _waiting.get():
-            child, first = waiting.pop()
-            child.wait(first, _PATIENCE)
-        else:
-            child = stack.enter_context(Child())
-        call = child.submit(binary_for, _setting(context, prelude), prelude, source)
-    except (OSError, RuntimeError, Crashed, Hung):  # no more processes, or no more threads
-        return None
-
-    def binary() -> bytes | None:
-        with contextlib.suppress(Crashed, Hung):
-            return child.wait(call, _PATIENCE)
-        return None
-
-    return binary
+def _size(source: str) -> int:
+    """In kernels. A relay counts for each of its functions."""
+    return max(source.count("noinline"), 1)
 
 
 def binaries_of(context: Context, prelude: str, programs: Mapping[str, cl.Program]) -> list[Binary]:
