@@ -26,7 +26,8 @@ def split_batch(graph: Graph, target: Target) -> Graph:
 
     def step(iteration: Tensor, _: list[Tensor]) -> list[Tensor]:
         built: dict[Piece, Tensor] = {}
-        for piece in in_order(((x, plain) for x in graph.outputs.values()), lambda piece: needs(sharding, piece)):
+        roots: list[Piece] = [(x, plain) for x in graph.outputs.values()]
+        for piece in in_order(roots, lambda piece: needs(sharding, piece)):
             node, layout = piece
             scope.origin, operands = node.origin, sharding.operands(node, layout)
             if layout is None:
@@ -35,7 +36,7 @@ def split_batch(graph: Graph, target: Target) -> Graph:
                 built[piece] = _part(node, layout, iteration, count)
             else:
                 built[piece] = rebuilt(node, [built[x] for x in needs(sharding, piece)], layout, operands[0], count)
-        return [built[x, plain] for x in graph.outputs.values()]
+        return [built[piece] for piece in roots]
 
     with building() as scope:
         starts = [full((count, *x.shape[1:]), 0, x.dtype) for x in graph.outputs.values()]

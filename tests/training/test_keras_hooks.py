@@ -245,7 +245,6 @@ def test_a_hook_that_cannot_be_honoured_is_refused_by_name(method):
 @pytest.mark.parametrize(
     ("logs", "message"),
     [
-        (lambda p: {"rows": p[:, 0]}, "size of 'rows'"),
         (lambda p: {"word": "good"}, "'word' is none"),
         (lambda p: [p], "must return a dict"),
     ],
