@@ -172,7 +172,8 @@ def _may_inline(node: Tensor, use: Use, readers: list[Use], is_member: bool, is_
         return len(use.path) < _VIEWS and len(readers) <= NODES and use.spread * read_spread(node) <= MOST_SPREAD
     repeats = sum(reader.repeats for reader in readers)
     if is_member or isinstance(op, Copy):
-        return is_spare and repeats <= 1
+        # A scaled cotangent has two readers in a normalisation's gradient, and both may as well read it unscaled.
+        return is_spare and repeats <= (2 if _is_cheap(node) and len(_large_inputs(node)) == 1 else 1)
     few = _FEW if len(use.path) < _FEW else 1  # behind many views, each of several would be computed in many ways
     if (_is_cheap(node) or isinstance(op, Cast)) and not is_float(node.dtype) and proven(few - node.size):
         return True  # an index, such as an iteration's
