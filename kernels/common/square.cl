@@ -35,18 +35,21 @@ const idx at{{ loop.index0 }} = {{ place }};
     {% endif %}
 {% endset %}
 {% if at_once %}
-{% for j in range(n) %}
-{
-    const idx j = {{ j }};
+{% for row in range(m) %}
+{% for column in range(m) %}results[{{ row }}][{{ column }}] = 0; {% endfor +%}
+{% endfor %}
+// Unrolled, all of the square would be loaded first.
+#pragma unroll 1
+for (idx j = 0; j < {{ n }}; j++) {
     {{ load_column }}
+    const float {% for column in range(m) %}factor{{ column }} = {{ hooks.factor(column, "j") }}{{ ";" if loop.last else ", " }}{% endfor +%}
     {% for row in range(m) %}
     const {{ vector }} part{{ row }} = {{ hooks.mixed(row, "given%d") }};
     {% for column in range(m) %}
-    results[{{ row }}][{{ column }}] = {{ hooks.added(column, j, "part%d" % row, "results[%d][%d]" % (row, column) if j else "") or 0 }};
+    results[{{ row }}][{{ column }}] = multiply_add{{ hooks.suffix }}(({{ vector }})factor{{ column }}, part{{ row }}, results[{{ row }}][{{ column }}]);
     {% endfor %}
     {% endfor %}
 }
-{% endfor %}
 {% else %}
 {% call over("j", n) %}
     {{ load_column }}

@@ -44,10 +44,15 @@ class Hooks:
         """A row of the matrix by the values that `element` names, given their number."""
         text = ""
         for number in range(len(self.op.matrix[row])):
-            text = self.added(row, number, element % number, text)
+            text = self._added(row, number, element % number, text)
         return text
 
-    def added(self, row: int, column: int, value: str, total: str) -> str:
+    def factor(self, row: int, column: str) -> str:
+        """An element of the matrix, without a table in memory."""
+        *first, last = (literal(factor, FLOAT32) for factor in self.op.matrix[row])
+        return "".join(f"{column} == {number} ? {factor} : " for number, factor in enumerate(first)) + last
+
+    def _added(self, row: int, column: int, value: str, total: str) -> str:
         """`total`, which may be empty, and `value` times an element of the matrix."""
         factor = self.op.matrix[row][column]
         scale = f"(float{self.suffix}){literal(factor, FLOAT32)}"
