@@ -25,6 +25,10 @@ class Group:
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
     loop: Iteration | None = None  # the loop in whose every iteration it runs
+    overwrites: dict[Tensor, Tensor] = field(
+        default_factory=dict
+    )  # inputs, with the output that takes each one's place
+    after: list["Group"] = field(default_factory=list)  # the others that read those inputs
 
     @property
     def product(self) -> Contract | None:
@@ -47,7 +51,6 @@ class Setting:
     target: Target
     sizes: tuple[str, ...]  # the symbols, in the order of the buffer that holds their values
     stored_as: Mapping[Tensor, Element]  # where that is not a tensor's own type
-    overwritten: Mapping[Tensor, Tensor]  # inputs, by the outputs in whose memory they lie
 
     def storage(self, node: Tensor) -> Element:
         return self.stored_as.get(node) or element(node.dtype)

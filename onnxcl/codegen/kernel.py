@@ -68,7 +68,6 @@ class Kernel:
         """A trial only finds out how a walk would fare, and its text is thrown away."""
         self.is_trial = is_trial
         self.group, self.target, self.sizes, self.storage = group, setting.target, setting.sizes, setting.storage
-        self._overwritten = setting.overwritten
         self.arguments: dict[Argument, str] = {}
         self.locals: list[dict[str, Any]] = []
         self.local_bytes = 0
@@ -83,7 +82,7 @@ class Kernel:
         if isinstance(argument, Tensor) and isinstance(argument.op, Words):
             return f"((global const uint *){self.pointer(argument.inputs[0])})"
         if isinstance(argument, Tensor):
-            argument = self._overwritten.get(argument, argument)
+            argument = self.group.overwrites.get(argument, argument)
             prefix = "y" if argument in self.group.outputs else "x"
         return self.arguments.setdefault(argument, f"{prefix}{len(self.arguments)}")
 

@@ -86,11 +86,12 @@ def _dispatch(
 
 def stage_starts(groups: Sequence[Group], steps: Sequence[Rendered]) -> list[int]:
     """For each step, the first of the neighbours that it may run beside, as none uses what another writes."""
-    starts, written = list[int](), set[Argument | None]()
+    starts, written, used = list[int](), set[Argument | None](), set[Argument | None]()
     for number, (group, step) in enumerate(zip(groups, steps, strict=True)):
-        is_first = not starts or not written.isdisjoint(step.arguments)
+        is_first = not starts or not written.isdisjoint(step.arguments) or not used.isdisjoint(group.overwrites)
         starts.append(number if is_first else starts[-1])
-        written = set() if is_first else written
+        written, used = (set(), set()) if is_first else (written, used)
+        used.update(step.arguments)
         written.update(group.outputs, (x for x in step.arguments if isinstance(x, Workspace)))
     return starts
 

@@ -73,7 +73,7 @@ class Renderer:
             if is_literal(x):
                 return *stored, x.op
             offset = str(x.op.offset(x.spec) if isinstance(x.op, Slot) else 0)
-            return *stored, x.value is None, is_fed(x), offset, places.get(self._setting.overwritten.get(x, x))
+            return *stored, x.value is None, is_fed(x), offset, places.get(group.overwrites.get(x, x))
 
         roles = (tuple(map(places.get, role)) for role in (group.anchors, group.outputs))
         return *map(describe, nodes), *roles, group.loop is None

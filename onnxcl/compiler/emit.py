@@ -90,7 +90,7 @@ def emit(graph: Graph, groups: list[Group], setting: Setting, on_kernel: OnKerne
                 tiling=(product.problem, product.tile) if product and product.integers is None else None,
             )
         )
-    overwriting = set(setting.overwritten.values())
+    overwriting = {x for group in groups for x in group.overwrites.values()}
     may_split = target.splits_launches and target.backend == "gpu"
     return Plan(
         prelude=shared,

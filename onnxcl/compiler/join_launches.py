@@ -47,19 +47,23 @@ def join_launches(
 
 
 def _bundled(steps: list[RenderedGroup], setting: Setting) -> Iterator[RenderedGroup]:
-    """Each step moves up to the latest launch of its form, if all that it reads is written before that one."""
+    """Each step moves up to the latest launch of its form, if all that it reads is written before that one, and all
+    that it overwrites is read."""
     bundles: list[list[RenderedGroup]] = []
     latest: dict[Hashable, int] = {}
     written: dict[Argument | None, int] = {}
+    read: dict[Argument | None, int] = {}
     for step in steps:
         form, arguments = _form(step, setting.target), step.kernel.arguments
         place = latest.get(form, -1) if form is not None else -1
         is_ready = place > max((written.get(x, -1) for x in arguments), default=-1)
+        is_ready &= all(place > read.get(x, -1) for x in step.group.overwrites)
         if not is_ready or len(set(arguments).union(*(other.kernel.arguments for other in bundles[place]))) > TENSORS:
             place = latest[form] = len(bundles)
             bundles.append([])
         bundles[place].append(step)
         written |= dict.fromkeys(step.group.outputs, place)
+        read |= {x: max(place, read.get(x, -1)) for x in arguments}
     for bundle in bundles:
         if len(bundle) == 1:
             yield bundle[0]

@@ -1,4 +1,4 @@
-"""Let a variable's next value take its place in memory, where no kernel but the one that writes it reads the old."""
+"""Let a variable's next value take its place in memory, where its kernel can be the last to read the old one."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,19 +12,23 @@ from onnxcl.graph.views import Reshape
 from onnxcl.plan.target import Target
 
 
-def overwrite(graph: Graph, groups: list[Group], updates: Mapping[str, str], target: Target) -> dict[Tensor, Tensor]:
-    """The output that overwrites each such input. `updates` names the input that each output is the next value of."""
-    readers = defaultdict[Tensor, set[Group]](set)
+def overwrite(graph: Graph, groups: list[Group], updates: Mapping[str, str], target: Target) -> None:
+    """Fill in the groups' `overwrites` and `after`. `updates` names the input that each output is the next value of."""
+    readers = defaultdict[Tensor, dict[Group, None]](dict)
     for group in groups if updates else ():
-        for x in (x for node in group.nodes for x in node.inputs):
-            readers[x].add(group)
-    found = {}
-    for output, name in updates.items():
-        if (old := graph.inputs.get(name)) is not None and len(readers[old]) == 1:
-            (group,), new = readers[old], graph.outputs[output]
-            if new in group.outputs and _stores_once(group, target) and _stays_in_place(old, group):
-                found[old] = new
-    return found
+        for x in (x for node in group.nodes for x in node.inputs if x not in group.nodes):
+            readers[x][group] = None
+    pairs = {graph.outputs[output]: graph.inputs[name] for output, name in updates.items() if name in graph.inputs}
+    writers = {group: None for group in groups if not pairs.keys().isdisjoint(group.outputs)}
+    for group in writers:
+        is_last = not any(readers[x] for x in group.outputs)
+        for old, new in ((pairs[x], x) for x in group.outputs if x in pairs):
+            others = [other for other in readers[old] if other is not group]
+            # Nothing waits for a kernel that is made to wait, so no cycle can arise.
+            may_wait = is_last and writers.keys().isdisjoint(others)
+            if (may_wait or not others) and _stores_once(group, target) and _stays_in_place(old, group):
+                group.overwrites[old] = new
+                group.after += others
 
 
 def _stores_once(group: Group, target: Target) -> bool:

@@ -32,7 +32,7 @@ def schedule(graph: Graph, groups: list[Group], *, is_step: bool = False) -> lis
     def needs(group: Group) -> list[Group]:
         read = {x for node in group.nodes for x in node.inputs if x not in group.nodes}
         read = {y for x in read for y in (x.inputs if isinstance(x.op, Carried | Outcome) else [x]) if y in writers}
-        return [writers[x] for x in sorted(read, key=position.__getitem__)]
+        return [writers[x] for x in sorted(read, key=position.__getitem__)] + group.after
 
     def parts(whole: Group | int) -> list[Group]:
         """A unit's groups, and those that they read from."""

@@ -1,8 +1,8 @@
 """Replaying a plan whose results are its own next inputs, as a training step's weights are.
 
 A variable has two buffers: a step reads one and writes the other, so no kernel can see a half-updated weight. Each
-launch has a kernel object for even steps and one for odd steps, so that trading the buffers binds nothing. What only
-one kernel reads, such as an optimizer's slot, needs no second buffer.
+launch has a kernel object for even steps and one for odd steps, so that trading the buffers binds nothing. A variable
+whose update can wait for all its other readers needs no second buffer.
 """
 
 import math

@@ -55,15 +55,23 @@ def test_a_step_keeps_only_each_layers_operand_and_result(activation, target, pr
     plan = plan_of(activation, target, precision, monkeypatch)
     _, arenas = plan_memory(plan.scratch, [x.size for x in plan.scratch], 2**40)
     assert sum(arenas) // (4 * 2**24) <= most  # whole tensors of floats
-    assert sum("momentum" in name or "velocity" in name for name in plan.overwriting) == 2 * LAYERS
+    assert sum(name.rpartition("\0")[2].startswith("w") for name in plan.overwriting) == 3 * LAYERS  # with Adam's slots
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
-def test_computing_again_and_overwriting_change_no_step(backend, monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(),
+        pytest.param(Options(backend="gpu", bundles=True), marks=pytest.mark.slow),
+        pytest.param(Options(backend="gpu", relays=True), marks=pytest.mark.slow),
+    ],
+    ids=["cpu", "bundles", "relays"],
+)
+def test_computing_again_and_overwriting_change_no_step(options, monkeypatch):
     def weights():
         model, batch = convolutional()
         setup = {"loss": "cross_entropy", "optimizer": onnxcl.SGD(0.1, momentum=0.9), "seed": 0}
-        trainer = onnxcl.Trainer(model, "cpu", **setup, _options=Options(backend=backend))
+        trainer = onnxcl.Trainer(model, "cpu", **setup, _options=options)
         for _ in range(3):
             trainer.step(*batch)
         return trainer.weights().values()
@@ -71,7 +79,7 @@ def test_computing_again_and_overwriting_change_no_step(backend, monkeypatch):
     monkeypatch.setattr(recompute, "_LARGE", 64)
     sparing = weights()
     monkeypatch.undo()
-    monkeypatch.setattr(compiler, "overwrite", lambda *arguments: {})
+    monkeypatch.setattr(compiler, "overwrite", lambda *arguments: None)
     assert_close(sparing, weights(), 1e-5)
 
 
