@@ -38,6 +38,12 @@ def leave(tensor: onnx.TensorProto, span: Span) -> None:
     tensor.external_data.add(key=_KEY, value="{} {}".format(*span))
 
 
+def refuse_forged_span(tensor: onnx.TensorProto) -> None:
+    """For a tensor as its file has it."""
+    if any(entry.key == _KEY for entry in tensor.external_data):
+        raise DecodeError("a key has a character that no name has")
+
+
 def inline_span(tensor: onnx.TensorProto) -> Span | None:
     found = (entry.value.split() for entry in tensor.external_data if entry.key == _KEY)
     return next(((int(offset), int(length)) for offset, length in found), None)

@@ -17,7 +17,7 @@ from onnxcl.errors import Error, ModelError, check_the_path
 from onnxcl.graph.dtypes import Data
 from onnxcl.graph.graph import in_order
 from onnxcl.importer.canonical import canonicalize
-from onnxcl.importer.inline_weights import inline_span, leave, parse_around_weights, read_span
+from onnxcl.importer.inline_weights import inline_span, leave, parse_around_weights, read_span, refuse_forged_span
 from onnxcl.importer.inlining import inline_functions
 from onnxcl.importer.operator_sets import is_driven
 from onnxcl.importer.protos import fill, graphs_of, is_large, model_from, outline, stored_block, tensors_in
@@ -280,6 +280,7 @@ def _load(
     leaves_weights &= len(set(names)) == len(names)  # repeats are compared by their contents
     for tensor in tensors_in(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            refuse_forged_span(tensor)
             is_left = leaves_weights and is_large(tensor)
             load_external(tensor, Path(source), on_external, only_finds=is_left)
     for number, span in spans.items():

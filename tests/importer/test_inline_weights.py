@@ -67,3 +67,13 @@ def test_a_session_has_the_weights_also_without_a_cache(tmp_path, monkeypatch):
     onnx.save(model(), path := tmp_path / "model.onnx")
     monkeypatch.setenv("ONNXCL_CACHE_DIR", str(path))
     assert_close(onnxcl.InferenceSession(path).run(None, FEED), [FEED["x"] @ WEIGHTS["w"] + 3])
+
+
+@pytest.mark.parametrize("span", ["x", "0 96000", f"0 {10**14}"])
+def test_a_file_cannot_say_itself_where_in_it_the_weights_lie(span, tmp_path):
+    onnx.save(model(), path := tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    forged = onnx.load(path, load_external_data=False)
+    forged.graph.initializer[0].external_data.add(key="\0inline", value=span)
+    path.write_bytes(forged.SerializeToString())
+    with pytest.raises(onnxcl.ModelError, match="not an ONNX model"):
+        onnxcl.InferenceSession(path)
