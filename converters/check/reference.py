@@ -60,6 +60,7 @@ def _with_exact_sigmoids(model: onnx.ModelProto) -> onnx.ModelProto:
             nodes.append(node)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
+    widen(model)  # Softplus lacks bfloat16
     return model
 
 
