@@ -35,10 +35,10 @@ def _computed_halves(graph: Graph) -> set[Tensor]:
 
 
 def _rounded(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
-    """What 16 bits hold exactly."""
+    """What 16 bits hold exactly. A loop's slots share a buffer, so they all keep their own type."""
     if not any(x.op in ROUNDINGS for x in graph.nodes):
         return {}
-    stored = {x for group in groups for x in group.outputs} - _kept_wide(graph, target)
+    stored = {x for group in groups for x in group.outputs if not isinstance(x.op, Slot)} - _kept_wide(graph, target)
     return {x: STORAGE[half] for x in stored if (half := common_half(x))}
 
 

@@ -7,21 +7,23 @@ from collections import defaultdict
 from collections.abc import Collection
 from functools import reduce
 
+import numpy as np
+
 from onnxcl.errors import InputError
 from onnxcl.gradients.tapes import Deferred, tag_of
 from onnxcl.graph.dims import hint, product
-from onnxcl.graph.dtypes import FLOAT32
+from onnxcl.graph.dtypes import FLOAT16, FLOAT32
 from onnxcl.graph.graph import Graph, ancestors
 from onnxcl.graph.halves import ROUNDINGS, TYPE_NAMES, Half, RoundsCotangent, common_half, rounded, sources
 from onnxcl.graph.primitives import Cast, Concat, Conv, Copy, Gather, Map, Marked, MatMul, Reduce
-from onnxcl.graph.recurrence import Carried
+from onnxcl.graph.recurrence import Carried, Slot
 from onnxcl.graph.tensor import Tensor
 from onnxcl.graph.tiles import Precision
 from onnxcl.graph.views import View
 from onnxcl.training.step import is_next
 
 _FEW_TERMS = 8  # a shorter sum gains nothing, and may be one of positions or coordinates
-_OF_ANY_TYPE = Map | Reduce | MatMul | Conv | View | Concat | Gather | Copy | Marked
+_OF_ANY_TYPE = Map | Reduce | MatMul | Conv | View | Concat | Gather | Copy | Marked | Slot
 
 
 def choose_half(precision: Precision, policy: Half | None) -> Half | None:
@@ -118,6 +120,13 @@ def _results(graph: Graph, layers: set[Tensor], activations: set[Tensor]) -> lis
         while len(readers[x]) == 1 and isinstance(readers[x][0].op, View):
             (x,) = readers[x]
         is_added_to = len(readers[x]) == 1 and readers[x][0].op == Map("add")
-        return readers[x][0] if is_added_to and not activations.issuperset(readers[x][0].inputs) else layer
+        has_bias = is_added_to and any(y not in activations and not _is_mask(y) for y in readers[x][0].inputs)
+        return readers[x][0] if has_bias else layer
 
     return [result(layer) for layer in layers]
+
+
+def _is_mask(x: Tensor) -> bool:
+    """Its huge numbers would round to infinities, which a later factor of zero turns into NaN."""
+    known = (y.value for y in ancestors([x]) if y.value is not None and y.dtype == FLOAT32)
+    return any((abs(value) > np.finfo(FLOAT16).max).any() for value in known)

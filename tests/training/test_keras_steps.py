@@ -269,6 +269,18 @@ def test_a_mixed_policy_trains_float32_weights_as_in_keras(policy, tolerance):
 
 
 @slow
+@pytest.mark.parametrize(("policy", "tolerance"), [("mixed_float16", 2e-3), ("mixed_bfloat16", 2e-2)])
+def test_a_mixed_policy_trains_recurrent_layers_and_sigmoids(policy, tolerance):
+    def make():
+        body = [layers.LSTM(8, dtype=policy), layers.Dense(8, "sigmoid", dtype=policy), layers.Dense(3, "softmax")]
+        model = keras.Sequential([keras.Input((4,)), layers.RepeatVector(5), *body])
+        model.compile(optimizers.LossScaleOptimizer(optimizers.SGD(0.5), 256.0), "sparse_categorical_crossentropy")
+        return model
+
+    assert_fit_matches(make, X, Y, tolerance)
+
+
+@slow
 def test_only_the_layers_with_a_mixed_policy_round():
     def trainer(*policies, **options):
         keras.utils.set_random_seed(0)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx.helper import make_node
+from onnx.helper import make_empty_tensor_value_info, make_graph, make_node
 
 import onnxcl
 from onnxcl.plan.target import Options
@@ -115,6 +115,39 @@ def test_positions_keep_their_digits_in_a_short_product():
     x = np.float32([[1001], [1003]])
     model = make_model(nodes, {"x": x}, constants={"w": np.float32([[1, 0.1, 0.01]])})
     assert_close([trainer_in("bf16", model=model, trainable="w").predict(x)], [np.sin(x * np.float32([1, 0.1, 0.01]))])
+
+
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("bf16", marks=slow)])
+def test_a_mask_that_is_added_to_a_product_stays_finite(precision):
+    """As in a contrastive loss, which hides each row's likeness to itself."""
+    nodes = [
+        make_node("MatMul", ["x", "w"], ["scores"]),
+        make_node("Add", ["scores", "mask"], ["masked"]),
+        make_node("Mul", ["masked", "kept"], ["y"]),
+    ]
+    constants = {"w": X[:8, :3], "mask": np.float32([0, 0, np.finfo("f").min]), "kept": np.float32([1, 1, 0])}
+    model = make_model(nodes, {"x": X}, constants=constants)
+    trainer = trainer_in(precision, model=model, trainable="w", frozen=["mask", "kept"])
+    assert_close([trainer.predict(X)], [X @ constants["w"] * constants["kept"]], 2e-2)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [pytest.param("fp16", 3e-3, marks=slow), ("bf16", 3e-2)])
+def test_what_a_loop_keeps_for_its_gradient_may_be_rounded(precision, tolerance):
+    body = [
+        make_node("Concat", ["state", "now"], ["both"], axis=1),
+        make_node("MatMul", ["both", "w"], ["sum"]),
+        make_node("Tanh", ["sum"], ["next"]),
+    ]
+    state, now, after = map(make_empty_tensor_value_info, ("state", "now", "next"))
+    graph = make_graph(body, "body", [state, now], [after])
+    nodes = [
+        make_node("ReduceMean", ["x", "time"], ["first"], keepdims=0),
+        make_node("Scan", ["first", "x"], ["y"], body=graph, num_scan_inputs=1, scan_input_axes=[1]),
+    ]
+    x = np.random.default_rng(0).standard_normal((16, 24, 8), np.float32)
+    model = make_model(nodes, {"x": x}, constants={"w": X / 4, "time": [1]})
+    exact, mixed = (changes(trainer_in(name, model=model, trainable="w"), x, X) for name in ("fp32", precision))
+    assert_close(mixed.values(), exact.values(), tolerance)
 
 
 def convolutional():
