@@ -33,7 +33,7 @@ def translate(frozen: Frozen, *, optimize: bool, rewriters: Sequence[Rewriter] =
         source = max(sources, key=lambda node: len(node.name), default=None)
         return f"{source.op} at '{source.name}'" if source else f"'{name}'"
 
-    with failures_named(describe), _more_types():
+    with failures_named(describe), more_types():
         # Not from_graph_def: it carries on after errors, and copies the whole graph before each optimisation.
         with tf.Graph().as_default() as tf_graph:
             tf.import_graph_def(frozen.graph, name="")
@@ -60,7 +60,7 @@ def failures_named(describe: Callable[[object], str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _more_types() -> Iterator[None]:
+def more_types() -> Iterator[None]:
     """tf2onnx lacks most quantised types, and takes bfloat16 for float16, whose range is far smaller."""
     types = {dtype: np.dtype(dtype.name[1:]) for dtype in (tf.qint8, tf.qint16, tf.quint16, tf.qint32)}
     types[tf.bfloat16] = np.dtype(tf.bfloat16.as_numpy_dtype)

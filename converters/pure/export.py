@@ -22,7 +22,7 @@ from onnxcl.converters.pure.merging import merge_duplicates
 from onnxcl.converters.pure.random_crops import gather_random_windows
 from onnxcl.converters.pure.tapes import Derivative, Recording, carries_gradient, is_custom_rule
 from onnxcl.converters.pure.unbinding import as_placeholder, unbind, value_spec
-from onnxcl.converters.translation import translate
+from onnxcl.converters.translation import more_types, translate
 from onnxcl.errors import ConversionError
 from onnxcl.metadata import STOP_GRADIENT
 
@@ -198,4 +198,5 @@ def _finish_identities(graph: onnx.GraphProto) -> None:
 
 def _declared(name: str, spec: Any) -> onnx.ValueInfoProto:
     shape = None if spec.shape.rank is None else spec.shape.as_list()
-    return helper.make_tensor_value_info(name, tf_utils.map_tf_dtype(spec.dtype), shape)
+    with more_types():
+        return helper.make_tensor_value_info(name, tf_utils.map_tf_dtype(spec.dtype), shape)

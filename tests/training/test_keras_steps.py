@@ -281,6 +281,19 @@ def test_a_mixed_policy_trains_recurrent_layers_and_sigmoids(policy, tolerance):
 
 
 @slow
+@pytest.mark.parametrize(("policy", "tolerance"), [("mixed_float16", 2e-3), ("mixed_bfloat16", 2e-2)])
+def test_the_last_layer_may_have_a_mixed_policy_too(policy, tolerance):
+    def make():
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(8, "tanh"), layers.Dense(4, dtype=policy)])
+        model.compile(optimizers.SGD(0.1), "mse", metrics=["mae"], auto_scale_loss=False)
+        return model
+
+    ours, theirs = assert_fit_matches(make, X, X, tolerance)
+    found, expected = onnxcl.Trainer(ours).predict(X), theirs.predict(X, verbose=0)
+    np.testing.assert_allclose(np.float32(found), np.float32(expected), 0, 5 * tolerance)
+
+
+@slow
 def test_only_the_layers_with_a_mixed_policy_round():
     def trainer(*policies, **options):
         keras.utils.set_random_seed(0)
