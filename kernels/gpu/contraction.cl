@@ -3,6 +3,7 @@
    holds its sums as blocks of 4 × 4, spread over the tile so that its neighbours read neighbouring vectors. With
    split-K, each team multiplies a part of every step, and the parts are added up in local memory. #}
 {% import "common/epilogue.cl" as epilogue with context %}
+{% import "gpu/sides.cl" as sides with context %}
 {% import "gpu/parts.cl" as parts with context %}
 {% set across, down, T = parts.across, parts.down, parts.T %}
 {% set pitch, b_pitch = tile.rows // 4 + 1, tile.columns // 4 + (readings.right == "along") %}
@@ -18,15 +19,12 @@ const int x = own % {{ side }} + own / {{ side * down }} * {{ side }}, y = own /
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
-{# Halves are converted only when they are put into local memory, or the products would wait for their loads. #}
-{% set counters = {"left": "k" if readings.left == "along" else "m", "right": "k" if readings.right == "along" else "n"} %}
-{% set as_stored = {"left": hooks.halves("left", counters.left), "right": hooks.halves("right", counters.right)} %}
 {% if not readings.right %}
-{% set weight = "uint2" if as_stored.right else scalar ~ "4" %}
+{% set weight = "uint2" if sides.as_stored.right else scalar ~ "4" %}
 global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }} + id;
 {% endif %}
-{{ "uint2" if as_stored.left else scalar ~ "4" }} a_next[{{ a_loads }}];
-{{ "uint2" if as_stored.right else scalar ~ "4" }} b_next[{{ b_loads }}];
+{{ "uint2" if sides.as_stored.left else scalar ~ "4" }} a_next[{{ a_loads }}];
+{{ "uint2" if sides.as_stored.right else scalar ~ "4" }} b_next[{{ b_loads }}];
 {{ scalar }}4 sums[{{ tile.part_rows }}][{{ parts.vectors }}];
 {% call parts.each() %}sums[i][j] = 0;{% endcall %}
 
@@ -40,17 +38,8 @@ global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) 
         }
     }
 {% endmacro %}
-{# `line` is m or n. The tile starts at the `first` of the side's `lines`, and repeats the last where it reaches beyond. #}
-{% macro load(to, side, line, first, width, lines) %}
-{% if readings[side] == "along" %}
-    const idx {{ line }} = MIN({{ first }} * {{ width }} + at / {{ fours }}, {{ c(lines - 1) }}), k = along * {{ fours }} + at % {{ fours }};
-{% else %}
-    const idx {{ line }} = MIN({{ first }} * {{ width // 4 }} + at % {{ width // 4 }}, {{ c(lines // 4 - 1) }}), k = along * {{ tile.depth }} + at / {{ width // 4 }};
-{% endif %}
-    {{ (hooks.load_halves if as_stored[side] else hooks.load)(to, side, counters[side]) }}
-{% endmacro %}
 {% macro stage_in(start, fetched, side, width, pitch) %}
-    const {{ T }}4 value = convert_{{ T }}4({{ "from_%s_4(as_ushort4(%s))" % (as_stored[side], fetched) if as_stored[side] else fetched }});
+    const {{ T }}4 value = convert_{{ T }}4({{ "from_%s_4(as_ushort4(%s))" % (sides.as_stored[side], fetched) if sides.as_stored[side] else fetched }});
 {% if readings[side] == "along" %}
     local {{ T }} *to = (local {{ T }} *)(memory + {{ start }}) + at % {{ fours }} * {{ 16 * pitch }} + at / {{ fours }};
     {% for lane in range(4) %}
@@ -63,11 +52,11 @@ global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) 
 {% macro fetch(step) %}
     const idx tap = QUO({{ step }}, per_tap), along = {{ step }} - tap * per_tap;
     {% call each(a_loads, a_count) %}
-        {{ load("a_next[i]", "left", "m", "band", tile.rows, rows) }}
+        {{ sides.load("a_next[i]", "left", "m", "band", tile.rows, rows) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
         {% if readings.right %}
-        {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
+        {{ sides.load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
         {% else %}
         b_next[i] = b[{{ step }} * {{ b_count }} + i * {{ items }}];
         {% endif %}

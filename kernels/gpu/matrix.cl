@@ -3,6 +3,7 @@
    halves, with a line for each row or column, and the next step is fetched into registers while this one is multiplied.
    The sums leave through local memory too, a band of blocks at a time, so that they can be stored as vectors. #}
 {% import "common/epilogue.cl" as epilogue with context %}
+{% import "gpu/sides.cl" as sides with context %}
 {% set across, down = tile.columns // tile.part_columns, tile.rows // tile.part_rows %}
 {% set blocks_down, blocks_across = tile.part_rows // instruction.rows, tile.part_columns // instruction.columns %}
 {% set pitch, fours = tile.depth + 8, tile.depth // 4 %}
@@ -17,14 +18,12 @@ const int id = get_local_id(0), lane = id % {{ instruction.width }}, team = id /
 const idx bands = {{ c(bands) }}, panels = {{ c(panels) }}, per_tap = QUO({{ c(run) }}, {{ tile.depth }});
 const idx item = worker, panel = REM(item, panels), band = REM(QUO(item, panels), bands), g = QUO(item, panels * bands);
 const idx steps = ({{ c(taps) }}) * per_tap;
-{% set counters = {"left": "k" if readings.left == "along" else "m", "right": "k" if readings.right == "along" else "n"} %}
-{% set as_stored = {"left": hooks.halves("left", counters.left), "right": hooks.halves("right", counters.right)} %}
 {% if not readings.right %}
-{% set weight = "uint2" if as_stored.right else "float4" %}
+{% set weight = "uint2" if sides.as_stored.right else "float4" %}
 global const {{ weight }} *b = (global const {{ weight }} *){{ hooks.weights(4) }} + (g * panels + panel) * steps * {{ b_count }};
 {% endif %}
-{{ "uint2" if as_stored.left else "float4" }} a_next[{{ a_loads }}];
-{{ "uint2" if as_stored.right else "float4" }} b_next[{{ b_loads }}];
+{{ "uint2" if sides.as_stored.left else "float4" }} a_next[{{ a_loads }}];
+{{ "uint2" if sides.as_stored.right else "float4" }} b_next[{{ b_loads }}];
 float{{ result.size }} sums[{{ blocks_down }}][{{ blocks_across }}];
 #pragma unroll
 for (int i = 0; i < {{ blocks_down }}; i++)
@@ -41,17 +40,8 @@ for (int i = 0; i < {{ blocks_down }}; i++)
         }
     }
 {% endmacro %}
-{# `line` is m or n. The tile starts at the `first` of the side's `lines`, and repeats the last where it reaches beyond. #}
-{% macro load(to, side, line, first, width, lines) %}
-{% if readings[side] == "along" %}
-    const idx {{ line }} = MIN({{ first }} * {{ width }} + at / {{ fours }}, {{ c(lines - 1) }}), k = along * {{ fours }} + at % {{ fours }};
-{% else %}
-    const idx {{ line }} = MIN({{ first }} * {{ width // 4 }} + at % {{ width // 4 }}, {{ c(lines // 4 - 1) }}), k = along * {{ tile.depth }} + at / {{ width // 4 }};
-{% endif %}
-    {{ (hooks.load_halves if as_stored[side] else hooks.load)(to, side, counters[side]) }}
-{% endmacro %}
 {% macro stage_in(start, fetched, side, width) %}
-{% set stored = as_stored[side] %}
+{% set stored = sides.as_stored[side] %}
 {% set floats = "from_%s_4(as_ushort4(%s))" % (stored, fetched) if stored else fetched %}
     const ushort4 value = {{ "as_ushort4(%s)" % fetched if stored == half else "to_%s_4(%s)" % (half, floats) }};
 {% if readings[side] == "across" %}
@@ -66,11 +56,11 @@ for (int i = 0; i < {{ blocks_down }}; i++)
 {% macro fetch(step) %}
     const idx tap = QUO({{ step }}, per_tap), along = {{ step }} - tap * per_tap;
     {% call each(a_loads, a_count) %}
-        {{ load("a_next[i]", "left", "m", "band", tile.rows, rows) }}
+        {{ sides.load("a_next[i]", "left", "m", "band", tile.rows, rows) }}
     {% endcall %}
     {% call each(b_loads, b_count) %}
         {% if readings.right %}
-        {{ load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
+        {{ sides.load("b_next[i]", "right", "n", "panel", tile.columns, columns) }}
         {% else %}
         b_next[i] = b[{{ step }} * {{ b_count }} + at];
         {% endif %}

@@ -45,6 +45,7 @@ IMPORTED = {name for name in TEMPLATES if name.startswith("common/")} | {
     "nvidia/split_k",
     "gpu/counters",
     "gpu/parts",
+    "gpu/sides",
     "cpu/softmax",
 }
 IN_ASSEMBLY = {"nvidia/conversions", "nvidia/counters"}  # their twins in plain C are in common/ and gpu/
