@@ -372,6 +372,7 @@ def test_strings_are_looked_up_on_the_host_in_every_mode():
     trainer = onnxcl.Trainer(ours)
     history = trainer.fit(words, Y[:4], validation_data=(words, Y[:4]), **QUIET).history
     loss = theirs.train_on_batch(tf.constant(words), Y[:4])
+    theirs.reset_metrics()  # which Keras 3.10 leaves to the caller
     assert history == {
         "loss": [pytest.approx(loss)],
         "val_loss": [pytest.approx(theirs.test_on_batch(tf.constant(words), Y[:4]), 1e-5)],
