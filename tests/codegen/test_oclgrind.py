@@ -19,7 +19,7 @@ DEVICES = {
 REACHED = {
     "tiles": {"cpu/contraction", "gpu/contraction", "nvidia/tensor_cores", "nvidia/ptx", "common/epilogue"},
     "families": {"gpu/direct", "gpu/parts", "common/unrolled"},
-    "instructions": {"gpu/matrix"},
+    "instructions": {"gpu/matrix", "gpu/sides"},
     "portable_attention": {"cpu/attention", "gpu/attention"},
     "shared_tiles": {"nvidia/tensor_cores", "nvidia/split_k"},
     "transposed_tiles": {"nvidia/tensor_across"},
