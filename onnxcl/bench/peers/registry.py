@@ -19,10 +19,10 @@ class Peer:
     precisions: Sequence[str] = ("fp32", "tf32", "fp16")
 
     def __call__(self, workload: Workload, conditions: Conditions) -> list[Contestant]:
-        if importlib.util.find_spec(self.library) is None:
-            raise Unavailable(f"it is not installed (pip install {self.library})")
         if conditions.precision not in self.precisions:
             raise Unavailable(f"it is not measured in {conditions.precision}")
+        if importlib.util.find_spec(self.library) is None:
+            raise Unavailable(f"it is not installed (pip install {self.library})")
         module, function = self.adapters[workload.job].rsplit(".", 1)
         enter: Entrant = getattr(importlib.import_module(f"onnxcl.bench.peers.{module}"), function)
         return list(enter(workload, conditions))
