@@ -36,7 +36,7 @@ HELPER {{ T }} own_exp{{ n }}({{ T }} given) {
 HELPER {{ T }} decay{{ n }}({{ T }} given) {
     const {{ T }} x = given < -87.0f ? ({{ T }})-87 : given;
     {{ reduced(n) }}
-    // Oclgrind gets the choice wrong once its optimiser has merged two equal comparisons.
+    // One simulator gets the choice wrong once its optimiser has merged two equal comparisons.
     return given < -86.99f ? ({{ T }})0 : multiply_add{{ n }}(less_one, power, power);
 }
 HELPER {{ T }} own_erf{{ n }}({{ T }} x) {
