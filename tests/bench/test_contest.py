@@ -7,7 +7,7 @@ import pytest
 
 from onnxcl.bench.agreement import relative_error
 from onnxcl.bench.contest import contest
-from onnxcl.bench.contestant import Contestant, Unavailable
+from onnxcl.bench.contestant import Conditions, Contestant, Unavailable
 from onnxcl.bench.peers.registry import Peer
 
 RIGHT = np.array([1.0, -4.0])
@@ -58,10 +58,16 @@ def test_a_failure_at_any_stage_leaves_the_others_their_times():
 
 
 def test_a_peer_that_cannot_take_part_is_missing_rather_than_failed():
-    entries = run(shy=raising(Unavailable("it lacks Foo")), absent=lambda: Peer("no_such_library", "none")(None, None))
+    peer = Peer("no_such_library", {})
+    entries = run(
+        shy=raising(Unavailable("it lacks Foo")),
+        absent=lambda: peer(None, Conditions(None, "fp32", None)),
+        useless=lambda: peer(None, Conditions(None, "bf16", None)),
+    )
     assert (entries["shy"].status, entries["shy"].reason) == ("missing", "it lacks Foo")
     assert entries["absent"].status == "missing"
     assert "pip install no_such_library" in entries["absent"].reason
+    assert (entries["useless"].status, entries["useless"].reason) == ("missing", "it is not measured in bf16")
 
 
 @pytest.mark.parametrize(
