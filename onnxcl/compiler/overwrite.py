@@ -8,7 +8,7 @@ from onnxcl.graph.dims import same
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.primitives import Cast, Map, Reduce
 from onnxcl.graph.tensor import Tensor
-from onnxcl.graph.views import Reshape
+from onnxcl.graph.views import Permute, Reshape
 from onnxcl.plan.target import Target
 
 
@@ -26,7 +26,7 @@ def overwrite(graph: Graph, groups: list[Group], updates: Mapping[str, str], tar
             others = [other for other in readers[old] if other is not group]
             # Nothing waits for a kernel that is made to wait, so no cycle can arise.
             may_wait = is_last and writers.keys().isdisjoint(others)
-            if (may_wait or not others) and _stores_once(group, target) and _stays_in_place(old, group):
+            if (may_wait or not others) and _stores_once(group, target) and _stays_in_place(old, new, group):
                 group.overwrites[old] = new
                 group.after += others
 
@@ -37,12 +37,16 @@ def _stores_once(group: Group, target: Target) -> bool:
     return group.loop is None and (is_plain or (group.product is not None and target.backend == "cpu"))
 
 
-def _stays_in_place(old: Tensor, group: Group) -> bool:
-    """Whether each element affects only results at its own offset, which are all computed before any is stored."""
+def _stays_in_place(old: Tensor, new: Tensor, group: Group) -> bool:
+    """Whether each element is read only where its next value is stored, and so before that."""
     follows = {old}
+    transposed: dict[Tensor, Tensor | None] = {}  # the last transposition between the anchor and a member
     for node in in_order(group.outputs, lambda x: x.inputs if x in group.nodes else ()):
+        if node in group.members:
+            earlier = next((transposed[x] for x in node.inputs if x in transposed), None)
+            transposed[node] = node if isinstance(node.op, Permute) else earlier
         if node in group.nodes and not follows.isdisjoint(node.inputs):
             if not isinstance(node.op, Map | Cast | Reshape) or not same(node.size, old.size):
                 return False
             follows.add(node)
-    return True
+    return all(transposed.get(x) is transposed.get(new) for x in follows & group.members)

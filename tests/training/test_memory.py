@@ -6,6 +6,12 @@ from onnx.helper import make_node
 
 import onnxcl
 from onnxcl import compiler
+from onnxcl.graph.dims import recording
+from onnxcl.graph.dtypes import FLOAT32
+from onnxcl.graph.graph import Graph
+from onnxcl.graph.node import building
+from onnxcl.graph.primitives import Input
+from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Options
 from onnxcl.runtime.plan_memory import plan_memory
 from onnxcl.training import recompute
@@ -81,6 +87,17 @@ def test_computing_again_and_overwriting_change_no_step(options, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(compiler, "overwrite", lambda *arguments: None)
     assert_close(sparing, weights(), 1e-5)
+
+
+@pytest.mark.parametrize("transposes", ["old", "new"])
+def test_a_variable_is_not_overwritten_by_a_product_that_reads_it_transposed(transposes):
+    with recording(), building():
+        a, b, last = (Tensor.make(Input(name, (32, 32), FLOAT32)) for name in ("a", "b", "last"))
+        c, turned = a @ b, (a @ b).permute((1, 0))
+        read, kept = (turned, c) if transposes == "old" else (c, turned)
+        graph = Graph({"change": last - read, "next": kept})
+        plan = compiler.compile_graph(graph, described_target("avx2", Options()), (), {"next": "last"})
+    assert not plan.overwriting
 
 
 def test_control_c_lets_a_step_end(monkeypatch):
