@@ -16,14 +16,17 @@ _DEPTH = 8  # nodes that are looked through
 
 def trust_indices(graph: Graph) -> Graph:
     def rule(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        if not isinstance(node.op, Gather):
-            return None
-        pairs = zip(inputs[1:], inputs[0].shape[node.op.axis :], strict=False)
-        if all(_is_within(x, 0, 1, _DEPTH) and _is_within(x, size - 1, -1, _DEPTH) for x, size in pairs):
+        if isinstance(node.op, Gather) and is_safe(node):
             return Tensor.make(replace(node.op, is_safe=True), *inputs)
         return None
 
     return graph.rewrite(rule) if any(isinstance(node.op, Gather) for node in graph.nodes) else graph
+
+
+def is_safe(gather: Tensor) -> bool:
+    assert isinstance(gather.op, Gather)
+    pairs = zip(gather.inputs[1:], gather.inputs[0].shape[gather.op.axis :], strict=False)
+    return all(_is_within(x, 0, 1, _DEPTH) and _is_within(x, size - 1, -1, _DEPTH) for x, size in pairs)
 
 
 def _is_within(x: Tensor, bound: Dim, sign: int, depth: int) -> bool:

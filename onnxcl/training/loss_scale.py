@@ -10,11 +10,12 @@ import numpy as np
 
 from onnxcl.gradients.tapes import Deferred, tag_of
 from onnxcl.graph.dtypes import FLOAT32, INT32, Data
-from onnxcl.graph.graph import Graph, ancestors
+from onnxcl.graph.graph import Graph
 from onnxcl.graph.node import building
 from onnxcl.graph.primitives import Input, Marked
 from onnxcl.graph.tensor import Tensor, concat, where
 from onnxcl.training import step
+from onnxcl.training.skipping import only_if
 from onnxcl.training.source import Slot
 
 _SCALE, _STEPS = ("loss_scale", ""), ("loss_scale_steps", "")
@@ -64,24 +65,8 @@ def skipping_overflows(graph: Graph, slots: Collection[str]) -> Graph:
         }
         is_taken = is_good | (scale <= _LEAST)
     updates = {step.variable_name(name): x for name, x in graph.outputs.items() if step.is_next(name)}
-    updates = {name: x for name, x in updates.items() if name in slots or x in moved}
-    # A weight follows from the slots that were chosen, so that its whole update is still one kernel.
-    before_choice = set(ancestors(gradients))
-    names = {x: name for name, x in updates.items() if x in moved and x not in before_choice}
-
-    def chosen(name: str, x: Tensor) -> Tensor:
-        return where(is_taken, x, Tensor.make(Input(name, *x.spec)))
-
-    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor:
-        x = node if node in before_choice else Tensor.make(node.op, *inputs)
-        return chosen(names[node], x) if node in names else x
-
-    outputs = graph.rewrite(rule).outputs
-    for name, x in updates.items():
-        if names.get(x) != name:
-            outputs[step.next_name(name)] = chosen(name, outputs[step.next_name(name)])
-    outputs |= {step.next_name(step.slot_name(*key)): x for key, x in after.items()}
-    return Graph(outputs).rewrite(lambda node, inputs: None)  # which merges the nodes of the scopes
+    graph = Graph(graph.outputs | {step.next_name(step.slot_name(*key)): x for key, x in after.items()})
+    return only_if(is_taken, graph, [name for name, x in updates.items() if name in slots or x in moved])
 
 
 def _slot(key: Slot) -> Tensor:

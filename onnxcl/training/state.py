@@ -31,6 +31,7 @@ from onnxcl.training.data_parallel import ParallelStepper, Program, Workers, par
 from onnxcl.training.mixed_precision import choose_half, mixed
 from onnxcl.training.optimizers import Optimizer
 from onnxcl.training.recompute import recomputed
+from onnxcl.training.skipping import skipping_bad_batches
 from onnxcl.training.source import Batch, Mode, Pass, Progress, Slot, Source, Values
 from onnxcl.training.store import Store
 
@@ -325,6 +326,7 @@ class TrainingState:
         for slot, name in self._slots():
             if (held := step.slot_name(slot, name)) in graph.inputs:
                 variables[held] = self._store.variable(held, variables[name].order if name else None)
+        graph = skipping_bad_batches(graph, variables)
         updates = {output: name for name in variables if (output := step.next_name(name)) in graph.outputs}
         blame = partial(step.blame, model.label)
         return self._engine.compile_step(recomputed(graph), symbols, blame, variables, updates)
