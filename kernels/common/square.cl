@@ -2,7 +2,9 @@
    shrinks, each column is added to the results at once, so that the whole of the half-way square is never held.
 
    Where the square is a tile of results, each has a rounding error in proportion to the whole square. A result that is
-   far smaller than the square is therefore in doubt, and is summed again from its own terms. #}
+   far smaller than the square is therefore in doubt, and is summed again from its own terms. A GPU then stores it again.
+   A CPU stores each result once, at the end, so it can update a variable in place. #}
+{% set stores_last = hooks.terms and target.backend == "cpu" %}
 {% import "common/unrolled.cl" as unrolled with context %}
 {% macro over(name, count) %}
 {% set body = caller() %}
@@ -62,6 +64,7 @@ for (idx j = 0; j < {{ n }}; j++) {
 const float magnitude = {{ hooks.sum_of_lanes("magnitudes") }};
 const float least = magnitude < {{ hooks.most }} ? magnitude * {{ hooks.fraction }} - {{ hooks.negligible }} : NAN;
 uint in_doubt = 0;
+{{ "%s mended[%d];" % (vector, m * m) if stores_last }}
 {% endif %}
 {% call over("i", m) %}
     const idx y = {{ "at1 * %d + " % m if image }}i;
@@ -70,7 +73,7 @@ uint in_doubt = 0;
         const idx x = {{ "at2 * %d + " % m if image }}{{ column }};
         const {{ vector }} mixed = {{ "results[i][%d]" % column if at_once else hooks.mixed(column, "half_way[i][%d]") }};
         {{ "if (y < %s && x < %s)" % (c(image[0]), c(image[1])) if image }} {
-            {{ hooks.store("mixed") }}
+            {{ "mended[i * %d + %d] = mixed;" % (m, column) if stores_last else hooks.store("mixed") }}
             {% if hooks.terms %}
             in_doubt |= (uint)!{{ hooks.in_any_lane("fabs(mixed) >= least") }} << (i * {{ m }} + {{ column }});
             {% endif %}
@@ -80,6 +83,15 @@ uint in_doubt = 0;
 {% endcall %}
 {% if hooks.terms %}
 {{ direct_sums(vector) }}
+{% endif %}
+{% if stores_last %}
+{% call over("i", m) %}
+{% call over("column", m) %}
+    const idx y = {{ "at1 * %d + " % m if image }}i, x = {{ "at2 * %d + " % m if image }}column;
+    {{ "if (y < %s && x < %s)" % (c(image[0]), c(image[1])) if image }}
+    {{ hooks.store("mended[i * %d + column]" % m) }}
+{% endcall %}
+{% endcall %}
 {% endif %}
 {% endmacro %}
 
@@ -100,6 +112,6 @@ while (in_doubt) {
         is_by_chance = {{ hooks.in_any_lane("fabs(sum) >= least") }};
         if (is_by_chance || !{{ hooks.in_any_lane("sum == sum") }}) break;  // NaN stays NaN
     }
-    if (!is_by_chance) {{ hooks.store("sum") }}
+    if (!is_by_chance) {{ "mended[place] = sum;" if stores_last else hooks.store("sum") }}
 }
 {% endmacro %}

@@ -58,5 +58,5 @@ def compile_graph(
     graph = lay_out(expand_searches(graph, target), target)
     groups = fuse(graph, target.options)
     overwrite(graph, groups, updates, target)
-    groups = schedule(graph, groups, is_step=bool(updates))
+    groups = schedule(graph, groups, target, is_step=bool(updates))
     return emit(graph, groups, Setting(target, sizes, choose_storage(graph, groups, target)), on_kernel)

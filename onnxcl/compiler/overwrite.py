@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from onnxcl.codegen.group import Group
+from onnxcl.graph.contractions import Contract, Mix
 from onnxcl.graph.dims import same
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.primitives import Cast, Map, Reduce
@@ -34,7 +35,8 @@ def overwrite(graph: Graph, groups: list[Group], updates: Mapping[str, str], tar
 def _stores_once(group: Group, target: Target) -> bool:
     """A GPU's tile stores its last row again where it overhangs."""
     is_plain = all(isinstance(x.op, Reduce) for x in group.anchors)
-    return group.loop is None and (is_plain or (group.product is not None and target.backend == "cpu"))
+    is_tiled = all(isinstance(x.op, Contract | Mix) for x in group.anchors)
+    return group.loop is None and (is_plain or (is_tiled and target.backend == "cpu"))
 
 
 def _stays_in_place(old: Tensor, new: Tensor, group: Group) -> bool:

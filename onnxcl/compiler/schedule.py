@@ -8,11 +8,12 @@ from onnxcl.codegen.group import Group
 from onnxcl.graph.dims import hint
 from onnxcl.graph.graph import Graph, in_order
 from onnxcl.graph.recurrence import Carried, Next, Outcome, Start
+from onnxcl.plan.target import Target
 
 _LARGE = 2**21  # elements
 
 
-def schedule(graph: Graph, groups: list[Group], *, is_step: bool = False) -> list[Group]:
+def schedule(graph: Graph, groups: list[Group], target: Target, *, is_step: bool) -> list[Group]:
     """Depth first from the outputs, so that a tensor is made shortly before it is read, and dies soon after.
 
     Grouped products come after all that any of them reads, or they could not be one launch. In a training step,
@@ -42,7 +43,7 @@ def schedule(graph: Graph, groups: list[Group], *, is_step: bool = False) -> lis
 
     grouped = [group for group in groups if group.is_grouped]
     results = (writers[x] for x in graph.outputs.values() if x in writers)
-    early = _summaries(groups, needs) if is_step else []
+    early = _summaries(groups, needs, target) if is_step else []
     roots = map(unit, (*early, *(other for group in grouped for other in needs(group)), *grouped, *results))
     units = in_order(roots, lambda whole: map(unit, parts(whole)))
     order = [group for whole in units for group in parts(whole) if unit(group) == whole]
@@ -51,7 +52,7 @@ def schedule(graph: Graph, groups: list[Group], *, is_step: bool = False) -> lis
     return order
 
 
-def _summaries(groups: list[Group], needs: Callable[[Group], list[Group]]) -> list[Group]:
+def _summaries(groups: list[Group], needs: Callable[[Group], list[Group]], target: Target) -> list[Group]:
     """Those that store far less than they read, in the order in which they can run."""
     depths: dict[Group, float] = {}
     for group in in_order(groups, needs):
@@ -60,6 +61,8 @@ def _summaries(groups: list[Group], needs: Callable[[Group], list[Group]]) -> li
     def is_summary(group: Group) -> bool:
         read = {x for node in group.nodes for x in node.inputs if x not in group.nodes and x.inputs}
         size = sum(hint(x.size) for x in read)
+        if target.backend == "cpu":  # a GPU leaves the small ones for later, when they can share launches
+            return size > 2 * sum(hint(x.size) for x in group.outputs if x not in group.overwrites.values())
         return size >= _LARGE and size >= 2 * max(hint(x.size) for x in group.outputs) and bool(group.anchors)
 
     return sorted((x for x, depth in depths.items() if depth < math.inf and is_summary(x)), key=depths.__getitem__)

@@ -28,13 +28,18 @@ class Compiled(Exception):
     pass
 
 
-def plan_of(activation, target, precision, monkeypatch):
-    """Layers of a 1 × 1 convolution and an activation, with 2²⁴ elements in each tensor."""
+def plan_of(activation, target, precision, monkeypatch, side=128, has_bias=False):
+    """Layers of a 1 × 1 convolution and an activation, by default with 2²⁴ elements in each tensor."""
     nodes, weights = [], {}
     for n in range(LAYERS):
         weights[f"w{n}"] = np.random.default_rng(n).standard_normal((CHANNELS, CHANNELS, 1, 1), np.float32)
-        nodes += [make_node("Conv", [f"x{n}", f"w{n}"], [f"c{n}"]), make_node(activation, [f"c{n}"], [f"x{n + 1}"])]
-    x = np.zeros((32, CHANNELS, 128, 128), np.float32)
+        biases = {f"b{n}": np.random.default_rng(n).standard_normal(CHANNELS, np.float32)} if has_bias else {}
+        weights |= biases
+        nodes += [
+            make_node("Conv", [f"x{n}", f"w{n}", *biases], [f"c{n}"]),
+            make_node(activation, [f"c{n}"], [f"x{n + 1}"]),
+        ]
+    x = np.zeros((32, CHANNELS, side, side), np.float32)
     model = make_model([*nodes, make_node("GlobalAveragePool", [f"x{LAYERS}"], ["y"])], {"x0": x}, constants=weights)
     real = compiler.compile_graph
 
@@ -87,6 +92,30 @@ def test_computing_again_and_overwriting_change_no_step(options, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(compiler, "overwrite", lambda *arguments: None)
     assert_close(sparing, weights(), 1e-5)
+
+
+def test_winograds_gradient_updates_in_place_also_where_it_is_summed_again(monkeypatch):
+    """One huge term spoils a whole square, which is then mended from the direct sums."""
+    rng, plans, real = np.random.default_rng(0), [], compiler.compile_graph
+    x, y, w = (rng.standard_normal(shape, np.float32) for shape in [(4, 32, 18, 18), (4, 32, 16, 16), (32, 32, 3, 3)])
+    x[0, 0, 0, 0], w[:, 0, 0, 0] = 1e9, 0
+    model = make_model([make_node("Conv", ["x", "w"], ["y"])], {"x": x}, constants={"w": w})
+    monkeypatch.setattr(compiler, "compile_graph", lambda *arguments: plans.append(real(*arguments)) or plans[-1])
+    trainer = onnxcl.Trainer(model, "cpu", loss="squared_error", optimizer=onnxcl.SGD(1.0))
+    trainer.step(x, y)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
+    cotangent = 2 * (np.einsum("nchwij,fcij->nfhw", windows, w) - y) / y.size
+    expected = w - np.einsum("nchwij,nfhw->fcij", windows, cotangent)
+    np.testing.assert_allclose(trainer.weights()["w"], expected, rtol=1e-3, atol=1e-3)
+    assert plans[-1].overwriting
+    assert "in_doubt" in "".join(plans[-1].kernels.values())
+
+
+def test_a_cpu_frees_small_cotangents_as_it_goes(monkeypatch):
+    """Each bias's gradient reads one, which it would keep alive if it waited."""
+    plan = plan_of("Relu", "avx2", "fp32", monkeypatch, side=8, has_bias=True)
+    _, arenas = plan_memory(plan.scratch, [x.size for x in plan.scratch], 2**40)
+    assert sum(arenas) // (4 * 32 * CHANNELS * 8 * 8) <= LAYERS + 5
 
 
 @pytest.mark.parametrize("transposes", ["old", "new"])
