@@ -188,7 +188,7 @@ def binaries_of(context: Context, prelude: str, programs: Mapping[str, cl.Progra
 def build_options(prelude: str, rounds_correctly: bool) -> list[str]:
     """A prelude names those that it needs in a comment."""
     options = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if rounds_correctly else ["-w"]
-    return options + " ".join(re.findall("^// Build options: (.*)", prelude, re.MULTILINE)).split()
+    return options + " ".join(re.findall("// Build options: (.*)", prelude)).split()
 
 
 def _flags(context: Context, prelude: str) -> list[str]:
