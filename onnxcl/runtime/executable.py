@@ -12,15 +12,16 @@ from weakref import finalize, ref
 
 import numpy as np
 
+from onnxcl.errors import InputError
 from onnxcl.graph.dims import Expr
-from onnxcl.graph.dtypes import Data
+from onnxcl.graph.dtypes import INT32, Data
 from onnxcl.graph.primitives import ENTROPY
 from onnxcl.plan.plan import COUNTER_WORDS, Launch, Plan
 from onnxcl.runtime.array import Array, Faults, Memory, buffer_of, inherited_faults, surrender, to_device
 from onnxcl.runtime.entropy import numbered_keys
 from onnxcl.runtime.frames import Frame, Framer
 from onnxcl.runtime.opencl.context import Context, as_bytes, await_all
-from onnxcl.runtime.opencl.driver import Buffer, Event, Kernel, MemoryPool, OutOfMemory, driver_errors
+from onnxcl.runtime.opencl.driver import Buffer, Kernel, MemoryPool, OutOfMemory, driver_errors
 from onnxcl.runtime.opencl.kernel_objects import Argument, largest_group, new_kernel, private_bytes, set_arguments
 from onnxcl.runtime.opencl.program import Binary, binaries_of, build
 from onnxcl.runtime.opencl.stopwatch import time_launches
@@ -79,6 +80,7 @@ class Executable:
         self.context, self.kernels_built, self.arena_bytes = context, 0, 0
         self._messages = [blame(origin) for origin in plan.faults]
         self._clear_flags: list[Buffer] = []
+        self._host_flags: tuple[Data, Buffer] | None = None  # for calls that are waited for, on shared memory
         self._lock = threading.RLock()  # setting a kernel's arguments is not thread-safe
         self._running = driver_errors("running the model", self._shed)
         self._kernels: list[Kernel] = []
@@ -157,6 +159,8 @@ class Executable:
                 return self._run_in_place(frame, feed, wrapped)
             except BaseException:
                 self.context.queue.finish()  # kernels may still be using the memory of `wrapped`
+                if self._host_flags is not None:
+                    self._host_flags[0].fill(0)
                 raise
 
     def _run_fast_path(self, path: FastPath, feed: Mapping[str, Any]) -> dict[str, Data]:
@@ -164,6 +168,7 @@ class Executable:
             memory[...] = feed[name]
         if (last := path.frame.launches.enqueue()) is not None:
             last.wait()
+        self._check_host_flags()
         return {name: memory.copy() for name, memory in path.outputs}
 
     def _run_in_place(self, frame: Frame, feed: Mapping[str, Data | Array], wrapped: list[Buffer]) -> dict[str, Data]:
@@ -191,14 +196,24 @@ class Executable:
             else:
                 results[name] = np.ndarray(shape, dtype, self._host_buffer(Binding("output", number), size))
                 path.outputs.append((name, results[name]))
-        faults, last = self._launch(frame, feed)
-        if last is not None:
+        if self._messages:
+            if self._host_flags is None:
+                words = aligned_bytes(4 * len(self._messages)).view(INT32)
+                words.fill(0)
+                self._host_flags = words, context.wrap(words)
+            self._bind_flags(self._host_flags[1])
+        if (last := frame.launches.enqueue()) is not None:
             last.wait()
-        for flags in faults:
+        for flags in inherited_faults(feed.values()):
             flags.check()
-        if not (wrapped or self._messages or ENTROPY in self.plan.inputs) and len(path.inputs) == len(self.plan.inputs):
+        self._check_host_flags()
+        if not (wrapped or ENTROPY in self.plan.inputs) and len(path.inputs) == len(self.plan.inputs):
             self._fast_path = path
         return results | {name: memory.copy() for name, memory in path.outputs}
+
+    def _check_host_flags(self) -> None:
+        if self._host_flags is not None and np.count_nonzero(flags := self._host_flags[0]):
+            raise InputError(self._messages[flags.argmax()])
 
     def _run_by_copies(self, frame: Frame, feed: Mapping[str, Data | Array]) -> dict[str, Data]:
         queue = self.context.queue
@@ -212,7 +227,7 @@ class Executable:
                 else:
                     transfers.append(self.context.upload(queue, self._stage(Binding("input", number), x.nbytes), x))
             buffers = [self._stage(Binding("output", number), result.nbytes) for number, result in enumerate(results)]
-            faults, _ = self._launch(frame, feed)
+            faults = self._launch(frame, feed)
             for result, buffer in zip(results, buffers, strict=True):
                 self.context.read(result, buffer)
             await_all(transfers)
@@ -245,7 +260,7 @@ class Executable:
                     assert memory.buffer is not None
                     self._lend(key, memory.buffer)
                     self._caches[key] = ref(memory)
-            faults, _ = self._launch(frame, feed)
+            faults = self._launch(frame, feed)
             context.queue.flush()
             del borrowed
         ordered = map(memories.__getitem__, range(len(memories)))
@@ -273,15 +288,19 @@ class Executable:
             return feed[name]
         return np.array(struct.unpack("<3I", next(self._draws).to_bytes(12, "little")), np.uint32)
 
-    def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> tuple[list[Faults], Event | None]:
-        """The flags to check afterwards, and the last launch."""
+    def _launch(self, frame: Frame, feed: Mapping[str, Data | Array]) -> list[Faults]:
+        """Returns the flags to check afterwards."""
         faults = inherited_faults(feed.values())
         if self._messages:
             faults.append(Faults(self.context, self._messages, self._clear_flags))
-            for number in range(len(self._messages)):
-                if self._bound.get(Binding("fault", number)) is not faults[-1].buffer:
-                    self._bind(Binding("fault", number), faults[-1].buffer, 4 * number)
-        return faults, frame.launches.enqueue()
+            self._bind_flags(faults[-1].buffer)
+        frame.launches.enqueue()
+        return faults
+
+    def _bind_flags(self, buffer: Buffer) -> None:
+        for number in range(len(self._messages)):
+            if self._bound.get(Binding("fault", number)) is not buffer:
+                self._bind(Binding("fault", number), buffer, 4 * number)
 
     def _enter(self, frame: Frame) -> None:
         self.context.check()
@@ -365,6 +384,7 @@ class Executable:
         with self._lock:
             self._retire()
             self._clear_flags.clear()
+            self._host_flags = None
             self._results.clear()
             self._staging, self._bound, self._fast_path = {}, {}, None
 

@@ -17,6 +17,7 @@ _MOST_BYTES = 2**26  # in all
 
 class _Loan(NamedTuple):
     memory: Data
+    buffer: Buffer
     holder: ref[Data]  # the array that every view of the result has as its base
 
 
@@ -26,15 +27,18 @@ class ResultPool:
         self._loans = defaultdict[int, list[_Loan]](list)
 
     def take(self, output: int, size: int) -> tuple[Data, Buffer]:
-        """`size` bytes, and a buffer on them."""
+        """`size` bytes, and a buffer that begins with them."""
         loans = self._loans[output]
         returned = [x for x in loans if x.holder() is None and size <= x.memory.size <= 2 * size]
-        memory = returned[0].memory if returned else aligned_bytes(size)
+        if returned:
+            memory, buffer, _ = returned[0]
+        else:
+            buffer = self._context.wrap(memory := aligned_bytes(size))
         loans[:] = [x for x in loans if x.memory is not memory][1 - _KEPT :]
         holder = np.frombuffer(memory.data, np.uint8, size)
         if memory.size + sum(x.memory.size for some in self._loans.values() for x in some) <= _MOST_BYTES:
-            loans.append(_Loan(memory, ref(holder)))
-        return holder, self._context.wrap(memory[:size])
+            loans.append(_Loan(memory, buffer, ref(holder)))
+        return holder, buffer
 
     def clear(self) -> None:
         self._loans.clear()

@@ -165,6 +165,16 @@ def test_a_bad_index_taints_what_is_computed_from_it_and_no_other_call():
             read()
 
 
+def test_a_bad_index_is_reported_by_its_own_call_alone_among_steady_ones():
+    feed = {"x": rows(5), "i": np.array([0, 4])}
+    session = open_session(make_model([make_node("Gather", ["x", "i"], ["y"], name="pick")], feed))
+    for _ in range(2):
+        assert_close(session.run(None, feed), [rows(5)[[0, 4]]])
+        with pytest.raises(onnxcl.InputError, match=r"Gather node 'pick'.*out of range"):
+            session.run(None, feed | {"i": np.array([0, 5])})
+        assert_close([session.execute(feed)["y"].numpy()], [rows(5)[[0, 4]]])
+
+
 def test_threads_that_share_a_session_get_their_own_results(session):
     results = {}
 
