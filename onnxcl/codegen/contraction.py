@@ -146,6 +146,23 @@ class Hooks:
         """Whether a tap that only meets padding may be left out. Zeros by an infinite weight would give NaN."""
         return self.is_padded and hint(self.left.shape[3]) >= _LONG_RUN and self.op.has_finite_weights
 
+    @property
+    def has_even_taps(self) -> bool:
+        """Whether one offset leads from every row's first run to a tap's."""
+        return not self.is_padded and self._run.is_separable and not same(self.left.shape[2], 1)
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the products of the batch read the same cache lines, as a convolution's groups do."""
+        batch, _, taps, run = self.left.shape
+        if same(batch, 1) or same(taps, 1):
+            return False
+        (group,) = terms(index_symbol("g", batch))
+        return terms(self._run.offset).get(group) == hint(run) * self.stride
+
+    def first_run(self) -> str:
+        return f"{self.image()} + ({self.row_offset()})"
+
     def zeros(self) -> str:
         return self.kernel.pointer(self._zeros)
 
@@ -293,19 +310,23 @@ def render_contraction(group: Group, setting: Setting) -> Rendered:
         bands=bands,
         panels=ceil_div(op.columns, tile.columns),
         overhangs=not multiple_of(op.columns, tile.columns),
-        ragged=not same(divide(op.columns, own["lanes"])[1], 0),
+        ragged=not same(divide(op.columns, own.get("stored", own["lanes"]))[1], 0),
         **own,
     )
 
 
 def _cpu_variables(hooks: Hooks, bands: Dim, target: Target) -> dict[str, Any]:
     op, (_, _, taps, run) = hooks.op, hooks.left.shape
-    stores_lines = hooks.kernel.group.is_heavy and op.tile.columns % _LINE == 0 and multiple_of(op.columns, _LINE)
+    stored = target.lanes
+    if hooks.kernel.group.is_heavy and op.tile.columns % _LINE == 0 and multiple_of(op.columns, _LINE):
+        stored = _LINE
+    elif hint(op.columns) < 4 * stored:  # with so few, those that fill no vector would take most of the time
+        stored = next((n for n in (16, 8, 4) if n <= stored and multiple_of(op.columns, n)), stored)
     is_from_memory = 4 * hint(hooks.right.size) > 2 * target.cpu_costs.cache_bytes
     may_have_few_bands = not isinstance(bands, int) or 1 < bands <= _FEW_BANDS
     return {
         "lanes": target.lanes,
-        "stored": _LINE if stores_lines else target.lanes,
+        "stored": stored,
         "few": _FEW_BANDS,
         "streams": _STREAMS if is_from_memory and same(bands, 1) and multiple_of(run, _STREAMS) else 1,
         "prefetches": math.ceil(op.tile.columns / (_LINE * hint(bands))) if may_have_few_bands else 0,

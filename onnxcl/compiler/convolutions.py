@@ -12,6 +12,7 @@ from onnxcl.graph.views import Pad, Permute
 from onnxcl.plan.target import Target
 
 _MANY = 64
+_NARROW_GROUP = 32  # channels; up to here, storing the padding costs less than looking out for it at every tap
 _SHORT_RUN = 8  # channels; with fewer, a tap has too little work to pay for its address
 
 
@@ -24,6 +25,8 @@ def convolution(op: Conv, x: Tensor, weights: Tensor, target: Target, *, is_exac
     taps, columns, space = product(kernel), features // op.groups, len(kernel)
     if target.backend == "cpu" and op.groups > 1 and same(run, 1):
         x = _channels_last(x)
+    elif target.backend == "cpu" and op.groups > 1 and isinstance(x.op, Pad) and hint(run) <= _NARROW_GROUP:
+        x = Tensor.make(Copy(), x)
     x = x.reshape((*x.shape[:-1], op.groups, run))
 
     def windows(image: Tensor) -> Tensor:

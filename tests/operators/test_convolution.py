@@ -42,6 +42,19 @@ def test_depthwise_convolutions_agree_whether_or_not_the_channels_fill_vectors()
     )
 
 
+def test_narrow_groups_agree_and_keep_their_infinities_to_themselves():
+    def case(width, features, **attributes):
+        x = noise(2, 3 * width, 9, 7)
+        x[0, 0, 4, 3] = np.inf
+        return Case("Conv", x, noise(3 * features, width, 3, 3), noise(3 * features), group=3, **attributes)
+
+    assert_agree(
+        case(4, 4, pads=[1] * 4),
+        case(8, 12, pads=[0, 1, 1, 2], strides=[2, 1]),
+        case(16, 40, pads=[2] * 4, dilations=[2, 2]),
+    )
+
+
 def test_same_padding_allows_for_dilation():
     # onnxruntime refuses these.
     cases = [Case("Conv", IMAGE, noise(3, 4, 3, 2), auto_pad=mode, dilations=[2, 3]) for mode in AUTO_PADS[1:]]
