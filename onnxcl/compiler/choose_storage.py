@@ -1,8 +1,20 @@
 """Choose how floats are kept in memory, where that is not as their own type. Arithmetic on them is always float32."""
 
+import numpy as np
+
 from onnxcl.codegen.group import Group
 from onnxcl.graph.contractions import Attend, Contract, Mix, PanelProduct, Scores
-from onnxcl.graph.dtypes import AS_FLOAT16, AS_FLOAT32, AS_TFLOAT32, FLOAT16, FLOAT32, Data, Element, fits_float16
+from onnxcl.graph.dtypes import (
+    AS_FLOAT16,
+    AS_FLOAT32,
+    AS_TFLOAT32,
+    AS_UPPER_HALF,
+    FLOAT16,
+    FLOAT32,
+    Data,
+    Element,
+    fits_float16,
+)
 from onnxcl.graph.graph import Graph
 from onnxcl.graph.halves import ROUNDINGS, STORAGE, common_half
 from onnxcl.graph.primitives import Bitcast, Cast, Map, Reduce, is_arithmetic
@@ -10,13 +22,14 @@ from onnxcl.graph.recurrence import Slot
 from onnxcl.graph.searches import Scatter, SortedScatter
 from onnxcl.graph.tensor import Tensor
 from onnxcl.plan.target import Target
+from onnxcl.storage.container import evict
 
 _LARGE = 65536  # elements: a smaller constant costs no bandwidth, and may be a coordinate or a statistic
 _MILD = (Map("add"), Map("sub"), Map("mul"), Map("max"), Map("min"))
 
 
 def choose_storage(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:
-    narrowed = _rounded(graph, groups, target) | _narrowed(graph, groups, target)
+    narrowed = _upcast(graph, target) | _rounded(graph, groups, target) | _narrowed(graph, groups, target)
     widened = {x: AS_FLOAT32 for x in _computed_halves(graph) if x not in narrowed}
     return widened | {x: row for x, row in narrowed.items() if x.dtype == FLOAT32}
 
@@ -32,6 +45,28 @@ def _computed_halves(graph: Graph) -> set[Tensor]:
         if is_arithmetic(node.op) or accumulates or not found.isdisjoint(node.inputs):
             found.add(node)
     return found.difference(graph.outputs.values())
+
+
+def _upcast(graph: Graph, target: Target) -> dict[Tensor, Element]:
+    """Weights that were bfloat16 before their export, as most language models' were, lose nothing in half the bytes.
+
+    Widening them costs a product with many rows about 8%, so that pays only in a decoder.
+    """
+    if target.backend != "cpu" or not target.keeps_cache:
+        return {}
+    wide = _kept_wide(graph, target)
+    known = {x: x.value for x in graph.nodes if x.value is not None and x.dtype == FLOAT32 and x not in wide}
+    return {x: AS_UPPER_HALF for x, value in known.items() if value.size >= _LARGE and _has_empty_halves(value)}
+
+
+def _has_empty_halves(values: Data) -> bool:
+    """Most weights that use all of their bits show it in their first few."""
+    bits = values.view(np.uint32)
+    if (bits.flat[:64] & 0xFFFF).any():
+        return False
+    used = np.bitwise_or.reduce(bits, None)
+    evict(values)
+    return not used & 0xFFFF
 
 
 def _rounded(graph: Graph, groups: list[Group], target: Target) -> dict[Tensor, Element]:

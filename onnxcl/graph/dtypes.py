@@ -1,6 +1,6 @@
 """Element types: how each is stored on a device, and the C type that it is computed in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, TypeAlias
 
@@ -117,6 +117,7 @@ ELEMENTS = {
 # The ways to keep a float16 or float32 tensor. Matrix units truncate a tf32 operand, so it is rounded when stored.
 AS_FLOAT16, AS_FLOAT32 = ELEMENTS["float16"], ELEMENTS["float32"]
 AS_BFLOAT16 = ELEMENTS["bfloat16"]
+AS_UPPER_HALF = replace(AS_BFLOAT16)  # the same, of values that need no rounding
 AS_TFLOAT32 = Element("float", "float", "float", encode="to_tfloat32_{n}({0})")
 
 
@@ -160,6 +161,8 @@ def stored_as(values: Data, row: Element) -> Data:
     """Float32 `values` in one of the narrower forms."""
     if row is AS_FLOAT16:
         return values.astype(FLOAT16, order="C")
+    if row is AS_UPPER_HALF:
+        return values[..., None].view(np.uint16)[..., 1]  # a view, like the weights that stay float32
     if row is AS_BFLOAT16:
         return (round_to_bfloat16(values).view(np.uint32) >> 16).astype(np.uint16, order="C")
     last_place = 1 << 13  # tf32 has 13 bits of mantissa fewer

@@ -9,6 +9,7 @@ import pytest
 import onnxcl
 from onnxcl.engine.planner import Planner
 from onnxcl.graph.dims import evaluate
+from onnxcl.graph.dtypes import round_to_bfloat16
 from onnxcl.models import decoders
 from onnxcl.runtime.array import check_alive
 from tests.backends import on_backends
@@ -345,3 +346,20 @@ def test_a_cpu_runs_a_tokens_layers_as_relays(threads):
     session = onnxcl.InferenceSession(model, threads=threads, fallback="error")
     converse(session, model, [[9, *[1] * 20]], 1e-4)
     assert session.stats().launches <= SIZES.layers + 1
+
+
+@pytest.mark.parametrize(("odd_one", "item_bytes"), [(1.0, 2), (1 + 2**-20, 4)])
+def test_a_cpu_keeps_a_decoders_weights_as_bfloat16_only_if_that_loses_nothing(odd_one, item_bytes):
+    table = round_to_bfloat16(normal(4096, 16))
+    table[-1, -1] = odd_one
+    model = parse("""(float[a, b, c] past, int64[d, e] tokens) => (present, new, logits) {
+        new = Gather(table, tokens)  present = Concat<axis=1>(past, new)
+        turned = Transpose(table)  logits = MatMul(new, turned)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    session, feed = open_session(model, device="cpu"), {"past": FEED["past"], "tokens": np.array([[3], [4095]])}
+    results = on_host(session.execute(feed, donate=["past"]))
+    assert_close(results, run_onnxruntime(model, feed))
+    assert results[1].tobytes() == table[feed["tokens"]].tobytes()
+    [(_, stage)] = session._runners[0].stages()
+    assert {x.itemsize for x in stage.executable.plan.weights if x.size >= table.size} == {item_bytes}
