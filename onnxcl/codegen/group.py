@@ -25,9 +25,7 @@ class Group:
     nodes: set[Tensor] = field(default_factory=set)  # all that the kernel computes; anything else it reads from memory
     outputs: list[Tensor] = field(default_factory=list)
     loop: Iteration | None = None  # the loop in whose every iteration it runs
-    overwrites: dict[Tensor, Tensor] = field(
-        default_factory=dict
-    )  # inputs, with the output that takes each one's place
+    overwrites: dict[Tensor, Tensor] = field(default_factory=dict)  # inputs, and the outputs that take their places
     after: list["Group"] = field(default_factory=list)  # the others that read those inputs
 
     @property
