@@ -25,7 +25,9 @@ _LARGEST_SIZES = (224, 224, 224, 36, 18, 8, 4)  # by how many sizes of one input
 _SEARCH_EFFORT = 40_000  # attempts times operations
 # For a loop that may not end: the seconds that a sample gets, and how many samples may use them up.
 _HASTY, _PATIENT = (1.5, 8), (20.0, 1)
-_NO_KERNEL = re.compile(r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation", re.I)
+_NO_KERNEL = re.compile(
+    r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation|channels in filter", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def shares_batch(traced: Traced, samples: Sequence[Sample]) -> bool:
 
 
 def lacks_cpu_kernel(error: Any) -> bool:
-    """TensorFlow has none for many channels-first or dilated operations. Its XLA compiler does."""
+    """TensorFlow has none for many channels-first, dilated or grouped operations. Its XLA compiler does."""
     return isinstance(error, tf.errors.UnimplementedError) or bool(_NO_KERNEL.search(error.message))
 
 

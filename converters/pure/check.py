@@ -45,35 +45,36 @@ def _finite(x: NDArray[Any]) -> NDArray[Any]:
 
 
 def _run_tensorflow(pure: Pure, feed: Values) -> Values:
-    function = pure.function
+    try:
+        with tf.init_scope(), record.stop_recording(), tf.device("CPU"):
+            try:
+                return _call(pure, feed, with_xla=False)
+            except tf.errors.OpError as error:
+                if not lacks_cpu_kernel(error):
+                    raise
+            return _call(pure, feed, with_xla=True)
+    except tf.errors.OpError as error:
+        raise InputError(f"The data does not fit the model. TensorFlow says: {gist(error)}") from error
+
+
+def _call(pure: Pure, feed: Values, *, with_xla: bool) -> Values:
+    """On fresh copies of the variables, since a call that failed may have assigned to some."""
+    function, copies, arguments = pure.function, {}, []
     constants = [*[None] * len(pure.inputs), *function.captured_inputs][-len(pure.inputs) :]
-    with tf.init_scope(), record.stop_recording(), tf.device("CPU"):
-        copies, arguments = {}, []
-        for name, tensor, constant in zip(pure.inputs, function.inputs, constants, strict=False):
-            if name is not None and tensor.dtype == tf.resource:
-                copies[name] = tf.Variable(feed[name], trainable=False)
-                arguments.append(copies[name].handle)
-            else:
-                arguments.append(constant if name is None else tf.constant(feed[name]))
-        try:
-            results = _call(function, arguments)
-        except tf.errors.OpError as error:
-            raise InputError(f"The data does not fit the model. TensorFlow says: {gist(error)}") from error
-        values = dict(zip(pure.outputs, results or (), strict=True))
-        values |= {output: copies[name] for name, output in pure.updates.items()}
-        return {name: np.asarray(value.numpy()) for name, value in values.items()}
+    for name, tensor, constant in zip(pure.inputs, function.inputs, constants, strict=False):
+        if name is not None and tensor.dtype == tf.resource:
+            copies[name] = tf.Variable(feed[name], trainable=False)
+            arguments.append(copies[name].handle)
+        else:
+            arguments.append(constant if name is None else tf.constant(feed[name]))
 
-
-def _call(function: Any, arguments: Sequence[Any]) -> Any:
     def call() -> Any:
         return function._inference_function.call_flat(*arguments)
 
-    try:
-        return call()
-    except tf.errors.OpError as error:
-        if not lacks_cpu_kernel(error):
-            raise
-    return tf.function(call, jit_compile=True, autograph=False)()
+    results = tf.function(call, jit_compile=True, autograph=False)() if with_xla else call()
+    values = dict(zip(pure.outputs, results or (), strict=True))
+    values |= {output: copies[name] for name, output in pure.updates.items()}
+    return {name: np.asarray(value.numpy()) for name, value in values.items()}
 
 
 def _run_onnx(model: onnx.ModelProto, feed: Values) -> Values:
