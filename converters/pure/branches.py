@@ -10,7 +10,7 @@ from unittest import mock
 import keras
 import tensorflow as tf
 from tensorflow.python.autograph.operators import conditional_expressions, control_flow, logical
-from tensorflow.python.ops import control_flow_case
+from tensorflow.python.ops import control_flow_case, gen_array_ops
 from tensorflow.python.ops import gen_resource_variable_ops as variable_operations
 
 from onnxcl.converters.pure.unbinding import value_spec
@@ -44,6 +44,17 @@ def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
             return _ASSIGN(handle, tf.where(conditions[-1], _ASSIGNMENTS[name](old, value), old))
 
         return assign
+
+    def in_range(module: Any, name: str) -> Any:
+        """The indices of a side that is not taken may be anything."""
+        unguarded = getattr(module, name)
+
+        def gather(table: Any, indices: Any, *arguments: Any, **keywords: Any) -> Any:
+            if conditions and is_here() and tf.is_symbolic_tensor(indices) and depends_on_data(indices):
+                indices = tf.where(conditions[-1], indices, tf.zeros_like(indices))
+            return unguarded(table, indices, *arguments, **keywords)
+
+        return mock.patch.object(module, name, gather)
 
     def side(condition: Any, function: Callable[[], Any]) -> Any:
         conditions.append(condition & conditions[-1] if conditions else condition)
@@ -98,6 +109,10 @@ def selecting_branches(is_wanted: Callable[[], bool]) -> Iterator[None]:
         mock.patch.object(tf, "switch_case", partial(switch_case, tf.switch_case)),
         mock.patch.object(smart, "smart_cond", partial(cond, smart.smart_cond)),
         mock.patch.multiple(variable_operations, **assignments),
+        in_range(gen_array_ops, "gather_v2"),
+        in_range(gen_array_ops, "gather_nd"),
+        in_range(variable_operations, "resource_gather"),
+        in_range(variable_operations, "resource_gather_nd"),
     ):
         yield
 

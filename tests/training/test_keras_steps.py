@@ -181,6 +181,38 @@ def test_augmentation_in_a_step_draws_what_keras_draws(kind, options):
     assert_fit_matches(make, np.float32(np.random.default_rng(0).integers(0, 256, (4, *shape))), X[:4])
 
 
+@pytest.mark.parametrize("rank", [2, pytest.param(1, marks=slow), pytest.param(3, marks=slow)])
+def test_grouped_convolutions_train_though_only_xla_runs_them_in_tensorflow(rank):
+    def make():
+        convolution = getattr(layers, f"Conv{rank}D")(4, 3, groups=2)
+        model = keras.Sequential([keras.Input(x.shape[1:]), convolution, layers.Flatten(), layers.Dense(1)])
+        model.compile(optimizers.SGD(0.05), "mse")
+        return model
+
+    x = np.random.default_rng(0).standard_normal((16, *[4] * rank, 4), np.float32)
+    assert_fit_matches(make, x, X[:, :1])
+
+
+class Guarded(layers.Layer):
+    def build(self, shape):
+        self.table = self.add_weight((3, 1))
+
+    def call(self, x):
+        def both():
+            return tf.gather(self.table, x) + tf.gather_nd(2 * self.table, x[:, None])
+
+        return ops.cond(ops.max(x) < 3, both, lambda: tf.gather(self.table, x % 3))
+
+
+def test_a_side_that_is_not_taken_may_have_indices_out_of_range():
+    def make():
+        model = keras.Sequential([keras.Input((), dtype="int32"), Guarded()])
+        model.compile(optimizers.SGD(0.05), "mse")
+        return model
+
+    assert_fit_matches(make, np.int32([0, 1, 2, 1, 0, 8, 2, 1]), X[:8, :1])
+
+
 def test_workers_refuse_a_step_with_several_gradients():
     with pytest.raises(onnxcl.UnsupportedError, match="Workers share a train_step with one gradient"):
         data_parallel(Adversarial())[0].step(X)
