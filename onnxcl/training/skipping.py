@@ -5,7 +5,7 @@ from functools import reduce
 from operator import and_
 
 from onnxcl.compiler.trust_indices import is_safe
-from onnxcl.graph.dtypes import INT64
+from onnxcl.graph.dtypes import INT64, is_float
 from onnxcl.graph.graph import Graph, ancestors
 from onnxcl.graph.node import building, coming_from
 from onnxcl.graph.primitives import ENTROPY, Gather, Input, Map
@@ -46,9 +46,9 @@ def skipping_bad_batches(graph: Graph, variables: Collection[str]) -> Graph:
 
 
 def _checks(graph: Graph, variables: Collection[str]) -> Iterator[Tensor]:
-    """Whether the indices are in range, for each gather whose indices follow from the batch alone."""
-    others = {x for name, x in graph.inputs.items() if name in variables or name == ENTROPY}
-    fed = set(graph.inputs.values()) - others
+    """Whether the indices are in range, for each gather whose indices follow from the batch without any weight."""
+    fed = {x for name, x in graph.inputs.items() if name not in variables and name != ENTROPY}
+    others = {x for name, x in graph.inputs.items() if name in variables and is_float(x.dtype)}
     others.update(loops_of(graph.nodes))
     for node in graph.nodes:
         for found in (fed, others):
