@@ -101,6 +101,33 @@ def test_tied_padded_and_detached_tensors_get_pytorchs_gradients():
     assert_trains_alike(module, [(torch.randint(9, (8, 5)), torch.randint(9, (8,))) for _ in range(5)])
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_embeddings_may_be_padded_weighted_or_empty(mode):
+    def forward(self, tokens, offsets):
+        weights = self.scores(tokens).flatten() if mode == "sum" else None
+        return self.rows(tokens.reshape(-1, 2)).mean(0) + self.bags(tokens, offsets, weights)
+
+    bags = nn.EmbeddingBag(9, 3, mode=mode, padding_idx=-1, include_last_offset=mode == "mean")
+    module = module_of(forward, bags=bags, rows=nn.EmbeddingBag(9, 3, mode=mode), scores=nn.Embedding(9, 1))
+    batches = []
+    for count in (12, 12, 16):
+        offsets = torch.tensor([0, 3, 3, 7, count] if mode == "mean" else [0, 3, 3, 7])
+        batches.append(((torch.randint(9, (count,)), offsets), torch.randint(3, (4,))))
+    assert_trains_alike(module, batches, reference=lambda net, x, y: F.cross_entropy(net(*x), y))
+
+
+def test_a_bad_token_changes_no_weight_though_tokens_are_masked_at_random():
+    module = module_of(
+        lambda self, x: self.table(torch.where(torch.rand(x.shape) < 0.1, 0, x)), table=nn.Embedding(5, 3)
+    )
+    trainer, y = onnxcl.Trainer(module, loss="squared_error", optimizer=onnxcl.SGD(0.1)), torch.ones(2, 8, 3)
+    trainer.step(torch.tensor([[1] * 8, [4] * 8]), y)
+    before = trainer.weights()
+    with pytest.raises(onnxcl.InputError, match="out of range"):
+        float(trainer.step(torch.tensor([[1] * 8, [5] * 8]), y))
+    np.testing.assert_equal(trainer.weights(), before)
+
+
 def test_a_branch_on_a_size_is_taken_anew_for_each_batch():
     def forward(self, x):
         return self.head(x.mean(1) if x.shape[1] % 2 else x.sum(1)) * (2 if x.shape[0] > 4 else 1)
@@ -233,6 +260,7 @@ def clipping(self, x):
         (lambda self, x: self.layer(x) if x.sum() > 0 else x, "depends on data"),
         (lambda self, x: F.avg_pool2d(self.layer(x)[None], 1, divisor_override=3)[0], "computes another 'output'"),
         (lambda self, x: F.embedding(x[:, 0].long(), self.layer.weight, max_norm=1.0), "max_norm"),
+        (lambda self, x: nn.utils.rnn.pack_padded_sequence(x, [1] * 4).data, "Run the padded batch"),
     ],
 )
 def test_what_an_export_would_lose_is_refused_by_name(forward, named):

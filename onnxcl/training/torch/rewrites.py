@@ -22,10 +22,11 @@ _REFUSED = {
     torch.autograd.grad: "Return the loss instead.",
     torch.batch_norm: "Call torch.nn.functional.batch_norm instead.",
     torch.embedding: "Call torch.nn.functional.embedding instead.",
+    torch._pack_padded_sequence: "Run the padded batch, and mask the results.",
 }
 _REFUSED_ARGUMENTS = {
     functional.embedding: ("max_norm", "scale_grad_by_freq"),
-    functional.embedding_bag: ("max_norm", "scale_grad_by_freq", "padding_idx"),
+    functional.embedding_bag: ("max_norm", "scale_grad_by_freq"),
 }
 
 
@@ -66,6 +67,8 @@ class Rewrites(TorchFunctionMode):
                 )
         if function is functional.instance_norm and given["use_input_stats"] and given["running_mean"] is not None:
             raise UnsupportedError("An instance norm has track_running_stats, which cannot be trained. Unset it.")
+        if function is functional.embedding_bag:
+            return _embedding_bag(given)
         if function is functional.cross_entropy:
             return _cross_entropy(given)
         if function is functional.batch_norm and given["training"]:
@@ -134,6 +137,29 @@ class Rewrites(TorchFunctionMode):
         for running, new in ((given["running_mean"], self._stop(mean)), (given["running_var"], unbiased)):
             running.copy_(running * (1 - momentum) + new * momentum)
         return y
+
+
+def _embedding_bag(given: Mapping[str, Any]) -> Any:
+    """The exporter loops over a sequence of bags. Here each token is sent to its bag."""
+    tokens, table, offsets, mode = given["input"], given["weight"], given["offsets"], given["mode"]
+    places = torch.arange(tokens.numel())
+    if tokens.ndim == 2:
+        count, bags = tokens.shape[0], places // tokens.shape[1]
+    else:
+        count, bags = offsets.shape[0] - given["include_last_offset"], (places[:, None] >= offsets).sum(1) - 1
+    tokens = tokens.flatten()
+    if given["padding_idx"] is not None:  # which goes to a bag after the last, as do tokens beyond the last offset
+        bags = torch.where(tokens == given["padding_idx"] % table.shape[0], count, bags)
+    rows = functional.embedding(tokens, table)
+    if given["per_sample_weights"] is not None:
+        rows = rows * given["per_sample_weights"].reshape(-1, 1)
+    targets = bags[:, None].expand(rows.shape)
+    sizes = rows.new_zeros(count + 1).scatter_add(0, bags, rows.new_ones(rows.shape[0]))[:count, None]
+    if mode == "max":
+        peaks = rows.new_full((count + 1, rows.shape[1]), -math.inf).scatter_reduce(0, targets, rows, "amax")
+        return torch.where(sizes > 0, peaks[:count], 0)
+    sums = rows.new_zeros(count + 1, rows.shape[1]).scatter_add(0, targets, rows)[:count]
+    return sums / sizes.clamp(min=1) if mode == "mean" else sums
 
 
 def _cross_entropy(given: Mapping[str, Any]) -> Any:
