@@ -57,7 +57,8 @@ def assert_trains_alike(module, batches, loss="cross_entropy", reference=None, r
     parameters = dict(twin.named_parameters(remove_duplicate=False))
     largest = max(moves[name] for name in parameters)
     for name, move in moves.items():
-        limit = 1e-3 * (largest if move and name in parameters else move)
+        is_trained = name in parameters and parameters[name].grad is not None
+        limit = 1e-3 * (largest if is_trained else move)
         assert np.abs(ours[name] - theirs[name]).max() <= limit, name
     return trainer, twin
 
