@@ -8,7 +8,6 @@ from onnxcl.graph.dtypes import (
     DType,
     byte_float,
     element,
-    extremes,
     is_float,
     is_integer,
     widened,
@@ -48,10 +47,8 @@ def converted(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str
     ONNX's reference does that.
     """
     if is_integer(dtype) and element(dtype).unused_bits and is_float(x.dtype):
-        # ONNX leaves a value out of range undefined. It is 0 in ml_dtypes, and so in ONNX's reference.
-        least, greatest = extremes(dtype)
-        x = x.widen()
-        return where((x > least - 1) & (x < greatest + 1), x, 0).cast(INT32).cast(dtype)
+        # ONNX leaves a value out of range undefined. It wraps in onnxruntime, as it does into the wider integers.
+        return x.widen().cast(INT32).cast(dtype)
     if x.dtype == FLOAT64 and widened(dtype) != dtype:
         x = _rounded_to_odd(x)
     if (form := byte_float(dtype)) is None:

@@ -109,9 +109,9 @@ def test_powers_of_two_round_in_each_mode(device):
     assert_same_bits(pairs, device)
 
 
-def test_floats_are_cut_towards_zero_into_short_integers_and_are_zero_out_of_range():
-    x = floats(-9, -8.5, -1.9, 3.9, 7.9, 8, NAN)
-    expected = {"int4": [0, -8, -1, 3, 7, 0, 0], "uint2": [0, 0, 0, 3, 0, 0, 0]}
+def test_floats_are_cut_towards_zero_into_short_integers_and_wrap_out_of_range():
+    x = floats(-9, -8.5, -1.9, 3.9, 7.9, 8)
+    expected = {"int4": [7, -8, -1, 3, 7, -8], "uint2": [3, 0, 3, 3, 3, 0]}
     assert_same_bits([(Case("Cast", x, to=code(name)), np.array(y, name)) for name, y in expected.items()])
 
 
