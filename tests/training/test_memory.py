@@ -6,6 +6,7 @@ from onnx.helper import make_node
 
 import onnxcl
 from onnxcl import compiler
+from onnxcl.compiler import winograd
 from onnxcl.graph.dims import recording
 from onnxcl.graph.dtypes import FLOAT32
 from onnxcl.graph.graph import Graph
@@ -101,6 +102,7 @@ def test_winograds_gradient_updates_in_place_also_where_it_is_summed_again(monke
     x[0, 0, 0, 0], w[:, 0, 0, 0] = 1e9, 0
     model = make_model([make_node("Conv", ["x", "w"], ["y"])], {"x": x}, constants={"w": w})
     monkeypatch.setattr(compiler, "compile_graph", lambda *arguments: plans.append(real(*arguments)) or plans[-1])
+    monkeypatch.setattr(winograd, "choose_size", lambda *_: 4)
     trainer = onnxcl.Trainer(model, "cpu", loss="squared_error", optimizer=onnxcl.SGD(1.0))
     trainer.step(x, y)
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
