@@ -1,6 +1,6 @@
 """What a file of `targets/` is told of a device, and what it can say of one."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Traits:
     alias: str = ""  # a further word by which a user may choose the device
     is_generic_driver: bool = False  # which ranks after a maker's own
     reports_group_limits: bool = True  # whether the driver truly says how large a built kernel's groups may be
+    compiler_variables: Mapping[str, str] = field(default_factory=dict)  # of the environment, as a context is opened
     check_before_build: Callable[[], None] | None = None
     # From a program's source and a function that gives its binary, another binary to build in its place, or None.
     patch_binary: Callable[[str, Callable[[], bytes]], bytes | None] | None = None

@@ -4,14 +4,22 @@ import ctypes
 import os
 import site
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from onnxcl.errors import DeviceError
 from onnxcl.plan.features import Fragment, MatrixInstruction
 from onnxcl.targets.family import Description, Family, Traits
 
 _VENDOR = 0x8086
+
+# With AVX-512, a pass of the CPU driver 2026.2 moves scalar integers into vector registers, and gets their NOT wrong.
+# Earlier drivers lack the pass, and end the process at an option that they do not know.
+_FAULTY_DRIVER, _OPTIONS, _PASS_OFF = "2026.22.", "CL_CONFIG_LLVM_OPTIONS", "-disable-x86-scalar-to-vector"
+# What it emits to fill xmm0 to xmm7 with ones: `vpcmpeqq kN, xmmN, xmmN`, which fills a mask register instead.
+_MISCOMPILED = [bytes([0x62, 0xF2, 0xFD - 8 * n, 0x08, 0x29, 0xC0 + 9 * n]) for n in range(8)]
 
 # Xe HPG. A work-item holds two terms of each row, and a whole column.
 DPAS_8 = MatrixInstruction(
@@ -65,7 +73,11 @@ class IntelCpu(Family):
         return device.kind == "cpu" and device.platform.startswith("Intel(R) OpenCL")
 
     def amend(self, traits: Traits, device: Description) -> Traits:
-        return replace(traits, target=replace(traits.target, divides_exactly=True))
+        traits = replace(traits, target=replace(traits.target, divides_exactly=True))
+        if not str(device.query("driver_version")).startswith(_FAULTY_DRIVER):
+            return traits
+        options = dict.fromkeys([*os.environ.get(_OPTIONS, "").split(), _PASS_OFF])
+        return replace(traits, compiler_variables={_OPTIONS: " ".join(options)}, patch_binary=_refuse_miscompiled)
 
     def before_loading(self) -> None:
         if (library := embedded_driver()) is None:
@@ -76,6 +88,16 @@ class IntelCpu(Family):
             os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), str(library.parent)])
             with suppress(OSError):
                 ctypes.CDLL(str(library.with_name("tbb12.dll")))
+
+
+def _refuse_miscompiled(source: str, binary: Callable[[], bytes]) -> None:
+    """The driver reads its options as the first context of a process is opened, which may not have been ours."""
+    code = binary()
+    if any(instruction in code for instruction in _MISCOMPILED):
+        raise DeviceError(
+            "Intel's CPU driver has miscompiled a kernel. Another library opened it before onnxcl could switch the "
+            f"faulty pass off. Start the program again with {_OPTIONS}={_PASS_OFF} in its environment."
+        )
 
 
 def embedded_driver() -> Path | None:

@@ -6,8 +6,8 @@ import ctypes
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
@@ -52,16 +52,29 @@ class Rows(NamedTuple):
     pitch: int
 
 
+@contextmanager
+def _in_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Only for a while, since a program that the user starts may have another driver."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 class Context:
     """The context and the in-order queue that all work on one device shares, until the device is reset."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.handle, self.ledger = device, device._handle, device._ledger
-        with driver_errors(f"opening {device.name}"):
+        self.traits = device._traits
+        with driver_errors(f"opening {device.name}"), _in_environment(self.traits.compiler_variables):
             self.cl_context = cl.Context([self.handle])
             self.queue = cl.CommandQueue(self.cl_context)
         self.allocation_bytes: int = self.handle.max_mem_alloc_size
-        self.traits = device._traits
         self.driver: tuple[str, ...] = (self.handle.platform.name, self.handle.name, self.handle.driver_version)
         self.process, self._is_closed = os.getpid(), False
         self._holders, self._lock = WeakSet[Holder](), threading.RLock()

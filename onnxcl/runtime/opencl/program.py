@@ -199,7 +199,8 @@ def _setting(context: Context, prelude: str) -> str:
     handle = context.handle
     driver = (handle.platform.version, handle.name, handle.driver_version, handle.native_vector_width_float)
     instructions = instruction_sets() if context.device.kind == "cpu" else ""
-    return _digest(f"{driver} {platform.machine()} {instructions} {_flags(context, prelude)} {prelude}")
+    options = [*_flags(context, prelude), *context.traits.compiler_variables.values()]
+    return _digest(f"{driver} {platform.machine()} {instructions} {options} {prelude}")
 
 
 @lru_cache(1)
