@@ -61,6 +61,11 @@ class Block:
         if function == "add" and node.op == Map("mul") and node in self.kernel.group.nodes and _is_real(node):
             a, b = (self.vector(x, broadcast_index(index, x.shape), self.lanes) for x in node.inputs)
             self.write(f"{variable} = multiply_add{suffix(self.lanes)}({a}, {b}, {variable});")
+        elif function in ("max", "min") and _is_real(node) and self.kernel.target.backend == "cpu":
+            # The test for a NaN does not wait for the total, and the rest is one instruction without a branch.
+            x, comparison = self.vector(node, index, self.lanes), ">" if function == "max" else "<"
+            nan = f"({c_type(node.dtype, self.lanes)})NAN"
+            self.write(f"{variable} = {x} != {x} ? {nan} : {x} {comparison} {variable} ? {x} : {variable};")
         else:
             arguments = [variable, self.vector(node, index, self.lanes)]
             self.write(f"{variable} = {call(function, arguments, node.dtype, self.lanes)};")
