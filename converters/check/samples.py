@@ -26,7 +26,9 @@ _SEARCH_EFFORT = 40_000  # attempts times operations
 # For a loop that may not end: the seconds that a sample gets, and how many samples may use them up.
 _HASTY, _PATIENT = (1.5, 8), (20.0, 1)
 _NO_KERNEL = re.compile(
-    r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation|channels in filter", re.I
+    r"No OpKernel|No registered '\w+' OpKernel|only supports? .*N\w?HWC|support dilation|channels in filter"
+    r"|input and filter must have the same depth",  # oneDNN's, which TensorFlow uses on some CPUs
+    re.I,
 )
 
 
