@@ -202,7 +202,7 @@ def test_a_quantised_or_windowed_cache_falls_back():
 @pytest.mark.slow
 @pytest.mark.parametrize("donates", [False, True], ids=["kept", "donated"])
 def test_a_length_beyond_the_cache_is_reported(donates):
-    model, feed = pack([attention(1, [9, 9])], 21)
-    for last in (9, -1, 2**31 - 1):
+    model, feed = pack([attention(1, [40, 40])], 21)
+    for last in (40, -1, 2**31 - 1):
         with pytest.raises(InputError, match="out of range"):
-            on_device({}, donates=donates)(model, feed | {"x0_5": ints(8, last)})
+            on_device({}, donates=donates)(model, feed | {"x0_5": ints(39, last)})
