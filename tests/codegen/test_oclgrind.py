@@ -61,7 +61,7 @@ ALL += [("graphs", "all", "mali"), ("selections", "all", "modest")]
 # The simulator is at odds with its own optimiser. It cannot run the reversal of bits that this finds in a swizzle, sees
 # a race in the stray lanes of a vector store that was split, and gets some range checks of a remainder wrong.
 UNOPTIMISED = {("transposed_tiles", "some"), ("relays", "some")}
-UNOPTIMISED |= {(part, "all") for part in ("transposed_tiles", "relays", "graphs")}
+UNOPTIMISED |= {(part, "all") for part in ("transposed_tiles", "relays", "graphs", "integers")}
 
 
 def test_the_cases_between_them_reach_every_template():
