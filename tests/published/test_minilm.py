@@ -48,7 +48,8 @@ def test_every_length_takes_few_kernels_and_bounded_memory(empty_cache):
         stats.append(session.stats())
         if length < 20 or length % 15 == 1:
             assert_close(outputs, judge.run(None, feed), 1e-4)
-    assert 0 < stats[-1].kernels_built <= 3 * stats[0].kernels_built
+    assert stats[0].kernels_built > 0
+    assert len({s.kernels_built for s in stats}) <= 3  # calls that built any
     longest = onnxcl.InferenceSession(path, fallback="error")
     longest.run(None, text(256))
     assert max(s.arena_bytes for s in stats) <= 4 * longest.stats().arena_bytes
