@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -91,7 +92,8 @@ def test_a_sound_driver_passes_on_every_template(cli, device):
     assert status != 2, err
     report = json.loads(out)
     assert (status, report["ok"], len(report["tests"])) == (0, True, len(CASES)), report
-    assert {"loops", "contraction", "mixing", "scatter"} <= {k for test in report["tests"] for k in test["kernels"]}
+    templates = {path.stem for path in Path(__file__).parents[2].glob("kernels/cpu/*.cl")} - {"softmax"}  # only macros
+    assert templates <= {kernel for test in report["tests"] for kernel in test["kernels"]}
 
 
 def test_a_device_that_is_not_there_is_an_error(cli):

@@ -65,6 +65,10 @@ _GRAPHS = {
     "sorting and counting": """(float[6, 200] x) => (a, b, c, d) <int64[1] k = {20}, int64 axis = {1}> {
         a, b = TopK(x, k)  c = CumSum(x, axis)  r = Relu(x)  d = NonZero(r)
     }""",
+    "detections": """(float[1, 300, 4] boxes, float[1, 3, 300] scores) => (y)
+            <int64[1] most = {40}, float[1] overlap = {0.3}> {
+        y = NonMaxSuppression(boxes, scores, most, overlap)
+    }""",
     "changing sizes": """(float[n, t, 48] x, float[48, 80] w) => (b, c) {
         a = MatMul(x, w)  b = Softmax<axis=1>(a)  c = Concat<axis=2>(a, x)
     }""",
