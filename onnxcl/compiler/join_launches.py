@@ -86,6 +86,8 @@ def _form(step: RenderedGroup, target: Target) -> Hashable | None:
     if step.group.is_grouped:
         return step.kernel.group_size, "grouped"
     ops = [x.op for x in step.group.anchors if not isinstance(x.op, Reduce)]
+    if ops and target.spills_in_functions:  # only plain loops have no arrays
+        return None
     anchors = tuple((op.tile, op.problem.operands) if isinstance(op, Contract) else type(op).__name__ for op in ops)
     return step.kernel.group_size, anchors
 

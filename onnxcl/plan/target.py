@@ -75,6 +75,7 @@ class Target:
     allows_barriers_in_branches: bool = False  # OpenCL does, but not every compiler gets them right
     has_lean_library: bool = True  # whether a GPU computes functions such as erf in registers alone
     obeys_unroll: bool = True  # whether its compiler unrolls loops as far as it is told to
+    spills_in_functions: bool = False  # whether that keeps a function's arrays in memory, even where it is inlined
     sinks_products: bool = False  # whether that moves them behind a condition that follows, so that they spill
     units: tuple[MatrixUnit, ...] = ()  # the best last
     features: Features = field(default_factory=Features)

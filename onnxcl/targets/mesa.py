@@ -10,4 +10,5 @@ class Mesa(Family):
         return "rusticl" in device.platform
 
     def amend(self, traits: Traits, device: Description) -> Traits:
-        return replace(traits, target=replace(traits.target, has_lean_library=False, obeys_unroll=False))
+        target = replace(traits.target, has_lean_library=False, obeys_unroll=False, spills_in_functions=True)
+        return replace(traits, target=target)
