@@ -24,17 +24,18 @@ X = np.ones((2, 600), np.float32)
 WEIGHTS = np.float32(np.arange(600 * 600).reshape(600, 600) % 7)  # enough to be mapped rather than read
 MODEL = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": X}, constants={"w": WEIGHTS})
 SCRIPT = """
-import os, pathlib, sys, numpy, onnxcl
+import os, sys, numpy, onnxcl
+from onnxcl.storage import sharing
 path, sessions, last_write = sys.argv[1], int(sys.argv[2]), [int(sys.argv[3])]
 
-def replace(draft, target, replace=pathlib.Path.replace):
+def replace(draft, target, replace=sharing.replace):
     last_write[0] -= 1
     if not last_write[0]:
         os.truncate(draft, draft.stat().st_size // 2)
         os.kill(os.getpid(), 9)
     return replace(draft, target)
 
-pathlib.Path.replace = replace
+sharing.replace = replace
 expected = (numpy.arange(600 * 600).reshape(600, 600) % 7).sum(0)
 for _ in range(sessions):
     session = onnxcl.InferenceSession(path)
