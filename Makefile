@@ -19,13 +19,15 @@ test: $(VENV)/.installed-dev
 
 # The default suite on the oldest release of each dependency. `EXTRAS=cpu,tf,test,bench,slow` takes those too.
 # Left out are the tests whose judge is too old: onnx 1.23 lacks their operators or its reference fails on them, and
-# onnxruntime 1.30 does not truncate OneHot's indices.
+# onnxruntime 1.30 does not truncate OneHot's indices, and lacks the newest forms of its own operators.
 UNJUDGED = test_page.py test_activations.py::test_swish_and_the_gated_units_agree_with_the_reference \
 	test_arithmetic.py::test_unary_functions_agree_with_the_reference \
 	test_bit_packing.py::test_codes_are_packed_and_unpacked_as_by_the_reference \
 	test_block_formats.py::test_random_bytes_decode_as_in_the_reference \
 	test_resize.py::test_filters_and_policies_agree_with_the_reference \
-	test_stateful.py::test_one_graph_serves_other_lengths test_creation.py::test_one_hot_agrees_with_onnxruntime
+	test_stateful.py::test_one_graph_serves_other_lengths test_creation.py::test_one_hot_agrees_with_onnxruntime \
+	microsoft/test_block_quantized.py::test_lookups_agree microsoft/test_group_query.py::test_it_agrees_over_its_inputs \
+	microsoft/test_contrib_schema.py::test_each_lowering_takes_the_inputs_and_attributes_of_onnxruntimes_schema
 LOWEST ?= build/lowest
 EXTRAS ?= cpu,tf,test
 INSTALL_LOWEST = $(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt
