@@ -1,5 +1,6 @@
 """Whatever is translated has been compared with TensorFlow. The slow tests run the whole sweep, and these a slice."""
 
+import os
 import subprocess
 import sys
 from itertools import islice
@@ -50,7 +51,8 @@ def test_a_case_gives_tensorflow_s_results(number):
 def test_every_case_gives_tensorflow_s_results(family):
     """In a process of its own, since TensorFlow keeps the memory of every function that it has traced."""
     command = [sys.executable, "-m", "tests.converters.sweep", family]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
 
 
