@@ -27,9 +27,6 @@ def mirrored():
         make_node("Gather", ["x", "inside"], ["y"], axis=1),
     ]
     model = make_model(nodes, feed, constants={"before": np.array([-1]), "after": np.array([7])})
-    for port, data in zip(model.graph.input, feed.values(), strict=True):
-        for dim, size in zip(port.type.tensor_type.shape.dim, data.shape, strict=True):
-            dim.dim_value = size
     return run_onnxcl(model, feed, "cpu")[0].tolist()
 
 
